@@ -1,0 +1,50 @@
+"""The command line. It is the only part that prints or exits."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from raybench.cli.arguments import experiment_parser, parser
+from raybench.errors import BadInput, RaybenchError
+
+if TYPE_CHECKING:
+    import argparse
+
+    from raybench.spec.loading import Source
+
+DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
+
+
+def console() -> NoReturn:
+    sys.exit(execute(parser().parse_args()))
+
+
+def main(
+    spec: "Source", overrides: Mapping[str, Any] | None = None, argv: Sequence[str] | None = None
+) -> NoReturn:
+    """Makes a script behave as `raybench run SPEC`: it takes --out, --set and --dry-run, and exits.
+
+    `overrides` maps dotted keys to values. The command line's come after them.
+    """
+    arguments = experiment_parser().parse_args(argv)
+    arguments.command, arguments.spec, arguments.overrides = "run", spec, overrides or {}
+    sys.exit(execute(arguments))
+
+
+def execute(arguments: "argparse.Namespace") -> int:
+    try:
+        from raybench.cli import commands, display
+
+        with display.messages():
+            return int(getattr(commands, arguments.command.replace("list", "list_names"))(arguments) or DONE)
+    except RaybenchError as error:
+        print(f"raybench: {error}", file=sys.stderr)
+        return BAD_INPUT if isinstance(error, BadInput) else FAILED
+    except KeyboardInterrupt:
+        resume = " The same command resumes it." if arguments.command == "run" else ""
+        print(f"\nraybench: interrupted.{resume}", file=sys.stderr)
+        return INTERRUPTED
+    except BrokenPipeError:  # as in `raybench list | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return FAILED

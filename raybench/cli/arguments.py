@@ -1,0 +1,63 @@
+"""The commands' arguments. Nothing heavy is imported, so that --help answers at once."""
+
+import argparse
+from pathlib import Path
+
+
+def _add_set(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="change a key of the spec, such as train.steps=100 or seeds=1,2,3; may be repeated",
+    )
+
+
+def experiment_parser(command: argparse.ArgumentParser | None = None) -> argparse.ArgumentParser:
+    command = command or argparse.ArgumentParser(description="Runs this experiment, or resumes it.")
+    command.add_argument("--out", type=Path, metavar="DIR", help="the results folder (default: results/NAME)")
+    _add_set(command)
+    command.add_argument("--dry-run", action="store_true", help="print the searches and their cost, and stop")
+    command.set_defaults(overrides={})
+    return command
+
+
+def parser() -> argparse.ArgumentParser:
+    root = argparse.ArgumentParser(
+        prog="raybench",
+        description="Compares optimizers, tuning modes and search strategies on your translation or "
+        "summarization data, at equal compute, and hands back the best model.",
+        epilog="Start with: raybench run quickstart",
+    )
+    commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def add(name: str, purpose: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.")
+
+    run = add("run", "run an experiment, or resume it")
+    run.add_argument("spec", metavar="SPEC", help="a YAML file, or a preset's name")
+    experiment_parser(run)
+
+    train = add("train", "train once, in this process, with no Ray")
+    train.add_argument(
+        "spec", metavar="SPEC|DIR", help="a spec (its first optimizer and seed), or a results folder"
+    )
+    train.add_argument(
+        "--trial", metavar="ID", help="the trial of that folder to train again, from trials.csv"
+    )
+    _add_set(train)
+    train.add_argument("--json", action="store_true", help="print the scores as JSON")
+
+    report = add("report", "write and print the summary of a run, finished or not")
+    report.add_argument("folder", type=Path, metavar="DIR", help="a results folder")
+
+    ui = add("ui", "open the MLflow UI on loopback")
+    ui.add_argument("folder", type=Path, metavar="DIR", help="a results folder")
+    ui.add_argument("--port", type=int, help="default: 5000, or any that is free")
+
+    generate = add("generate", "translate or summarize standard input, line by line")
+    generate.add_argument("model", type=Path, metavar="MODEL", help="a folder in a run's models/")
+
+    add("list", "list the optimizers, strategies, schedules, metrics, corpora and presets")
+    return root

@@ -1,0 +1,178 @@
+"""What each command does. Each imports what it needs when it runs."""
+
+import json
+import os
+import shlex
+import sys
+import time
+from argparse import Namespace
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from raybench.cli import display
+from raybench.errors import BadInput, RaybenchError
+from raybench.records.results import Results, load_results
+from raybench.records.rows import Evaluation, Scores
+from raybench.report import text
+from raybench.report.summary import summary, write_report
+from raybench.spec import loading, overrides
+from raybench.spec.data import SYNTHETIC
+
+if TYPE_CHECKING:
+    from raybench.execution.progress import Progress
+
+OWN_FILES = "raybench run t5-small --set data.path=corpus/ --set data.source=en --set data.target=de"
+
+
+def run(arguments: Namespace) -> None:
+    changes: dict[str, Any] = {**arguments.overrides, **overrides.parse(arguments.set)}
+    if arguments.dry_run:
+        from raybench.cli.pricing import price
+
+        print(price(arguments.spec, changes, arguments.out))
+        return
+    from raybench.execution.run import run as run_experiment
+
+    with display.progress_bar() as show:
+        results = run_experiment(
+            arguments.spec,
+            arguments.out,
+            overrides=changes,
+            on_progress=lambda p: show(p.share, _describe(p)),
+        )
+    print(f"{summary(results)}\n\n{_what_next(results)}")
+    if results.failures:
+        raise RaybenchError(
+            f"{len(results.failures)} trainings failed, and the same command tries them again. The first:\n"
+            + next(iter(results.failures.values())).traceback
+        )
+
+
+def _describe(progress: "Progress") -> str:
+    parts = [f"{progress.searches_done}/{progress.searches} searches"]
+    if progress.best:
+        values = " / ".join(text.number(value, progress.objective) for value in progress.best.values())
+        parts.append(f"best {progress.objective} {values}")
+    if progress.seconds_left is not None:
+        parts.append(f"about {display.duration(progress.seconds_left)} left")
+    return ", ".join(parts)
+
+
+def _what_next(results: Results) -> str:
+    def shown(path: Path) -> str:
+        return shlex.quote(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))
+
+    # `make demo` runs this from an environment that isn't activated.
+    script = Path(sys.argv[0]).absolute()
+    on_path = script.name != "raybench" or str(script.parent) in os.get_exec_path()
+    command = "raybench" if on_path else shown(script)
+
+    folder = results.folder
+    lines = {"Results": shown(folder.root), "MLflow": f"{command} ui {shown(folder.root)}"}
+    for model in sorted(folder.models.glob("*")):
+        lines["Best model" if "Best model" not in lines else f"…for {model.name}"] = shown(model)
+    if any(cell.dataset == SYNTHETIC for cell in results.start.cells):
+        lines["T5 on your files"] = OWN_FILES.replace("raybench", command)
+    return "\n".join(f"{label + ':':<18}{value}" for label, value in lines.items())
+
+
+def train(arguments: Namespace) -> None:
+    from raybench.execution.single import train_spec, train_trial
+
+    changes = overrides.parse(arguments.set)
+    if (Path(arguments.spec) / "journal.jsonl").exists() and not arguments.trial:
+        raise BadInput(f"{arguments.spec} is a results folder. Add --trial, with an id from its trials.csv.")
+
+    with display.progress_bar() as show:
+        first: list[float] = []
+
+        def on_step(step: int, last: int) -> None:
+            if not first:
+                first.append(time.monotonic())
+            left = (time.monotonic() - first[0]) * (last - step) / max(1, step - 1)
+            show(step / last, f"step {step}/{last}, about {display.duration(left)} left")
+
+        def on_evaluation(evaluation: Evaluation) -> None:
+            trained = "" if evaluation.train_loss is None else f"train loss {evaluation.train_loss:.3f}, "
+            scores = "diverged" if evaluation.diverged else f"validation {_scores(evaluation.scores)}"
+            display.console.print(f"step {evaluation.step}: {trained}{scores}")
+
+        if arguments.trial:
+            final = train_trial(Path(arguments.spec), arguments.trial, changes, on_step, on_evaluation)
+        else:
+            final = train_spec(arguments.spec, changes, on_step, on_evaluation)
+
+    last = final.curve[-1]
+    if last.diverged:
+        raise RaybenchError(f"the training diverged by step {last.step}. Try a lower lr.")
+    if arguments.json:
+        shown = {"test", "best_step", "target_tokens_per_second", "empty_share", "capped_share", "signatures"}
+        result = {"steps": last.step, "validation": last.scores, "best_validation": final.validation}
+        print(json.dumps(result | final.model_dump(include=shown | {"optimizer"}), indent=2))
+    else:
+        print(f"validation at step {last.step}: {_scores(last.scores)}")
+        print(f"test at step {final.best_step}, the best on validation: {_scores(final.test)}")
+        if last.step:
+            print(f"{final.target_tokens_per_second:,.0f} target tokens a second")
+
+
+def _scores(scores: Scores) -> str:
+    return ", ".join(f"{name} {text.number(value, name)}" for name, value in scores.items())
+
+
+def report(arguments: Namespace) -> None:
+    from raybench.records.tables import write_tables
+
+    results = load_results(arguments.folder)
+    write_tables(results)
+    write_report(results)
+    print(summary(results))
+
+
+def ui(arguments: Namespace) -> None:
+    from raybench.tracking.ui import server_for
+
+    server = server_for(load_results(arguments.folder).folder, arguments.port)
+    print(f"MLflow will be at {server.url} in a few seconds. Ctrl-C stops it.", flush=True)
+    os.execve(server.command[0], server.command, server.environment)
+
+
+def generate(arguments: Namespace) -> None:
+    import torch
+
+    from raybench.models.table import load
+    from raybench.training.bench import generate as decode
+    from raybench.training.devices import Place
+
+    model, settings = load(arguments.model)
+    place = Place(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    model.to(place.device)
+    while lines := [line.strip() for line in islice(sys.stdin, 1 if sys.stdin.isatty() else 256)]:
+        sources = [line for line in lines if line]
+        outputs = iter(decode(model, model.encode_sources(sources), settings, place) if sources else [])
+        print(*(" ".join(next(outputs).text.split()) if line else "" for line in lines), sep="\n", flush=True)
+
+
+def list_names(arguments: Namespace) -> None:
+    from raybench.corpora.corpus import CORPORA
+    from raybench.metrics.table import METRICS
+    from raybench.optimizers.table import OPTIMIZERS
+    from raybench.search.table import STRATEGIES
+    from raybench.training.schedules import SCHEDULES
+
+    sections = {
+        "optimizers": {
+            name: f"{row.about}. Tunes {', '.join(row.space)}" for name, row in OPTIMIZERS.items()
+        },
+        "strategies": {name: row.about for name, row in STRATEGIES.items()},
+        "schedules": dict.fromkeys(SCHEDULES, ""),
+        "metrics": {name: row.about for name, row in METRICS.items()},
+        "corpora": dict.fromkeys(CORPORA, ""),
+        "presets": {
+            name: path.read_text("utf-8").splitlines()[0].lstrip("# ")
+            for name, path in loading.PRESETS.items()
+        },
+    }
+    for title, entries in sections.items():
+        print(f"{title}:", *(f"  {name:<21}{about}".rstrip() for name, about in entries.items()), sep="\n")

@@ -1,0 +1,58 @@
+"""`--dry-run`: the searches of a spec, and what they will cost."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from raybench.cli.display import size
+from raybench.execution import machine as machines
+from raybench.execution.cost import costs, disk_needed
+from raybench.execution.plan import make_plan, prepare
+from raybench.execution.run import fit, folder_for
+from raybench.report.text import table
+from raybench.spec import loading
+
+
+def price(source: loading.Source, overrides: Mapping[str, Any], out: Path | None) -> str:
+    with loading.opened(source, overrides) as experiment:
+        plan = make_plan(*prepare(experiment), weights=False)
+        folder = folder_for(plan.spec, out)
+        folder.check_usable()
+        shape = fit(plan, machines.this_machine(plan.spec.resources), folder)
+
+    spec, searches = plan.spec, costs(plan)
+    first = [cost for cost in searches if cost.planned.cell.seed == spec.seeds[0]]
+    lines = []
+    for data in spec.data:
+        splits = plan.datasets[str(data.name), spec.seeds[0]].splits
+        recipe = next(cost.planned.recipe for cost in first if cost.planned.cell.dataset == data.name)
+        lines.append(
+            f"{data.name}: {len(splits['train']):,} pairs to train on, {len(splits['validation']):,} for validation "
+            f"and {len(splits['test']):,} for test. A full training is {recipe.steps:,} steps, "
+            f"evaluated {len(recipe.grid)} times."
+        )
+    rows = [
+        [
+            *map(str, cost.planned.cell[:4]),
+            ", ".join(cost.planned.problem.space),
+            f"{'' if cost.exact else 'about '}{cost.trials}",
+            f"{cost.planned.problem.budget:,}",
+        ]
+        for cost in first
+    ]
+    charged = sum(cost.planned.problem.budget for cost in searches)
+    finals = sum(cost.planned.problem.full for cost in searches)
+    checkpoints, models = disk_needed(plan, shape.slots)
+    return "\n".join(
+        [
+            *lines,
+            "",
+            table(["dataset", "optimizer", "mode", "strategy", "tunes", "trials", "steps"], rows, left=5),
+            "",
+            f"Searches:  {len(searches)}, the rows above for each of the seeds {', '.join(map(str, spec.seeds))}",
+            f"Steps:     at most {charged:,} for searches and {finals:,} for finals. What they share is trained once",
+            f"Disk:      about {size(checkpoints)} for checkpoints, and {size(models)} for models",
+            f"Resources: {shape}",
+            f"Results:   {folder.root}",
+        ]
+    )

@@ -1,0 +1,32 @@
+"""The errors that users see. Each message names what is wrong, where, and what to do about it."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class RaybenchError(Exception):
+    """Something failed, and the message says enough without a traceback."""
+
+
+class BadInput(RaybenchError):
+    """A spec, file or argument that the user must change."""
+
+
+class BadSpec(BadInput):
+    """A bad value at a dotted key of the spec. Whoever read the spec adds its file and line."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(key, problem)
+        self.key = key
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"{self.key}: {self.problem}" if self.key else self.problem
+
+
+def unknown(kind: str, name: object, valid: Iterable[str]) -> str:
+    """Says that `name` is no valid `kind`, and offers the nearest name that is."""
+    names = list(valid)
+    nearest = difflib.get_close_matches(str(name).lower(), names, n=1, cutoff=0.5)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return f"unknown {kind} {name!r}.{hint} Choose from: {', '.join(names)}."

@@ -1,0 +1,122 @@
+"""Follows one search through the journal: answers what is recorded, and says what is still to be trained."""
+
+from typing import NamedTuple
+
+from raybench.execution.plan import Planned
+from raybench.records import rows
+from raybench.records.results import Journal
+from raybench.search.ledger import Trial
+from raybench.search.search import Search
+from raybench.spec.recipe import Recipe
+
+
+class Keyed(NamedTuple):
+    """A recipe, with its keys worked out once."""
+
+    recipe: Recipe
+    training: str
+    decoding: str
+
+
+class Follower:
+    """A strategy hears only from the journal. So a live search and a resumed one are the same code."""
+
+    def __init__(self, planned: Planned, journal: Journal) -> None:
+        self.planned, self._journal = planned, journal
+        self.search = Search(planned.strategy, planned.problem) if planned.strategy else None
+        self.finished = False
+        self._unrecorded: dict[Trial, Keyed] = {}
+        self._known = 0
+
+    def wanted(self) -> list[tuple[Trial, Keyed]]:
+        return [(trial, keyed) for trial, keyed in self._unrecorded.items() if trial.stops]
+
+    def trainings(self) -> set[str]:
+        """Those that this search may still continue."""
+        return {keyed.training for keyed in self._unrecorded.values()}
+
+    def final(self) -> Recipe | None:
+        """What is to be trained as a final, once that is known."""
+        if self.search is None:
+            return self.planned.recipe
+        winner = self.search.winner if self.search.done else None
+        return self.planned.recipe.with_params(winner.params) if winner else None
+
+    @property
+    def steps_done(self) -> int:
+        return sum(trial.step for trial in self.search.ledger.trials) if self.search else 0
+
+    def catch_up(self) -> set[str]:
+        """Returns the trainings that the search has let go of."""
+        released = set()
+        while self.search:
+            for trial in self.search.ledger.trials[self._known :]:
+                recipe = self.planned.recipe.with_params(trial.params).with_length(trial.length)
+                self._unrecorded[trial] = Keyed(recipe, recipe.training, recipe.decoding)
+            self._known = len(self.search.ledger.trials)
+            if not [trial for trial, keyed in self.wanted() if self._answer(self.search, trial, keyed)]:
+                break
+        for trial in [trial for trial in self._unrecorded if trial.status]:
+            keyed = self._unrecorded.pop(trial)
+            self._record_trial(trial, keyed)
+            released.add(keyed.training)
+        if self.search is None or self.search.done:
+            self._record_search()
+        return released
+
+    def _answer(self, search: Search, trial: Trial, keyed: Keyed) -> bool:
+        journal, stop = self._journal, trial.stops[0]
+        steps = [step for step in keyed.recipe.evaluations(stop) if step > trial.step]
+        known = [evaluation for evaluation in journal.evaluations(keyed.training) if evaluation.step in steps]
+        for evaluation in known:
+            if evaluation.diverged:
+                search.report_end(trial, "diverged", evaluation.step)
+                return True
+            if (evaluation.step, evaluation.decoding) == (stop, keyed.decoding):
+                search.report(trial, journal.badness(evaluation.scores[keyed.recipe.objective]))
+                return True
+        if keyed.training in journal.failures:
+            reached = {evaluation.step for evaluation in known}
+            search.report_end(trial, "failed", next((step for step in steps if step not in reached), stop))
+            return True
+        return False
+
+    def _record_trial(self, trial: Trial, keyed: Keyed) -> None:
+        journal, cell = self._journal, self.planned.cell
+        assert trial.status is not None
+        if journal.trial(cell, trial.number) is None:
+            row = rows.Trial(
+                cell=cell,
+                number=trial.number,
+                training=keyed.training,
+                decoding=keyed.decoding,
+                params=keyed.recipe.hyperparameters | trial.params,
+                length=trial.length,
+                status=trial.status,
+                steps=trial.step,
+                objective=None if trial.broken else journal.badness(trial.loss),  # the sign undoes itself
+                seconds=0,
+            )
+            seconds = sum(
+                evaluation.train_seconds + evaluation.eval_seconds for evaluation in journal.curve(row)
+            )
+            journal.add(row.model_copy(update={"seconds": seconds}))
+
+    def _record_search(self) -> None:
+        journal, cell, final = self._journal, self.planned.cell, self.final()
+        result = journal.finals.get(final.final) if final else None
+        if final and result is None and final.training not in journal.failures:
+            return
+        row = rows.Search(cell=cell, final=result.key if result else None)
+        if self.search:
+            row = row.model_copy(
+                update={"budget": self.planned.problem.budget, "charged": self.search.ledger.charged}
+            )
+            if self.search.winner and (winner := journal.trial(cell, self.search.winner.number)):
+                won = {"winner": winner.number, "objective": winner.objective, "params": winner.params}
+                row = row.model_copy(update=won)
+        elif result:
+            row = row.model_copy(update={"objective": result.validation.get(journal.start.objective)})
+        if journal.search(cell) != row:
+            journal.add(row)
+        self.finished = True

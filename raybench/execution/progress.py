@@ -1,0 +1,61 @@
+"""How far a run is, and how long the rest will take."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from raybench.execution.coordinator import Coordinator
+from raybench.execution.plan import Plan, Planned
+
+
+@dataclass(frozen=True)
+class Progress:
+    share: float  # of the planned steps, from 0 to 1
+    searches_done: int
+    searches: int
+    best: dict[str, float]  # the best objective of a full-length trial, by dataset
+    objective: str
+    seconds_left: float | None
+
+
+def _steps(planned: Planned) -> int:
+    """Its budget and its final. In mode `default` those are one training."""
+    return planned.problem.budget + (0 if planned.cell.mode == "default" else planned.problem.full)
+
+
+class Meter:
+    """The rate counts steps that were answered from the journal, so the time left allows for sharing."""
+
+    def __init__(self, plan: Plan, show: Callable[[Progress], None]) -> None:
+        self._show = show
+        self._total = sum(map(_steps, plan.searches))
+        self._searches = sum(planned.strategy is not None for planned in plan.searches)
+        self._origin: tuple[float, int] | None = None  # the clock and the count at the first trained step
+        self._done = 0
+
+    def __call__(self, coordinator: Coordinator) -> None:
+        journal, active = coordinator.journal, coordinator.active
+        unfinished = [*coordinator.waiting, *(follower.planned for follower in active)]
+        under_way = sum(follower.steps_done for follower in active) + sum(coordinator.advanced.values())
+        done = self._total - sum(map(_steps, unfinished)) + under_way
+        self._done = done = min(max(done, self._done), self._total)
+
+        seconds_left = None
+        if self._origin is None and (any(coordinator.advanced.values()) or coordinator.trained_any):
+            self._origin = time.monotonic(), done
+        elif self._origin and done > self._origin[1]:
+            seconds_left = (
+                (time.monotonic() - self._origin[0]) * (self._total - done) / (done - self._origin[1])
+            )
+
+        searches_left = sum(planned.strategy is not None for planned in unfinished)
+        self._show(
+            Progress(
+                done / self._total,
+                self._searches - searches_left,
+                self._searches,
+                dict(journal.leaders),
+                journal.start.objective,
+                seconds_left,
+            )
+        )

@@ -1,0 +1,82 @@
+"""Trains once, in this process, with no Ray: the way to put a breakpoint in the loop."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from raybench.errors import BadInput, unknown
+from raybench.execution import machine as machines
+from raybench.execution.plan import check_optimizer, prepare, recipe_for
+from raybench.records import rows
+from raybench.records.results import load_results
+from raybench.spec import loading
+
+OnStep = Callable[[int, int], None]  # the step, and the last step
+OnEvaluation = Callable[[rows.Evaluation], None]
+
+
+def train_spec(
+    source: loading.Source, overrides: Mapping[str, Any], on_step: OnStep, on_evaluation: OnEvaluation
+) -> rows.Final:
+    """The first corpus, optimizer and seed, untuned."""
+    return _train(source, overrides, None, on_step, on_evaluation)
+
+
+def train_trial(
+    folder: Path, trial_id: str, overrides: Mapping[str, Any], on_step: OnStep, on_evaluation: OnEvaluation
+) -> rows.Final:
+    """A recorded trial, as far as it went, on the threads that it had."""
+    results = load_results(folder)
+    trials = {trial.id: trial for trial in results.trials}
+    if trial_id not in trials:
+        hint = unknown("trial", trial_id, trials).partition(" Choose from")[0]
+        raise BadInput(f"{folder}: {hint} The ids are in the trial column of trials.csv.")
+    overrides = {"resources.threads": results.start.threads, "resources.workers": 1, **overrides}
+    return _train(results.folder.spec, overrides, trials[trial_id], on_step, on_evaluation)
+
+
+def _train(
+    source: loading.Source,
+    overrides: Mapping[str, Any],
+    trial: rows.Trial | None,
+    on_step: OnStep,
+    on_evaluation: OnEvaluation,
+) -> rows.Final:
+    with loading.opened(source, overrides) as spec:
+        data, optimizer, seed = spec.data[0], spec.optimizers[0], spec.seeds[0]
+        if trial:
+            data = next(data for data in spec.data if data.name == trial.cell.dataset)
+            optimizer = next(
+                optimizer for optimizer in spec.optimizers if optimizer.name == trial.cell.optimizer
+            )
+            seed = trial.cell.seed
+        spec, datasets = prepare(spec.model_copy(update={"data": [data], "seeds": [seed]}))
+        [dataset] = datasets.values()
+        resources = spec.resources.model_copy(update={"slots": 1, "workers": 1})
+        machine = machines.this_machine(resources)
+        machines.most_slots(resources, machine)
+        check_optimizer(spec, optimizer)
+
+        import torch
+
+        from raybench.training.bench import Bench
+        from raybench.training.devices import Place
+        from raybench.training.finals import run_final
+
+        torch.set_num_threads(resources.threads or machine.cpus)
+        recipe = recipe_for(spec, dataset, optimizer, seed, weights="")
+        if trial:
+            recipe = recipe.with_params(trial.params).with_length(trial.length)
+        place = Place(torch.device(machines.device_for(resources, machine)), resources.micro_batch_tokens)
+        bench = Bench(recipe.model, dataset, place)
+
+    if trial:
+        recipe = recipe.model_copy(update={"weights": bench.model.fingerprint()})
+        if recipe.training != trial.training and all(key.startswith("resources.") for key in overrides):
+            raise BadInput(
+                f"the data or the pretrained model has changed since {trial.id} was trained. Restore it."
+            )
+    until = min(trial.steps, recipe.steps) if trial else recipe.length
+    return run_final(
+        bench, recipe, until=until, on_step=lambda step: on_step(step, until), on_evaluation=on_evaluation
+    )[0]

@@ -1,0 +1,1 @@
+"""The scores of generated text: one table, with a signature for each."""

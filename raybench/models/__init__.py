@@ -1,0 +1,1 @@
+"""The model families, behind one sequence-to-sequence contract."""

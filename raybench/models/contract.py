@@ -1,0 +1,96 @@
+"""What the training loop needs of a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import ClassVar, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from raybench.corpora.dataset import Dataset
+from raybench.spec.model import Generate
+
+Ids = list[int]
+
+
+class Example(NamedTuple):
+    source: Ids
+    target: Ids  # with its end mark
+
+
+class Padded(NamedTuple):
+    ids: Tensor  # (sentences, tokens), padded on the right
+    mask: Tensor  # True at real tokens
+
+    @classmethod
+    def of(cls, rows: Sequence[Ids], device: torch.device) -> "Padded":
+        lengths = [len(row) for row in rows]
+        width = max(lengths)
+        ids = torch.tensor([row + [0] * (width - len(row)) for row in rows], device=device)
+        return cls(ids, torch.arange(width, device=device) < torch.tensor(lengths, device=device)[:, None])
+
+
+class Output(NamedTuple):
+    ids: Ids  # without the end mark
+    capped: bool  # stopped by the length limit, not by the model
+
+
+class Seq2Seq(nn.Module, ABC):
+    # The training loss is divided by the batch's sentences if this is true, and else by its target tokens.
+    loss_per_sentence: ClassVar[bool]
+
+    # Starting one more micro-batch on a CPU costs about as much as computing this many tokens.
+    micro_batch_overhead: int
+    vocabulary_size: int
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def trainable(self) -> list[Tensor]:
+        return [parameter for parameter in self.parameters() if parameter.requires_grad]
+
+    def fingerprint(self) -> str:
+        """Names the pretrained weights. Empty for a model that starts from the seed."""
+        return ""
+
+    @abstractmethod
+    def encode_sources(self, texts: list[str]) -> list[Ids]: ...
+
+    @abstractmethod
+    def encode_targets(self, texts: list[str]) -> list[Ids]: ...
+
+    def cut_for_training(self, example: Example) -> Example:
+        return example
+
+    @abstractmethod
+    def decode(self, ids: Ids) -> str: ...
+
+    @abstractmethod
+    def reset(self, seed: int) -> None:
+        """Returns to the weights that a training with this seed starts from."""
+
+    @abstractmethod
+    def loss(self, source: Padded, target: Padded) -> Tensor:
+        """The cross-entropy, summed over real target tokens."""
+
+    @abstractmethod
+    def generate(self, source: Padded, settings: Generate) -> list[Output]: ...
+
+    @abstractmethod
+    def save(self, folder: Path, settings: Generate) -> None: ...
+
+    @classmethod
+    @abstractmethod
+    def load(cls, folder: Path, spec: dict[str, object]) -> Self:
+        """Opens what `save` wrote. `spec` is the spec's model section."""
+
+    @classmethod
+    @abstractmethod
+    def create(cls, spec: dict[str, object], dataset: Dataset, *, weights: bool = True) -> Self:
+        """A model for this dataset. Without `weights` it only has shapes, which need no download."""
+
+    def room_for(self, references: list[Ids]) -> int | None:
+        """The default `max_new_tokens`: the references fit in it, with some to spare."""
+        return int(1.25 * max(map(len, references))) + 4

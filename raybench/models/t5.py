@@ -1,0 +1,154 @@
+"""T5, or any other Hugging Face sequence-to-sequence model."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import transformers
+from torch import Tensor
+from torch.nn import functional
+from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
+
+from raybench.corpora.dataset import Dataset
+from raybench.errors import BadSpec
+from raybench.models.contract import Ids, Output, Padded, Seq2Seq
+from raybench.spec.model import T5, Generate
+
+_IGNORED = -100  # the label that transformers leaves out of a loss
+_DROPOUTS = ("dropout_rate", "dropout", "attention_dropout", "activation_dropout")
+
+
+class Pretrained(Seq2Seq):
+    loss_per_sentence = False
+    micro_batch_overhead = 64
+
+    def __init__(self, spec: T5, network: Any, tokenizer: Any, prefix: str) -> None:
+        super().__init__()
+        self.spec, self.network, self.tokenizer, self.prefix = spec, network, tokenizer, prefix
+        self.vocabulary_size = network.get_output_embeddings().out_features
+        self._positions = getattr(network.config, "max_position_embeddings", None) or 10**9
+        self._initial: list[Tensor] | None = None
+        self._prompt = self._decoder_prompt()
+        # A model may ship with beams, a minimum length or a ban on repeats. Only the spec decides those.
+        network.generation_config = GenerationConfig(
+            decoder_start_token_id=self._prompt[0],
+            eos_token_id=tokenizer.eos_token_id,
+            pad_token_id=tokenizer.pad_token_id,
+        )
+
+    @classmethod
+    def create(cls, spec: dict[str, object], dataset: Dataset, *, weights: bool = True) -> Self:
+        section = T5.model_validate(spec)
+        network, tokenizer = _open(section, section.pretrained, weights)
+        usual = dataset.t5_prefix if "t5" in network.config.model_type else ""
+        return cls(section, network, tokenizer, usual if dataset.prefix is None else dataset.prefix)
+
+    def fingerprint(self) -> str:
+        sha = hashlib.sha256()
+        for _, parameter in sorted(self.named_parameters()):
+            sha.update(parameter.detach().cpu().contiguous().numpy().data)
+        return sha.hexdigest()[:16]
+
+    def _decoder_prompt(self) -> Ids:
+        """What the decoder has read before a target's first word: the start token, and BART's <s> or a language tag."""
+        labels = self.encode_targets(["a"])[0]
+        marks = set(self.tokenizer.all_special_ids) - {self.tokenizer.unk_token_id}
+        first_word = next((index for index, token in enumerate(labels) if token not in marks), 0)
+        prompt: Ids = self._shift(torch.tensor([labels]))[0, : first_word + 1].tolist()
+        return prompt
+
+    def _shift(self, labels: Tensor) -> Tensor:
+        if hasattr(self.network, "prepare_decoder_input_ids_from_labels"):
+            shifted: Tensor = self.network.prepare_decoder_input_ids_from_labels(labels=labels)
+            return shifted
+        shifted = functional.pad(labels[:, :-1], (1, 0), value=self.network.config.decoder_start_token_id)
+        return shifted.masked_fill(shifted == _IGNORED, self.tokenizer.pad_token_id)
+
+    def encode_sources(self, texts: list[str]) -> list[Ids]:
+        most = min(self.spec.max_source_tokens, self._positions)
+        prefixed = [self.prefix + text for text in texts]
+        return list(self.tokenizer(prefixed, truncation=True, max_length=most)["input_ids"])
+
+    def encode_targets(self, texts: list[str]) -> list[Ids]:
+        most = min(self.spec.max_target_tokens, self._positions)
+        return list(self.tokenizer(text_target=texts, truncation=True, max_length=most)["input_ids"])
+
+    def decode(self, ids: Ids) -> str:
+        return str(self.tokenizer.decode(ids, skip_special_tokens=True)).strip()
+
+    @torch.no_grad()
+    def reset(self, seed: int) -> None:
+        if self._initial is None:
+            self._initial = [parameter.to("cpu", copy=True) for parameter in self.parameters()]
+            return
+        for parameter, initial in zip(self.parameters(), self._initial, strict=True):
+            parameter.copy_(initial)
+
+    def _inputs(self, source: Padded) -> dict[str, Tensor]:
+        ids = source.ids.masked_fill(~source.mask, self.tokenizer.pad_token_id)
+        return {"input_ids": ids, "attention_mask": source.mask.long()}
+
+    def loss(self, source: Padded, target: Padded) -> Tensor:
+        labels = target.ids.masked_fill(~target.mask, _IGNORED)
+        logits = self.network(
+            **self._inputs(source), decoder_input_ids=self._shift(labels), use_cache=False
+        ).logits
+        return functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
+
+    def generate(self, source: Padded, settings: Generate) -> list[Output]:
+        assert settings.max_new_tokens is not None
+        rows = self.network.generate(
+            **self._inputs(source),
+            decoder_input_ids=torch.tensor([self._prompt] * len(source.ids), device=self.device),
+            max_new_tokens=min(settings.max_new_tokens, self._positions - len(self._prompt)),
+        )[:, len(self._prompt) :].tolist()
+        end = self.tokenizer.eos_token_id
+        return [Output(row[: row.index(end)], False) if end in row else Output(row, True) for row in rows]
+
+    def save(self, folder: Path, settings: Generate) -> None:
+        self.network.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+        # So that plain `generate` decodes as raybench did, and isn't cut at the library's 20 tokens.
+        GenerationConfig(
+            **self.network.generation_config.to_diff_dict(),
+            forced_bos_token_id=self._prompt[1] if len(self._prompt) > 1 else None,
+            max_new_tokens=settings.max_new_tokens,
+        ).save_pretrained(folder)
+        (folder / "prefix.json").write_text(json.dumps(self.prefix), encoding="utf-8")
+
+    @classmethod
+    def load(cls, folder: Path, spec: dict[str, object]) -> Self:
+        section = T5.model_validate(spec)
+        prefix = json.loads((folder / "prefix.json").read_text(encoding="utf-8"))
+        return cls(section, *_open(section, str(folder), weights=True), prefix)
+
+
+def _open(spec: T5, where: str, weights: bool) -> tuple[Any, Any]:
+    transformers.logging.disable_progress_bar()
+    try:
+        config = AutoConfig.from_pretrained(where, trust_remote_code=False)
+        if not config.is_encoder_decoder:
+            raise BadSpec(
+                "model.pretrained", f"{where} is a {config.model_type} model, not an encoder-decoder one."
+            )
+        if spec.dropout is not None:
+            config.update({name: spec.dropout for name in _DROPOUTS if hasattr(config, name)})
+        tokenizer = AutoTokenizer.from_pretrained(where, trust_remote_code=False, **spec.tokenizer)
+        if hasattr(tokenizer, "src_lang") and len(spec.tokenizer) < 2:
+            raise BadSpec(
+                "model.tokenizer", f"{where} is multilingual. Give its own codes as src_lang and tgt_lang."
+            )
+        if not weights:
+            with torch.device("meta"):
+                return AutoModelForSeq2SeqLM.from_config(config), tokenizer
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)  # any weight that the checkpoint lacks is then the same on every worker
+            return AutoModelForSeq2SeqLM.from_pretrained(where, config=config, dtype=torch.float32), tokenizer
+    except (OSError, ValueError) as error:
+        raise BadSpec(
+            "model.pretrained",
+            f"can't load {where!r}. Give a Hugging Face model's name, such as google-t5/t5-small, or its folder. "
+            f"({str(error).splitlines()[0]})",
+        ) from None

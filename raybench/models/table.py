@@ -1,0 +1,44 @@
+"""The model families by name, and saved models of any family."""
+
+import json
+import pkgutil
+from pathlib import Path
+
+from raybench.corpora.dataset import Dataset
+from raybench.errors import BadInput
+from raybench.models.contract import Seq2Seq
+from raybench.spec.model import Generate, Model
+
+FORMAT = 1
+CARD = "raybench.json"
+
+# Named, not imported: an LSTM run never pays for importing transformers.
+_CLASSES = {"t5": "raybench.models.t5:Pretrained", "lstm": "raybench.models.lstm.model:LstmSeq2Seq"}
+
+
+def _class(family: str) -> type[Seq2Seq]:
+    found: type[Seq2Seq] = pkgutil.resolve_name(_CLASSES[family])
+    return found
+
+
+def create(spec: Model, dataset: Dataset, *, weights: bool = True) -> Seq2Seq:
+    return _class(spec.family).create(spec.model_dump(), dataset, weights=weights)
+
+
+def save(model: Seq2Seq, spec: Model, settings: Generate, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    model.save(folder, settings)
+    card = {"format": FORMAT, "model": spec.model_dump(), "generate": settings.model_dump()}
+    (folder / CARD).write_text(json.dumps(card, indent=2) + "\n", encoding="utf-8")
+
+
+def load(folder: Path) -> tuple[Seq2Seq, Generate]:
+    if not (folder / CARD).is_file():
+        raise BadInput(f"{folder} is not a saved model: it has no {CARD}. Give a folder in a run's models/.")
+    card = json.loads((folder / CARD).read_text(encoding="utf-8"))
+    if card["format"] > FORMAT:
+        raise BadInput(
+            f"{folder} has format {card['format']}, and this raybench reads up to {FORMAT}. Upgrade raybench."
+        )
+    model = _class(card["model"]["family"]).load(folder, card["model"])
+    return model.eval(), Generate.model_validate(card["generate"])

@@ -1,0 +1,1 @@
+"""The gradient methods: one table of constructors, defaults and spaces."""

@@ -1,0 +1,1 @@
+"""What was found: the journal's rows, the results folder and its CSV files."""

@@ -1,0 +1,49 @@
+"""The journal: one JSON object a line, only ever appended to."""
+
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from raybench.errors import BadInput
+from raybench.records.rows import FORMAT, ROW, Row
+
+
+class Reader:
+    """Reads the rows that are complete. Called again, it gives those added since."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.offset = 0
+        self._line = 0
+
+    def read(self) -> Iterator[Row]:
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            for line in file:
+                if not line.endswith(b"\n"):  # being written, or torn by a kill
+                    return
+                self.offset += len(line)
+                self._line += 1
+                yield self._parse(line)
+
+    def _parse(self, line: bytes) -> Row:
+        try:
+            if self._line == 1 and (version := json.loads(line)["format"]) > FORMAT:
+                raise BadInput(
+                    f"{self.path} has format {version}, and this raybench reads up to {FORMAT}. Upgrade raybench."
+                )
+            return ROW.validate_json(line)
+        except (ValueError, KeyError, TypeError):
+            raise BadInput(
+                f"{self.path}, line {self._line}: this is no journal row. Restore the file from a copy, "
+                "or delete that line and run the experiment again to recompute it."
+            ) from None
+
+
+def append(path: Path, row: Row) -> None:
+    """The row is on the disk when this returns."""
+    with path.open("ab") as file:
+        file.write(row.model_dump_json().encode() + b"\n")
+        file.flush()
+        os.fsync(file.fileno())

@@ -1,0 +1,164 @@
+"""The journal's rows, indexed for look-up."""
+
+import os
+import uuid
+from collections import defaultdict
+from pathlib import Path
+
+from raybench.errors import BadInput
+from raybench.records import journal
+from raybench.records.folder import Folder
+from raybench.records.rows import (
+    UNTRAINED,
+    Cell,
+    Evaluation,
+    Failure,
+    Final,
+    Header,
+    Row,
+    Search,
+    Start,
+    Trial,
+    Work,
+)
+
+
+class Results:
+    """What a results folder holds. The run may still be going."""
+
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        self.id = ""
+        self.starts: list[Start] = []
+        self.finals: dict[str, Final] = {}
+        self.work: list[Work] = []
+        self.failures: dict[str, Failure] = {}  # by training, since the last start
+        self.leaders: dict[str, float] = {}  # by dataset: the best objective of a full-length trial
+        self._evaluations: dict[str, dict[tuple[str, int], Evaluation]] = defaultdict(dict)
+        self._trials: dict[Cell, dict[int, Trial]] = defaultdict(dict)
+        self._searches: dict[Cell, Search] = {}
+        self._reader = journal.Reader(folder.journal)
+
+    def refresh(self) -> list[Row]:
+        """Takes in the rows that were added to the journal, and returns them."""
+        rows = list(self._reader.read())
+        for row in rows:
+            self._index(row)
+        return rows
+
+    def _index(self, row: Row) -> None:
+        match row:
+            case Header():
+                self.id = row.id
+            case Start():
+                self.starts.append(row)
+                self._forget_failures()
+            case Evaluation():
+                self._evaluations[row.training].setdefault((row.decoding, row.step), row)
+            case Final():
+                self.finals[row.key] = row
+                for evaluation in row.curve:
+                    if evaluation.step:
+                        self._index(evaluation)
+            case Trial():
+                self._trials[row.cell][row.number] = row
+                if row.status == "completed" and row.objective is not None:
+                    leader = self.leaders.get(row.cell.dataset, row.objective)
+                    self.leaders[row.cell.dataset] = min(leader, row.objective, key=self.badness)
+            case Search():
+                self._searches[row.cell] = row
+            case Work():
+                self.work.append(row)
+            case Failure():
+                self.failures[row.training] = row
+
+    def _forget_failures(self) -> None:
+        """A new start tries failed trials again, and their searches may then decide otherwise."""
+        self.failures.clear()
+        for cell, trials in self._trials.items():
+            if any(trial.status == "failed" for trial in trials.values()):
+                trials.clear()
+                self._searches.pop(cell, None)
+
+    @property
+    def start(self) -> Start:
+        return self.starts[-1]
+
+    @property
+    def has_findings(self) -> bool:
+        return bool(self._evaluations or self.finals)
+
+    @property
+    def searches(self) -> list[Search]:
+        """The finished searches and untrained baselines, in the plan's order."""
+        return [self._searches[cell] for cell in self.start.cells if cell in self._searches]
+
+    @property
+    def trials(self) -> list[Trial]:
+        """The finished trials, in the plan's order."""
+        return [trial for cell in self.start.cells for trial in self.trials_of(cell)]
+
+    def search(self, cell: Cell) -> Search | None:
+        return self._searches.get(cell)
+
+    def trial(self, cell: Cell, number: int) -> Trial | None:
+        return self._trials[cell].get(number)
+
+    def trials_of(self, cell: Cell) -> list[Trial]:
+        return [trial for _, trial in sorted(self._trials[cell].items())]
+
+    def final_of(self, search: Search) -> Final | None:
+        return self.finals.get(search.final or "")
+
+    def evaluations(self, training: str) -> list[Evaluation]:
+        """A training's evaluations under every decoding, by step."""
+        return sorted(self._evaluations.get(training, {}).values(), key=lambda evaluation: evaluation.step)
+
+    def curve(self, trial: Trial) -> list[Evaluation]:
+        return [
+            evaluation
+            for evaluation in self.evaluations(trial.training)
+            if evaluation.step <= trial.steps and evaluation.decoding == trial.decoding
+        ]
+
+    def badness(self, objective: float) -> float:
+        """The objective, signed so that lower is better."""
+        return -objective if self.start.maximize else objective
+
+    def best(self, dataset: str) -> tuple[Search, Final] | None:
+        """The dataset's best final, on validation. A tie goes to the earlier search."""
+        tested = [
+            (search, final)
+            for search in self.searches
+            if search.cell.dataset == dataset and search.cell.optimizer != UNTRAINED
+            if (final := self.final_of(search)) and final.test
+        ]
+        return min(
+            tested, key=lambda pair: self.badness(pair[1].validation[self.start.objective]), default=None
+        )
+
+
+class Journal(Results):
+    """Results that can be added to, by the one process that has claimed the folder."""
+
+    def __init__(self, folder: Folder) -> None:
+        super().__init__(folder)
+        self.refresh()
+        os.truncate(folder.journal, self._reader.offset)  # drops a row that a kill tore
+        if not self.id:
+            self.add(Header(id=uuid.uuid4().hex))
+
+    def add(self, row: Row) -> None:
+        journal.append(self.folder.journal, row)
+        self.refresh()
+
+
+def load_results(path: str | Path) -> Results:
+    """Opens a results folder."""
+    results = Results(Folder(path))
+    if not results.folder.journal.is_file():
+        raise BadInput(f"{path} is not a results folder: it has no journal.jsonl. Give the --out of a run.")
+    results.refresh()
+    if not results.starts:
+        raise BadInput(f"{path} has no results yet. Run the experiment first.")
+    return results

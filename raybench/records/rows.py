@@ -1,0 +1,145 @@
+"""The rows of the journal. docs/formats.md describes them for readers."""
+
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+
+FORMAT = 1
+
+Params = dict[str, bool | int | float | str | None]
+Scores = dict[str, float]
+Status = Literal["completed", "pruned", "diverged", "failed"]
+
+
+class Cell(NamedTuple):
+    """Names one search."""
+
+    dataset: str
+    optimizer: str
+    mode: str
+    strategy: str
+    seed: int
+
+    def __str__(self) -> str:
+        return "/".join(map(str, self))
+
+    @classmethod
+    def untrained(cls, dataset: str, seed: int) -> "Cell":
+        return cls(dataset, UNTRAINED, "default", "none", seed)
+
+
+UNTRAINED = "untrained"
+
+
+class _Row(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Header(_Row):
+    kind: Literal["journal"] = "journal"
+    format: int = FORMAT
+    id: str  # tells this folder's MLflow runs from those of another with the same name
+
+
+class Start(_Row):
+    """Written each time the experiment is started or resumed."""
+
+    kind: Literal["start"] = "start"
+    time: float
+    name: str
+    cells: list[Cell]  # in the plan's order
+    objective: str
+    maximize: bool
+    metrics: list[str]
+    fingerprints: dict[str, str]
+    versions: dict[str, str]
+    device: str
+    slots: int
+    workers: int
+    threads: int
+
+
+class Evaluation(_Row):
+    """A training's scores on validation at one step."""
+
+    kind: Literal["evaluation"] = "evaluation"
+    training: str
+    decoding: str
+    step: int
+    diverged: bool = False
+    train_loss: float | None = None  # per target token, since the evaluation before
+    scores: Scores = Field(default_factory=dict)
+    train_seconds: float = 0.0
+    eval_seconds: float = 0.0
+
+
+class Final(_Row):
+    """A training with every metric, tested at its best evaluation. It has no test if it diverged."""
+
+    kind: Literal["final"] = "final"
+    key: str
+    curve: list[Evaluation]
+    best_step: int | None = None
+    validation: Scores = Field(default_factory=dict)
+    test: Scores = Field(default_factory=dict)
+    signatures: dict[str, str] = Field(default_factory=dict)
+    empty_share: float | None = None
+    capped_share: float | None = None
+    optimizer: Params = Field(default_factory=dict)  # read back from the optimizer object
+    target_tokens_per_second: float = 0.0
+
+
+class Trial(_Row):
+    kind: Literal["trial"] = "trial"
+    cell: Cell
+    number: int
+    training: str
+    decoding: str
+    params: Params
+    length: int
+    status: Status
+    steps: int
+    objective: float | None
+    seconds: float
+
+    @property
+    def id(self) -> str:
+        return f"{self.cell}/{self.number}"
+
+
+class Search(_Row):
+    """A finished search, or an untrained baseline. A search whose trials all diverged has no winner."""
+
+    kind: Literal["search"] = "search"
+    cell: Cell
+    budget: int = 0  # in optimizer steps, like `charged`
+    charged: int = 0
+    winner: int | None = None
+    objective: float | None = None
+    params: Params = Field(default_factory=dict)
+    final: str | None = None
+
+
+class Work(_Row):
+    """What one job cost. Unlike every other row, it depends on timing."""
+
+    kind: Literal["work"] = "work"
+    training: str
+    trained: int = 0  # steps that gave new evaluations
+    rebuilt: int = 0  # steps repeated for want of a checkpoint
+    final: int = 0
+    slot: int
+    started: float
+    ended: float
+
+
+class Failure(_Row):
+    kind: Literal["failure"] = "failure"
+    training: str
+    traceback: str
+
+
+Row = Annotated[
+    Header | Start | Evaluation | Final | Trial | Search | Work | Failure, Field(discriminator="kind")
+]
+ROW: TypeAdapter[Row] = TypeAdapter(Row)

@@ -1,0 +1,49 @@
+"""trials.csv and results.csv: views of the journal, rewritten as it grows."""
+
+import csv
+import io
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from raybench.records.folder import write_whole
+from raybench.records.results import Results
+from raybench.records.rows import Cell, Final, Search
+
+
+def write_tables(results: Results) -> None:
+    write_csv(
+        results.folder.trials,
+        [*Cell._fields, "trial", "status", "steps", "objective", "params", "seconds"],
+        (
+            [*t.cell, t.id, t.status, t.steps, t.objective, json.dumps(t.params), round(t.seconds, 3)]
+            for t in results.trials
+        ),
+    )
+    metrics = results.start.metrics
+    write_csv(
+        results.folder.results,
+        [
+            *Cell._fields,
+            *("steps_charged", "objective", "params"),
+            *(f"test_{metric}" for metric in metrics),
+            *("steps_unspent", "best_step", "empty_share", "capped_share"),
+        ],
+        (_result(search, results.final_of(search), metrics) for search in results.searches),
+    )
+
+
+def _result(search: Search, final: Final | None, metrics: list[str]) -> list[object]:
+    final = final or Final(key="", curve=[])
+    return [
+        *search.cell,
+        *(search.charged, search.objective, json.dumps(search.params)),
+        *(final.test.get(metric) for metric in metrics),
+        *(search.budget - search.charged, final.best_step, final.empty_share, final.capped_share),
+    ]
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows([header, *rows])
+    write_whole(path, text.getvalue())

@@ -1,0 +1,1 @@
+"""Tables from results. Nothing here needs torch or Ray."""

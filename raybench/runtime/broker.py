@@ -1,0 +1,88 @@
+"""The actor between Tune's trials, which bring jobs, and Train's workers, which take them."""
+
+import asyncio
+from collections import Counter, defaultdict
+from typing import Any
+
+from raybench.records.rows import Failure
+from raybench.training.jobs import Job, Report
+
+ATTEMPTS = 3  # at a job whose worker dies
+POLL_SECONDS = 20  # well under the time that a slot's other ranks will wait for its first
+
+
+class PoolClosed(Exception):
+    """No worker will serve another job. The message says why."""
+
+
+class Broker:
+    def __init__(self, datasets: dict[str, Any]) -> None:
+        self._datasets = datasets  # object references, by fingerprint
+        self._queue: list[Job] = []
+        self._held: dict[int, Job] = {}  # by slot
+        self._reports: dict[int, list[Report]] = defaultdict(list)  # by job
+        self._attempts: Counter[int] = Counter()
+        self._errors: dict[int, str] = {}  # by slot
+        self._closed: str | None = None
+        self._changed = asyncio.Condition()
+
+    async def _announce(self) -> None:
+        async with self._changed:
+            self._changed.notify_all()
+
+    async def news(self, job_id: int, job: Job | None = None) -> list[Report]:
+        """Queues the job, if one is given, and waits for reports on it."""
+        if job is not None:
+            self._queue.append(job)
+            await self._announce()
+        async with self._changed:
+            await self._changed.wait_for(lambda: job_id in self._reports or self._closed is not None)
+        if job_id not in self._reports:
+            raise PoolClosed(self._closed)
+        return self._reports.pop(job_id)
+
+    async def take(self, slot: int) -> Job | None:
+        """The next job, or None if none came for a while."""
+        if lost := self._held.pop(slot, None):  # the slot died with it, and has been started again
+            await self._retry(lost, self._errors.pop(slot, "The worker died, perhaps for want of memory.\n"))
+        try:
+            async with asyncio.timeout(POLL_SECONDS), self._changed:
+                await self._changed.wait_for(lambda: bool(self._queue) or self._closed is not None)
+        except TimeoutError:
+            return None
+        if self._closed is not None:
+            raise PoolClosed(self._closed)
+        self._held[slot] = self._queue.pop(0)
+        return self._held[slot]
+
+    async def _retry(self, job: Job, cause: str) -> None:
+        self._attempts[job.id] += 1
+        if self._attempts[job.id] < ATTEMPTS:
+            self._queue.insert(0, job)
+        else:
+            self._reports[job.id].append(
+                Report(failure=Failure(training=job.recipe.training, traceback=cause))
+            )
+        await self._announce()
+
+    async def post(self, slot: int, report: Report) -> None:
+        if self._closed is not None:
+            raise PoolClosed(self._closed)
+        self._reports[self._held[slot].id].append(report)
+        if report.last:
+            del self._held[slot]
+        await self._announce()
+
+    async def blame(self, slot: int, traceback: str) -> None:
+        """Keeps the first error of a slot that is about to die. Its other ranks then fail for want of that one."""
+        self._errors.setdefault(slot, traceback)
+
+    async def dataset(self, fingerprint: str) -> Any:
+        return self._datasets[fingerprint]
+
+    async def close(self, reason: str) -> None:
+        self._closed = self._closed or reason
+        await self._announce()
+
+    async def why_closed(self) -> str | None:
+        return self._closed

@@ -1,0 +1,115 @@
+"""The warm pool: one long-lived Ray Train worker group for each slot.
+
+A `TorchTrainer` takes many seconds to start, so each is started once, and its workers serve job after job.
+"""
+
+import socket
+import threading
+import time
+import traceback
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import ray
+import ray.train
+import torch
+from ray.exceptions import RayError
+from ray.train.torch import TorchTrainer, get_device
+
+from raybench.corpora.dataset import Dataset
+from raybench.runtime.broker import Broker, PoolClosed
+from raybench.runtime.cluster import environment
+from raybench.runtime.shape import Shape
+from raybench.training.devices import Place
+from raybench.training.jobs import Report
+from raybench.training.worker import Worker
+
+RESTARTS = 8  # of one slot, before the run stops
+CLOSING_SECONDS = 5
+
+_TRAIN_SETTINGS = {
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",  # also how long the end of a run waits for its workers
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "600",  # many workers may import torch at once
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+}
+
+
+@contextmanager
+def warm_pool(shape: Shape, datasets: Mapping[str, Dataset], shared: Path, scratch: Path) -> Iterator[str]:
+    """Starts the slots, and yields their broker's name at once. Every worker must be able to see `shared`."""
+    name = f"raybench-{uuid.uuid4().hex}"
+    references = {fingerprint: ray.put(dataset) for fingerprint, dataset in datasets.items()}
+    broker: Any = ray.remote(Broker).options(name=name, num_cpus=0).remote(references)
+
+    def keep_slot(slot: int) -> None:
+        try:
+            TorchTrainer(
+                _serve,
+                train_loop_config={"broker": name, "slot": slot, "shape": shape, "shared": shared},
+                scaling_config=ray.train.ScalingConfig(
+                    num_workers=shape.workers,
+                    use_gpu=shape.device == "cuda",
+                    resources_per_worker={"CPU": shape.threads},
+                ),
+                run_config=ray.train.RunConfig(
+                    name=f"slot-{slot}",
+                    storage_path=str(scratch),
+                    failure_config=ray.train.FailureConfig(max_failures=RESTARTS),
+                ),
+            ).fit()
+        except Exception as error:
+            if not closing.is_set():  # or the trials would wait for ever
+                with suppress(RayError):
+                    broker.close.remote(f"slot {slot} can't be kept running: {error}")
+
+    closing = threading.Event()
+    threads = [threading.Thread(target=keep_slot, args=(slot,), daemon=True) for slot in range(shape.slots)]
+    with environment(_TRAIN_SETTINGS):
+        for thread in threads:
+            thread.start()
+        try:
+            yield name
+        finally:
+            closing.set()
+            broker.close.remote("the run has ended")
+            deadline = time.monotonic() + CLOSING_SECONDS
+            for thread in threads:
+                thread.join(max(0, deadline - time.monotonic()))
+
+
+def _serve(config: dict[str, Any]) -> None:
+    """What every Train worker runs. The first of a slot speaks to the broker for all."""
+    broker, slot, shape = ray.get_actor(config["broker"]), config["slot"], config["shape"]
+    if not config["shared"].exists():
+        problem = (
+            f"{socket.gethostname()} can't see {config['shared']}. Put --out on a disk that all nodes share"
+        )
+        ray.get(broker.close.remote(problem))
+        return
+    torch.set_num_threads(shape.threads)
+    context = ray.train.get_context()
+    place = Place(get_device(), shape.micro_batch_tokens, context.get_world_rank(), context.get_world_size())
+    worker = Worker(place, lambda fingerprint: ray.get(ray.get(broker.dataset.remote(fingerprint))), slot)
+
+    def send(report: Report) -> None:
+        if place.rank == 0:
+            ray.get(broker.post.remote(slot, report))
+
+    def take() -> Any:
+        try:
+            return ray.get(broker.take.remote(slot)) if place.rank == 0 else None
+        except PoolClosed:
+            return PoolClosed
+
+    try:
+        while (job := place.gather(take())[0]) is not PoolClosed:
+            if job is not None:
+                worker.serve(job, send)
+    except PoolClosed:
+        return
+    except Exception:
+        ray.get(broker.blame.remote(slot, traceback.format_exc()))
+        raise

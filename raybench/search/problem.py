@@ -1,0 +1,43 @@
+"""What a strategy is given: a space, a budget, and the steps at which a trial can be judged."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+
+from raybench.spec.base import Params
+from raybench.spec.space import Space
+
+
+@dataclass(frozen=True)
+class Problem:
+    space: Space
+    seed: int
+    grid: list[int]  # the steps at which a full training is evaluated
+    budget: int  # in optimizer steps
+    eta: int = 3
+    parallel: int = 1
+
+    @property
+    def full(self) -> int:
+        return self.grid[-1]
+
+    @cached_property
+    def rungs(self) -> list[int]:
+        """The steps of evaluations `max(1, round(R / eta^k))`, for k from `floor(log_eta R)` down to 0."""
+        evaluations, depth = len(self.grid), 1  # at least one early rung, if there is an early evaluation
+        while self.eta ** (depth + 1) <= evaluations:
+            depth += 1
+        return sorted({self.grid[max(1, round(evaluations / self.eta**k)) - 1] for k in range(depth + 1)})
+
+    def draw(self, number: int) -> Params:
+        """The seed's random configuration with this number.
+
+        Each key has a stream of its own. So all searches with one seed meet the same luck: they try the same
+        rates whatever else they tune, and optimizers with different ranges try the same quantiles.
+        """
+        return {key: values.at(_quantile(self.seed, number, key)) for key, values in self.space.items()}
+
+
+def _quantile(seed: int, number: int, key: str) -> float:
+    bits = hashlib.blake2b(f"{seed} {number} {key}".encode(), digest_size=6).digest()
+    return int.from_bytes(bits) / 2**48

@@ -1,0 +1,1 @@
+"""What is asked: the spec's models, search spaces, YAML, overrides and presets."""

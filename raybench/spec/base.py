@@ -1,0 +1,51 @@
+"""What all sections of a spec share."""
+
+from collections.abc import Iterable
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
+from pydantic_core import PydanticCustomError
+
+from raybench.errors import unknown
+from raybench.spec import yaml
+
+Value = bool | int | float | str | None
+Params = dict[str, Value]
+
+
+def refuse_unknown(kind: str, name: object, valid: Iterable[str], *, at: str) -> PydanticCustomError:
+    """A validation error that points at the key `at`, below the section being validated."""
+    context = {"problem": unknown(kind, name, valid), "at": at}
+    return PydanticCustomError(f"unknown_{kind}", "{problem}", context)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, serialize_by_alias=True
+    )
+
+    @classmethod
+    def valid_keys(cls) -> list[str]:
+        return [field.alias or name for name, field in cls.model_fields.items()]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, value: Any) -> Any:
+        if value is None:  # a heading with nothing under it
+            return {}
+        if isinstance(value, dict):
+            for key in value:
+                if key not in cls.valid_keys():
+                    raise refuse_unknown("key", key, cls.valid_keys(), at=str(key))
+        return value
+
+
+def as_list(value: Any) -> Any:
+    """Lets a list be written as one item, or as `a,b,c`: `ray submit` drops quotes."""
+    if isinstance(value, str):
+        return [yaml.parse_value(item.strip()) for item in value.split(",")]
+    return value if isinstance(value, list | tuple | range) else [value]
+
+
+T = TypeVar("T")
+Many = Annotated[list[T], BeforeValidator(as_list)]

@@ -1,0 +1,128 @@
+"""The spec of an experiment. docs/spec.md says what each key means."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
+
+from raybench.spec.base import Many, Params, Section
+from raybench.spec.data import NAME, SYNTHETIC, Data
+from raybench.spec.model import Generate, Lstm, Model
+from raybench.spec.space import Space
+
+Mode = Literal["default", "basic", "full"]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+
+
+def _named(value: Any) -> Any:
+    return {"name": value} if isinstance(value, str) else value
+
+
+class Optimizer(Section):
+    name: str = Field(pattern=NAME)
+    fixed: Params = Field(default_factory=dict)
+    space: Space = Field(default_factory=dict)
+
+
+class Metric(BaseModel):
+    """A metric's name. Any other key is one of that metric's options."""
+
+    model_config = ConfigDict(frozen=True, extra="allow")
+
+    name: str
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.model_extra or {}
+
+
+class Train(Section):
+    steps: NonNegativeInt | None = None
+    epochs: float | None = Field(None, gt=0)
+    batch_size: PositiveInt = 16
+    evals: PositiveInt = 9
+    schedule: str = "constant"
+    warmup_steps: NonNegativeInt = 0
+    clip: NonNegativeFloat | None = None
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.steps is not None and self.epochs is not None:
+            raise ValueError("give steps or epochs, not both")
+        return self
+
+
+class Search(Section):
+    budget: float = Field(10, ge=1)
+    objective: str = "loss"
+    eta: int = Field(3, ge=2)
+    parallel: PositiveInt = 1
+    space: Space = Field(default_factory=dict)
+
+
+class Resources(Section):
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    slots: PositiveInt | Literal["auto"] = "auto"
+    workers: PositiveInt = 1
+    threads: PositiveInt | None = None
+    micro_batch_tokens: PositiveInt | None = None
+    disk: ByteSize = ByteSize(20 * 10**9)
+
+    @field_validator("slots", mode="wrap")
+    @classmethod
+    def _number_or_auto(cls, value: Any, validate: Any) -> Any:
+        try:
+            return validate(value)
+        except ValueError:
+            raise ValueError(f"use auto, or a whole number from 1 up, not {value!r}") from None
+
+    @field_serializer("disk")
+    def _readable(self, disk: ByteSize) -> str | int:
+        return f"{disk // 10**9}GB" if disk % 10**9 == 0 else int(disk)
+
+
+class Tracking(Section):
+    uri: str | None = None
+
+
+class Experiment(Section):
+    """Datasets × optimizers × modes × strategies × seeds."""
+
+    model_config = ConfigDict(validate_default=True)
+
+    name: str = Field("experiment", pattern=NAME)
+    data: Many[Data] = Field([Data(name=SYNTHETIC)], min_length=1)
+    model: Model = Lstm()
+    optimizers: Many[Annotated[Optimizer, BeforeValidator(_named)]] = Field(
+        [Optimizer(name="adam")], min_length=1
+    )
+    modes: Many[Mode] = Field(["basic"], min_length=1)
+    strategies: Many[str] = Field(["asha"], min_length=1)
+    seeds: Many[Seed] = Field([1], min_length=1)
+    train: Train = Train()
+    search: Search = Search()
+    metrics: Many[Annotated[Metric, BeforeValidator(_named)]] | None = None
+    generate: Generate = Generate()
+    resources: Resources = Resources()
+    tracking: Tracking = Tracking()
+
+    @field_validator("optimizers", "modes", "strategies", "seeds", "metrics")
+    @classmethod
+    def _each_once(cls, items: list[Any] | None) -> list[Any] | None:
+        seen = set()
+        for name in (getattr(item, "name", item) for item in items or []):
+            if name in seen:
+                raise ValueError(f"{name!r} is listed twice. Remove one")
+            seen.add(name)
+        return items

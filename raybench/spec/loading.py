@@ -1,0 +1,152 @@
+"""From a file, a preset or Python values to a validated spec, with errors that say where to look."""
+
+import copy
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from raybench.errors import BadInput, BadSpec, unknown
+from raybench.spec import overrides as overriding
+from raybench.spec import yaml
+from raybench.spec.base import Section
+from raybench.spec.data import SYNTHETIC
+from raybench.spec.experiment import Experiment
+from raybench.spec.model import FAMILIES
+
+Source = Experiment | Mapping[str, Any] | str | Path
+
+PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.yaml"))}
+
+
+@contextmanager
+def opened(source: Source, overrides: Mapping[str, Any] | None = None) -> Iterator[Experiment]:
+    """Yields the spec. A `BadSpec` raised in the block is given its file and line."""
+    overrides = overrides or {}
+    document, origin, lines = _read(source)
+    try:
+        for key, value in overrides.items():
+            overriding.apply(document, key, copy.deepcopy(value))
+        yield validate(document)
+    except BadSpec as error:
+        key, where = _locate(error.key, origin, lines, overrides)
+        raise BadInput(": ".join(filter(None, [where, key, error.problem]))) from None
+
+
+def load(source: Source, overrides: Mapping[str, Any] | None = None) -> Experiment:
+    with opened(source, overrides) as experiment:
+        return experiment
+
+
+def validate(document: dict[str, Any]) -> Experiment:
+    if isinstance(data := document.get("data"), dict) and data.keys() == {"limit"}:
+        document = document | {"data": {"name": SYNTHETIC} | data}  # a limit on the default corpus
+    try:
+        return Experiment.model_validate(document)
+    except ValidationError as error:
+        raise explain(error) from None
+
+
+def _read(source: Source) -> tuple[dict[str, Any], str, dict[str, int]]:
+    if isinstance(source, Experiment):
+        return source.model_dump(mode="json"), "", {}
+    if isinstance(source, Mapping):
+        return copy.deepcopy(dict(source)), "", {}
+    path = Path(source).expanduser()
+    if not path.is_file():
+        if str(source) in PRESETS:
+            return yaml.read(PRESETS[str(source)])[0], f"preset {source}", {}
+        if path.suffix or len(path.parts) > 1 or path.exists():
+            raise BadInput(f"{source}: no such file. Give a YAML spec, or a preset: {', '.join(PRESETS)}.")
+        raise BadInput(f"{source} is not a file, and is an {unknown('preset', source, PRESETS)}")
+    document, lines = yaml.read(path)
+    if not isinstance(document, dict):
+        raise BadInput(f"{path}: a spec is a mapping with keys such as data, model and optimizers.")
+    document.setdefault("name", re.sub(r"[^\w.+-]+", "-", path.stem).strip(".+-")[:80] or "experiment")
+    _anchor(document, path.absolute().parent)
+    return document, str(path), lines
+
+
+def _anchor(document: dict[str, Any], folder: Path) -> None:
+    """Makes a file's paths relative to that file."""
+    data, model = document.get("data"), document.get("model")
+    for entry in data if isinstance(data, list) else [data]:
+        if isinstance(entry, dict) and entry.get("path") is not None:
+            entry["path"] = str(folder / Path(str(entry["path"])).expanduser())
+    if isinstance(model, dict) and isinstance(model.get("pretrained"), str):
+        local = folder / Path(model["pretrained"]).expanduser()
+        if local.is_dir():
+            model["pretrained"] = str(local)
+
+
+def explain(error: ValidationError) -> BadSpec:
+    """The first of pydantic's complaints, in the spec's own terms."""
+    first = error.errors()[0]
+    kind, context, value = first["type"], first.get("ctx", {}), first["input"]
+    path = [str(part) for part in first["loc"]]
+    if path[:1] == ["model"] and path[1:2] and path[1] in FAMILIES:
+        del path[1]  # pydantic's name for a branch of the union
+    if "at" in context:
+        path.append(context["at"])
+        problem = context["problem"]
+        if kind == "unknown_key" and (homes := _homes(context["at"])) and len(path) <= 2:
+            problem = f"unknown key. Did you mean {' or '.join(homes)}?"
+    elif kind == "literal_error":
+        problem = unknown("value", value, re.findall(r"'(.*?)'", context["expected"]))
+    elif kind == "value_error":
+        problem = f"{context['error']}."
+    elif kind == "missing":
+        problem = "this key is required."
+    elif kind == "too_short":
+        problem = "list at least one."
+    elif kind == "string_pattern_mismatch":
+        problem = f"{value!r} can't be a name. Use up to 80 letters, digits, spaces and . _ + -"
+    elif kind in ("model_type", "dict_type", "model_attributes_type"):
+        problem = f"write a mapping here, such as {{key: value}}, not {value!r}."
+    elif kind == "bool_type" and path[-1] == "bool":
+        path.pop()
+        problem = f"give one number, word or true/false, not {value!r}."
+    else:
+        problem = f"{first['msg'].replace('Input should', 'must').replace('a valid', 'a')}, not {value!r}."
+    return BadSpec(".".join(path), problem)
+
+
+def _homes(key: str) -> list[str]:
+    """Where a key that was put in the wrong section belongs."""
+    homes = [key] if key in Experiment.valid_keys() else []
+    for name, field in Experiment.model_fields.items():
+        section = field.annotation
+        if isinstance(section, type) and issubclass(section, Section) and key in section.valid_keys():
+            homes.append(f"{name}.{key}")
+    return homes
+
+
+def _locate(key: str, origin: str, lines: dict[str, int], overrides: Mapping[str, Any]) -> tuple[str, str]:
+    """The key as the user wrote it, and where: `data.0.path` is `data.path` if there is no list."""
+    bare = re.sub(r"\.\d+(?=\.|$)", "", key)
+    for changed in overrides:
+        if any(
+            f"{name}.".startswith(f"{changed}.") or changed.startswith(f"{name}.") for name in (key, bare)
+        ):
+            return bare, "--set" if origin else ""
+    written = key if any(line_key.startswith("data.1") for line_key in lines) else bare
+    parts = (key if ".".join(key.split(".")[:2]) in lines else bare).split(".")
+    for length in range(len(parts), 0, -1):
+        if line := lines.get(".".join(parts[:length])):
+            return written, f"{origin}, line {line}"
+    return written, origin
+
+
+def to_yaml(experiment: Experiment) -> str:
+    """The spec with every key, less any password in its tracking URI."""
+    document = experiment.model_dump(mode="json")
+    if uri := experiment.tracking.uri:
+        document["tracking"]["uri"] = without_password(uri)
+    return yaml.dump(document)
+
+
+def without_password(uri: str) -> str:
+    return re.sub(r"(?<=://)[^/]*@", "", uri)

@@ -1,0 +1,77 @@
+"""`--set KEY=VALUE`: changes to a spec, made before it is validated."""
+
+from typing import Any
+
+from raybench.errors import BadInput, BadSpec, unknown
+from raybench.spec import yaml
+from raybench.spec.base import as_list
+from raybench.spec.model import family_of
+
+# Setting one of these removes the others.
+_RIVALS = [{"steps", "epochs"}, {"log", "linear", "int", "choice"}]
+_LISTS_OF_NAMES = ("optimizers", "metrics")
+
+
+def parse(assignments: list[str]) -> dict[str, Any]:
+    overrides: dict[str, Any] = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals or not all(key.split(".")):
+            raise BadInput(f"--set {assignment}: write KEY=VALUE, such as --set train.steps=100.")
+        try:
+            overrides.pop(key, None)  # the last one is also applied last
+            overrides[key] = yaml.parse_value(text)
+        except ValueError as error:
+            raise BadInput(f"--set {key}: {error}.") from None
+    return overrides
+
+
+def apply(document: dict[str, Any], key: str, value: Any) -> None:
+    """Sets a dotted key. In a list, a name or an index picks one entry, and any other key goes to all."""
+    path = key.split(".")
+    if path[0] in _LISTS_OF_NAMES and len(path) > 1:
+        entries = as_list(document.get(path[0], "adam" if path[0] == "optimizers" else []))
+        document[path[0]] = [{"name": entry} if isinstance(entry, str) else entry for entry in entries]
+    if key in ("model.family", "model.pretrained") and isinstance(document.get("model"), dict):
+        if family_of(document["model"]) != family_of({path[1]: value}):
+            del document["model"]  # one family's keys mean nothing to another
+    if "space" in path[:-3] or path[-3:-2] == ["space"]:
+        path = _join_space_key(path)
+    _assign(document, path, value, key)
+
+
+def _join_space_key(path: list[str]) -> list[str]:
+    """In `search.space.model.units.int`, `model.units` is one key."""
+    start = path.index("space") + 1
+    if path[start] in ("model", "train", "generate"):
+        return [*path[:start], ".".join(path[start : start + 2]), *path[start + 2 :]]
+    return path
+
+
+def _assign(node: Any, path: list[str], value: Any, key: str) -> None:
+    head, *rest = path
+    if isinstance(node, list):
+        names = [str(entry["name"]) if isinstance(entry, dict) and "name" in entry else "" for entry in node]
+        if head not in names and not head.isdecimal():
+            if key.split(".")[0] == "optimizers" and head not in ("fixed", "space"):
+                raise BadSpec(key, unknown("entry", head, names))
+            for entry in node:
+                _assign(entry, path, value, key)
+            return
+        index = names.index(head) if head in names else int(head)
+        if index >= len(node):
+            raise BadSpec(key, f"the list has {len(node)} entries, counted from 0.")
+        if rest:
+            _assign(node[index], rest, value, key)
+        else:
+            node[index] = value
+    elif not isinstance(node, dict):
+        raise BadSpec(key, f"{node!r} is a single value, and has no key {head!r}.")
+    elif rest:
+        if node.get(head) is None:
+            node[head] = {}
+        _assign(node[head], rest, value, key)
+    else:
+        for rival in next((rivals for rivals in _RIVALS if head in rivals and value is not None), ()):
+            node.pop(rival, None)
+        node[head] = value

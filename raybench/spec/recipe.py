@@ -1,0 +1,83 @@
+"""Everything that determines one training, and the keys under which its results are recorded."""
+
+import hashlib
+import json
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict
+
+from raybench.spec.base import Params
+from raybench.spec.experiment import Metric, Train
+from raybench.spec.model import T5, Generate, Model
+
+
+def digest(*parts: Any) -> str:
+    """A short name for JSON values, the same in every process and release."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _stated(section: BaseModel, *exclude: str) -> dict[str, Any]:
+    # Defaults stay out of keys, so that adding an option to the spec changes no stored key.
+    return section.model_dump(mode="json", exclude_defaults=True, exclude=set(exclude))
+
+
+class Recipe(BaseModel):
+    """A trial and its final are built from the same recipe, so they can't drift apart."""
+
+    model_config = ConfigDict(frozen=True)
+
+    data: str  # the dataset's fingerprint
+    weights: str  # the pretrained model's fingerprint; empty for a model that starts from the seed
+    model: Model
+    optimizer: str
+    hyperparameters: Params
+    seed: int
+    train: Train
+    steps: int  # of a full training
+    length: int  # of this one: fewer, if a strategy asks for a short training with its own schedule
+    generate: Generate
+    objective: str
+    metrics: list[Metric]
+
+    @property
+    def grid(self) -> list[int]:
+        """The steps at which a full training is evaluated: evenly spaced, and ending at its last."""
+        count = min(self.train.evals, self.steps)
+        return [self.steps * index // count for index in range(1, count + 1)]
+
+    def evaluations(self, until: int) -> list[int]:
+        return [step for step in self.grid if step < until] + [until]
+
+    @property
+    def training(self) -> str:
+        """Recipes with the same training key have the same weights at every step."""
+        length = None if self.train.schedule == "constant" else self.length
+        train = _stated(self.train, "steps", "epochs", "evals")
+        model = [self.model.family, self.weights, _stated(self.model, "pretrained")]
+        return digest(self.data, model, self.optimizer, self.hyperparameters, self.seed, train, length)
+
+    @property
+    def decoding(self) -> str:
+        """What else the objective depends on. The loss depends on nothing else."""
+        return "" if self.objective == "loss" else digest(_stated(self.generate))
+
+    @property
+    def final(self) -> str:
+        scoring = [_stated(self.generate), [metric.model_dump(mode="json") for metric in self.metrics]]
+        return digest(self.training, self.length, scoring)
+
+    def untrained(self) -> Self:
+        """The baseline. A pretrained model's is the same for every seed that has the same data."""
+        seed = 0 if isinstance(self.model, T5) else self.seed
+        return self.model_copy(update={"length": 0, "optimizer": "sgd", "hyperparameters": {}, "seed": seed})
+
+    def with_length(self, length: int) -> Self:
+        return self.model_copy(update={"length": length})
+
+    def with_params(self, params: Params) -> Self:
+        """Applies a trial's values: `lr` goes to the optimizer, and `model.units` to its section."""
+        document = self.model_dump()
+        for key, value in params.items():
+            section, _, name = key.rpartition(".")
+            document[section or "hyperparameters"][name] = value
+        return self.model_validate(document)
