@@ -1,6 +1,5 @@
 """Turns what all the searches want into jobs, so that nothing is trained twice, and records what comes back."""
 
-import itertools
 import json
 from collections import deque
 from collections.abc import Callable
@@ -30,7 +29,6 @@ class Coordinator:
         ] = {}  # for each training that a job is out for: the steps that it has added
         self.shelf = Shelf(journal.folder.checkpoints, plan.spec.resources.disk)
         self._models = BestModels(plan, journal)
-        self._ids = itertools.count()
         self.trained_any = False
 
     def next_job(self) -> Job | None:
@@ -61,7 +59,7 @@ class Coordinator:
     def _final(self, recipe: Recipe) -> Job:
         self.advanced[recipe.training] = 0
         save = self._models.aside(recipe.final) if recipe.length else None
-        return Job(id=next(self._ids), recipe=recipe, final=True, save=save)
+        return Job(recipe=recipe, final=True, save=save)
 
     def _segment(self, trial: Trial, keyed: Keyed, size: int) -> Job:
         recipe, training, stop = keyed.recipe, keyed.training, trial.stops[0]
@@ -72,7 +70,6 @@ class Coordinator:
         # A kill can leave a checkpoint that is ahead of the journal. It would skip evaluations.
         start = max((step for step in self.shelf.steps(training) if step <= min(stop, recorded)), default=0)
         return Job(
-            id=next(self._ids),
             recipe=recipe,
             evaluate=[step for step in recipe.evaluations(stop) if step >= start and step not in scored],
             recorded=recorded,

@@ -18,10 +18,10 @@ class PoolClosed(Exception):
 class Broker:
     def __init__(self, datasets: dict[str, Any]) -> None:
         self._datasets = datasets  # object references, by fingerprint
-        self._queue: list[Job] = []
-        self._held: dict[int, Job] = {}  # by slot
-        self._reports: dict[int, list[Report]] = defaultdict(list)  # by job
-        self._attempts: Counter[int] = Counter()
+        self._queue: list[tuple[str, Job]] = []  # each job with the ticket of the trial that brought it
+        self._held: dict[int, tuple[str, Job]] = {}  # by slot
+        self._reports: dict[str, list[Report]] = defaultdict(list)  # by ticket
+        self._attempts: Counter[str] = Counter()
         self._errors: dict[int, str] = {}  # by slot
         self._closed: str | None = None
         self._changed = asyncio.Condition()
@@ -30,21 +30,26 @@ class Broker:
         async with self._changed:
             self._changed.notify_all()
 
-    async def news(self, job_id: int, job: Job | None = None) -> list[Report]:
+    async def news(self, ticket: str, job: Job | None = None) -> list[Report]:
         """Queues the job, if one is given, and waits for reports on it."""
         if job is not None:
-            self._queue.append(job)
+            self._queue.append((ticket, job))
             await self._announce()
         async with self._changed:
-            await self._changed.wait_for(lambda: job_id in self._reports or self._closed is not None)
-        if job_id not in self._reports:
+            await self._changed.wait_for(lambda: ticket in self._reports or self._closed is not None)
+        if ticket not in self._reports:
             raise PoolClosed(self._closed)
-        return self._reports.pop(job_id)
+        return self._reports.pop(ticket)
+
+    async def dismiss(self, ticket: str) -> None:
+        """Ends a wait for `news` that had no job."""
+        self._reports[ticket] = []
+        await self._announce()
 
     async def take(self, slot: int) -> Job | None:
         """The next job, or None if none came for a while."""
         if lost := self._held.pop(slot, None):  # the slot died with it, and has been started again
-            await self._retry(lost, self._errors.pop(slot, "The worker died, perhaps for want of memory.\n"))
+            await self._retry(*lost, self._errors.pop(slot, "The worker died, perhaps for want of memory.\n"))
         try:
             async with asyncio.timeout(POLL_SECONDS), self._changed:
                 await self._changed.wait_for(lambda: bool(self._queue) or self._closed is not None)
@@ -53,14 +58,14 @@ class Broker:
         if self._closed is not None:
             raise PoolClosed(self._closed)
         self._held[slot] = self._queue.pop(0)
-        return self._held[slot]
+        return self._held[slot][1]
 
-    async def _retry(self, job: Job, cause: str) -> None:
-        self._attempts[job.id] += 1
-        if self._attempts[job.id] < ATTEMPTS:
-            self._queue.insert(0, job)
+    async def _retry(self, ticket: str, job: Job, cause: str) -> None:
+        self._attempts[ticket] += 1
+        if self._attempts[ticket] < ATTEMPTS:
+            self._queue.insert(0, (ticket, job))
         else:
-            self._reports[job.id].append(
+            self._reports[ticket].append(
                 Report(failure=Failure(training=job.recipe.training, traceback=cause))
             )
         await self._announce()
@@ -68,7 +73,7 @@ class Broker:
     async def post(self, slot: int, report: Report) -> None:
         if self._closed is not None:
             raise PoolClosed(self._closed)
-        self._reports[self._held[slot].id].append(report)
+        self._reports[self._held[slot][0]].append(report)
         if report.last:
             del self._held[slot]
         await self._announce()

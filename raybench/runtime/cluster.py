@@ -10,10 +10,10 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from unittest import mock
+from typing import Any
 
 import ray
-from ray._private import ray_constants, services
+from ray._private import ray_constants, services, worker
 from ray._raylet import AuthenticationTokenLoader
 
 from raybench.errors import BadInput
@@ -22,9 +22,29 @@ from raybench.runtime.shape import Shape
 log = logging.getLogger("ray.raybench")
 
 
-def environment(variables: Mapping[str, str]) -> "mock._patch_dict":
-    """Sets environment variables for the length of a `with` block."""
-    return mock.patch.dict(os.environ, variables)
+@contextmanager
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+@contextmanager
+def _replaced(module: object, name: str, value: object) -> Iterator[None]:
+    """For the two things that Ray has no setting for."""
+    before = getattr(module, name)
+    setattr(module, name, value)
+    try:
+        yield
+    finally:
+        setattr(module, name, before)
 
 
 def find_cluster() -> str | None:
@@ -60,7 +80,7 @@ def joined(address: str) -> Iterator[None]:
     if ray.is_initialized():  # the caller's own, which stays up
         yield
         return
-    ray.init(address, log_to_driver=False, configure_logging=False)
+    ray.init(address, configure_logging=False)
     try:
         yield
     finally:
@@ -86,7 +106,7 @@ def started(shape: Shape) -> Iterator[None]:
     with (
         tempfile.TemporaryDirectory(prefix="raybench-home-") as home,
         environment(quiet),
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # the same variable, read at import
+        _replaced(ray_constants, "ENABLE_RAY_CLUSTER", False),  # the same variable, read at import
     ):
         # Every head asks the clouds' metadata addresses where it runs, unless its home has this file.
         # So Ray's own processes get a home that does, and the workers get the user's back.
@@ -100,7 +120,6 @@ def started(shape: Shape) -> Iterator[None]:
                     num_cpus=shape.slots * shape.workers * shape.threads,
                     num_gpus=shape.slots * shape.workers if shape.device == "cuda" else 0,
                     include_dashboard=False,
-                    log_to_driver=False,
                     configure_logging=False,
                     runtime_env={"env_vars": for_workers},
                 )
@@ -113,7 +132,7 @@ def started(shape: Shape) -> Iterator[None]:
 
 @contextmanager
 def logging_to(path: Path) -> Iterator[None]:
-    """Sends Ray's log messages and warnings to a file."""
+    """Sends Ray's log messages and warnings, and what its workers print, to a file."""
     import ray.train  # these two give their loggers handlers when they are imported
     import ray.tune  # noqa: F401
 
@@ -121,13 +140,21 @@ def logging_to(path: Path) -> Iterator[None]:
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     loggers = [logging.getLogger(name) for name in ("ray", "ray.tune", "ray.train", "ray.data")]
     before = [(logger.handlers, logger.propagate) for logger in loggers]
+    log.setLevel(logging.INFO)
+    logging.getLogger("ray.tune.analysis").setLevel(
+        logging.ERROR
+    )  # it misses log files that were never asked for
     for logger in loggers:
         logger.handlers, logger.propagate = [handler], False
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _replaced(worker, "print_to_stdstream", _log_output):
             warnings.showwarning = lambda message, *_, **__: log.warning("%s", message)
             yield
     finally:
         for logger, (handlers, propagate) in zip(loggers, before, strict=True):
             logger.handlers, logger.propagate = handlers, propagate
         handler.close()
+
+
+def _log_output(output: dict[str, Any], ignore_prefix: bool) -> None:
+    log.info("(%s) %s", output.get("pid"), "\n".join(output["lines"]))

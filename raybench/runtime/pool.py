@@ -34,7 +34,23 @@ _TRAIN_SETTINGS = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",  # also how long the end of a run waits for its workers
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "600",  # many workers may import torch at once
     "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # a process for each slot; the broker retries a lost job anyway
 }
+
+
+class _LeanTrainer(TorchTrainer):
+    """Starts two processes fewer, each of which costs a slot seconds of imports.
+
+    Ray Data isn't used, and the placement group is freed when the driver disconnects in any case.
+    """
+
+    def _create_default_callbacks(self) -> list[Any]:
+        callbacks = super()._create_default_callbacks()
+        return [
+            callback
+            for callback in callbacks
+            if type(callback).__name__ not in ("DatasetsCallback", "PlacementGroupCleanerCallback")
+        ]
 
 
 @contextmanager
@@ -46,7 +62,7 @@ def warm_pool(shape: Shape, datasets: Mapping[str, Dataset], shared: Path, scrat
 
     def keep_slot(slot: int) -> None:
         try:
-            TorchTrainer(
+            _LeanTrainer(
                 _serve,
                 train_loop_config={"broker": name, "slot": slot, "shape": shape, "shared": shared},
                 scaling_config=ray.train.ScalingConfig(

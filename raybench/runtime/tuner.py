@@ -1,6 +1,7 @@
 """One Ray Tune run for a whole experiment. Each Tune trial is one job, and a thin, reused actor."""
 
 import sys
+from collections import deque
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -39,78 +40,103 @@ def tune_until_done(source: Source, first: Job, broker: str, lanes: int, scratch
                 reuse_actors=True,
                 trial_dirname_creator=lambda trial: trial.trial_id,
             ),
-            run_config=tune.RunConfig(name="tune", storage_path=str(scratch), verbose=0),
+            run_config=tune.RunConfig(
+                name="tune",
+                storage_path=str(scratch),
+                checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+                verbose=0,
+            ),
         ).fit()
     if searcher.error:
         raise searcher.error
 
 
 class Errand(tune.Trainable):
-    """Hands its job to the pool, and relays the reports."""
+    """Hands its job to the pool, and relays the reports. With no job, it stands by until it is dismissed."""
 
     def setup(self, config: dict[str, Any]) -> None:
         self._broker = ray.get_actor(config["broker"])
         self.reset_config(config)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        self._unsent: Job | None = Job.model_validate_json(new_config["job"])
-        self._id = self._unsent.id
+        self._ticket = new_config["ticket"]
+        self._unsent = Job.model_validate_json(new_config["job"]) if new_config["job"] else None
         return True
 
     def step(self) -> dict[str, Any]:
         job, self._unsent = self._unsent, None
-        reports = ray.get(self._broker.news.remote(self._id, job))
-        return {"reports": [report.model_dump_json() for report in reports], "done": reports[-1].last}
+        reports = ray.get(self._broker.news.remote(self._ticket, job))
+        return {
+            "reports": [report.model_dump_json() for report in reports],
+            "done": not reports or reports[-1].last,
+        }
 
 
 class _Dispatcher(Searcher):
-    """Interleaves all the searches. After an error it issues nothing more, and `fit` winds down."""
+    """Interleaves all the searches.
+
+    Tune ends an actor that has no trial, and a new one takes seconds to start. So a lane with no job is given
+    a trial that stands by. After an error nothing more is issued, and `fit` winds down.
+    """
 
     def __init__(self, source: Source, first: Job, broker: str, lanes: int) -> None:
         super().__init__()
-        self._source, self._broker, self._lanes = source, broker, lanes
-        self._first: Job | None = first
-        self._out: dict[str, Job] = {}
+        self._source, self._name, self._lanes = source, broker, lanes
+        self._broker = ray.get_actor(broker)
+        self._ready = deque([first])
+        self._out: dict[str, Job] = {}  # by Tune's trial id
+        self._standing_by: list[str] = []
+        self._dismissed: set[str] = set()
         self.error: Exception | None = None
+        self._restock()
 
     def suggest(self, trial_id: str) -> Any:
-        if self.error:
+        if self.error or not (self._ready or self._out):
             return Searcher.FINISHED
-        if len(self._out) >= self._lanes:
+        if len(self._out) + len(self._standing_by) + len(self._dismissed) >= self._lanes:
             return None
-        job, self._first = self._first or self._source.next_job(), None
-        if job is None:
-            return None if self._out else Searcher.FINISHED
-        self._out[trial_id] = job
-        return {"broker": self._broker, "job": job.model_dump_json()}
+        if self._ready:
+            self._out[trial_id] = self._ready.popleft()
+            return {"broker": self._name, "ticket": trial_id, "job": self._out[trial_id].model_dump_json()}
+        self._standing_by.append(trial_id)
+        return {"broker": self._name, "ticket": trial_id, "job": ""}
 
     def on_trial_result(self, trial_id: str, result: dict[str, Any]) -> None:
         try:
-            for report in result["reports"]:
-                self._source.receive(self._out[trial_id], Report.model_validate_json(report))
+            for report in map(Report.model_validate_json, result["reports"]):
+                self._source.receive(self._out.pop(trial_id) if report.last else self._out[trial_id], report)
+            self._restock()
         except Exception as error:  # Tune would wrap it in its own, and bury the message
             self._stop(error)
 
     def on_trial_complete(
         self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
     ) -> None:
-        if error or result is None:
-            self._stop(RaybenchError(f"the run stopped: {self._why_closed() or 'Ray Tune lost a trial'}."))
-        else:
+        self._dismissed.discard(trial_id)
+        if result is not None and not error:
             self.on_trial_result(trial_id, result)
-        del self._out[trial_id]
-
-    def _why_closed(self) -> Any:
+            return
         try:
-            return ray.get(ray.get_actor(self._broker).why_closed.remote())
-        except (ValueError, ray.exceptions.RayError):
-            return "the pool's broker died"
+            cause = (
+                ray.get(self._broker.why_closed.remote())
+                or "Ray Tune lost a trial, and logs/ray.log says why"
+            )
+        except ray.exceptions.RayError:
+            cause = "the pool's broker died"
+        self._stop(RaybenchError(f"the run stopped: {cause}. The same command resumes it."))
+
+    def _restock(self) -> None:
+        """Fetches the jobs that there are lanes for, and dismisses the trials that stand in their way."""
+        while len(self._ready) + len(self._out) < self._lanes and (job := self._source.next_job()):
+            self._ready.append(job)
+        busy = len(self._ready) + len(self._out)
+        while len(self._standing_by) > (self._lanes - busy if busy else 0):
+            self._dismissed.add(ticket := self._standing_by.pop())
+            self._broker.dismiss.remote(ticket)
 
     def _stop(self, error: Exception) -> None:
-        if self.error is None:
-            self.error = error
-            if self._why_closed() is None:
-                ray.get_actor(self._broker).close.remote(str(error))
+        self.error = self.error or error
+        self._broker.close.remote(str(error))
 
     def __getstate__(self) -> dict[str, Any]:
         return {}  # Tune pickles its searcher for snapshots that are never read

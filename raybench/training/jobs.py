@@ -11,7 +11,6 @@ from raybench.spec.recipe import Recipe
 class Job(BaseModel):
     """A segment, or else a final."""
 
-    id: int
     recipe: Recipe
     final: bool = False
     evaluate: list[int] = Field(default_factory=list)  # a segment's steps to score. It ends at the last

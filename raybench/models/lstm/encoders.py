@@ -5,14 +5,51 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 State = tuple[Tensor, Tensor]  # h and c, each (B, H)
 
+_SATURATED = 1e4  # its sigmoid is exactly 1
+
 
 class Encoding(NamedTuple):
-    memory: Tensor  # (B, source tokens, width)
+    memory: Tensor  # (B, source tokens, width), meaningless at padding
     states: list[State]  # one for each decoder layer
+
+
+class Layer(nn.Module):
+    """A forward layer over padded sentences, in one fused call.
+
+    Packed sequences would give each sentence's own last state, but a CPU runs them step by step. Instead, one
+    more input is 1 at padding, where it shuts the input gate and opens the forget gate. So c comes through the
+    padding unchanged, and h is picked from the outputs.
+    """
+
+    def __init__(self, inputs: int, units: int) -> None:
+        super().__init__()
+        self.cell = nn.LSTMCell(inputs, units)
+
+    def forward(self, inputs: Tensor, mask: Tensor) -> tuple[Tensor, State]:
+        cell = self.cell
+        hold = inputs.new_tensor([-_SATURATED, _SATURATED, 0, 0]).repeat_interleave(cell.hidden_size)
+        weights = [
+            torch.cat([cell.weight_ih, hold[:, None]], dim=1),
+            cell.weight_hh,
+            cell.bias_ih,
+            cell.bias_hh,
+        ]
+        start = inputs.new_zeros(1, len(inputs), cell.hidden_size)
+        outputs, _, c = torch.lstm(
+            torch.cat([inputs, ~mask[:, :, None]], dim=2),
+            (start, start),
+            weights,
+            has_biases=True,
+            num_layers=1,
+            dropout=0.0,
+            train=self.training,
+            bidirectional=False,
+            batch_first=True,
+        )
+        return outputs, (outputs[torch.arange(len(outputs), device=mask.device), mask.sum(1) - 1], c[0])
 
 
 class Uni(nn.Module):
@@ -22,14 +59,14 @@ class Uni(nn.Module):
         super().__init__()
         self.width = units
         self.dropout = nn.Dropout(dropout)
-        self.lstm = nn.LSTM(units, units, layers, batch_first=True, dropout=dropout if layers > 1 else 0)
+        self.layers = nn.ModuleList(Layer(units, units) for _ in range(layers))
 
-    def forward(self, embedded: Tensor, mask: Tensor) -> Encoding:
-        lengths = mask.sum(1).cpu()
-        packed = pack_padded_sequence(self.dropout(embedded), lengths, batch_first=True, enforce_sorted=False)
-        outputs, (h, c) = self.lstm(packed)
-        memory, _ = pad_packed_sequence(outputs, batch_first=True, total_length=mask.shape[1])
-        return Encoding(memory, list(zip(h, c, strict=True)))
+    def forward(self, vectors: Tensor, mask: Tensor) -> Encoding:
+        states = []
+        for layer in self.layers:
+            vectors, state = layer(self.dropout(vectors), mask)
+            states.append(state)
+        return Encoding(vectors, states)
 
 
 class Bi(nn.Module):
