@@ -20,9 +20,7 @@ def console() -> NoReturn:
     sys.exit(execute(parser().parse_args()))
 
 
-def main(
-    spec: "Source", overrides: Mapping[str, Any] | None = None, argv: Sequence[str] | None = None
-) -> NoReturn:
+def main(spec: "Source", overrides: Mapping[str, Any] | None = None, argv: Sequence[str] | None = None) -> NoReturn:
     """Makes a script behave as `raybench run SPEC`: it takes --out, --set and --dry-run, and exits.
 
     `overrides` maps dotted keys to values. The command line's come after them.

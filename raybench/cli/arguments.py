@@ -40,12 +40,8 @@ def parser() -> argparse.ArgumentParser:
     experiment_parser(run)
 
     train = add("train", "train once, in this process, with no Ray")
-    train.add_argument(
-        "spec", metavar="SPEC|DIR", help="a spec (its first optimizer and seed), or a results folder"
-    )
-    train.add_argument(
-        "--trial", metavar="ID", help="the trial of that folder to train again, from trials.csv"
-    )
+    train.add_argument("spec", metavar="SPEC|DIR", help="a spec (its first optimizer and seed), or a results folder")
+    train.add_argument("--trial", metavar="ID", help="the trial of that folder to train again, from trials.csv")
     _add_set(train)
     train.add_argument("--json", action="store_true", help="print the scores as JSON")
 

@@ -162,16 +162,13 @@ def list_names(arguments: Namespace) -> None:
     from raybench.training.schedules import SCHEDULES
 
     sections = {
-        "optimizers": {
-            name: f"{row.about}. Tunes {', '.join(row.space)}" for name, row in OPTIMIZERS.items()
-        },
+        "optimizers": {name: f"{row.about}. Tunes {', '.join(row.space)}" for name, row in OPTIMIZERS.items()},
         "strategies": {name: row.about for name, row in STRATEGIES.items()},
         "schedules": dict.fromkeys(SCHEDULES, ""),
         "metrics": {name: row.about for name, row in METRICS.items()},
         "corpora": dict.fromkeys(CORPORA, ""),
         "presets": {
-            name: path.read_text("utf-8").splitlines()[0].lstrip("# ")
-            for name, path in loading.PRESETS.items()
+            name: path.read_text("utf-8").splitlines()[0].lstrip("# ") for name, path in loading.PRESETS.items()
         },
     }
     for title, entries in sections.items():

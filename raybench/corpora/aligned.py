@@ -23,9 +23,7 @@ def find_pairs(files: list[Path], source: str, target: str) -> dict[str, tuple[P
         for found, wanted in zip(sides, (source, target), strict=True):
             if stem.lower() != "vocab" and languages.matches(side, wanted):
                 if stem in found:
-                    raise BadInput(
-                        f"{found[stem]} and {path} could both be the {wanted} side. Keep one there."
-                    )
+                    raise BadInput(f"{found[stem]} and {path} could both be the {wanted} side. Keep one there.")
                 found[stem] = path
     sources, targets = sides
     return {stem: (sources[stem], targets[stem]) for stem in sources if stem in targets}

@@ -32,9 +32,7 @@ class Corpus:
                 raise BadSpec("data", f"{self.data.path} leaves no pairs for {split}. Give it more pairs.")
         assert self.data.task is not None
         language = _language(self.data.target) if self.data.task == "translation" else None
-        return Dataset(
-            self.data.task, language.code if language else None, self.data.prefix, self.t5_prefix, drawn
-        )
+        return Dataset(self.data.task, language.code if language else None, self.data.prefix, self.t5_prefix, drawn)
 
     @property
     def t5_prefix(self) -> str:
@@ -49,9 +47,7 @@ def read_corpus(data: Data) -> Corpus:
     reading = _read_named(data) if data.path is None else read_files(data)
     if reading.source == reading.target:
         raise BadSpec("target", f"source and target are both {reading.source!r}. Name two different sides.")
-    kept = {
-        split: [pair for pair in map(_tidy, pairs) if all(pair)] for split, pairs in reading.splits.items()
-    }
+    kept = {split: [pair for pair in map(_tidy, pairs) if all(pair)] for split, pairs in reading.splits.items()}
     dropped = sum(map(len, reading.splits.values())) - sum(map(len, kept.values()))
     task = data.task or _guess_task(reading)
     name = data.name or _label(data, reading, task)
@@ -61,9 +57,7 @@ def read_corpus(data: Data) -> Corpus:
 
 def _read_named(data: Data) -> Reading:
     if data.name not in CORPORA:
-        raise BadSpec(
-            "name", f"{unknown('corpus', data.name, CORPORA)} For files of your own, set data.path."
-        )
+        raise BadSpec("name", f"{unknown('corpus', data.name, CORPORA)} For files of your own, set data.path.")
     if data.splits.model_dump(exclude_none=True):
         raise BadSpec("splits", f"{data.name} has its own splits. Remove this key, or set data.path.")
     reading = CORPORA[data.name]()
@@ -85,9 +79,7 @@ def _guess_task(reading: Reading) -> Task:
         return "translation"
     if reading.target.lower() in _SUMMARY_FIELDS:
         return "summarization"
-    raise BadSpec(
-        "task", f"is {reading.source} → {reading.target} translation or summarization? Set data.task."
-    )
+    raise BadSpec("task", f"is {reading.source} → {reading.target} translation or summarization? Set data.task.")
 
 
 def _label(data: Data, reading: Reading, task: Task) -> str:

@@ -33,14 +33,10 @@ def read_files(data: Data) -> Reading:
     pairs = aligned.find_pairs(files, data.source, data.target) if data.source and data.target else {}
     if pairs:
         _refuse_lone_sides(files, pairs, data)
-        splits = {
-            split: aligned.read_aligned(*pairs[name]) for split, name in _assign(list(pairs), data).items()
-        }
+        splits = {split: aligned.read_aligned(*pairs[name]) for split, name in _assign(list(pairs), data).items()}
         return Reading(splits, *_sides(data, []))
     if json_files := {file.name: file for file in files if json_records.is_json(file)}:
-        return _read_json(
-            {split: json_files[name] for split, name in _assign(list(json_files), data).items()}, data
-        )
+        return _read_json({split: json_files[name] for split, name in _assign(list(json_files), data).items()}, data)
 
     sides = sorted({side for stem, side in map(aligned.name_and_side, files) if stem})
     if not (data.source and data.target) and len(sides) > 1:
@@ -66,13 +62,9 @@ def _files_at(path: Path) -> list[Path]:
     if path.is_file():  # one side of a line-aligned pair
         stem = aligned.name_and_side(path)[0]
         return [file for file in siblings if aligned.name_and_side(file)[0] == stem and file.is_file()]
-    files = [
-        file for file in siblings if re.match(rf"{re.escape(path.name)}[._-]", file.name) and file.is_file()
-    ]
+    files = [file for file in siblings if re.match(rf"{re.escape(path.name)}[._-]", file.name) and file.is_file()]
     if not files:
-        raise BadSpec(
-            "path", f"there is no file or folder {path}. A path in a spec is relative to that file."
-        )
+        raise BadSpec("path", f"there is no file or folder {path}. A path in a spec is relative to that file.")
     return files
 
 
@@ -96,9 +88,7 @@ def _refuse_lone_sides(files: list[Path], pairs: dict[str, tuple[Path, Path]], d
         stem, side = aligned.name_and_side(file)
         for own, other in ((source, target), (target, source)):
             if languages.matches(side, own) and set(_splits_named_in(stem)) - covered:
-                raise BadInput(
-                    f"{file} has no {stem}.{other} beside it. Add that file, or move this one away."
-                )
+                raise BadInput(f"{file} has no {stem}.{other} beside it. Add that file, or move this one away.")
 
 
 def _assign(names: list[str], data: Data) -> dict[Split, str]:
@@ -106,9 +96,7 @@ def _assign(names: list[str], data: Data) -> dict[Split, str]:
     assigned: dict[Split, str] = {}
     for split in SPLITS:
         if (given := getattr(data.splits, split)) is not None:
-            found = [name for name in names if name == given] or [
-                n for n in names if n.startswith(f"{given}.")
-            ]
+            found = [name for name in names if name == given] or [n for n in names if n.startswith(f"{given}.")]
             if len(found) != 1:
                 raise BadSpec(f"splits.{split}", unknown("file", given, names))
             if found[0] in assigned.values():
@@ -120,9 +108,7 @@ def _assign(names: list[str], data: Data) -> dict[Split, str]:
     for split in SPLITS:
         found = [name for name in free if _splits_named_in(name) == [split]]
         if split not in assigned and len(found) > 1:
-            raise BadSpec(
-                "path", f"{' and '.join(found)} could each be {split}. Choose with data.splits.{split}."
-            )
+            raise BadSpec("path", f"{' and '.join(found)} could each be {split}. Choose with data.splits.{split}.")
         if found:
             assigned.setdefault(split, found[0])
     if "train" not in assigned:

@@ -27,14 +27,10 @@ def read_records(path: Path) -> list[Record]:
     if text.lstrip().startswith("["):
         values = _parse(text, path, first_line=1)
     else:
-        values = [
-            _parse(line, path, number) for number, line in enumerate(split_lines(text), 1) if line.strip()
-        ]
+        values = [_parse(line, path, number) for number, line in enumerate(split_lines(text), 1) if line.strip()]
     for number, value in enumerate(values, 1):
         if not isinstance(value, dict):
-            raise BadInput(
-                f'{path}, record {number}: expected an object, such as {{"source": ..., "target": ...}}.'
-            )
+            raise BadInput(f'{path}, record {number}: expected an object, such as {{"source": ..., "target": ...}}.')
     if not values:
         raise BadInput(f"{path} holds no records.")
     return [dict(_flatten(value)) for value in values]
@@ -69,9 +65,7 @@ def find_field(records: list[Record], side: str, wanted: str | None, path: Path)
         return found[0]
     if wanted and not found:
         raise BadInput(f"{path}: data.{side} is an {unknown('field', wanted, fields)}")
-    raise BadInput(
-        f"{path}: which field is the {side}? Set data.{side} to one of: {', '.join(found or fields)}."
-    )
+    raise BadInput(f"{path}: which field is the {side}? Set data.{side} to one of: {', '.join(found or fields)}.")
 
 
 def pairs_of(records: list[Record], source: str, target: str, path: Path) -> list[Pair]:

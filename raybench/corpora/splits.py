@@ -12,9 +12,7 @@ HELD_OUT_MOST = 3000
 
 def _lottery(seed: int, purpose: str) -> Callable[[str], bytes]:
     """Orders texts at random. A hash, unlike a shuffle, gives the same order in every Python version."""
-    return lambda text: hashlib.blake2b(
-        f"{seed} {purpose} {text}".encode(errors="replace"), digest_size=8
-    ).digest()
+    return lambda text: hashlib.blake2b(f"{seed} {purpose} {text}".encode(errors="replace"), digest_size=8).digest()
 
 
 def complete(splits: dict[Split, list[Pair]], seed: int) -> dict[Split, list[Pair]]:

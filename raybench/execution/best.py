@@ -31,16 +31,12 @@ class BestModels:
         for data in self._spec.data:
             best = self._results.best(str(data.name))
             origin = self._folder.models / str(data.name) / ORIGIN
-            if best and not (
-                origin.exists() and json.loads(origin.read_text("utf-8"))["final"] == best[1].key
-            ):
+            if best and not (origin.exists() and json.loads(origin.read_text("utf-8"))["final"] == best[1].key):
                 yield best[0], self._recipes[best[0].cell].with_params(best[0].params)
 
     def judge(self, final: str) -> None:
         if (aside := self.aside(final)).exists():
-            missing = next(
-                ((search, recipe) for search, recipe in self.missing() if search.final == final), None
-            )
+            missing = next(((search, recipe) for search, recipe in self.missing() if search.final == final), None)
             if missing:
                 self._keep(final, *missing)
             else:

@@ -74,10 +74,6 @@ def _read_corpora(spec: Experiment) -> list[Corpus]:
 def _metrics(spec: Experiment, corpora: list[Corpus]) -> list[Metric]:
     """The loss, the spec's metrics or else the usual ones for the task, and the objective."""
     usual = [Metric(name=name) for corpus in corpora for name in USUAL[str(corpus.data.task)]]
-    chosen = {LOSS: Metric(name=LOSS)} | {
-        m.name: m for m in (usual if spec.metrics is None else spec.metrics)
-    }
+    chosen = {LOSS: Metric(name=LOSS)} | {m.name: m for m in (usual if spec.metrics is None else spec.metrics)}
     chosen.setdefault(spec.search.objective, Metric(name=spec.search.objective))
-    return [
-        Metric(name=name, **{**METRICS[name].options, **metric.options}) for name, metric in chosen.items()
-    ]
+    return [Metric(name=name, **{**METRICS[name].options, **metric.options}) for name, metric in chosen.items()]

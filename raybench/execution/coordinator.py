@@ -24,9 +24,7 @@ class Coordinator:
         self.plan, self.journal, self._on_change = plan, journal, on_change
         self.waiting = deque(plan.searches)
         self.active: list[Follower] = []
-        self.advanced: dict[
-            str, int
-        ] = {}  # for each training that a job is out for: the steps that it has added
+        self.advanced: dict[str, int] = {}  # for each training that a job is out for: the steps that it has added
         self.shelf = Shelf(journal.folder.checkpoints, plan.spec.resources.disk)
         self._models = BestModels(plan, journal)
         self.trained_any = False
@@ -73,6 +71,7 @@ class Coordinator:
             recipe=recipe,
             evaluate=[step for step in recipe.evaluations(stop) if step >= start and step not in scored],
             recorded=recorded,
+            start=start,
             resume=self.shelf.path(training, start) if start else None,
             save=self.shelf.reserve(training, stop, size, self.advanced, self._badness)
             if stop < trial.length
@@ -100,19 +99,12 @@ class Coordinator:
 
         self.trained_any |= bool(report.evaluations or (report.final and job.recipe.length))
         if report.failure and not self.trained_any and len(self.journal.failures) >= HOPELESS:
-            raise RaybenchError(
-                f"the first {HOPELESS} trainings all failed. The last:\n{report.failure.traceback}"
-            )
+            raise RaybenchError(f"the first {HOPELESS} trainings all failed. The last:\n{report.failure.traceback}")
 
     def _keep_outputs(self, recipe: Recipe, outputs: list[str]) -> None:
-        dataset = next(
-            dataset for dataset in self.plan.datasets.values() if dataset.fingerprint == recipe.data
-        )
+        dataset = next(dataset for dataset in self.plan.datasets.values() if dataset.fingerprint == recipe.data)
         lines = [
-            json.dumps(
-                {"source": pair.source, "reference": pair.target, "output": output}, ensure_ascii=False
-            )
-            + "\n"
+            json.dumps({"source": pair.source, "reference": pair.target, "output": output}, ensure_ascii=False) + "\n"
             for pair, output in zip(dataset.splits["test"], outputs, strict=True)
         ]
         write_whole(self.journal.folder.outputs / f"{recipe.final}.jsonl", "".join(lines))

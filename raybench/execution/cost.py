@@ -35,9 +35,7 @@ def _rehearse(planned: Planned, seed: int) -> tuple[int, int]:
     while not search.done:
         trial = search.wanted()[0]
         # A trial's new checkpoint is written before its old one goes.
-        held = max(
-            held, sum(other.step > 0 for other in search.open_trials()) + (trial.stops[0] < trial.length)
-        )
+        held = max(held, sum(other.step > 0 for other in search.open_trials()) + (trial.stops[0] < trial.length))
         search.report(trial, trial.loss if trial.step else scores.random())
     return len(search.ledger.trials), held
 

@@ -97,9 +97,7 @@ class Follower:
                 objective=None if trial.broken else journal.badness(trial.loss),  # the sign undoes itself
                 seconds=0,
             )
-            seconds = sum(
-                evaluation.train_seconds + evaluation.eval_seconds for evaluation in journal.curve(row)
-            )
+            seconds = sum(evaluation.train_seconds + evaluation.eval_seconds for evaluation in journal.curve(row))
             journal.add(row.model_copy(update={"seconds": seconds}))
 
     def _record_search(self) -> None:
@@ -109,9 +107,7 @@ class Follower:
             return
         row = rows.Search(cell=cell, final=result.key if result else None)
         if self.search:
-            row = row.model_copy(
-                update={"budget": self.planned.problem.budget, "charged": self.search.ledger.charged}
-            )
+            row = row.model_copy(update={"budget": self.planned.problem.budget, "charged": self.search.ledger.charged})
             if self.search.winner and (winner := journal.trial(cell, self.search.winner.number)):
                 won = {"winner": winner.number, "objective": winner.objective, "params": winner.params}
                 row = row.model_copy(update=won)

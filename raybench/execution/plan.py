@@ -41,10 +41,7 @@ class Plan:
 
     @property
     def fingerprints(self) -> dict[str, str]:
-        data = {
-            f"data {name}, seed {seed}": dataset.fingerprint
-            for (name, seed), dataset in self.datasets.items()
-        }
+        data = {f"data {name}, seed {seed}": dataset.fingerprint for (name, seed), dataset in self.datasets.items()}
         return data | {"pretrained weights": self.weights}
 
 
@@ -59,9 +56,7 @@ def make_plan(spec: Experiment, datasets: dict[tuple[str, int], Dataset], *, wei
     """Without `weights`, no pretrained weights are downloaded, and the plan can only be priced."""
     spaces.check_modes(spec)
     if spec.train.steps == 0:
-        raise BadSpec(
-            "train.steps", "an experiment needs a step or more. `raybench train` takes 0, to score a model."
-        )
+        raise BadSpec("train.steps", "an experiment needs a step or more. `raybench train` takes 0, to score a model.")
     if "tpe" in spec.strategies and spec.search.budget < 3 and spec.modes != ["default"]:
         log.warning("At a budget under 3, TPE has next to nothing to learn from.")
 
@@ -103,16 +98,12 @@ def _searches(
         recipe = recipe_for(spec, dataset, optimizer, seed, weights)
         checkpoint = int(size * (1 + states[optimizer.name])) + 100_000  # and the file's header
         for mode in spec.modes:
-            budget = (
-                recipe.steps if mode == "default" else math.floor(spec.search.budget * recipe.steps + 1e-9)
-            )
+            budget = recipe.steps if mode == "default" else math.floor(spec.search.budget * recipe.steps + 1e-9)
             space = spaces.space_for(spec, optimizer, mode)
             problem = Problem(space, seed, recipe.grid, budget, spec.search.eta, spec.search.parallel)
             strategies = {name: STRATEGIES[name].strategy for name in spec.strategies}
             for label, strategy in ({"none": untuned} if mode == "default" else strategies).items():
-                yield Planned(
-                    Cell(name, optimizer.name, mode, label, seed), recipe, problem, strategy, checkpoint
-                )
+                yield Planned(Cell(name, optimizer.name, mode, label, seed), recipe, problem, strategy, checkpoint)
 
 
 def recipe_for(spec: Experiment, dataset: Dataset, optimizer: Optimizer, seed: int, weights: str) -> Recipe:

@@ -44,9 +44,7 @@ class Meter:
         if self._origin is None and (any(coordinator.advanced.values()) or coordinator.trained_any):
             self._origin = time.monotonic(), done
         elif self._origin and done > self._origin[1]:
-            seconds_left = (
-                (time.monotonic() - self._origin[0]) * (self._total - done) / (done - self._origin[1])
-            )
+            seconds_left = (time.monotonic() - self._origin[0]) * (self._total - done) / (done - self._origin[1])
 
         searches_left = sum(planned.strategy is not None for planned in unfinished)
         self._show(

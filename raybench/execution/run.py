@@ -66,10 +66,7 @@ def run(
                 stack.enter_context(cluster.joined(address))
                 shape = fit(plan, machines.Machine(f"the cluster at {address}", *cluster.resources()), folder)
 
-        journal = Journal(folder)
-        _check_resumable(plan, journal)
-        write_whole(folder.spec, loading.to_yaml(plan.spec))
-        journal.add(_start(plan, shape))
+        journal = begin(plan, shape, folder)
         stack.enter_context(writer.following(folder, uri))
         stack.callback(_write_views, journal)
         _carry_out(plan, journal, shape, on_progress, start_ray=address is None)
@@ -82,14 +79,21 @@ def folder_for(spec: Experiment, out: str | Path | None) -> Folder:
 
 def fit(plan: Plan, machine: machines.Machine, folder: Folder) -> Shape:
     resources = plan.spec.resources
-    useful = sum(
-        planned.problem.budget / planned.problem.full for planned in plan.searches if planned.strategy
-    )
+    useful = sum(planned.problem.budget / planned.problem.full for planned in plan.searches if planned.strategy)
     slots = machines.slots_for(resources, machine, max(plan.model_bytes.values()), useful)
     held = sum(path.stat().st_size for path in folder.checkpoints.glob("*.safetensors"))
     machines.check_disk(folder.root, sum(disk_needed(plan, slots)) - held)
     device = machines.device_for(resources, machine)
     return Shape(device, slots, resources.workers, resources.threads or 1, resources.micro_batch_tokens)
+
+
+def begin(plan: Plan, shape: Shape, folder: Folder) -> Journal:
+    """Opens a claimed folder's journal, and records that the plan starts or resumes there."""
+    journal = Journal(folder)
+    _check_resumable(plan, journal)
+    write_whole(folder.spec, loading.to_yaml(plan.spec))
+    journal.add(_start(plan, shape))
+    return journal
 
 
 def _check_resumable(plan: Plan, results: Results) -> None:
@@ -100,8 +104,9 @@ def _check_resumable(plan: Plan, results: Results) -> None:
     changed = [name for name, value in plan.fingerprints.items() if stored.get(name, value) != value]
     differences = list(conflicts(loading.load(results.folder.spec), plan.spec))
     if differences or changed:
+        cause = "; ".join(differences[:4]) or f"its {changed[0]} changed"
         raise BadInput(
-            f"{results.folder.root} holds another experiment: {'; '.join(differences[:4]) or f'its {changed[0]} changed'}. "
+            f"{results.folder.root} holds another experiment: {cause}. "
             "Only additions can extend one. Give --out a new folder."
         )
 
@@ -149,9 +154,7 @@ def _carry_out(
         log.info("Training on %s. Results go to %s.", shape, journal.folder.root)
         datasets = {dataset.fingerprint: dataset for dataset in plan.datasets.values()}
         with ExitStack() as stack:
-            scratch = Path(
-                stack.enter_context(tempfile.TemporaryDirectory(prefix=".ray-", dir=journal.folder.logs))
-            )
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".ray-", dir=journal.folder.logs)))
             if start_ray:
                 stack.enter_context(cluster.started(shape))
             broker = stack.enter_context(warm_pool(shape, datasets, journal.folder.journal, scratch))

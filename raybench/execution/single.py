@@ -46,9 +46,7 @@ def _train(
         data, optimizer, seed = spec.data[0], spec.optimizers[0], spec.seeds[0]
         if trial:
             data = next(data for data in spec.data if data.name == trial.cell.dataset)
-            optimizer = next(
-                optimizer for optimizer in spec.optimizers if optimizer.name == trial.cell.optimizer
-            )
+            optimizer = next(optimizer for optimizer in spec.optimizers if optimizer.name == trial.cell.optimizer)
             seed = trial.cell.seed
         spec, datasets = prepare(spec.model_copy(update={"data": [data], "seeds": [seed]}))
         [dataset] = datasets.values()
@@ -73,9 +71,7 @@ def _train(
     if trial:
         recipe = recipe.model_copy(update={"weights": bench.model.fingerprint()})
         if recipe.training != trial.training and all(key.startswith("resources.") for key in overrides):
-            raise BadInput(
-                f"the data or the pretrained model has changed since {trial.id} was trained. Restore it."
-            )
+            raise BadInput(f"the data or the pretrained model has changed since {trial.id} was trained. Restore it.")
     until = min(trial.steps, recipe.steps) if trial else recipe.length
     return run_final(
         bench, recipe, until=until, on_step=lambda step: on_step(step, until), on_evaluation=on_evaluation

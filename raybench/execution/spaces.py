@@ -26,9 +26,7 @@ def space_for(spec: Experiment, optimizer: Optimizer, mode: Mode) -> Space:
     method = OPTIMIZERS[optimizer.name]
     shared = {key: values for key, values in spec.search.space.items() if key in method.defaults}
     whole = {
-        key: values
-        for key, values in (method.space | shared | optimizer.space).items()
-        if key not in optimizer.fixed
+        key: values for key, values in (method.space | shared | optimizer.space).items() if key not in optimizer.fixed
     }
     return {key: values for key, values in whole.items() if mode == "full" or (mode, key) == ("basic", "lr")}
 
@@ -58,12 +56,7 @@ def check_modes(spec: Experiment) -> None:
                     f"this leaves mode {mode} nothing to tune in {optimizer.name}. Free lr, or use `modes: [default]`.",
                 )
     given = {key for space in (spec.search.space, *(o.space for o in spec.optimizers)) for key in space}
-    tuned = {
-        key
-        for optimizer in spec.optimizers
-        for mode in spec.modes
-        for key in space_for(spec, optimizer, mode)
-    }
+    tuned = {key for optimizer in spec.optimizers for mode in spec.modes for key in space_for(spec, optimizer, mode)}
     if idle := sorted(given - tuned):
         log.warning("No search tunes %s. Mode basic tunes lr alone, and mode full the rest.", ", ".join(idle))
 

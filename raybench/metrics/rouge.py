@@ -37,9 +37,7 @@ class _Tokenizer:
         return list(map(_stem, words)) if self.stem else words
 
 
-def score(
-    kind: str, outputs: list[str], references: list[str], language: str | None, stem: bool
-) -> tuple[float, str]:
+def score(kind: str, outputs: list[str], references: list[str], language: str | None, stem: bool) -> tuple[float, str]:
     from rouge_score.rouge_scorer import RougeScorer
 
     stem = stem and language in (None, "en")  # Porter's rules are for English

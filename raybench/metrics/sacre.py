@@ -6,18 +6,14 @@ from typing import Any
 _TOKENIZERS = {"zh": "zh"} | dict.fromkeys(("ja", "th", "lo", "km", "my"), "char")
 
 
-def bleu(
-    outputs: list[str], references: list[str], language: str | None, lowercase: bool
-) -> tuple[float, str]:
+def bleu(outputs: list[str], references: list[str], language: str | None, lowercase: bool) -> tuple[float, str]:
     from sacrebleu.metrics.bleu import BLEU
 
     tokenizer = _TOKENIZERS.get(language or "", "13a")
     return _score(BLEU(lowercase=lowercase, tokenize=tokenizer, force=True), outputs, references)
 
 
-def chrf(
-    outputs: list[str], references: list[str], language: str | None, lowercase: bool
-) -> tuple[float, str]:
+def chrf(outputs: list[str], references: list[str], language: str | None, lowercase: bool) -> tuple[float, str]:
     from sacrebleu.metrics.chrf import CHRF
 
     return _score(CHRF(lowercase=lowercase), outputs, references)

@@ -42,9 +42,7 @@ METRICS: dict[str, Metric] = {
 USUAL = {"translation": ["bleu", "chrf"], "summarization": ["rouge1", "rouge2", "rougeL"]}
 
 
-def score(
-    name: str, outputs: list[str], references: list[str], language: str | None, **options: Any
-) -> Score:
+def score(name: str, outputs: list[str], references: list[str], language: str | None, **options: Any) -> Score:
     metric = METRICS[name]
     assert metric.function is not None and len(outputs) == len(references)
     return Score(*metric.function(outputs, references, language, **{**metric.options, **options}))

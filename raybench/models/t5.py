@@ -92,9 +92,7 @@ class Pretrained(Seq2Seq):
 
     def loss(self, source: Padded, target: Padded) -> Tensor:
         labels = target.ids.masked_fill(~target.mask, _IGNORED)
-        logits = self.network(
-            **self._inputs(source), decoder_input_ids=self._shift(labels), use_cache=False
-        ).logits
+        logits = self.network(**self._inputs(source), decoder_input_ids=self._shift(labels), use_cache=False).logits
         return functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
 
     def generate(self, source: Padded, settings: Generate) -> list[Output]:
@@ -114,7 +112,7 @@ class Pretrained(Seq2Seq):
         GenerationConfig(
             **self.network.generation_config.to_diff_dict(),
             forced_bos_token_id=self._prompt[1] if len(self._prompt) > 1 else None,
-            max_new_tokens=settings.max_new_tokens,
+            max_new_tokens=(settings.max_new_tokens or 0) + len(self._prompt) - 1,
         ).save_pretrained(folder)
         (folder / "prefix.json").write_text(json.dumps(self.prefix), encoding="utf-8")
 
@@ -130,16 +128,12 @@ def _open(spec: T5, where: str, weights: bool) -> tuple[Any, Any]:
     try:
         config = AutoConfig.from_pretrained(where, trust_remote_code=False)
         if not config.is_encoder_decoder:
-            raise BadSpec(
-                "model.pretrained", f"{where} is a {config.model_type} model, not an encoder-decoder one."
-            )
+            raise BadSpec("model.pretrained", f"{where} is a {config.model_type} model, not an encoder-decoder one.")
         if spec.dropout is not None:
             config.update({name: spec.dropout for name in _DROPOUTS if hasattr(config, name)})
         tokenizer = AutoTokenizer.from_pretrained(where, trust_remote_code=False, **spec.tokenizer)
         if hasattr(tokenizer, "src_lang") and len(spec.tokenizer) < 2:
-            raise BadSpec(
-                "model.tokenizer", f"{where} is multilingual. Give its own codes as src_lang and tgt_lang."
-            )
+            raise BadSpec("model.tokenizer", f"{where} is multilingual. Give its own codes as src_lang and tgt_lang.")
         if not weights:
             with torch.device("meta"):
                 return AutoModelForSeq2SeqLM.from_config(config), tokenizer

@@ -29,7 +29,7 @@ def tokenize(text: str) -> list[str]:
 
 
 def detokenize(tokens: Iterable[str]) -> str:
-    return regex.sub(f" ?{_GLUE} ?", "", " ".join(tokens))
+    return " ".join(tokens).replace(f"{_GLUE} ", _GLUE).replace(f" {_GLUE}", "").replace(_GLUE, "")
 
 
 class Vocabulary:
@@ -40,9 +40,7 @@ class Vocabulary:
     @classmethod
     def build(cls, texts: Iterable[str], size: int) -> "Vocabulary":
         counts = Counter(token for text in texts for token in tokenize(text))
-        return cls(
-            SPECIALS + sorted(counts, key=lambda token: (-counts[token], token))[: size - len(SPECIALS)]
-        )
+        return cls(SPECIALS + sorted(counts, key=lambda token: (-counts[token], token))[: size - len(SPECIALS)])
 
     def __len__(self) -> int:
         return len(self.tokens)

@@ -133,9 +133,7 @@ class Results:
             if search.cell.dataset == dataset and search.cell.optimizer != UNTRAINED
             if (final := self.final_of(search)) and final.test
         ]
-        return min(
-            tested, key=lambda pair: self.badness(pair[1].validation[self.start.objective]), default=None
-        )
+        return min(tested, key=lambda pair: self.badness(pair[1].validation[self.start.objective]), default=None)
 
 
 class Journal(Results):

@@ -139,7 +139,5 @@ class Failure(_Row):
     traceback: str
 
 
-Row = Annotated[
-    Header | Start | Evaluation | Final | Trial | Search | Work | Failure, Field(discriminator="kind")
-]
+Row = Annotated[Header | Start | Evaluation | Final | Trial | Search | Work | Failure, Field(discriminator="kind")]
 ROW: TypeAdapter[Row] = TypeAdapter(Row)

@@ -10,9 +10,7 @@ from raybench.report import text
 
 
 def write_report(results: Results) -> None:
-    signatures = {
-        name: signature for final in results.finals.values() for name, signature in final.signatures.items()
-    }
+    signatures = {name: signature for final in results.finals.values() for name, signature in final.signatures.items()}
     listed = "".join(f"- {name}: `{signature}`\n" for name, signature in signatures.items())
     page = f"# {results.start.name}\n\n{summary(results)}\n\n## Metric signatures\n\n{listed}"
     write_whole(results.folder.report / "summary.md", page)
@@ -21,16 +19,12 @@ def write_report(results: Results) -> None:
 def summary(results: Results) -> str:
     datasets = dict.fromkeys(cell.dataset for cell in results.start.cells)
     parts = [part for dataset in datasets for part in _dataset(results, dataset)]
-    if unfinished := sum(
-        results.search(cell) is None for cell in results.start.cells if cell.optimizer != UNTRAINED
-    ):
+    if unfinished := sum(results.search(cell) is None for cell in results.start.cells if cell.optimizer != UNTRAINED):
         parts.insert(0, f"This experiment is not finished: {unfinished} of its searches have no result yet.")
     if len({cell.seed for cell in results.start.cells}) > 1:
         parts.append("Scores are on the test split: the mean ± the sample standard deviation over seeds.")
     else:
-        parts.append(
-            "Scores are on the test split. With one seed, nothing says which differences are chance."
-        )
+        parts.append("Scores are on the test split. With one seed, nothing says which differences are chance.")
     return "\n\n".join(parts)
 
 
@@ -73,9 +67,7 @@ def _notes(searches: list[Search], finals: list[Final]) -> list[str]:
 
 def _best(results: Results, search: Search, final: Final) -> str:
     cell, objective = search.cell, results.start.objective
-    params = ", ".join(
-        f"{k} {v:.4g}" if isinstance(v, float) else f"{k} {v}" for k, v in search.params.items()
-    )
+    params = ", ".join(f"{k} {v:.4g}" if isinstance(v, float) else f"{k} {v}" for k, v in search.params.items())
     test = ", ".join(f"{name} {text.number(value, name)}" for name, value in final.test.items())
     return (
         f"Best on validation, with {objective} {text.number(final.validation[objective], objective)} at step "

@@ -22,9 +22,7 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]], left: int) -> st
     rule = ["-" * width if index < left else "-" * (width - 1) + ":" for index, width in enumerate(widths)]
 
     def line(cells: Sequence[str]) -> str:
-        padded = (
-            cell.ljust(widths[i]) if i < left else cell.rjust(widths[i]) for i, cell in enumerate(cells)
-        )
+        padded = (cell.ljust(widths[i]) if i < left else cell.rjust(widths[i]) for i, cell in enumerate(cells))
         return f"| {' | '.join(padded)} |"
 
     return "\n".join(map(line, [header, rule, *rows]))

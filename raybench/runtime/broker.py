@@ -65,9 +65,7 @@ class Broker:
         if self._attempts[ticket] < ATTEMPTS:
             self._queue.insert(0, (ticket, job))
         else:
-            self._reports[ticket].append(
-                Report(failure=Failure(training=job.recipe.training, traceback=cause))
-            )
+            self._reports[ticket].append(Report(failure=Failure(training=job.recipe.training, traceback=cause)))
         await self._announce()
 
     async def post(self, slot: int, report: Report) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 
 import ray
 from ray._private import ray_constants, services, worker
-from ray._raylet import AuthenticationTokenLoader
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from raybench.errors import BadInput
 from raybench.runtime.shape import Shape
@@ -55,9 +55,7 @@ def find_cluster() -> str | None:
         if address == "local":
             return None
         if not _answers(address):
-            raise BadInput(
-                f"no Ray cluster answers at RAY_ADDRESS={address}. Start it, or unset the variable."
-            )
+            raise BadInput(f"no Ray cluster answers at RAY_ADDRESS={address}. Start it, or unset the variable.")
         return address
     address = services.find_bootstrap_address(None)  # left by `ray start`, perhaps long ago
     return address if address and _answers(address) else None
@@ -115,7 +113,7 @@ def started(shape: Shape) -> Iterator[None]:
         AuthenticationTokenLoader.instance().reset_cache()
         try:
             with environment({"HOME": home, "PYTHONUSERBASE": site.getuserbase()}):
-                context = ray.init(
+                context: Any = ray.init(
                     "local",
                     num_cpus=shape.slots * shape.workers * shape.threads,
                     num_gpus=shape.slots * shape.workers if shape.device == "cuda" else 0,
@@ -141,9 +139,7 @@ def logging_to(path: Path) -> Iterator[None]:
     loggers = [logging.getLogger(name) for name in ("ray", "ray.tune", "ray.train", "ray.data")]
     before = [(logger.handlers, logger.propagate) for logger in loggers]
     log.setLevel(logging.INFO)
-    logging.getLogger("ray.tune.analysis").setLevel(
-        logging.ERROR
-    )  # it misses log files that were never asked for
+    logging.getLogger("ray.tune.analysis").setLevel(logging.ERROR)  # it misses log files that were never asked for
     for logger in loggers:
         logger.handlers, logger.propagate = [handler], False
     try:

@@ -45,7 +45,7 @@ class _LeanTrainer(TorchTrainer):
     """
 
     def _create_default_callbacks(self) -> list[Any]:
-        callbacks = super()._create_default_callbacks()
+        callbacks = super()._create_default_callbacks()  # type: ignore[misc]
         return [
             callback
             for callback in callbacks
@@ -98,11 +98,10 @@ def warm_pool(shape: Shape, datasets: Mapping[str, Dataset], shared: Path, scrat
 
 def _serve(config: dict[str, Any]) -> None:
     """What every Train worker runs. The first of a slot speaks to the broker for all."""
-    broker, slot, shape = ray.get_actor(config["broker"]), config["slot"], config["shape"]
+    broker: Any = ray.get_actor(config["broker"])
+    slot, shape = config["slot"], config["shape"]
     if not config["shared"].exists():
-        problem = (
-            f"{socket.gethostname()} can't see {config['shared']}. Put --out on a disk that all nodes share"
-        )
+        problem = f"{socket.gethostname()} can't see {config['shared']}. Put --out on a disk that all nodes share"
         ray.get(broker.close.remote(problem))
         return
     torch.set_num_threads(shape.threads)

@@ -55,7 +55,7 @@ class Errand(tune.Trainable):
     """Hands its job to the pool, and relays the reports. With no job, it stands by until it is dismissed."""
 
     def setup(self, config: dict[str, Any]) -> None:
-        self._broker = ray.get_actor(config["broker"])
+        self._broker: Any = ray.get_actor(config["broker"])
         self.reset_config(config)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
@@ -82,7 +82,7 @@ class _Dispatcher(Searcher):
     def __init__(self, source: Source, first: Job, broker: str, lanes: int) -> None:
         super().__init__()
         self._source, self._name, self._lanes = source, broker, lanes
-        self._broker = ray.get_actor(broker)
+        self._broker: Any = ray.get_actor(broker)
         self._ready = deque([first])
         self._out: dict[str, Job] = {}  # by Tune's trial id
         self._standing_by: list[str] = []
@@ -109,18 +109,13 @@ class _Dispatcher(Searcher):
         except Exception as error:  # Tune would wrap it in its own, and bury the message
             self._stop(error)
 
-    def on_trial_complete(
-        self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
-    ) -> None:
+    def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
         self._dismissed.discard(trial_id)
         if result is not None and not error:
             self.on_trial_result(trial_id, result)
             return
         try:
-            cause = (
-                ray.get(self._broker.why_closed.remote())
-                or "Ray Tune lost a trial, and logs/ray.log says why"
-            )
+            cause = ray.get(self._broker.why_closed.remote()) or "Ray Tune lost a trial, and logs/ray.log says why"
         except ray.exceptions.RayError:
             cause = "the pool's broker died"
         self._stop(RaybenchError(f"the run stopped: {cause}. The same command resumes it."))

@@ -14,9 +14,7 @@ class Trial:
     params: Params
     length: int
     step: int = 0
-    losses: dict[int, float] = field(
-        default_factory=dict
-    )  # the objective at each stop, signed so that lower is better
+    losses: dict[int, float] = field(default_factory=dict)  # the objective at each stop, signed so that lower is better
     status: Status | None = None  # None while it can still be trained further
     stops: list[int] = field(default_factory=list)  # the decision points that it is on its way to
     goes_on: Callable[["Trial"], bool] = lambda trial: True
@@ -60,9 +58,7 @@ class Ledger:
         self.trials.append(Trial(len(self.trials), params, length or self.problem.full))
         return self.trials[-1]
 
-    def train(
-        self, trial: Trial, stops: Sequence[int], goes_on: Callable[[Trial], bool] | None = None
-    ) -> None:
+    def train(self, trial: Trial, stops: Sequence[int], goes_on: Callable[[Trial], bool] | None = None) -> None:
         """Orders training to each stop in turn. At all but the last, `goes_on` may prune the trial."""
         cost = stops[-1] - trial.charged
         assert trial.status is None and not trial.stops and 0 < cost <= self.balance

@@ -42,9 +42,7 @@ class Tpe(Sampler):
 
         super().__init__(problem)
         optuna.logging.set_verbosity(optuna.logging.WARNING)
-        start = max(
-            random_start(problem), problem.parallel
-        )  # trials that begin together have nothing to learn from
+        start = max(random_start(problem), problem.parallel)  # trials that begin together have nothing to learn from
         self._searcher = OptunaSearch(
             {key: _distribution(values) for key, values in problem.space.items()},
             metric="loss",

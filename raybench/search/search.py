@@ -25,9 +25,7 @@ class Search:
 
     def open_trials(self) -> list[Trial]:
         """The trials that can still be trained further."""
-        self._open = [
-            trial for trial in self._open + self.ledger.trials[self._seen :] if trial.status is None
-        ]
+        self._open = [trial for trial in self._open + self.ledger.trials[self._seen :] if trial.status is None]
         self._seen = len(self.ledger.trials)
         return self._open
 

@@ -104,9 +104,7 @@ class Experiment(Section):
     name: str = Field("experiment", pattern=NAME)
     data: Many[Data] = Field([Data(name=SYNTHETIC)], min_length=1)
     model: Model = Lstm()
-    optimizers: Many[Annotated[Optimizer, BeforeValidator(_named)]] = Field(
-        [Optimizer(name="adam")], min_length=1
-    )
+    optimizers: Many[Annotated[Optimizer, BeforeValidator(_named)]] = Field([Optimizer(name="adam")], min_length=1)
     modes: Many[Mode] = Field(["basic"], min_length=1)
     strategies: Many[str] = Field(["asha"], min_length=1)
     seeds: Many[Seed] = Field([1], min_length=1)

@@ -128,9 +128,7 @@ def _locate(key: str, origin: str, lines: dict[str, int], overrides: Mapping[str
     """The key as the user wrote it, and where: `data.0.path` is `data.path` if there is no list."""
     bare = re.sub(r"\.\d+(?=\.|$)", "", key)
     for changed in overrides:
-        if any(
-            f"{name}.".startswith(f"{changed}.") or changed.startswith(f"{name}.") for name in (key, bare)
-        ):
+        if any(f"{name}.".startswith(f"{changed}.") or changed.startswith(f"{name}.") for name in (key, bare)):
             return bare, "--set" if origin else ""
     written = key if any(line_key.startswith("data.1") for line_key in lines) else bare
     parts = (key if ".".join(key.split(".")[:2]) in lines else bare).split(".")

@@ -32,10 +32,11 @@ def apply(document: dict[str, Any], key: str, value: Any) -> None:
     if path[0] in _LISTS_OF_NAMES and len(path) > 1:
         entries = as_list(document.get(path[0], "adam" if path[0] == "optimizers" else []))
         document[path[0]] = [{"name": entry} if isinstance(entry, str) else entry for entry in entries]
-    if key in ("model.family", "model.pretrained") and isinstance(document.get("model"), dict):
-        if family_of(document["model"]) != family_of({path[1]: value}):
-            del document["model"]  # one family's keys mean nothing to another
-    if "space" in path[:-3] or path[-3:-2] == ["space"]:
+    model = document.get("model")
+    sets_family = key in ("model.family", "model.pretrained")
+    if sets_family and isinstance(model, dict) and family_of(model) != family_of({path[1]: value}):
+        del document["model"]  # one family's keys mean nothing to another
+    if "space" in path[:-2]:
         path = _join_space_key(path)
     _assign(document, path, value, key)
 

@@ -19,9 +19,7 @@ from raybench.records.folder import Folder
 from raybench.records.results import Results
 from raybench.records.rows import FORMAT, Cell, Evaluation, Final, Params, Search, Start, Trial
 
-JOURNAL, SEARCH, MIRRORS, FINISHED_AS = (
-    f"raybench.{name}" for name in ("journal", "search", "mirrors", "finished_as")
-)
+JOURNAL, SEARCH, MIRRORS, FINISHED_AS = (f"raybench.{name}" for name in ("journal", "search", "mirrors", "finished_as"))
 PARENT = "search"
 
 Point = tuple[str, float, int]  # name, value, step
@@ -32,9 +30,7 @@ class Mirror:
         self.results, self.client = results, MlflowClient(uri)
         results.refresh()
         self.experiment = self._experiment(local=uri.startswith("sqlite"))
-        self._runs: dict[str, dict[str, str]] = defaultdict(
-            dict
-        )  # run ids, by search and by what they mirror
+        self._runs: dict[str, dict[str, str]] = defaultdict(dict)  # run ids, by search and by what they mirror
         self._finished: dict[str, str] = {}  # by search: the row that its parent shows
         self._open: set[str] = set()
         self._adopt()
@@ -62,9 +58,7 @@ class Mirror:
     def _adopt(self) -> None:
         for run in list(self._existing()):
             tags, run_id = run.data.tags, run.info.run_id
-            if (
-                tags[MIRRORS] != PARENT and run.info.status == "RUNNING"
-            ):  # half written when a writer was killed
+            if tags[MIRRORS] != PARENT and run.info.status == "RUNNING":  # half written when a writer was killed
                 self._discard(run_id)
                 continue
             self._runs[tags[SEARCH]][tags[MIRRORS]] = run_id
@@ -141,18 +135,12 @@ class Mirror:
         run_id = self._runs[str(search.cell)][PARENT]
         points = _summary(0, objective=search.objective, steps_charged=search.charged, trials=trials)
         # Tags, not parameters: those can't change, and a winner can when failed trials are tried again.
-        tags = {f"winner.{key}": str(value) for key, value in search.params.items()} | {
-            FINISHED_AS: _digest(search)
-        }
-        self._end(
-            run_id, points + (_test(final) if final else []), {}, tags, failed=not (final and final.test)
-        )
+        tags = {f"winner.{key}": str(value) for key, value in search.params.items()} | {FINISHED_AS: _digest(search)}
+        self._end(run_id, points + (_test(final) if final else []), {}, tags, failed=not (final and final.test))
         self._open.remove(run_id)
         self._finished[str(search.cell)] = _digest(search)
 
-    def _create(
-        self, cell: Cell, mirrors: str, name: str, tags: Mapping[str, str], seconds: float = 0
-    ) -> str:
+    def _create(self, cell: Cell, mirrors: str, name: str, tags: Mapping[str, str], seconds: float = 0) -> str:
         runs = self._runs[str(cell)]
         tags = {
             **tags,
@@ -164,9 +152,7 @@ class Mirror:
         runs[mirrors] = str(run.info.run_id)
         return runs[mirrors]
 
-    def _end(
-        self, run_id: str, points: list[Point], params: Params, tags: Mapping[str, str], failed: bool
-    ) -> None:
+    def _end(self, run_id: str, points: list[Point], params: Params, tags: Mapping[str, str], failed: bool) -> None:
         now = int(time.time() * 1000)
         self.client.log_batch(
             run_id,
@@ -189,17 +175,13 @@ def _curve(evaluations: Iterable[Evaluation]) -> list[Point]:
     return [
         point
         for e in evaluations
-        for point in _summary(
-            e.step, train_loss=e.train_loss, **{f"validation_{k}": v for k, v in e.scores.items()}
-        )
+        for point in _summary(e.step, train_loss=e.train_loss, **{f"validation_{k}": v for k, v in e.scores.items()})
     ]
 
 
 def _test(final: Final) -> list[Point]:
     test = {f"test_{name}": value for name, value in final.test.items()}
-    return _summary(
-        final.best_step or 0, **test, empty_share=final.empty_share, capped_share=final.capped_share
-    )
+    return _summary(final.best_step or 0, **test, empty_share=final.empty_share, capped_share=final.capped_share)
 
 
 def follow(folder: Folder, uri: str) -> None:

@@ -17,11 +17,9 @@ def _order(examples: int, seed: int, epoch: int) -> npt.NDArray[np.int64]:
 
 
 def batch_at(examples: Sequence[Example], batch_size: int, seed: int, step: int) -> list[Example]:
-    """A function of the seed and the step alone, so the step is the data position. An epoch's last batch may be short."""
+    """Depends on the seed and the step alone, so the step is the data position. An epoch may end on a short batch."""
     epoch, index = divmod(step, math.ceil(len(examples) / batch_size))
-    return [
-        examples[i] for i in _order(len(examples), seed, epoch)[index * batch_size : (index + 1) * batch_size]
-    ]
+    return [examples[i] for i in _order(len(examples), seed, epoch)[index * batch_size : (index + 1) * batch_size]]
 
 
 def micro_batches(batch: Sequence[Example], overhead: int, most_tokens: int) -> list[list[Example]]:

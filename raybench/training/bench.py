@@ -26,9 +26,7 @@ class Bench:
         self.model = models.create(spec, dataset).to(place.device)
         self.examples = {split: self._encode(split) for split in SPLITS}
         # The test split decides nothing, not even the length of the outputs.
-        self._room = self.model.room_for(
-            [e.target for e in self.examples["train"] + self.examples["validation"]]
-        )
+        self._room = self.model.room_for([e.target for e in self.examples["train"] + self.examples["validation"]])
         self.examples["train"] = list(map(self.model.cut_for_training, self.examples["train"]))
 
     def _encode(self, split: Split) -> list[Example]:
@@ -53,10 +51,8 @@ class Bench:
         total = sum(self.model.loss(source, target).item() for source, target in self.pieces(examples))
         return float(sum(self.place.gather(total))) / sum(len(example.target) for example in examples)
 
-    def score(
-        self, split: Split, metrics: Sequence[Metric], settings: Generate
-    ) -> tuple[dict[str, Score], list[Text]]:
-        """The metrics, and the outputs if any metric needed them. Outputs meet the raw references, never decoded labels."""
+    def score(self, split: Split, metrics: Sequence[Metric], settings: Generate) -> tuple[dict[str, Score], list[Text]]:
+        """The scores, and the outputs if any needed them. References are the raw text, never decoded labels."""
         outputs: list[Text] = []
         if any(metric.name != LOSS for metric in metrics):
             sources = [example.source for example in self.examples[split]]

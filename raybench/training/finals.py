@@ -37,9 +37,7 @@ def run_final(
             return Final(key=recipe.final, curve=curve, optimizer=training.held()), []
         if best is None or sign * evaluation.scores[recipe.objective] < sign * best.scores[recipe.objective]:
             best = evaluation
-            best_weights = (
-                [] if step == steps[-1] else [p.detach().to("cpu", copy=True) for p in training.parameters]
-            )
+            best_weights = [] if step == steps[-1] else [p.detach().to("cpu", copy=True) for p in training.parameters]
 
     assert best is not None
     for parameter, weight in zip(training.parameters, best_weights, strict=False):

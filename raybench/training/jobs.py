@@ -15,7 +15,8 @@ class Job(BaseModel):
     final: bool = False
     evaluate: list[int] = Field(default_factory=list)  # a segment's steps to score. It ends at the last
     recorded: int = 0  # how far the journal knows this training: steps up to here are rebuilt, not new
-    resume: Path | None = None
+    start: int = 0
+    resume: Path | None = None  # the checkpoint at `start`. If it can't be read, the training is rebuilt
     save: Path | None = None  # for a segment's checkpoint, or a final's model
 
 

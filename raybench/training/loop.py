@@ -102,9 +102,7 @@ class Training:
             step=self.step,
             diverged=diverged,
             train_loss=train_loss if math.isfinite(train_loss or 0) else None,
-            scores={}
-            if diverged
-            else {name: value for name, value in scores.items() if math.isfinite(value)},
+            scores={} if diverged else {name: value for name, value in scores.items() if math.isfinite(value)},
             train_seconds=self._seconds,
             eval_seconds=time.perf_counter() - started,
         )

@@ -68,11 +68,10 @@ class Worker:
 
     def _training_for(self, job: Job) -> Training:
         training, self._paused = self._paused, None
-        if training and training.recipe.training == job.recipe.training and training.step <= job.evaluate[0]:
-            if job.resume is None or training.step == job.recorded:
-                training.recipe = job.recipe  # the same weights, but perhaps another decoding
-                return training
-        del training
+        if training and training.recipe.training == job.recipe.training and training.step == job.start:
+            training.recipe = job.recipe  # the same weights, but perhaps another decoding
+            return training
+        del training  # frees its optimizer's state
         training = Training(self._bench_for(job.recipe), job.recipe)
         if job.resume:
             training.resume(job.resume)

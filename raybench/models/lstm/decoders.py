@@ -20,9 +20,7 @@ class Standard(nn.Module):
     def __init__(self, units: int, layers: int, dropout: float, attention: Luong, width: int) -> None:
         super().__init__()
         self.dropout = nn.Dropout(dropout)
-        self.cells = nn.ModuleList(
-            nn.LSTMCell(units if layer else 2 * units, units) for layer in range(layers)
-        )
+        self.cells = nn.ModuleList(nn.LSTMCell(units if layer else 2 * units, units) for layer in range(layers))
         self.attention = attention
         self.mix = nn.Linear(units + width, units, bias=False)
 

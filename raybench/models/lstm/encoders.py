@@ -82,9 +82,7 @@ class Bi(nn.Module):
         forwards = self.forwards(embedded, mask)
         backwards = self.backwards(_reverse(embedded, mask), mask)
         memory = torch.cat([forwards.memory, _reverse(backwards.memory, mask)], dim=2)
-        return Encoding(
-            memory, [s for pair in zip(forwards.states, backwards.states, strict=True) for s in pair]
-        )
+        return Encoding(memory, [s for pair in zip(forwards.states, backwards.states, strict=True) for s in pair])
 
 
 def _reverse(vectors: Tensor, mask: Tensor) -> Tensor:

@@ -34,9 +34,7 @@ class LstmSeq2Seq(Seq2Seq):
         self.target_embedding = nn.Embedding(len(targets), units)
         self.encoder = ENCODERS[spec.encoder](units, spec.layers, spec.dropout)
         attention = ATTENTIONS[spec.attention](units, self.encoder.width)
-        self.decoder = DECODERS[spec.architecture](
-            units, spec.layers, spec.dropout, attention, self.encoder.width
-        )
+        self.decoder = DECODERS[spec.architecture](units, spec.layers, spec.dropout, attention, self.encoder.width)
         self.logits = nn.Linear(units, len(targets), bias=False)
         # A cell has one trained bias. PyTorch's second one holds the forget gate's constant +1.
         for name, parameter in self.named_parameters():
@@ -46,8 +44,7 @@ class LstmSeq2Seq(Seq2Seq):
     def create(cls, spec: dict[str, object], dataset: Dataset, *, weights: bool = True) -> Self:
         section = Lstm.model_validate(spec)
         sources, targets = (
-            Vocabulary.build(texts, section.vocabulary_size)
-            for texts in zip(*dataset.splits["train"], strict=True)
+            Vocabulary.build(texts, section.vocabulary_size) for texts in zip(*dataset.splits["train"], strict=True)
         )
         with nullcontext() if weights else torch.device("meta"):
             return cls(section, sources, targets, dataset.task == "translation")
@@ -81,16 +78,12 @@ class LstmSeq2Seq(Seq2Seq):
 
     def _read(self, source: Padded) -> tuple[Memory, Progress]:
         encoding = self.encoder(self.source_embedding(source.ids), source.mask)
-        return self.decoder.attention.remember(encoding.memory, source.mask), self.decoder.start(
-            encoding.states
-        )
+        return self.decoder.attention.remember(encoding.memory, source.mask), self.decoder.start(encoding.states)
 
     def loss(self, source: Padded, target: Padded) -> Tensor:
         memory, progress = self._read(source)
         outputs = []
-        for embedded in self.target_embedding(functional.pad(target.ids[:, :-1], (1, 0), value=START)).unbind(
-            1
-        ):
+        for embedded in self.target_embedding(functional.pad(target.ids[:, :-1], (1, 0), value=START)).unbind(1):
             progress = self.decoder(embedded, progress, memory)
             outputs.append(progress.output)
         logits = self.logits(torch.stack(outputs, dim=1)[target.mask])
@@ -109,9 +102,7 @@ class LstmSeq2Seq(Seq2Seq):
             token = self.logits(progress.output).argmax(1)
             tokens.append(token)
             finished |= (token == END) | (limits <= len(tokens))
-        rows = [
-            row[:limit] for row, limit in zip(torch.stack(tokens, 1).tolist(), limits.tolist(), strict=True)
-        ]
+        rows = [row[:limit] for row, limit in zip(torch.stack(tokens, 1).tolist(), limits.tolist(), strict=True)]
         return [Output(row[: row.index(END)], False) if END in row else Output(row, True) for row in rows]
 
     def room_for(self, references: list[Ids]) -> int | None:

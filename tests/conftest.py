@@ -1,0 +1,42 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+for name in ("MLFLOW_TRACKING_URI", "RAY_ADDRESS"):
+    os.environ.pop(name, None)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def corpora():
+    """The folder of real corpora that docs/development.md describes."""
+    if not (path := os.environ.get("RAYBENCH_TEST_CORPORA")):
+        pytest.skip("set RAYBENCH_TEST_CORPORA to a folder of real corpora")
+    return Path(path)
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    import torch
+
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def tiny_t5(tmp_path_factory):
+    from helpers import save_tiny_model
+
+    return save_tiny_model(tmp_path_factory.mktemp("tiny-t5"), "t5")
+
+
+@pytest.fixture(params=["lstm", "t5"])
+def model(request):
+    """The spec's model section, for each family."""
+    if request.param == "t5":
+        return {"family": "t5", "pretrained": str(request.getfixturevalue("tiny_t5"))}
+    return {"family": "lstm", "units": 16, "layers": 2, "encoder": "bi", "attention": "scaled_luong"}

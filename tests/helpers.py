@@ -1,0 +1,122 @@
+"""Small real models, specs and runs for the tests."""
+
+import csv
+import io
+import random
+from contextlib import redirect_stderr, redirect_stdout
+from typing import NamedTuple
+
+import torch
+
+from raybench import cli
+from raybench.corpora import grammar
+from raybench.execution.coordinator import Coordinator
+from raybench.execution.plan import make_plan, prepare, recipe_for
+from raybench.execution.run import begin
+from raybench.records.folder import Folder
+from raybench.records.tables import write_tables
+from raybench.runtime.shape import Shape
+from raybench.spec import loading
+from raybench.training.bench import Bench
+from raybench.training.devices import Place
+from raybench.training.worker import Worker
+
+CPU = Place(torch.device("cpu"))
+
+TINY = {
+    "name": "tiny",
+    "data": {"name": "synthetic-en-de", "limit": {"train": 120, "validation": 12, "test": 12}},
+    "model": {"family": "lstm", "units": 12, "layers": 1, "encoder": "uni"},
+    "optimizers": ["adam"],
+    "train": {"steps": 9, "batch_size": 8, "evals": 9},
+    "search": {"budget": 3},
+    "generate": {"max_new_tokens": 8},
+    "metrics": ["bleu"],
+    "resources": {"device": "cpu"},
+}
+
+
+def save_tiny_model(folder, kind):
+    """A randomly initialised Hugging Face model, with a tokenizer for the synthetic corpus."""
+    import transformers
+    from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
+
+    words = Tokenizer(models.WordLevel(unk_token="<unk>"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    texts = [side for pair in grammar.generate()["train"] for side in pair] + ["translate English to German:"]
+    words.train_from_iterator(texts, trainers.WordLevelTrainer(special_tokens=["<pad>", "</s>", "<unk>", "<s>"]))
+    template = "$A </s>" if kind == "t5" else "<s> $A </s>"
+    words.post_processor = processors.TemplateProcessing(template, special_tokens=[("</s>", 1), ("<s>", 3)])
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="<pad>", eos_token="</s>", unk_token="<unk>", bos_token="<s>"
+    )
+    shared = {"vocab_size": len(tokenizer), "d_model": 16, "pad_token_id": 0, "eos_token_id": 1}
+    if kind == "t5":
+        config = transformers.T5Config(**shared, d_kv=8, d_ff=32, num_layers=1, num_heads=2, decoder_start_token_id=0)
+    else:
+        sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
+        sides = {f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in sizes.items()}
+        config = transformers.AutoConfig.for_model(
+            kind, **shared, **sides, bos_token_id=3, decoder_start_token_id=1, max_position_embeddings=64
+        )
+        config.encoder_layerdrop = config.decoder_layerdrop = 0.0
+    torch.manual_seed(0)
+    transformers.AutoModelForSeq2SeqLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def bench_and_recipe(overrides, place=CPU):
+    spec, datasets = prepare(loading.load(TINY, overrides))
+    dataset = next(iter(datasets.values()))
+    return Bench(spec.model, dataset, place), recipe_for(spec, dataset, spec.optimizers[0], spec.seeds[0], "")
+
+
+def weights(model):
+    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
+
+
+def run_in_process(out, overrides, *, lanes=1, order=0, stop_after=None, watch=lambda job: None):
+    """A whole experiment without Ray. Up to `lanes` jobs are out, and come back in an order drawn from `order`."""
+    plan = make_plan(*prepare(loading.load(TINY, overrides)))
+    datasets = {dataset.fingerprint: dataset for dataset in plan.datasets.values()}
+    workers = [Worker(CPU, datasets.__getitem__, slot) for slot in range(lanes)]
+    dice, jobs, served = random.Random(order), [], 0
+    with (folder := Folder(out)).claimed():
+        journal = begin(plan, Shape("cpu", lanes, 1, 1, None), folder)
+        coordinator = Coordinator(plan, journal, lambda coordinator: None)
+        while True:
+            while len(jobs) < lanes and (job := coordinator.next_job()):
+                jobs.append(job)
+            if not jobs:
+                break
+            job, reports = jobs.pop(dice.randrange(len(jobs))), []
+            dice.choice(workers).serve(job, reports.append)
+            watch(job)
+            if served == stop_after:  # as in a kill: the checkpoint is written, and the news is lost
+                return journal
+            for report in reports:
+                coordinator.receive(job, report)
+            served += 1
+        coordinator.shelf.clear()
+        write_tables(journal)
+    return journal
+
+
+def read_csv(path, without=()):
+    with path.open(encoding="utf-8", newline="") as file:
+        return [{key: value for key, value in row.items() if key not in without} for row in csv.DictReader(file)]
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+def command(*arguments):
+    """The command line, in this process."""
+    out, err = io.StringIO(), io.StringIO()
+    with redirect_stdout(out), redirect_stderr(err):
+        status = cli.execute(cli.parser().parse_args(list(map(str, arguments))))
+    return Outcome(status, out.getvalue(), err.getvalue())

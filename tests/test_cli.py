@@ -1,0 +1,127 @@
+import io
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import TINY, command, run_in_process
+
+from raybench.records.folder import Folder
+from raybench.spec import yaml
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture
+def spec(tmp_path):
+    (tmp_path / "tiny.yaml").write_text(yaml.dump(TINY))
+    return tmp_path / "tiny.yaml"
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    return run_in_process(tmp_path_factory.mktemp("results"), {})
+
+
+def imported_by(*arguments):
+    run = subprocess.run([sys.executable, "-X", "importtime", *map(str, arguments)], capture_output=True, text=True)
+    return run.returncode, {line.split("|")[-1].strip() for line in run.stderr.splitlines()}
+
+
+def test_help_imports_nothing_heavy():
+    status, modules = imported_by("-m", "raybench", "--help")
+    assert status == 0 and "raybench.cli" in modules
+    assert not modules & {"torch", "ray", "mlflow", "pydantic", "numpy"}
+
+
+def test_train_needs_no_ray_and_analysis_no_torch(spec, results):
+    status, modules = imported_by("-m", "raybench", "train", spec)
+    assert status == 0 and "torch" in modules and not modules & {"ray", "mlflow"}
+    status, modules = imported_by(ROOT / "analysis/summary.py", results.folder.root)
+    assert status == 0 and not modules & {"ray", "torch"}
+
+
+@pytest.mark.parametrize(
+    ("setting", "expected"),
+    [
+        ("optimizers=adamm", "Did you mean 'adam'?"),
+        ("data.path=nowhere", "there is no file or folder"),
+        ("resources.slots=4096", "need 4096 CPUs, and this machine has"),
+        ("tracking.uri=mlruns", "no longer writes to a folder"),
+        ("train.steps", "write KEY=VALUE"),
+    ],
+)
+def test_bad_input_gives_one_line_and_status_2_before_anything_starts(setting, expected, spec, tmp_path, monkeypatch):
+    monkeypatch.setattr("ray.init", lambda *args, **kwargs: pytest.fail("Ray was started"))
+    outcome = command("run", spec, "--out", tmp_path / "out", "--set", setting)
+    assert (outcome.status, outcome.out) == (2, "")
+    assert expected in outcome.err and outcome.err.count("\n") == 1
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_folder_with_other_files_or_another_run_is_refused(spec, tmp_path):
+    assert "holds files that raybench didn't write" in command("run", spec, "--out", tmp_path).err
+    with Folder(tmp_path / "busy").claimed():
+        assert "another run is using" in command("run", spec, "--out", tmp_path / "busy").err
+
+
+def test_a_dry_run_prices_the_searches_and_writes_nothing(spec, tmp_path):
+    sets = ["--set=seeds=1,2", "--set=strategies=random,successive_halving", "--set=modes=default,full"]
+    outcome = command("run", spec, "--dry-run", "--out", tmp_path / "out", *sets)
+    rows = [[cell.strip() for cell in line.split("|")[3:-1]] for line in outcome.out.splitlines() if "adam" in line]
+    assert rows == [
+        ["default", "none", "", "1", "9"],
+        ["full", "random", "lr, beta1, beta2, eps", "3", "27"],
+        ["full", "successive_halving", "lr, beta1, beta2, eps", "13", "27"],
+    ]
+    assert "at most 126 for searches and 54 for finals" in outcome.out and "MB for checkpoints" in outcome.out
+    assert not (tmp_path / "out").exists()
+
+
+def test_train_prints_json_alone(spec):
+    result = json.loads(command("train", spec, "--json").out)
+    assert result["validation"].keys() == result["test"].keys() == {"loss", "bleu"}
+    assert result["target_tokens_per_second"] > 0
+
+
+def test_train_says_when_it_diverges(spec):
+    outcome = command("train", spec, "--set", "optimizers=[{name: sgd, fixed: {lr: 1e9}}]")
+    assert outcome.status == 1 and "diverged" in outcome.err
+
+
+def test_an_unknown_trial_gets_the_nearest(results):
+    outcome = command("train", results.folder.root, "--trial", "synthetic-en-de/adam/basic/asha/0")
+    assert outcome.status == 2 and "Did you mean 'synthetic-en-de/adam/basic/asha/1/0'" in outcome.err
+
+
+def test_generate_gives_the_finals_outputs_line_for_line(results, monkeypatch):
+    _, final = results.best("synthetic-en-de")
+    rows = [json.loads(line) for line in (results.folder.outputs / f"{final.key}.jsonl").read_text().splitlines()]
+    monkeypatch.setattr("sys.stdin", io.StringIO("\n" + "\n".join(row["source"] for row in rows)))
+    outcome = command("generate", results.folder.models / "synthetic-en-de")
+    assert outcome.out.split("\n")[:-1] == ["", *(row["output"] for row in rows)]
+
+
+def test_report_writes_what_it_prints(results):
+    outcome = command("report", results.folder.root)
+    assert "| untrained" in outcome.out and outcome.out in (results.folder.report / "summary.md").read_text()
+
+
+def test_list_reads_the_tables():
+    assert {"nadam", "successive_halving", "rougeLsum", "quickstart"} <= set(command("list").out.split())
+
+
+def test_an_experiment_script_stands_alone(tmp_path):
+    (tmp_path / "study.py").write_text((ROOT / "experiments/modes_synthetic.py").read_text())
+    run = [sys.executable, "study.py", "--dry-run", "--set", "seeds=7,8"]
+    assert "for each of the seeds 7, 8" in subprocess.check_output(run, cwd=tmp_path, text=True)
+
+
+def test_the_cluster_files_pass_rays_validation():
+    from ray.autoscaler._private.util import prepare_config, validate_config
+
+    files = list((ROOT / "cluster").glob("*.yaml"))
+    assert files
+    for path in files:
+        validate_config(prepare_config(yaml.read(path)[0]))

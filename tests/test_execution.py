@@ -1,0 +1,226 @@
+"""Whole experiments through the coordinator and real workers. Ray, which only carries the jobs, has its own tests."""
+
+import json
+import shutil
+
+import pytest
+from helpers import command, read_csv, run_in_process
+
+import raybench
+from raybench.errors import BadInput, RaybenchError
+from raybench.report.summary import summary
+from raybench.training.loop import Training
+
+WIDE = {
+    "optimizers": [{"name": "sgd", "space": {"lr": {"log": [1e-1, 1e4]}}}, "adam"],
+    "modes": ["default", "basic"],
+    "strategies": ["successive_halving", "asha", "random", "tpe"],
+}
+
+
+def tables(results):
+    return read_csv(results.folder.results), read_csv(results.folder.trials, without=["seconds"])
+
+
+def total(results, column):
+    return sum(getattr(work, column) for work in results.work)
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory):
+    return run_in_process(tmp_path_factory.mktemp("reference"), WIDE)
+
+
+@pytest.fixture
+def copy(reference, tmp_path):
+    return shutil.copytree(reference.folder.root, tmp_path / "a copy, née 100%")
+
+
+def test_the_tables_have_their_columns_and_rows(reference):
+    results, trials = tables(reference)
+    assert list(read_csv(reference.folder.trials)[0]) == (
+        [
+            "dataset",
+            "optimizer",
+            "mode",
+            "strategy",
+            "seed",
+            "trial",
+            "status",
+            "steps",
+            "objective",
+            "params",
+            "seconds",
+        ]
+    )
+    assert list(results[0])[:10] == (
+        [
+            "dataset",
+            "optimizer",
+            "mode",
+            "strategy",
+            "seed",
+            "steps_charged",
+            "objective",
+            "params",
+            "test_loss",
+            "test_bleu",
+        ]
+    )
+    assert [row["optimizer"] for row in results] == ["untrained"] + ["sgd"] * 5 + ["adam"] * 5
+    assert {row["status"] for row in trials} == {"completed", "pruned", "diverged"}
+    assert len({row["trial"] for row in trials}) == len(trials)
+
+
+def test_no_search_overspends_and_its_best_full_trial_wins(reference):
+    for search in reference.searches[1:]:
+        trials = reference.trials_of(search.cell)
+        assert sum(trial.steps for trial in trials) == search.charged <= (9 if search.cell.mode == "default" else 27)
+        completed = [trial for trial in trials if trial.status == "completed"]
+        assert search.objective == min((trial.objective for trial in completed), default=None)
+
+
+def test_a_final_repeats_its_winner_with_every_metric(reference):
+    for search in (search for search in reference.searches[1:] if search.winner is not None):
+        final, winner = reference.final_of(search), reference.trial(search.cell, search.winner)
+        assert final.optimizer == winner.params == search.params
+        assert [e.scores["loss"] for e in final.curve] == [e.scores["loss"] for e in reference.curve(winner)]
+        assert all("bleu" in evaluation.scores for evaluation in final.curve)
+    pruned = [trial for trial in reference.trials if trial.status == "pruned"]
+    assert all(e.scores.keys() == {"loss"} for trial in pruned for e in reference.curve(trial))
+
+
+def test_what_searches_share_is_trained_once(reference):
+    furthest = {}
+    for trial in reference.trials:
+        if trial.cell.mode != "default":
+            furthest[trial.training] = max(trial.steps, furthest.get(trial.training, 0))
+    assert total(reference, "trained") == sum(furthest.values()) < sum(s.charged for s in reference.searches) - 18
+
+
+@pytest.mark.parametrize(("lanes", "order"), [(2, 1), (5, 2)])
+def test_the_order_of_arrival_changes_nothing(reference, lanes, order, tmp_path):
+    results = run_in_process(tmp_path, WIDE, lanes=lanes, order=order)
+    assert tables(results) == tables(reference)
+    kept = [(r.folder.models / "synthetic-en-de/model.safetensors").read_bytes() for r in (results, reference)]
+    assert kept[0] == kept[1]
+
+
+def test_kills_change_nothing(reference, tmp_path):
+    for stop_after in (3, 9, 0, 14, 20):
+        run_in_process(tmp_path, WIDE, lanes=2, stop_after=stop_after)
+        with (tmp_path / "journal.jsonl").open("a") as journal:
+            journal.write('{"kind": "evalua')
+    assert "not finished" in summary(raybench.load_results(tmp_path))
+    results = run_in_process(tmp_path, WIDE)
+    assert tables(results) == tables(reference)
+    assert total(results, "trained") == total(reference, "trained")
+    assert not results.folder.checkpoints.exists()
+
+
+def test_a_small_disk_costs_training_and_changes_nothing(reference, tmp_path):
+    held = []
+
+    def watch(job):
+        held.append(sum(path.stat().st_size for path in tmp_path.glob("checkpoints/*.safetensors")))
+
+    results = run_in_process(tmp_path, WIDE | {"resources.disk": "500KB"}, lanes=2, watch=watch)
+    assert 0 < max(held) <= 500_000
+    assert total(results, "rebuilt") > total(reference, "rebuilt")
+    assert tables(results) == tables(reference)
+
+
+def test_a_finished_experiment_trains_nothing_again(reference, copy):
+    assert run_in_process(copy, WIDE).work == reference.work
+
+
+def test_a_deleted_best_model_is_trained_again(reference, copy):
+    shutil.rmtree(copy / "models")
+    assert len(run_in_process(copy, WIDE).work) == len(reference.work) + 1
+    assert (copy / "models/synthetic-en-de/model.safetensors").exists()
+
+
+def test_another_spec_is_refused_and_nothing_is_touched(copy):
+    before = [(copy / name).read_bytes() for name in ("journal.jsonl", "spec.yaml")]
+    with pytest.raises(BadInput, match=r"search.budget was 3.0, and is now 4.0"):
+        run_in_process(copy, WIDE | {"search.budget": 4})
+    assert [(copy / name).read_bytes() for name in ("journal.jsonl", "spec.yaml")] == before
+
+
+def test_changed_data_is_refused(tmp_path):
+    records = [{"en": f"a {n}", "de": f"b {n}"} for n in range(30)]
+    spec = {"data": {"path": tmp_path / "a.json", "source": "en", "target": "de"}, "modes": "default"}
+    (tmp_path / "a.json").write_text(json.dumps(records))
+    run_in_process(tmp_path / "out", spec)
+    (tmp_path / "a.json").write_text(json.dumps(records[1:]))
+    with pytest.raises(BadInput, match="data a-en-de, seed 1 changed"):
+        run_in_process(tmp_path / "out", spec)
+
+
+def test_a_newer_journal_is_refused(copy):
+    journal = copy / "journal.jsonl"
+    journal.write_text(journal.read_text().replace('"format":1', '"format":99', 1))
+    with pytest.raises(BadInput, match=r"format 99.*Upgrade"):
+        raybench.load_results(copy)
+
+
+def test_the_best_models_spec_trains_it_again(reference):
+    _, best = reference.best("synthetic-en-de")
+    assert best.validation["loss"] == min(f.validation["loss"] for f in reference.finals.values() if f.test)
+    outcome = command("train", reference.folder.models / "synthetic-en-de/spec.yaml", "--json")
+    assert json.loads(outcome.out)["test"] == best.test
+
+
+def test_the_test_split_decides_nothing(reference, tmp_path):
+    other = run_in_process(tmp_path, WIDE | {"data.limit.test": 5})
+    assert tables(other)[1] == tables(reference)[1]
+
+
+def test_an_objective_to_maximize(tmp_path):
+    results = run_in_process(tmp_path, {"search.objective": "chrf", "strategies": "random", "search.budget": 4})
+    assert (
+        0
+        < min(t.objective for t in results.trials)
+        < results.searches[1].objective
+        == max(t.objective for t in results.trials)
+    )
+
+
+def test_a_search_whose_trials_all_diverge_has_no_winner(tmp_path):
+    results = run_in_process(tmp_path, {"optimizers": "sgd", "search.space.lr.log": [1e6, 1e9]})
+    assert {trial.status for trial in results.trials} == {"diverged"}
+    assert read_csv(results.folder.results)[1]["test_loss"] == ""
+    assert "no winner" in summary(results) and not results.folder.models.exists()
+
+
+def fail_when(monkeypatch, condition):
+    update = Training._update
+
+    def failing(training):
+        if condition(training):
+            raise MemoryError("out of memory")
+        update(training)
+
+    monkeypatch.setattr(Training, "_update", failing)
+
+
+def test_a_trial_that_raises_fails_alone_and_is_tried_again_on_resuming(reference, tmp_path, monkeypatch):
+    victim = reference.trials_of(reference.searches[-2].cell)[1].training
+    fail_when(monkeypatch, lambda training: training.recipe.training == victim)
+    results = run_in_process(tmp_path, WIDE)
+    assert {trial.training for trial in results.trials if trial.status == "failed"} == {victim}
+    assert "MemoryError" in results.failures[victim].traceback and len(results.searches) == 11
+    monkeypatch.undo()
+    assert tables(run_in_process(tmp_path, WIDE)) == tables(reference)
+
+
+def test_a_run_stops_if_its_first_trials_all_fail(tmp_path, monkeypatch):
+    fail_when(monkeypatch, lambda training: True)
+    with pytest.raises(RaybenchError, match=r"(?s)all failed.*out of memory"):
+        run_in_process(tmp_path, WIDE)
+
+
+def test_the_summary_gives_the_mean_and_sample_deviation(tmp_path):
+    results = run_in_process(tmp_path, {"modes": "default", "seeds": [1, 2], "optimizers.adam.fixed.lr": 0.05})
+    a, b = (float(row["test_loss"]) for row in read_csv(results.folder.results) if row["optimizer"] == "adam")
+    assert f"{(a + b) / 2:.3f} ± {abs(a - b) / 2**0.5:.3f}" in summary(results)

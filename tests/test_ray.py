@@ -1,0 +1,218 @@
+"""Real runs, in processes of their own, on real Ray and MLflow."""
+
+import ipaddress
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+import urllib.request
+from contextlib import contextmanager, suppress
+from types import SimpleNamespace
+
+import joblib
+import psutil
+import pytest
+from helpers import TINY, command, read_csv, run_in_process
+from mlflow import MlflowClient
+
+import raybench
+from raybench.search.table import STRATEGIES
+from raybench.spec import loading
+from raybench.tracking.writer import embedded_uri
+
+pytestmark = pytest.mark.skipif(joblib.cpu_count() < 2, reason="needs two cores")
+
+SPEC = {
+    "optimizers": [{"name": "sgd", "space": {"lr": {"log": [1e-1, 1e4]}}}, "adam"],
+    "modes": ["default", "full"],
+    "strategies": list(STRATEGIES),
+    "train.steps": 18,
+}
+RAYBENCH = [sys.executable, "-m", "raybench"]
+
+# Brings up loopback in a new network namespace, then runs the rest of the command line.
+LOOPBACK_UP = (
+    "import fcntl, os, socket, struct, sys;"
+    "fcntl.ioctl(socket.socket(), 0x8914, struct.pack('16sH22x', b'lo', 0x41));"
+    "os.execvp(sys.argv[1], sys.argv[1:])"
+)
+
+
+def watched(trace):
+    """A prefix that records every address used. Where it can, it also cuts the run off from any network."""
+    if not shutil.which("strace"):
+        return []
+    prefix = [
+        "strace",
+        "-f",
+        "--seccomp-bpf",
+        "-qq",
+        "-e",
+        "trace=connect,sendto,sendmsg,sendmmsg",
+        "-s0",
+        "-o",
+        trace,
+    ]
+    if shutil.which("unshare") and subprocess.run(["unshare", "-rn", "true"], capture_output=True).returncode == 0:
+        return ["unshare", "-rn", sys.executable, "-c", LOOPBACK_UP, *prefix]
+    return prefix
+
+
+def wait_for(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return found
+
+
+def rows(out, kind):
+    journal = out / "journal.jsonl"
+    return journal.read_text().count(f'"kind":"{kind}"') if journal.exists() else 0
+
+
+def mlflow_runs(out):
+    client = MlflowClient(embedded_uri(raybench.load_results(out).folder))
+    return client.search_runs([client.get_experiment_by_name("tiny").experiment_id])
+
+
+@contextmanager
+def running(*arguments, **options):
+    process = subprocess.Popen(list(map(str, arguments)), text=True, start_new_session=True, **options)
+    try:
+        yield process
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+@pytest.fixture(scope="module")
+def two_slots(tmp_path_factory):
+    root = tmp_path_factory.mktemp("two-slots")
+    (root / "spec.yaml").write_text(loading.to_yaml(loading.load(TINY, SPEC)))
+    (root / "home").mkdir()
+    bare = {k: v for k, v in os.environ.items() if not k.startswith(("RAY_", "MLFLOW_", "GLOO_", "XDG_", "PYTEST_"))}
+    bare.pop("CI", None)  # MLflow is quiet by itself under CI and pytest, which would prove nothing
+    finished = subprocess.run(
+        [
+            *watched(root / "trace"),
+            *RAYBENCH,
+            "run",
+            "spec.yaml",
+            "--out",
+            "out",
+            "--set",
+            "resources.slots=2",
+        ],
+        cwd=root,
+        env=bare | {"HOME": str(root / "home")},
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+    assert finished.returncode == 0, finished.stderr
+    return SimpleNamespace(root=root, out=root / "out", stdout=finished.stdout, stderr=finished.stderr)
+
+
+def test_a_local_run_connects_to_nothing_but_loopback(two_slots):
+    if not (two_slots.root / "trace").exists():
+        pytest.skip("needs strace")
+    found = re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', (two_slots.root / "trace").read_text())
+    addresses = {getattr(address, "ipv4_mapped", None) or address for address in map(ipaddress.ip_address, found)}
+    assert addresses and {address for address in addresses if not address.is_loopback} == set()
+
+
+def test_a_run_is_quiet_and_leaves_nothing_outside_its_folder(two_slots):
+    assert two_slots.stdout.startswith("## synthetic-en-de")
+    assert all(re.match(r"Training on 2 slots| *\d+% ", line) for line in two_slots.stderr.splitlines()), (
+        two_slots.stderr
+    )
+    assert list((two_slots.root / "home").iterdir()) == []
+    assert {path.name for path in two_slots.root.iterdir()} <= {"home", "out", "spec.yaml", "trace"}
+    assert {work.slot for work in raybench.load_results(two_slots.out).work} == {0, 1}
+
+
+def test_no_search_overspends(two_slots):
+    trials = read_csv(two_slots.out / "trials.csv")
+    for result in read_csv(two_slots.out / "results.csv"):
+        own = [t for t in trials if all(t[key] == result[key] for key in ("optimizer", "mode", "strategy", "seed"))]
+        assert sum(int(trial["steps"]) for trial in own) == int(result["steps_charged"]) <= 3 * 18
+
+
+def test_mlflow_has_each_run_once_and_none_left_running(two_slots):
+    results, runs = raybench.load_results(two_slots.out), mlflow_runs(two_slots.out)
+    assert "RUNNING" not in {run.info.status for run in runs}
+    assert len(runs) == len(results.trials) + len(results.searches) + sum(bool(s.final) for s in results.searches)
+
+
+@pytest.mark.parametrize("status", ["completed", "pruned"])
+def test_a_trial_under_ray_equals_raybench_train(two_slots, status):
+    trial = [row for row in read_csv(two_slots.out / "trials.csv") if row["status"] == status][-1]
+    alone = json.loads(command("train", two_slots.out, "--trial", trial["trial"], "--json").out)
+    assert (alone["steps"], alone["validation"]["loss"]) == (int(trial["steps"]), float(trial["objective"]))
+
+
+def test_one_slot_interrupted_and_with_a_worker_killed_gives_the_same_results(two_slots, tmp_path):
+    run = [*RAYBENCH, "run", two_slots.root / "spec.yaml", "--out", tmp_path, "--set", "resources.slots=1"]
+    with running(*run, stderr=subprocess.PIPE) as first:
+        wait_for(lambda: rows(tmp_path, "trial") >= 5)
+        children = psutil.Process(first.pid).children(recursive=True)
+        os.killpg(first.pid, signal.SIGINT)
+        assert first.wait(60) == 130
+        assert first.stderr.read().strip().endswith("interrupted. The same command resumes it.")
+        wait_for(lambda: not any(c.is_running() and c.status() != psutil.STATUS_ZOMBIE for c in children), 30)
+    assert "RUNNING" not in {run.info.status for run in mlflow_runs(tmp_path)}
+
+    before = rows(tmp_path, "work")
+    with running(*run) as second:
+        wait_for(lambda: rows(tmp_path, "work") >= before + 3)
+        [worker] = [
+            c for c in psutil.Process(second.pid).children(recursive=True) if "RayTrainW" in " ".join(c.cmdline())
+        ]
+        worker.kill()
+        assert second.wait(240) == 0
+    assert (tmp_path / "results.csv").read_bytes() == (two_slots.out / "results.csv").read_bytes()
+    assert read_csv(tmp_path / "trials.csv", ["seconds"]) == read_csv(two_slots.out / "trials.csv", ["seconds"])
+    assert len(mlflow_runs(tmp_path)) == len(mlflow_runs(two_slots.out))
+
+
+def test_two_workers_on_a_joined_cluster_train_t5_as_one_does(tiny_t5, tmp_path):
+    spec = {
+        "model": {"pretrained": str(tiny_t5), "dropout": 0},
+        "data.limit.train": 17,  # an epoch's last batch leaves one worker with nothing
+        "strategies": "successive_halving",
+        "search.budget": 2,
+    }
+    (tmp_path / "spec.yaml").write_text(loading.to_yaml(loading.load(TINY, spec | {"resources.workers": 2})))
+    script = f"""
+import os, subprocess, ray
+from raybench.runtime import cluster, shape
+with cluster.started(shape.Shape("cpu", 2, 1, 1, None)):
+    address = ray.get_runtime_context().gcs_address
+    os.environ["RAY_ADDRESS"] = address
+    subprocess.run({RAYBENCH} + ["run", "spec.yaml", "--out", "two"], check=True)
+    assert len(ray._private.state.jobs()) == 2 and len(ray.nodes()) == 1
+"""
+    with running(sys.executable, "-c", script, cwd=tmp_path) as process:
+        assert process.wait(300) == 0
+    one, two = run_in_process(tmp_path / "one", spec), raybench.load_results(tmp_path / "two")
+    assert [trial.steps for trial in two.trials] == [trial.steps for trial in one.trials]
+    assert [t.objective for t in two.trials] == pytest.approx([t.objective for t in one.trials], rel=1e-3)
+    assert two.best("synthetic-en-de")[1].test == pytest.approx(one.best("synthetic-en-de")[1].test, rel=1e-3)
+
+
+def test_the_ui_serves_the_runs_on_loopback(two_slots):
+    with running(*RAYBENCH, "ui", two_slots.out, stdout=subprocess.PIPE) as server:
+        url = re.search(r"http://127\.0\.0\.1:\d+", server.stdout.readline())[0]
+
+        def answer():
+            with suppress(OSError):
+                direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+                return json.load(direct.open(f"{url}/api/2.0/mlflow/experiments/get-by-name?experiment_name=tiny"))
+
+        assert wait_for(answer, 90)["experiment"]["name"] == "tiny"

@@ -1,0 +1,165 @@
+"""One contract for every strategy, and then what each one promises."""
+
+import math
+import random
+import statistics
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import stats
+
+from raybench.search import halving
+from raybench.search.problem import Problem
+from raybench.search.samplers import random_start
+from raybench.search.search import Search
+from raybench.search.table import STRATEGIES
+from raybench.spec.space import Range, linear, log
+
+SPACE = {"lr": log(1e-5, 1), "beta": linear(0.5, 1)}
+MIXED = SPACE | {
+    "units": Range.model_validate({"int": [1, 4]}),
+    "kind": Range.model_validate({"choice": ["a", None]}),
+}
+
+
+def problem(budget, *, space=SPACE, seed=1, evals=9, **keys):
+    return Problem(space, seed, [10 * (index + 1) for index in range(evals)], int(budget * 10 * evals), **keys)
+
+
+def bowl(params, step):
+    return (math.log10(params["lr"]) + 3) ** 2 + (params.get("beta", 0.9) - 0.9) ** 2 + 1 / step
+
+
+def noise(params, step):
+    return random.Random(f"{params} {step}").random()
+
+
+def play(name, problem, objective=bowl, *, order=0, diverges=lambda params: False):
+    """Runs a search whose results arrive in an order drawn from `order`."""
+    search, dice = Search(STRATEGIES[name].strategy, problem), random.Random(order)
+    while not search.done:
+        trial = dice.choice(search.wanted())
+        if diverges(trial.params):
+            search.report_end(trial, "diverged", min(trial.stops[0], next(s for s in problem.grid if s > trial.step)))
+        else:
+            search.report(trial, objective(trial.params, trial.stops[0]))
+        assert search.ledger.charged <= problem.budget
+    return search
+
+
+def story(search):
+    return [(trial.params, trial.step, trial.status) for trial in search.ledger.trials]
+
+
+problems = st.builds(
+    problem,
+    st.floats(1, 5),
+    space=st.sampled_from([SPACE, MIXED]),
+    seed=st.integers(0, 2**32 - 1),
+    evals=st.integers(1, 12),
+    eta=st.integers(2, 5),
+    parallel=st.integers(1, 4),
+)
+
+
+@pytest.mark.parametrize("name", STRATEGIES)
+@settings(max_examples=25)
+@given(problems, st.sampled_from([2, 1e-2, 0]))
+def test_contract(name, problem, diverges_above):
+    def diverges(params):
+        return params["lr"] > diverges_above
+
+    search = play(name, problem, noise, diverges=diverges)
+    trials = search.ledger.trials
+    assert story(search) == story(play(name, problem, noise, order=1, diverges=diverges))
+    assert sum(trial.step for trial in trials) == search.ledger.charged <= problem.budget
+    for trial in trials:
+        assert trial.status == (
+            "diverged" if diverges(trial.params) else "completed" if trial.step == problem.full else "pruned"
+        )
+        for key, values in problem.space.items():
+            value = trial.params[key]
+            assert value in values.values if values.scale == "choice" else values.bounds[0] <= value <= values.bounds[1]
+
+    completed = [trial for trial in trials if trial.status == "completed"]
+    assert search.winner is min(completed, key=lambda trial: trial.losses[problem.full], default=None)
+    assert completed or any(trial.status == "diverged" for trial in trials)
+
+
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_a_tie_goes_to_the_earlier_trial(name):
+    search = play(name, problem(4), lambda params, step: 1.0)
+    assert search.winner is next(trial for trial in search.ledger.trials if trial.status == "completed")
+
+
+def test_searches_with_one_seed_draw_from_one_stream():
+    stream = [params for params, *_ in story(play("random", problem(9)))]
+    for name, count in (("asha", 9), ("successive_halving", 9), ("tpe", 3)):
+        assert [params for params, *_ in story(play(name, problem(9)))][:count] == stream[:count]
+    assert [problem(1, space={"lr": SPACE["lr"]}).draw(n)["lr"] for n in range(9)] == [p["lr"] for p in stream]
+    assert problem(1, seed=2).draw(0) not in stream
+
+
+def test_draws_are_uniform_and_independent():
+    draws = [problem(1).draw(number) for number in range(2000)]
+    rates, betas = np.log10([draw["lr"] for draw in draws]), [draw["beta"] for draw in draws]
+    assert stats.kstest(rates, stats.uniform(-5, 5).cdf).pvalue > 0.01
+    assert abs(stats.pearsonr(rates, betas).statistic) < 0.06
+
+
+@pytest.mark.parametrize(
+    ("evals", "eta", "rungs"),
+    [(9, 3, [1, 3, 9]), (15, 3, [2, 5, 15]), (8, 2, [1, 2, 4, 8]), (2, 3, [1, 2]), (1, 3, [1])],
+)
+def test_rungs(evals, eta, rungs):
+    assert problem(1, evals=evals, eta=eta).rungs == [10 * rung for rung in rungs]
+
+
+def test_tpe_beats_random_search_on_a_smooth_objective():
+    def regrets(name):
+        return [play(name, problem(16, seed=seed, evals=1)).winner.loss - 0.1 for seed in range(80)]
+
+    tpe, chance = regrets("tpe"), regrets("random")
+    assert statistics.median(tpe) < statistics.median(chance) / 1.5
+    assert stats.wilcoxon(tpe, chance, alternative="less").pvalue < 0.01
+
+
+def test_tpe_is_no_random_search_in_disguise():
+    assert [random_start(problem(budget)) for budget in (1, 2, 3, 10, 30, 100)] == [1, 1, 2, 3, 10, 10]
+    assert story(play("tpe", problem(4)))[2][0] != problem(4).draw(2)
+
+
+def test_tpe_learns_to_avoid_divergence():
+    def share_diverged(name):
+        searches = [play(name, problem(12, seed=s, evals=1), diverges=lambda p: p["lr"] > 2e-3) for s in range(10)]
+        return statistics.fmean(trial.broken for search in searches for trial in search.ledger.trials[4:])
+
+    assert share_diverged("tpe") < 0.75 * share_diverged("random")
+
+
+@given(st.floats(1, 12), st.integers(0, 99))
+def test_successive_halving_keeps_each_rungs_true_best(budget, order):
+    asked = problem(budget)
+    trials = play("successive_halving", asked, noise, order=order).ledger.trials
+    assert halving.cost(len(trials) + 1, asked.rungs, 3) > asked.budget
+    for rung in asked.rungs[:-1]:
+        reached = sorted((t for t in trials if t.step >= rung), key=lambda t, rung=rung: noise(t.params, rung))
+        assert {t for t in trials if t.step > rung} == set(reached[: max(1, len(reached) // 3)])
+
+
+@pytest.mark.parametrize("parallel", [1, 3])
+def test_asha_stops_a_trial_that_trails_the_best_third_of_those_before(parallel):
+    trials = play("asha", problem(15, parallel=parallel), noise).ledger.trials
+    assert sum(trial.status == "pruned" for trial in trials) > 10
+    for trial in trials[:-12]:  # near the end, the budget may make a trial wait for more results
+        for rung in {10, 30} & trial.losses.keys():
+            seen = [t.losses[rung] for t in trials if t.number <= trial.number - parallel and rung in t.losses]
+            assert (trial.step > rung) == (not seen or trial.losses[rung] <= np.percentile(seen, 100 / 3))
+
+
+def test_what_a_diverged_trial_leaves_is_spent_on_others():
+    search = play("random", problem(3), diverges=lambda params: params["lr"] > 1e-4)
+    assert {trial.step for trial in search.ledger.trials if trial.broken} == {10}
+    assert len(search.ledger.trials) > 3 and search.ledger.balance < 90

@@ -1,0 +1,23 @@
+"""The real google-t5/t5-small, which is downloaded once."""
+
+import json
+
+import pytest
+from helpers import command
+
+
+def test_untrained_t5_small_has_its_known_scores_on_flores(corpora, tmp_path):
+    for side, label in (("en", "eng_Latn"), ("de", "deu_Latn")):
+        lines = (corpora / f"flores200_dataset/devtest/{label}.devtest").read_text("utf-8").splitlines(keepends=True)
+        for split, part in (("test", lines[:100]), ("dev", lines[100:101]), ("train", lines[101:102])):
+            (tmp_path / f"{split}.{side}").write_text("".join(part), "utf-8")
+    settings = [
+        f"data.path={tmp_path}",
+        "data.source=en",
+        "data.target=de",
+        "train.steps=0",
+        "generate.max_new_tokens=128",
+    ]
+    test = json.loads(command("train", "t5-small", "--json", *(f"--set={s}" for s in settings)).out)["test"]
+    assert test["loss"] == pytest.approx(0.964, abs=0.0005)
+    assert test["bleu"] == pytest.approx(29.0, abs=0.05)

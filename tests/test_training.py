@@ -1,0 +1,150 @@
+import itertools
+import math
+
+import pytest
+import torch
+from helpers import CPU, bench_and_recipe, weights
+from hypothesis import given
+from hypothesis import strategies as st
+
+from raybench.models.contract import Example, Padded
+from raybench.spec.experiment import Train
+from raybench.training.batches import batch_at, micro_batches
+from raybench.training.devices import Place
+from raybench.training.finals import run_final
+from raybench.training.loop import Training
+from raybench.training.schedules import share_of_rate
+
+examples = st.lists(st.builds(Example, *[st.lists(st.just(1), min_size=1, max_size=30)] * 2), min_size=1, max_size=8)
+
+
+def padded_tokens(piece):
+    return len(piece) * (max(len(e.source) for e in piece) + max(len(e.target) for e in piece))
+
+
+@given(examples, st.integers(0, 60), st.integers(1, 300))
+def test_micro_batches_are_the_cheapest_cut_of_the_sorted_batch(batch, overhead, most):
+    def fits(pieces):
+        return all(len(piece) == 1 or padded_tokens(piece) <= most for piece in pieces)
+
+    def cost(pieces):
+        return sum(padded_tokens(piece) + overhead for piece in pieces)
+
+    ordered = sorted(batch, key=lambda e: len(e.source) + len(e.target))
+    every_cut = [
+        [ordered[start:end] for start, end in itertools.pairwise([0, *cuts, len(batch)])]
+        for count in range(len(batch))
+        for cuts in itertools.combinations(range(1, len(batch)), count)
+    ]
+    pieces = micro_batches(batch, overhead, most)
+    assert sorted(example for piece in pieces for example in piece) == sorted(batch)
+    assert fits(pieces) and cost(pieces) == min(map(cost, filter(fits, every_cut)))
+
+
+def test_an_epoch_has_each_example_once_in_an_order_of_its_own():
+    def epoch(seed, number):
+        return [item for step in range(4) for item in batch_at(range(25), 8, seed, 4 * number + step)]
+
+    assert sorted(epoch(1, 0)) == sorted(epoch(1, 1)) == list(range(25))
+    assert epoch(1, 1) != epoch(1, 0) != epoch(2, 0)
+
+
+def test_micro_batches_give_the_whole_batchs_gradient(model):
+    overrides = {
+        "model": model | {"dropout": 0},
+        "train.batch_size": 24,
+        "train.clip": 0,
+        "optimizers": "sgd",
+    }
+    bench, recipe = bench_and_recipe(overrides, Place(CPU.device, micro_batch_tokens=100))
+    batch = batch_at(bench.examples["train"], 24, recipe.seed, 0)
+    assert len(list(bench.pieces(batch))) > 3
+    Training(bench, recipe).advance(1)
+    in_pieces = [parameter.grad for parameter in bench.model.trainable()]
+
+    bench.model.reset(recipe.seed)
+    loss = bench.model.loss(*(Padded.of(side, CPU.device) for side in zip(*batch, strict=True)))
+    count = 24 if model["family"] == "lstm" else sum(len(example.target) for example in batch)
+    whole = torch.autograd.grad(loss / count, bench.model.trainable())
+    torch.testing.assert_close(in_pieces, list(whole), rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("pause", [8, 17])
+def test_an_interrupted_training_equals_an_unbroken_one(model, pause, tmp_path):
+    train = {"steps": 24, "batch_size": 8, "evals": 3, "schedule": "cosine", "warmup_steps": 3}
+    overrides = {"model": model | {"dropout": 0.3}, "train": train}
+    bench, recipe = bench_and_recipe(overrides)
+    unbroken = Training(bench, recipe)
+    unbroken.advance(pause)
+    unbroken.save(tmp_path / "paused")
+    unbroken.evaluate(recipe.metrics)
+    unbroken.advance(24)
+
+    torch.manual_seed(12345)
+    resumed = Training(*bench_and_recipe(overrides))
+    resumed.resume(tmp_path / "paused")
+    assert resumed.step == pause
+    resumed.advance(24)
+    assert torch.equal(weights(resumed.model), weights(unbroken.model))
+    one, other = (training.evaluate(recipe.metrics) for training in (resumed, unbroken))
+    assert (one.train_loss, one.scores) == (other.train_loss, other.scores)
+
+    without_dropout = Training(*bench_and_recipe(overrides | {"model": model | {"dropout": 0}}))
+    without_dropout.advance(24)
+    assert not torch.equal(weights(without_dropout.model), weights(unbroken.model))
+
+
+def test_a_torn_checkpoint_leaves_the_training_at_its_start(tmp_path):
+    training = Training(*bench_and_recipe({}))
+    training.advance(2)
+    training.save(path := tmp_path / "torn")
+    path.write_bytes(path.read_bytes()[:-10])
+    again = Training(training.bench, training.recipe)
+    again.resume(path)
+    assert again.step == 0
+
+
+def test_a_step_of_sgd_is_the_scheduled_rate_times_the_clipped_gradient():
+    overrides = {
+        "optimizers": [{"name": "sgd", "fixed": {"lr": 2}}],
+        "train.clip": 0.01,
+        "train.warmup_steps": 4,
+    }
+    training = Training(*bench_and_recipe(overrides))
+    before = weights(training.model)
+    training.advance(1)
+    assert (weights(training.model) - before).norm() == pytest.approx(2 / 4 * 0.01, rel=1e-3)
+
+
+def test_schedules_follow_their_formulas():
+    def shares(**train):
+        return [share_of_rate(Train(**train), step, 6) for step in range(6)]
+
+    assert shares(warmup_steps=2) == [0.5, 1, 1, 1, 1, 1]
+    assert shares(schedule="linear", warmup_steps=2) == [0.5, 1, 1, 0.75, 0.5, 0.25]
+    assert shares(schedule="cosine") == pytest.approx([math.cos(math.pi * step / 12) ** 2 for step in range(6)])
+
+
+@pytest.mark.parametrize("lr", [1e3, 1e38])
+@pytest.mark.parametrize("objective", ["loss", "bleu"])
+def test_a_diverged_training_ends_itself(lr, objective):
+    overrides = {"optimizers": [{"name": "sgd", "fixed": {"lr": lr}}], "search.objective": objective}
+    final, _ = run_final(*bench_and_recipe(overrides))
+    assert final.curve[-1].diverged and final.curve[-1].step <= 3 and not final.test
+
+
+def test_a_final_is_tested_at_its_best_validation_checkpoint():
+    overrides = {"data.limit.train": 4, "train.steps": 90, "optimizers.adam.fixed.lr": 0.03}  # overfits
+    bench, recipe = bench_and_recipe(overrides)
+    final, _ = run_final(bench, recipe)
+    assert final.best_step == min(final.curve, key=lambda e: e.scores["loss"]).step < 90
+    assert all(evaluation.scores.keys() == {"loss", "bleu"} for evaluation in final.curve)
+    Training(bench, recipe).advance(final.best_step)
+    assert final.test["loss"] == bench.loss("test")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_gpu_matches_the_cpu_without_dropout(model):
+    overrides = {"model": model | {"dropout": 0}}
+    on_cpu, on_gpu = (run_final(*bench_and_recipe(overrides, Place(torch.device(d))))[0] for d in ("cpu", "cuda"))
+    assert on_gpu.test["loss"] == pytest.approx(on_cpu.test["loss"], rel=1e-2)
