@@ -82,7 +82,11 @@ def mlflow_runs(out):
 
 @contextmanager
 def running(*arguments, **options):
-    process = subprocess.Popen(list(map(str, arguments)), text=True, start_new_session=True, **options)
+    def heed_ctrl_c():  # a shell's background jobs ignore it, and so would their children
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    command_line = list(map(str, arguments))
+    process = subprocess.Popen(command_line, text=True, start_new_session=True, preexec_fn=heed_ctrl_c, **options)
     try:
         yield process
     finally:

@@ -163,3 +163,14 @@ def test_what_a_diverged_trial_leaves_is_spent_on_others():
     search = play("random", problem(3), diverges=lambda params: params["lr"] > 1e-4)
     assert {trial.step for trial in search.ledger.trials if trial.broken} == {10}
     assert len(search.ledger.trials) > 3 and search.ledger.balance < 90
+
+
+def test_a_trial_that_starts_well_and_then_diverges_sets_no_bar_in_asha():
+    search = Search(STRATEGIES["asha"].strategy, problem(3))
+    first = search.wanted()[0]
+    search.report(first, 0.0)
+    search.report(first, 0.0)
+    search.report_end(first, "diverged", 80)
+    while not search.done:
+        search.report(search.wanted()[0], 5.0)
+    assert search.winner.number == 1

@@ -20,6 +20,7 @@ from ray.exceptions import RayError
 from ray.train.torch import TorchTrainer, get_device
 
 from raybench.corpora.dataset import Dataset
+from raybench.runtime.backend import FileRendezvous
 from raybench.runtime.broker import Broker, PoolClosed
 from raybench.runtime.cluster import environment
 from raybench.runtime.shape import Shape
@@ -65,6 +66,7 @@ def warm_pool(shape: Shape, datasets: Mapping[str, Dataset], shared: Path, scrat
             _LeanTrainer(
                 _serve,
                 train_loop_config={"broker": name, "slot": slot, "shape": shape, "shared": shared},
+                torch_config=FileRendezvous("nccl" if shape.device == "cuda" else "gloo", folder=str(scratch)),
                 scaling_config=ray.train.ScalingConfig(
                     num_workers=shape.workers,
                     use_gpu=shape.device == "cuda",

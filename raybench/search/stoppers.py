@@ -42,10 +42,10 @@ class Asha(Stopper):
         return lambda trial: self._report(scheduler, trial, trial.step, trial.loss)
 
     def tell(self, trial: Trial) -> None:
-        for step, loss in trial.losses.items():
+        # A trial that broke counts among the worst at every rung. Its good start must not stop the others.
+        losses = dict.fromkeys(self.stops[: len(trial.losses) + 1], PENALTY) if trial.broken else trial.losses
+        for step, loss in losses.items():
             self._report(self._scheduler, trial, step, loss)
-        if trial.broken:  # it counts among the worst at the rung that it didn't reach
-            self._report(self._scheduler, trial, self.stops[len(trial.losses)], PENALTY)
 
     def _report(self, scheduler: Any, trial: Trial, step: int, loss: float) -> bool:
         stand_in = SimpleNamespace(trial_id=trial.number)
