@@ -67,9 +67,9 @@ def save_tiny_model(folder, kind):
 
 
 def bench_and_recipe(overrides, place=CPU):
-    spec, datasets = prepare(loading.load(TINY, overrides))
+    spec, datasets, contenders = prepare(loading.load(TINY, overrides))
     dataset = next(iter(datasets.values()))
-    return Bench(spec.model, dataset, place), recipe_for(spec, dataset, spec.optimizers[0], spec.seeds[0], "")
+    return Bench(spec.model, dataset, place), recipe_for(spec, dataset, contenders[0], spec.seeds[0])
 
 
 def weights(model):
@@ -78,7 +78,7 @@ def weights(model):
 
 def run_in_process(out, overrides, *, lanes=1, order=0, stop_after=None, watch=lambda job: None):
     """A whole experiment without Ray. Up to `lanes` jobs are out, and come back in an order drawn from `order`."""
-    plan = make_plan(*prepare(loading.load(TINY, overrides)))
+    plan = make_plan(prepare(loading.load(TINY, overrides)))
     datasets = {dataset.fingerprint: dataset for dataset in plan.datasets.values()}
     workers = [Worker(CPU, datasets.__getitem__, slot) for slot in range(lanes)]
     dice, jobs, served = random.Random(order), [], 0

@@ -4,11 +4,12 @@ import json
 import shutil
 
 import pytest
-from helpers import command, read_csv, run_in_process
+from helpers import bench_and_recipe, command, read_csv, run_in_process
 
 import raybench
 from raybench.errors import BadInput, RaybenchError
 from raybench.report.summary import summary
+from raybench.training.finals import run_final
 from raybench.training.loop import Training
 
 WIDE = {
@@ -38,7 +39,7 @@ def copy(reference, tmp_path):
 
 def test_the_tables_have_their_columns_and_rows(reference):
     results, trials = tables(reference)
-    assert list(read_csv(reference.folder.trials)[0]) == (
+    assert list(read_csv(reference.folder.trials)[0])[:11] == (
         [
             "dataset",
             "optimizer",
@@ -224,3 +225,71 @@ def test_the_summary_gives_the_mean_and_sample_deviation(tmp_path):
     results = run_in_process(tmp_path, {"modes": "default", "seeds": [1, 2], "optimizers.adam.fixed.lr": 0.05})
     a, b = (float(row["test_loss"]) for row in read_csv(results.folder.results) if row["optimizer"] == "adam")
     assert f"{(a + b) / 2:.3f} ± {abs(a - b) / 2**0.5:.3f}" in summary(results)
+
+
+def test_additions_reuse_all_that_is_recorded(tmp_path):
+    more = {"strategies": ["asha", "random"], "optimizers": ["sgdm", "adam"], "seeds": [2, 1]}
+    run_in_process(tmp_path / "extended", {"strategies": "random"})
+    extended, afresh = (run_in_process(tmp_path / name, more) for name in ("extended", "afresh"))
+    assert tables(extended) == tables(afresh)
+    assert (total(extended, "trained"), total(extended, "final")) == (total(afresh, "trained"), total(afresh, "final"))
+    assert f"{total(afresh, 'trained'):,} trained, {total(afresh, 'rebuilt'):,} rebuilt" in summary(afresh)
+
+
+def test_model_and_training_keys_can_be_searched(tmp_path):
+    space = {
+        "model.units": {"int": [4, 9]},
+        "model.attention": {"choice": ["luong", "scaled_luong"]},
+        "train.schedule": {"choice": ["constant", "cosine"]},
+        "train.batch_size": {"choice": [2, 5]},
+    }
+    results = run_in_process(tmp_path, {"modes": ["basic", "full"], "search.space": space, "search.budget": 4})
+    basic, full = (results.trials_of(search.cell) for search in results.searches[1:])
+    assert not basic[0].params.keys() & space.keys() and len({trial.params["model.units"] for trial in full}) > 1
+
+    trial = full[-1]
+    fixed = {key: value for key, value in trial.params.items() if key not in space}
+    by_hand = {key: trial.params[key] for key in space} | {"optimizers": [{"name": "adam", "fixed": fixed}]}
+    assert run_final(*bench_and_recipe(by_hand), until=trial.steps)[0].curve[-1].scores["loss"] == trial.objective
+
+
+@pytest.mark.parametrize("strategy", ["grid", "tpe", "successive_halving"])
+def test_trials_that_differ_only_in_decoding_share_their_training(strategy, tmp_path):
+    spec = {
+        "optimizers": [{"name": "sgd", "fixed": {"lr": 1}}],
+        "modes": "full",
+        "strategies": strategy,
+        "search": {"objective": "chrf", "budget": 5, "space": {"generate.max_new_tokens": {"choice": [1, 2, 3, 5, 9]}}},
+    }
+    results = run_in_process(tmp_path / "shared", spec, lanes=2)
+    assert (total(results, "trained"), total(results, "rebuilt")) == (9, 0)
+    assert len({trial.objective for trial in results.trials}) > 2
+    assert tables(results) == tables(run_in_process(tmp_path / "no checkpoints", spec | {"resources.disk": 0}))
+
+
+@pytest.mark.parametrize(("schedule", "trained"), [("constant", 4 * 5 + 2 * 10 + 2 * 20), ("linear", 120)])
+def test_a_restart_is_charged_again_and_trained_again_only_if_its_schedule_changes(schedule, trained, tmp_path):
+    train = {"steps": 20, "batch_size": 4, "evals": 3, "schedule": schedule}  # its rounds end between evaluations
+    spec = {"strategies": "restart_halving", "search.budget": 6, "train": train}
+    results = run_in_process(tmp_path / "alone", spec)
+    assert (results.searches[1].charged, total(results, "trained"), total(results, "rebuilt")) == (120, trained, 0)
+    mixed = run_in_process(tmp_path / "mixed", spec | {"strategies": ["asha", "random", "restart_halving"]}, lanes=3)
+    for one, other in zip(results.trials, mixed.trials_of(mixed.searches[-1].cell), strict=True):
+        curves = [
+            [(e.step, e.train_loss, e.scores["loss"]) for e in r.curve(t)] for r, t in ((results, one), (mixed, other))
+        ]
+        assert curves[0] == curves[1]
+
+
+def test_a_sweep_shows_apart_in_the_tables(tmp_path):
+    results = run_in_process(
+        tmp_path, {"strategies": "random", "search.sweep": {"lr": {"linear": [0.02, 0.06]}, "points": 3}}
+    )
+    [_, result], trials = tables(results)
+    assert (result["steps_charged"], result["steps_swept"]) == ("27", "27")
+    assert [json.loads(t["params"])["lr"] for t in trials if t["stage"] == "sweep"] == pytest.approx([0.02, 0.04, 0.06])
+
+
+def test_the_cost_of_gd_is_flagged(tmp_path, caplog):
+    results = run_in_process(tmp_path, {"optimizers": "gd", "modes": "default"})
+    assert "which is 15 batches" in caplog.text and "far more compute" in summary(results)

@@ -1,47 +1,121 @@
-"""One contract for every optimizer."""
+"""One contract for every optimizer, and then what is special to some."""
 
 import itertools
 
 import pytest
 import torch
-from helpers import bench_and_recipe, weights
+from helpers import CPU, bench_and_recipe, weights
 
-from raybench.optimizers.build import build, held_by
+from raybench.models.contract import Padded
+from raybench.optimizers.build import held_by
 from raybench.optimizers.table import OPTIMIZERS
 from raybench.search.problem import Problem
+from raybench.training.finals import run_final
 from raybench.training.loop import Training
+from raybench.training.probe import Probe
 
-pytestmark = pytest.mark.parametrize("name", OPTIMIZERS)
+every_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)
+SMALL = {"data.limit.train": 24}  # gd reads it all at each step
 
 
+@every_optimizer
 def test_a_rate_within_its_range_lowers_the_loss(name, model):
-    bench, recipe = bench_and_recipe({"model": model, "optimizers": name, "train.steps": 12})
-    training = Training(bench, recipe.with_params({"lr": OPTIMIZERS[name].space["lr"].at(0.7)}))
-    before = bench.loss("validation")
-    training.advance(12)
-    assert bench.loss("validation") < before - 0.005
+    bench, recipe = bench_and_recipe(SMALL | {"model": model, "optimizers": name, "train.steps": 40})
+    training = Training(
+        bench, recipe.with_params({"lr": OPTIMIZERS[name].space["lr"].at(0.5 if name == "prodigy" else 0.7)})
+    )
+    before = training.evaluate(recipe.metrics[:1]).scores["loss"]
+    for step in range(10, 41, 10):
+        training.advance(step)
+        if training.evaluate(recipe.metrics[:1]).scores["loss"] < before - 0.02:
+            return
+    pytest.fail("the loss didn't fall")
 
 
-def test_it_builds_at_the_corners_of_its_space(name):
+@every_optimizer
+def test_it_builds_and_steps_at_the_corners_of_its_space(name):
     method = OPTIMIZERS[name]
     for corner in itertools.product(*(values.values for values in method.space.values())):
         wanted = method.defaults | dict(zip(method.space, corner, strict=True))
-        assert held_by(build(name, wanted, [torch.nn.Parameter(torch.ones(2, 2))]), wanted) == wanted
+        probe = Probe(method, wanted).steps(1, 2)
+        assert held_by(probe.optimizer, wanted) == wanted
+        assert (
+            all(weight.isfinite().all() and not torch.all(weight == 1) for weight in probe.weights) or name == "prodigy"
+        )
 
 
-def test_it_resumes_exactly_and_holds_the_sampled_values(name, tmp_path):
+@every_optimizer
+def test_it_resumes_exactly_and_a_final_holds_the_sampled_values(name, model, tmp_path):
     drawn = Problem(OPTIMIZERS[name].space, 1, [9], 9).draw(0)
-    bench, recipe = bench_and_recipe({"optimizers": name, "train.schedule": "linear"})
+    train = {"steps": 14, "batch_size": 4, "evals": 2, "schedule": "linear"}
+    bench, recipe = bench_and_recipe(SMALL | {"model": model, "optimizers": name, "train": train, "metrics": []})
     recipe = recipe.with_params(drawn)
     unbroken = Training(bench, recipe)
-    unbroken.advance(4)
+    unbroken.advance(12)  # past SOAP's first new basis
     unbroken.save(tmp_path / "paused")
-    unbroken.advance(9)
-    expected = weights(bench.model)
+    unbroken.advance(14)
+    expected, last = weights(bench.model), unbroken.evaluate(recipe.metrics)
 
     resumed = Training(bench, recipe)
     resumed.resume(tmp_path / "paused")
-    assert resumed.step == 4
-    resumed.advance(9)
+    assert resumed.step == 12
+    resumed.evaluate(recipe.metrics)
+    resumed.advance(14)
     assert torch.equal(weights(bench.model), expected)
-    assert resumed.held() == OPTIMIZERS[name].defaults | drawn
+
+    final, _ = run_final(bench, recipe)
+    assert final.curve[-1].scores == last.scores != {}
+    assert final.optimizer == resumed.held() == OPTIMIZERS[name].defaults | drawn
+
+
+@every_optimizer
+def test_an_absurd_rate_diverges_and_raises_nothing(name):
+    bench, recipe = bench_and_recipe(SMALL | {"optimizers": name, "train.steps": 14, "train.evals": 1})
+    final, _ = run_final(bench, recipe.with_params({"lr": 1e30}))
+    # These two bound their own steps, whatever the rate.
+    assert final.curve[-1].diverged or name in ("adabound", "adafactor")
+
+
+def test_no_two_optimizers_are_the_same_in_disguise():
+    def end(name):
+        probe = Probe(OPTIMIZERS[name], OPTIMIZERS[name].defaults | {"lr": 0.01})
+        for number, scale in enumerate([1, 1, 1e-3, 1e-3, 1e-3, 1e-3, 1e-3]):
+            torch.manual_seed(number)
+            for weight in probe.weights:
+                weight.grad = scale * torch.randn_like(weight)
+            probe.optimizer.step()
+        return tuple(probe.weights[0].flatten().tolist())
+
+    names = OPTIMIZERS.keys() - {"gd"}
+    assert len(set(map(end, names))) == len(names)
+
+
+def test_gd_steps_down_the_whole_training_splits_gradient():
+    bench, recipe = bench_and_recipe(SMALL | {"optimizers": "gd", "model.dropout": 0, "train.clip": 0})
+    training = Training(bench, recipe)
+    loss = bench.model.loss(*(Padded.of(side, CPU.device) for side in zip(*bench.examples["train"], strict=True)))
+    gradients = torch.autograd.grad(loss / 24, training.parameters)
+    expected = [p.detach() - 1e-3 * g for p, g in zip(training.parameters, gradients, strict=True)]
+    training.advance(1)
+    torch.testing.assert_close([p.detach() for p in training.parameters], expected, rtol=0, atol=1e-7)
+
+
+def test_muon_leaves_embeddings_norms_and_the_output_layer_to_adamw(model):
+    bench, recipe = bench_and_recipe({"model": model, "optimizers": "muon"})
+    muon, adamw = (set(group["params"]) for group in Training(bench, recipe).optimizer.param_groups)
+    outer = ("embed", "shared", "relative_attention_bias", "norm", "logits", "lm_head", "bias", "gain")
+    for name, parameter in bench.model.named_parameters():
+        if parameter.requires_grad:
+            assert (parameter in adamw) == any(word in name for word in outer) != (parameter in muon), name
+
+
+def test_schedule_free_is_scored_and_handed_over_at_its_average():
+    overrides = {"optimizers": [{"name": "schedule_free_adamw", "fixed": {"lr": 0.03}}], "train.evals": 1}
+    bench, recipe = bench_and_recipe(overrides)
+    training = Training(bench, recipe)
+    training.advance(9)
+    at_training_point = bench.loss("validation")
+    training.optimizer.eval()
+    averaged = bench.loss("validation")
+    final, _ = run_final(bench, recipe)
+    assert final.validation["loss"] == bench.loss("validation") == averaged != at_training_point

@@ -18,8 +18,10 @@ import psutil
 import pytest
 from helpers import TINY, command, read_csv, run_in_process
 from mlflow import MlflowClient
+from own_optimizer import write_signum
 
 import raybench
+from raybench.optimizers.table import OPTIMIZERS
 from raybench.search.table import STRATEGIES
 from raybench.spec import loading
 from raybench.tracking.writer import embedded_uri
@@ -185,8 +187,9 @@ def test_one_slot_interrupted_and_with_a_worker_killed_gives_the_same_results(tw
     assert len(mlflow_runs(tmp_path)) == len(mlflow_runs(two_slots.out))
 
 
-def test_two_workers_on_a_joined_cluster_train_t5_as_one_does(tiny_t5, tmp_path):
+def test_two_workers_on_a_joined_cluster_train_t5_as_one_does_with_the_users_own_optimizer(tiny_t5, tmp_path):
     spec = {
+        "optimizers": ["adam", write_signum(tmp_path / "code")],  # in a folder that no worker can import from
         "model": {"pretrained": str(tiny_t5), "dropout": 0},
         "data.limit.train": 17,  # an epoch's last batch leaves one worker with nothing
         "strategies": "successive_halving",
@@ -220,3 +223,13 @@ def test_the_ui_serves_the_runs_on_loopback(two_slots):
                 return json.load(direct.open(f"{url}/api/2.0/mlflow/experiments/get-by-name?experiment_name=tiny"))
 
         assert wait_for(answer, 90)["experiment"]["name"] == "tiny"
+
+
+def test_one_run_has_every_optimizer_through_the_python_api(tmp_path):
+    spec = {"optimizers": list(OPTIMIZERS), "strategies": "asha", "search.budget": 1, "data.limit.train": 24}
+    script = f"import raybench; raybench.run(raybench.Experiment(**{TINY}), 'out', overrides={spec})"
+    with running(sys.executable, "-c", script, cwd=tmp_path) as process:
+        assert process.wait(300) == 0
+    results = raybench.load_results(tmp_path / "out")
+    assert [search.cell.optimizer for search in results.searches[1:]] == list(OPTIMIZERS)
+    assert all(results.final_of(search).optimizer == search.params for search in results.searches[1:])

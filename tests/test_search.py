@@ -1,5 +1,6 @@
 """One contract for every strategy, and then what each one promises."""
 
+import itertools
 import math
 import random
 import statistics
@@ -10,11 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from raybench.search import halving
+from raybench.search import grid, halving
 from raybench.search.problem import Problem
 from raybench.search.samplers import random_start
 from raybench.search.search import Search
 from raybench.search.table import STRATEGIES
+from raybench.spec.experiment import Sweep
 from raybench.spec.space import Range, linear, log
 
 SPACE = {"lr": log(1e-5, 1), "beta": linear(0.5, 1)}
@@ -38,7 +40,7 @@ def noise(params, step):
 
 def play(name, problem, objective=bowl, *, order=0, diverges=lambda params: False):
     """Runs a search whose results arrive in an order drawn from `order`."""
-    search, dice = Search(STRATEGIES[name].strategy, problem), random.Random(order)
+    search, dice = Search(STRATEGIES[name].strategy if isinstance(name, str) else name, problem), random.Random(order)
     while not search.done:
         trial = dice.choice(search.wanted())
         if diverges(trial.params):
@@ -55,12 +57,13 @@ def story(search):
 
 problems = st.builds(
     problem,
-    st.floats(1, 5),
+    st.floats(1, 7),
     space=st.sampled_from([SPACE, MIXED]),
     seed=st.integers(0, 2**32 - 1),
     evals=st.integers(1, 12),
     eta=st.integers(2, 5),
     parallel=st.integers(1, 4),
+    first_rung=st.sampled_from([1, 1, 3, 99]),
 )
 
 
@@ -96,7 +99,9 @@ def test_a_tie_goes_to_the_earlier_trial(name):
 
 def test_searches_with_one_seed_draw_from_one_stream():
     stream = [params for params, *_ in story(play("random", problem(9)))]
-    for name, count in (("asha", 9), ("successive_halving", 9), ("tpe", 3)):
+    for name, count in (
+        (name, 9 if entry.draws_at_random else 3) for name, entry in STRATEGIES.items() if name != "grid"
+    ):
         assert [params for params, *_ in story(play(name, problem(9)))][:count] == stream[:count]
     assert [problem(1, space={"lr": SPACE["lr"]}).draw(n)["lr"] for n in range(9)] == [p["lr"] for p in stream]
     assert problem(1, seed=2).draw(0) not in stream
@@ -117,26 +122,29 @@ def test_rungs(evals, eta, rungs):
     assert problem(1, evals=evals, eta=eta).rungs == [10 * rung for rung in rungs]
 
 
-def test_tpe_beats_random_search_on_a_smooth_objective():
+@pytest.mark.parametrize("learner", ["tpe", "hyperopt"])
+def test_tpe_beats_random_search_on_a_smooth_objective(learner):
     def regrets(name):
         return [play(name, problem(16, seed=seed, evals=1)).winner.loss - 0.1 for seed in range(80)]
 
-    tpe, chance = regrets("tpe"), regrets("random")
+    tpe, chance = regrets(learner), regrets("random")
     assert statistics.median(tpe) < statistics.median(chance) / 1.5
     assert stats.wilcoxon(tpe, chance, alternative="less").pvalue < 0.01
 
 
 def test_tpe_is_no_random_search_in_disguise():
     assert [random_start(problem(budget)) for budget in (1, 2, 3, 10, 30, 100)] == [1, 1, 2, 3, 10, 10]
-    assert story(play("tpe", problem(4)))[2][0] != problem(4).draw(2)
+    for name in ("tpe", "hyperopt", "tpe_asha"):
+        assert story(play(name, problem(4)))[2][0] != problem(4).draw(2)
 
 
-def test_tpe_learns_to_avoid_divergence():
+@pytest.mark.parametrize("learner", ["tpe", "hyperopt", "tpe_asha"])
+def test_tpe_learns_to_avoid_divergence(learner):
     def share_diverged(name):
         searches = [play(name, problem(12, seed=s, evals=1), diverges=lambda p: p["lr"] > 2e-3) for s in range(10)]
         return statistics.fmean(trial.broken for search in searches for trial in search.ledger.trials[4:])
 
-    assert share_diverged("tpe") < 0.75 * share_diverged("random")
+    assert share_diverged(learner) < 0.75 * share_diverged("random")
 
 
 @given(st.floats(1, 12), st.integers(0, 99))
@@ -174,3 +182,66 @@ def test_a_trial_that_starts_well_and_then_diverges_sets_no_bar_in_asha():
     while not search.done:
         search.report(search.wanted()[0], 5.0)
     assert search.winner.number == 1
+
+
+def bracket_sizes(asked):
+    """The trials at each rung of each bracket. A bracket's trials all have the same first stop."""
+    trials = play("hyperband", asked, noise).ledger.trials
+    return [
+        [sum(rung in trial.losses for trial in bracket) for rung in asked.rungs if rung >= first]
+        for first, group in itertools.groupby(trials, key=lambda trial: min(trial.losses))
+        for bracket in [list(group)]
+    ]
+
+
+def test_hyperbands_brackets_are_the_papers():
+    # Algorithm 1 of Li et al. 2018. One pass costs 19.5, 13.2 and 7.7 full trainings.
+    assert bracket_sizes(problem(19.6, evals=81)) == [[81, 27, 9, 3, 1], [34, 11, 3, 1], [15, 5, 1], [8, 2], [5]]
+    assert bracket_sizes(problem(13.3, evals=27)) == [[27, 9, 3, 1], [12, 4, 1], [6, 2], [4]]
+    assert bracket_sizes(problem(15.4)) == [[9, 3, 1], [5, 1], [3]] * 2
+
+
+def test_a_small_budget_shrinks_hyperband_and_says_so():
+    assert bracket_sizes(problem(4)) == [[9, 3, 1], [3, 1]]
+    assert "costs 7.7 full trainings" in STRATEGIES["hyperband"].caveat(problem(4))
+    assert STRATEGIES["hyperband"].caveat(problem(7.7)) is None
+
+
+def test_restart_halving_is_the_studys():
+    trials = play("restart_halving", Problem(SPACE, 1, [8000, 16000, 24000], 6 * 24000), noise).ledger.trials
+    assert [(trial.length, trial.step) for trial in trials] == [(6000,) * 2] * 8 + [(12000,) * 2] * 4 + [
+        (24000,) * 2
+    ] * 2
+    for earlier, later in ((trials[:8], trials[8:12]), (trials[8:12], trials[12:])):
+        assert [t.params for t in later] == [t.params for t in sorted(earlier, key=lambda t: t.loss)[: len(later)]]
+
+
+def test_a_later_first_rung_drops_the_earlier_ones():
+    assert [problem(1, first_rung=first).rungs for first in (2, 3, 4, 99)] == [[30, 90], [30, 90], [90], [90]]
+
+
+def test_the_grid_is_even_and_lists_every_choice():
+    rates = [params["lr"] for params, *_ in story(play("grid", problem(5, space={"lr": SPACE["lr"]})))]
+    assert np.log10(rates) == pytest.approx([-4.5, -3.5, -2.5, -1.5, -0.5])
+    assert grid.shape(problem(12, space=MIXED)) == {"lr": 3, "beta": 2, "units": 1, "kind": 2}
+    discrete = {key: MIXED[key] for key in ("units", "kind")}
+    assert [tuple(params.values()) for params, *_ in story(play("grid", problem(99, space=discrete), noise))] == list(
+        itertools.product([1, 2, 3, 4], ["a", None])
+    )
+    assert "cover units" in STRATEGIES["grid"].caveat(problem(12, space=MIXED))
+
+
+@pytest.mark.parametrize("name", ["tpe", "hyperopt", "asha", "tpe_asha"])
+def test_parallel_puts_that_many_trials_out_at_once(name):
+    assert [len(Search(STRATEGIES[name].strategy, problem(9, parallel=n)).wanted()) for n in (1, 4)] == [1, 4]
+
+
+def test_a_sweep_is_charged_apart_and_changes_only_the_rate():
+    sweep = Sweep(lr={"log": [1e-4, 1e-2]}, points=3)
+    plain, swept = play("asha", problem(3)), play(grid.then_sweep(STRATEGIES["asha"].strategy, sweep), problem(3))
+    assert story(swept)[:-3] == story(plain)
+    assert [params for params, *_ in story(swept)[-3:]] == [
+        plain.winner.params | {"lr": pytest.approx(rate)} for rate in (1e-4, 1e-3, 1e-2)
+    ]
+    assert (swept.ledger.charged, swept.ledger.swept) == (plain.ledger.charged, 270)
+    assert swept.winner is swept.ledger.trials[-2]

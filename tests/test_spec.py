@@ -19,7 +19,7 @@ def load(*assignments, source=TINY):
 
 def refusal(source, *assignments):
     with pytest.raises(BadInput) as error, loading.opened(source, overrides.parse(list(assignments))) as spec:
-        make_plan(*prepare(spec), weights=False)
+        make_plan(prepare(spec), weights=False)
     return str(error.value)
 
 
@@ -105,6 +105,15 @@ def test_set_replaces_what_cannot_stand_beside_it():
         ("optimizers: [{name: sgd, fixed: {beta1: 0.9}}]", "unknown hyperparameter of sgd 'beta1'"),
         ("optimizers: [{name: sgd, fixed: {lr: 1}}]", "leaves mode basic nothing to tune"),
         ("optimizers: [{name: adam, fixed: {eps: tiny}}]", "it must be a number"),
+        ("search: {space: {model.unit: {int: [1, 2]}}}", "Did you mean 'model.units'?"),
+        ("search: {space: {units: {int: [1, 2]}}}", "Did you mean 'model.units'?"),
+        ("search: {space: {model.units: {log: [8, 64]}}}", "Use int or choice for whole numbers"),
+        ("search: {space: {model.layers: {int: [2, 4]}}}", "could draw model.layers = 3"),
+        ("search: {space: {model.attention: {choice: [luong, loung]}}}", "Did you mean 'luong'?"),
+        ("search: {space: {train.schedule: {choice: [cosin]}}}", "Did you mean 'cosine'?"),
+        ("search: {space: {train.steps: {int: [1, 9]}}}", "must be the same for all trials"),
+        ("search: {space: {model.vocabulary_size: {int: [9, 99]}}}", "changes what the loss is measured on"),
+        ("search: {sweep: {lr: {linear: [-1, 1]}, points: 3}}", "search.sweep: adam can't have lr = -1"),
         ("resources: {slots: many}", "use auto, or a whole number"),
         ("seeds: [1]\nseeds: [2]", "line 2: this is not valid YAML: found duplicate key"),
         ("train: {steps: 3", "this is not valid YAML"),

@@ -148,3 +148,55 @@ def test_a_gpu_matches_the_cpu_without_dropout(model):
     overrides = {"model": model | {"dropout": 0}}
     on_cpu, on_gpu = (run_final(*bench_and_recipe(overrides, Place(torch.device(d))))[0] for d in ("cpu", "cuda"))
     assert on_gpu.test["loss"] == pytest.approx(on_cpu.test["loss"], rel=1e-2)
+
+
+def test_warm_ups_default_to_a_tenth():
+    assert [share_of_rate(Train(schedule="warmup"), step, 40) for step in (0, 3, 39)] == [0.25, 1, 1]
+    assert [share_of_rate(Train(schedule="inverse_sqrt"), step, 40) for step in (1, 3, 15)] == [0.5, 1, 0.5]
+
+
+@pytest.mark.parametrize(
+    ("schedule", "halves_at"),
+    [("luong234", [9000, 10000, 11000]), ("luong5", range(7200, 12000, 1200)), ("luong10", range(6600, 12000, 600))],
+)
+def test_the_luong_decays(schedule, halves_at):
+    train = Train(schedule=schedule)
+    for step in range(12000):
+        assert share_of_rate(train, step, 12000) == 0.5 ** sum(step >= at for at in halves_at)
+
+
+def test_the_rate_rises_at_each_plateau_whether_or_not_the_training_is_paused(tmp_path):
+    train = {"steps": 20, "batch_size": 4, "evals": 20, "schedule": "raise_on_plateau", "patience": 2, "clip": 0.01}
+    overrides = {"data.limit.train": 4, "optimizers": [{"name": "sgd", "fixed": {"lr": 400}}], "train": train}
+    training = Training(*bench_and_recipe(overrides))
+    best, stalls, rate = math.inf, 0, 400
+    for step in range(1, 21):
+        before = weights(training.model)
+        training.advance(step)
+        assert (weights(training.model) - before).norm() == pytest.approx(rate * 0.01, rel=1e-3)
+        loss = training.evaluate(training.recipe.metrics[:1]).scores["loss"]
+        best, stalls = min(best, loss), 0 if loss < best else stalls + 1
+        if stalls == 2:
+            rate, stalls = rate + 200, 0
+        if step == 11:
+            training.save(tmp_path / "paused")
+    assert rate >= 800
+
+    resumed = Training(*bench_and_recipe(overrides))
+    resumed.resume(tmp_path / "paused")
+    resumed.advance(20)
+    assert torch.equal(weights(resumed.model), weights(training.model))
+
+
+def test_label_smoothing_reaches_the_training_loss_alone(model):
+    def first_step(smoothing):
+        overrides = {"model": model | {"dropout": 0}, "train.label_smoothing": smoothing, "train.clip": 0}
+        bench, recipe = bench_and_recipe(overrides)
+        training = Training(bench, recipe)
+        untrained = training.evaluate(recipe.metrics[:1]).scores
+        training.advance(1)
+        return untrained, torch.cat([parameter.grad.flatten() for parameter in training.parameters])
+
+    (plain, none), (smoothed, some), (_, more) = map(first_step, (0, 0.2, 0.4))
+    assert plain == smoothed and not torch.allclose(none, some)
+    torch.testing.assert_close(some, (none + more) / 2)  # the loss is linear in the smoothing

@@ -4,13 +4,13 @@ import argparse
 from pathlib import Path
 
 
-def _add_set(command: argparse.ArgumentParser) -> None:
+def _add_set(command: argparse.ArgumentParser, example: str = "train.steps=100 or seeds=1,2,3") -> None:
     command.add_argument(
         "--set",
         action="append",
         default=[],
         metavar="KEY=VALUE",
-        help="change a key of the spec, such as train.steps=100 or seeds=1,2,3; may be repeated",
+        help=f"change a key of the spec, such as {example}; may be repeated",
     )
 
 
@@ -54,6 +54,13 @@ def parser() -> argparse.ArgumentParser:
 
     generate = add("generate", "translate or summarize standard input, line by line")
     generate.add_argument("model", type=Path, metavar="MODEL", help="a folder in a run's models/")
+
+    replay = add("replay", "compare strategies on recorded learning curves, and check early stopping")
+    replay.add_argument("curves", type=Path, metavar="CURVES|DIR", help="a JSON Lines file, or a results folder")
+    replay.add_argument("--task", metavar="TEXT", help="only the tasks whose name holds this text")
+    replay.add_argument("--repeats", type=int, default=200, metavar="N", help="for each strategy (default: 200)")
+    replay.add_argument("--out", type=Path, metavar="DIR", help="where to write the tables and the figure")
+    _add_set(replay, "strategies=random,asha or search.budget=20")
 
     add("list", "list the optimizers, strategies, schedules, metrics, corpora and presets")
     return root

@@ -154,6 +154,12 @@ def generate(arguments: Namespace) -> None:
         print(*(" ".join(next(outputs).text.split()) if line else "" for line in lines), sep="\n", flush=True)
 
 
+def replay(arguments: Namespace) -> None:
+    from raybench.cli.replaying import replay_command
+
+    replay_command(arguments)
+
+
 def list_names(arguments: Namespace) -> None:
     from raybench.corpora.corpus import CORPORA
     from raybench.metrics.table import METRICS
@@ -164,7 +170,7 @@ def list_names(arguments: Namespace) -> None:
     sections = {
         "optimizers": {name: f"{row.about}. Tunes {', '.join(row.space)}" for name, row in OPTIMIZERS.items()},
         "strategies": {name: row.about for name, row in STRATEGIES.items()},
-        "schedules": dict.fromkeys(SCHEDULES, ""),
+        "schedules": {name: row.about for name, row in SCHEDULES.items()},
         "metrics": {name: row.about for name, row in METRICS.items()},
         "corpora": dict.fromkeys(CORPORA, ""),
         "presets": {

@@ -15,7 +15,7 @@ from raybench.spec import loading
 
 def price(source: loading.Source, overrides: Mapping[str, Any], out: Path | None) -> str:
     with loading.opened(source, overrides) as experiment:
-        plan = make_plan(*prepare(experiment), weights=False)
+        plan = make_plan(prepare(experiment), weights=False)
         folder = folder_for(plan.spec, out)
         folder.check_usable()
         shape = fit(plan, machines.this_machine(plan.spec.resources), folder)
@@ -42,6 +42,8 @@ def price(source: loading.Source, overrides: Mapping[str, Any], out: Path | None
     ]
     charged = sum(cost.planned.problem.budget for cost in searches)
     finals = sum(cost.planned.problem.full for cost in searches)
+    swept = sum(cost.planned.sweep_steps for cost in searches)
+    sweeps = f", {swept:,} for sweeps" if swept else ""
     checkpoints, models = disk_needed(plan, shape.slots)
     return "\n".join(
         [
@@ -50,7 +52,7 @@ def price(source: loading.Source, overrides: Mapping[str, Any], out: Path | None
             table(["dataset", "optimizer", "mode", "strategy", "tunes", "trials", "steps"], rows, left=5),
             "",
             f"Searches:  {len(searches)}, the rows above for each of the seeds {', '.join(map(str, spec.seeds))}",
-            f"Steps:     at most {charged:,} for searches and {finals:,} for finals. What they share is trained once",
+            f"Steps:     at most {charged:,} for searches{sweeps} and {finals:,} for finals. What is shared runs once",
             f"Disk:      about {size(checkpoints)} for checkpoints, and {size(models)} for models",
             f"Resources: {shape}",
             f"Results:   {folder.root}",

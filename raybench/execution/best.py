@@ -66,11 +66,13 @@ class BestModels:
                 "name": f"{spec.name[:75]}-best",
                 "data": [data for data in spec.data if data.name == cell.dataset],
                 "model": recipe.model,
-                "optimizers": [optimizer.model_copy(update={"fixed": recipe.hyperparameters, "space": {}})],
+                "optimizers": [
+                    optimizer.model_copy(update={"fixed": recipe.hyperparameters, "space": {}, "sweep": None})
+                ],
                 "modes": ["default"],
                 "seeds": [cell.seed],
                 "train": recipe.train.model_copy(update={"steps": recipe.steps, "epochs": None}),
-                "search": spec.search.model_copy(update={"space": {}}),
+                "search": spec.search.model_copy(update={"space": {}, "sweep": None}),
                 "generate": recipe.generate,
                 "resources": spec.resources.model_copy(update={"threads": start.threads}),
                 "tracking": Tracking(),

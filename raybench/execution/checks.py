@@ -6,7 +6,6 @@ from collections.abc import Collection
 from raybench.corpora.corpus import Corpus, read_corpus
 from raybench.errors import BadSpec, unknown
 from raybench.metrics.table import LOSS, METRICS, USUAL
-from raybench.optimizers.table import OPTIMIZERS
 from raybench.search.table import STRATEGIES
 from raybench.spec.experiment import Experiment, Metric
 from raybench.spec.model import T5
@@ -35,8 +34,6 @@ def _check_names(spec: Experiment) -> None:
         if name not in table:
             raise BadSpec(key, unknown(kind, name, table))
 
-    for index, optimizer in enumerate(spec.optimizers):
-        check(f"optimizers.{index}", "optimizer", optimizer.name, OPTIMIZERS)
     for index, strategy in enumerate(spec.strategies):
         check(f"strategies.{index}", "strategy", strategy, STRATEGIES)
     check("train.schedule", "schedule", spec.train.schedule, SCHEDULES)

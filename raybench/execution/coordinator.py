@@ -50,7 +50,7 @@ class Coordinator:
             if keyed.training not in self.advanced:
                 if follower.planned.cell.mode == "default":
                     return self._final(keyed.recipe)  # its one trial must win, so the final answers it too
-                return self._segment(trial, keyed, follower.planned.checkpoint_bytes)
+                return self._segment(follower, trial, keyed)
         final = follower.final()
         return self._final(final) if final and final.training not in self.advanced else None
 
@@ -59,7 +59,7 @@ class Coordinator:
         save = self._models.aside(recipe.final) if recipe.length else None
         return Job(recipe=recipe, final=True, save=save)
 
-    def _segment(self, trial: Trial, keyed: Keyed, size: int) -> Job:
+    def _segment(self, follower: Follower, trial: Trial, keyed: Keyed) -> Job:
         recipe, training, stop = keyed.recipe, keyed.training, trial.stops[0]
         self.advanced[training] = 0
         known = self.journal.evaluations(training)
@@ -67,15 +67,16 @@ class Coordinator:
         scored = {evaluation.step for evaluation in known if evaluation.decoding == keyed.decoding}
         # A kill can leave a checkpoint that is ahead of the journal. It would skip evaluations.
         start = max((step for step in self.shelf.steps(training) if step <= min(stop, recorded)), default=0)
+        save = None
+        if start < stop and follower.checkpoint_pays(trial, keyed):
+            save = self.shelf.reserve(training, stop, follower.planned.checkpoint_bytes, self.advanced, self._badness)
         return Job(
             recipe=recipe,
             evaluate=[step for step in recipe.evaluations(stop) if step >= start and step not in scored],
             recorded=recorded,
             start=start,
             resume=self.shelf.path(training, start) if start else None,
-            save=self.shelf.reserve(training, stop, size, self.advanced, self._badness)
-            if stop < trial.length
-            else None,
+            save=save,
         )
 
     def _badness(self, training: str, step: int) -> float:
@@ -93,6 +94,8 @@ class Coordinator:
         self.advanced[training] = max(0, report.step - job.recorded)
         if report.last:
             del self.advanced[training]
+            if job.save and not job.final:
+                self.shelf.settle(training, job.evaluate[-1])
         self._catch_up(self.active, training)
         if report.final:
             self._models.judge(report.final.key)
@@ -113,7 +116,8 @@ class Coordinator:
         trainings = set(touched).union(*(follower.catch_up() for follower in followers))
         self.active = [follower for follower in self.active if not follower.finished]
         alive = set[str]().union(*(follower.trainings() for follower in self.active))
-        for training in trainings - self.advanced.keys():
+        decodable = set[str]().union(*(follower.decodable for follower in self.active))
+        for training in trainings - self.advanced.keys() - decodable:
             # Every evaluation before the latest checkpoint is recorded, so no search needs an earlier one.
             steps = self.shelf.steps(training)
             for step in steps[:-1] if training in alive else steps:

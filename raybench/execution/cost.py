@@ -21,7 +21,7 @@ def costs(plan: Plan) -> list[Cost]:
     result = []
     for planned in plan.searches:
         if planned.strategy is not None:
-            key = (planned.cell.strategy, planned.problem.full, planned.cell.optimizer, planned.cell.mode)
+            key = (planned.cell.strategy, planned.problem.full, *planned.problem.space)
             if key not in found:
                 trials, checkpoints = zip(*(_rehearse(planned, seed) for seed in range(5)), strict=True)
                 found[key] = round(sum(trials) / len(trials)), len(set(trials)) == 1, max(checkpoints)
@@ -35,9 +35,11 @@ def _rehearse(planned: Planned, seed: int) -> tuple[int, int]:
     while not search.done:
         trial = search.wanted()[0]
         # A trial's new checkpoint is written before its old one goes.
-        held = max(held, sum(other.step > 0 for other in search.open_trials()) + (trial.stops[0] < trial.length))
+        held = max(held, sum(other.step > 0 for other in search.open_trials()) + (trial.stops[0] < search.problem.full))
         search.report(trial, trial.loss if trial.step else scores.random())
-    return len(search.ledger.trials), held
+    if planned.decodes_again:
+        held = sum(len(trial.losses) for trial in search.ledger.trials)
+    return sum(not trial.sweeps for trial in search.ledger.trials), held
 
 
 def disk_needed(plan: Plan, slots: int) -> tuple[int, int]:

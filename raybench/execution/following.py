@@ -27,6 +27,7 @@ class Follower:
         self.finished = False
         self._unrecorded: dict[Trial, Keyed] = {}
         self._known = 0
+        self.decodable: set[str] = set()  # the trainings that a later trial may only decode anew
 
     def wanted(self) -> list[tuple[Trial, Keyed]]:
         return [(trial, keyed) for trial, keyed in self._unrecorded.items() if trial.stops]
@@ -34,6 +35,12 @@ class Follower:
     def trainings(self) -> set[str]:
         """Those that this search may still continue."""
         return {keyed.training for keyed in self._unrecorded.values()}
+
+    def checkpoint_pays(self, trial: Trial, keyed: Keyed) -> bool:
+        """Whether anything could go on from the trial's next stop. A restart can, if its schedule is the same."""
+        stop, full = trial.stops[0], self.planned.problem.full
+        restartable = stop < full and keyed.recipe.with_length(full).training == keyed.training
+        return stop < trial.length or restartable or self.planned.decodes_again
 
     def final(self) -> Recipe | None:
         """What is to be trained as a final, once that is known."""
@@ -53,6 +60,8 @@ class Follower:
             for trial in self.search.ledger.trials[self._known :]:
                 recipe = self.planned.recipe.with_params(trial.params).with_length(trial.length)
                 self._unrecorded[trial] = Keyed(recipe, recipe.training, recipe.decoding)
+                if self.planned.decodes_again:
+                    self.decodable.add(recipe.training)
             self._known = len(self.search.ledger.trials)
             if not [trial for trial, keyed in self.wanted() if self._answer(self.search, trial, keyed)]:
                 break
@@ -62,7 +71,7 @@ class Follower:
             released.add(keyed.training)
         if self.search is None or self.search.done:
             self._record_search()
-        return released
+        return released | self.decodable if self.finished else released
 
     def _answer(self, search: Search, trial: Trial, keyed: Keyed) -> bool:
         journal, stop = self._journal, trial.stops[0]
@@ -92,6 +101,7 @@ class Follower:
                 decoding=keyed.decoding,
                 params=keyed.recipe.hyperparameters | trial.params,
                 length=trial.length,
+                stage="sweep" if trial.sweeps else "search",
                 status=trial.status,
                 steps=trial.step,
                 objective=None if trial.broken else journal.badness(trial.loss),  # the sign undoes itself
@@ -107,7 +117,9 @@ class Follower:
             return
         row = rows.Search(cell=cell, final=result.key if result else None)
         if self.search:
-            row = row.model_copy(update={"budget": self.planned.problem.budget, "charged": self.search.ledger.charged})
+            ledger = self.search.ledger
+            spent = {"budget": self.planned.problem.budget, "charged": ledger.charged, "swept": ledger.swept}
+            row = row.model_copy(update=spent)
             if self.search.winner and (winner := journal.trial(cell, self.search.winner.number)):
                 won = {"winner": winner.number, "objective": winner.objective, "params": winner.params}
                 row = row.model_copy(update=won)

@@ -4,20 +4,29 @@ import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from raybench.corpora.dataset import Dataset
 from raybench.errors import BadSpec
-from raybench.execution import checks, spaces
+from raybench.execution import checks, rehearsal, spaces
+from raybench.execution.spaces import Contender
+from raybench.execution.survey import Survey, survey
 from raybench.optimizers.table import OPTIMIZERS
 from raybench.records.rows import Cell
+from raybench.search.grid import then_sweep, untuned
 from raybench.search.ledger import Strategy
 from raybench.search.problem import Problem
-from raybench.search.sequential import untuned
 from raybench.search.table import STRATEGIES
-from raybench.spec.experiment import Experiment, Optimizer
+from raybench.spec.experiment import Experiment, Mode
 from raybench.spec.recipe import Recipe
 
 log = logging.getLogger(__name__)
+
+
+class Prepared(NamedTuple):
+    spec: Experiment  # with every default filled in
+    datasets: dict[tuple[str, int], Dataset]  # by name and seed, seed by seed
+    contenders: list[Contender]
 
 
 @dataclass(frozen=True)
@@ -28,98 +37,112 @@ class Planned:
     recipe: Recipe  # before any trial's values
     problem: Problem
     strategy: Strategy | None
-    checkpoint_bytes: int
+    checkpoint_bytes: int = 0
+    sweep_steps: int = 0
+
+    @property
+    def decodes_again(self) -> bool:
+        """Whether its trials are likely to differ in decoding alone, which makes every checkpoint worth keeping."""
+        decoding = {key for key in self.problem.space if key.startswith("generate.")} if self.recipe.decoding else set()
+        continuous = any(math.isinf(values.size) for key, values in self.problem.space.items() if key not in decoding)
+        return bool(decoding) and (self.cell.strategy == "grid" or not continuous)
 
 
 @dataclass(frozen=True)
 class Plan:
-    spec: Experiment  # with every default filled in
-    datasets: dict[tuple[str, int], Dataset]  # by name and seed
+    spec: Experiment
+    datasets: dict[tuple[str, int], Dataset]
+    contenders: list[Contender]
     model_bytes: dict[str, int]  # by dataset
-    weights: str
+    fingerprints: dict[str, str]  # of all that lies outside the spec, by a description
     searches: list[Planned]
 
-    @property
-    def fingerprints(self) -> dict[str, str]:
-        data = {f"data {name}, seed {seed}": dataset.fingerprint for (name, seed), dataset in self.datasets.items()}
-        return data | {"pretrained weights": self.weights}
 
-
-def prepare(spec: Experiment) -> tuple[Experiment, dict[tuple[str, int], Dataset]]:
-    """All the checks that need no torch, so that most mistakes are found within a second or two."""
+def prepare(spec: Experiment) -> Prepared:
+    """The checks that need no model, so that most mistakes are found within a second or two."""
+    contenders = spaces.contenders(spec)
     spec, corpora = checks.settle(spec)
-    spaces.check_keys(spec)
-    return spec, {(corpus.name, seed): corpus.draw(seed) for seed in spec.seeds for corpus in corpora}
+    datasets = {(corpus.name, seed): corpus.draw(seed) for seed in spec.seeds for corpus in corpora}
+    for contender in contenders:
+        rehearsal.check_sections(contender, recipe_for(spec, next(iter(datasets.values())), contender, spec.seeds[0]))
+    return Prepared(spec, datasets, contenders)
 
 
-def make_plan(spec: Experiment, datasets: dict[tuple[str, int], Dataset], *, weights: bool = True) -> Plan:
+def make_plan(prepared: Prepared, *, weights: bool = True) -> Plan:
     """Without `weights`, no pretrained weights are downloaded, and the plan can only be priced."""
-    spaces.check_modes(spec)
+    spec, datasets, contenders = prepared
+    spaces.check_modes(spec, contenders)
     if spec.train.steps == 0:
         raise BadSpec("train.steps", "an experiment needs a step or more. `raybench train` takes 0, to score a model.")
-    if "tpe" in spec.strategies and spec.search.budget < 3 and spec.modes != ["default"]:
-        log.warning("At a budget under 3, TPE has next to nothing to learn from.")
+    states = {c.key: rehearsal.check_optimizer(c, untuned="default" in spec.modes) for c in contenders}
+    models = survey(spec, datasets, contenders, weights=weights)
 
-    from raybench.models.table import create
+    searches = []
+    for (name, seed), dataset in datasets.items():  # seed by seed, so that a run cut short has whole comparisons
+        baseline = recipe_for(spec, dataset, contenders[0], seed, models).untrained()
+        searches.append(Planned(Cell.untrained(name, seed), baseline, Problem({}, seed, [0], 0), None))
+        for contender in contenders:
+            recipe = recipe_for(spec, dataset, contender, seed, models)
+            checkpoint = int(models.sizes[name] * (1 + states[contender.key])) + 100_000  # and the file's header
+            for mode in spec.modes:
+                searches += _searches(spec, name, contender, mode, recipe, checkpoint)
+    for caveat in dict.fromkeys(_caveats(prepared, searches)):
+        log.warning(caveat)
 
-    states = {optimizer.name: check_optimizer(spec, optimizer) for optimizer in spec.optimizers}
-    model_bytes: dict[str, int] = {}
-    fingerprint = ""
-    for data in spec.data:
-        first = not model_bytes
-        model = create(spec.model, datasets[str(data.name), spec.seeds[0]], weights=weights and first)
-        model_bytes[str(data.name)] = 4 * sum(parameter.numel() for parameter in model.parameters())
-        if weights and first:
-            fingerprint = model.fingerprint()
-
-    searches = [
-        planned
-        for (
-            name,
-            seed,
-        ), dataset in datasets.items()  # seed by seed, so a run cut short has whole comparisons
-        for planned in _searches(spec, name, dataset, seed, fingerprint, model_bytes[name], states)
-    ]
-    return Plan(spec, datasets, model_bytes, fingerprint, searches)
+    fingerprints = {f"data {name}, seed {seed}": dataset.fingerprint for (name, seed), dataset in datasets.items()}
+    fingerprints["pretrained weights"] = models.fingerprints.get(getattr(spec.model, "pretrained", ""), "")
+    fingerprints |= {f"pretrained weights {name}": value for name, value in models.fingerprints.items()}
+    fingerprints |= {f"code of optimizer {c.entry.name}": c.row for c in contenders if c.row not in OPTIMIZERS}
+    return Plan(spec, datasets, contenders, models.sizes, fingerprints, searches)
 
 
 def _searches(
-    spec: Experiment,
-    name: str,
-    dataset: Dataset,
-    seed: int,
-    weights: str,
-    size: int,
-    states: dict[str, float],
+    spec: Experiment, dataset: str, contender: Contender, mode: Mode, recipe: Recipe, checkpoint: int
 ) -> Iterator[Planned]:
-    baseline = recipe_for(spec, dataset, spec.optimizers[0], seed, weights).untrained()
-    yield Planned(Cell.untrained(name, seed), baseline, Problem({}, seed, [0], 0), None, 0)
-    for optimizer in spec.optimizers:
-        recipe = recipe_for(spec, dataset, optimizer, seed, weights)
-        checkpoint = int(size * (1 + states[optimizer.name])) + 100_000  # and the file's header
-        for mode in spec.modes:
-            budget = recipe.steps if mode == "default" else math.floor(spec.search.budget * recipe.steps + 1e-9)
-            space = spaces.space_for(spec, optimizer, mode)
-            problem = Problem(space, seed, recipe.grid, budget, spec.search.eta, spec.search.parallel)
-            strategies = {name: STRATEGIES[name].strategy for name in spec.strategies}
-            for label, strategy in ({"none": untuned} if mode == "default" else strategies).items():
-                yield Planned(Cell(name, optimizer.name, mode, label, seed), recipe, problem, strategy, checkpoint)
+    search, seed, sweep = spec.search, recipe.seed, contender.sweep
+    cell = Cell(dataset, contender.entry.name, mode, "none", seed)
+    if mode == "default":
+        yield Planned(cell, recipe, Problem({}, seed, recipe.grid, recipe.steps), untuned, checkpoint)
+        return
+    budget = math.floor(search.budget * recipe.steps + 1e-9)
+    problem = Problem(contender.space(mode), seed, recipe.grid, budget, search.eta, search.parallel, search.first_rung)
+    for name in spec.strategies:
+        strategy = then_sweep(STRATEGIES[name].strategy, sweep) if sweep else STRATEGIES[name].strategy
+        sweep_steps = sweep.points * recipe.steps if sweep else 0
+        yield Planned(cell._replace(strategy=name), recipe, problem, strategy, checkpoint, sweep_steps)
 
 
-def recipe_for(spec: Experiment, dataset: Dataset, optimizer: Optimizer, seed: int, weights: str) -> Recipe:
+def _caveats(prepared: Prepared, searches: list[Planned]) -> Iterator[str]:
+    spec = prepared.spec
+    full_batch = {contender.entry.name for contender in prepared.contenders if contender.method.full_batch}
+    for planned in searches:
+        cell = planned.cell
+        if cell.strategy in STRATEGIES and (caveat := STRATEGIES[cell.strategy].caveat(planned.problem)):
+            yield caveat
+        if cell.optimizer in full_batch and cell.seed == spec.seeds[0]:
+            batches = len(prepared.datasets[cell.dataset, cell.seed].splits["train"]) / spec.train.batch_size
+            yield (
+                f"Each step of {cell.optimizer} reads all of {cell.dataset}'s training split, which is {batches:,.0f} "
+                "batches. It is charged as one step, so its scores are not at equal compute."
+            )
+
+
+def recipe_for(
+    spec: Experiment, dataset: Dataset, contender: Contender, seed: int, models: Survey | None = None
+) -> Recipe:
     train = spec.train
     steps = train.steps
     if steps is None:
         assert train.epochs is not None
         steps = max(1, round(train.epochs * math.ceil(len(dataset.splits["train"]) / train.batch_size)))
-    if train.warmup_steps > steps > 0:
+    if (train.warmup_steps or 0) > steps > 0:
         raise BadSpec("train.warmup_steps", f"a training has only {steps} steps. Warm up for fewer.")
     return Recipe(
         data=dataset.fingerprint,
-        weights=weights,
+        weights=models.fingerprints if models else {},
         model=spec.model,
-        optimizer=optimizer.name,
-        hyperparameters=spaces.untuned(optimizer),
+        optimizer=contender.row,
+        hyperparameters=contender.untuned,
         seed=seed,
         train=train,
         steps=steps,
@@ -128,21 +151,3 @@ def recipe_for(spec: Experiment, dataset: Dataset, optimizer: Optimizer, seed: i
         objective=spec.search.objective,
         metrics=spec.metrics or [],
     )
-
-
-def check_optimizer(spec: Experiment, optimizer: Optimizer) -> float:
-    """Lets the optimizer itself judge its values. Returns the size of its state, as a multiple of the weights'."""
-    from raybench.optimizers.build import state_per_weight
-
-    defaults = OPTIMIZERS[optimizer.name].defaults
-    for where, change in spaces.extremes(spec, optimizer):
-        [(key, value)] = change.items()
-        try:
-            if isinstance(defaults[key], float) and type(value) not in (int, float):
-                raise ValueError("it must be a number")
-            if isinstance(value, float) and not math.isfinite(value):
-                raise ValueError("it must be finite")
-            state_per_weight(optimizer.name, defaults | change)
-        except (ValueError, TypeError) as error:
-            raise BadSpec(where, f"{optimizer.name} can't have {key} = {value!r}: {error}.") from None
-    return state_per_weight(optimizer.name, spaces.untuned(optimizer))

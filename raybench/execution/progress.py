@@ -19,8 +19,10 @@ class Progress:
 
 
 def _steps(planned: Planned) -> int:
-    """Its budget and its final. In mode `default` those are one training."""
-    return planned.problem.budget + (0 if planned.cell.mode == "default" else planned.problem.full)
+    """Its budget, its sweep and its final. In mode `default` those are one training."""
+    return (
+        planned.problem.budget + planned.sweep_steps + (0 if planned.cell.mode == "default" else planned.problem.full)
+    )
 
 
 class Meter:

@@ -57,7 +57,7 @@ def run(
             if address is None:
                 machine = machines.this_machine(experiment.resources)
                 machines.most_slots(experiment.resources, machine)  # refused before any model is loaded
-            plan = make_plan(*prepared)
+            plan = make_plan(prepared)
             if address is None:
                 shape = fit(plan, machine, folder)
             stack.enter_context(folder.claimed())

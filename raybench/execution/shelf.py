@@ -44,6 +44,14 @@ class Shelf:
         self._sizes[training, step] = size
         return self.path(training, step)
 
+    def settle(self, training: str, step: int) -> None:
+        """Replaces a reservation's estimate by what was written, if anything was."""
+        path = self.path(training, step)
+        if path.exists():
+            self._sizes[training, step] = path.stat().st_size
+        else:
+            del self._sizes[training, step]
+
     def drop(self, training: str, step: int) -> None:
         self.path(training, step).unlink(missing_ok=True)
         del self._sizes[training, step]

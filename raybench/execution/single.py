@@ -6,7 +6,8 @@ from typing import Any
 
 from raybench.errors import BadInput, unknown
 from raybench.execution import machine as machines
-from raybench.execution.plan import check_optimizer, prepare, recipe_for
+from raybench.execution.plan import prepare, recipe_for
+from raybench.execution.rehearsal import check_optimizer
 from raybench.records import rows
 from raybench.records.results import load_results
 from raybench.spec import loading
@@ -43,17 +44,16 @@ def _train(
     on_evaluation: OnEvaluation,
 ) -> rows.Final:
     with loading.opened(source, overrides) as spec:
-        data, optimizer, seed = spec.data[0], spec.optimizers[0], spec.seeds[0]
+        data, seed = spec.data[0], spec.seeds[0]
         if trial:
-            data = next(data for data in spec.data if data.name == trial.cell.dataset)
-            optimizer = next(optimizer for optimizer in spec.optimizers if optimizer.name == trial.cell.optimizer)
-            seed = trial.cell.seed
-        spec, datasets = prepare(spec.model_copy(update={"data": [data], "seeds": [seed]}))
+            data, seed = next(data for data in spec.data if data.name == trial.cell.dataset), trial.cell.seed
+        spec, datasets, contenders = prepare(spec.model_copy(update={"data": [data], "seeds": [seed]}))
         [dataset] = datasets.values()
+        contender = next(c for c in contenders if trial is None or c.entry.name == trial.cell.optimizer)
         resources = spec.resources.model_copy(update={"slots": 1, "workers": 1})
         machine = machines.this_machine(resources)
         machines.most_slots(resources, machine)
-        check_optimizer(spec, optimizer)
+        check_optimizer(contender, untuned=trial is None)
 
         import torch
 
@@ -62,16 +62,20 @@ def _train(
         from raybench.training.finals import run_final
 
         torch.set_num_threads(resources.threads or machine.cpus)
-        recipe = recipe_for(spec, dataset, optimizer, seed, weights="")
+        recipe = recipe_for(spec, dataset, contender, seed)
         if trial:
             recipe = recipe.with_params(trial.params).with_length(trial.length)
         place = Place(torch.device(machines.device_for(resources, machine)), resources.micro_batch_tokens)
         bench = Bench(recipe.model, dataset, place)
 
     if trial:
-        recipe = recipe.model_copy(update={"weights": bench.model.fingerprint()})
+        recipe = recipe.model_copy(
+            update={"weights": {getattr(recipe.model, "pretrained", ""): bench.model.fingerprint()}}
+        )
         if recipe.training != trial.training and all(key.startswith("resources.") for key in overrides):
-            raise BadInput(f"the data or the pretrained model has changed since {trial.id} was trained. Restore it.")
+            raise BadInput(
+                f"the data, the pretrained model or the optimizer's code has changed since {trial.id} ran. Restore it."
+            )
     until = min(trial.steps, recipe.steps) if trial else recipe.length
     return run_final(
         bench, recipe, until=until, on_step=lambda step: on_step(step, until), on_evaluation=on_evaluation

@@ -1,73 +1,139 @@
 """What each optimizer starts from and what each mode tunes: the table's row, with the spec's changes."""
 
 import logging
-from collections.abc import Iterator
+from dataclasses import dataclass
 
 from raybench.errors import BadSpec, unknown
-from raybench.optimizers.table import OPTIMIZERS
-from raybench.spec.base import Params
-from raybench.spec.experiment import Experiment, Mode, Optimizer
-from raybench.spec.space import Space
+from raybench.optimizers import own
+from raybench.optimizers.table import OPTIMIZERS, Method, method_of
+from raybench.spec.base import Params, Value
+from raybench.spec.experiment import Experiment, Mode, Optimizer, Sweep, Train
+from raybench.spec.model import Generate
+from raybench.spec.space import Range, Space
+
+# These set what a budget means, or which other keys exist.
+_UNSEARCHABLE = ("train.steps", "train.epochs", "train.evals", "model.family", "model.tokenizer")
+# These decide which tokens the loss is measured on.
+_CHANGES_THE_LOSS = ("model.vocabulary_size", "model.max_target_tokens")
 
 log = logging.getLogger(__name__)
 
 
-def untuned(optimizer: Optimizer) -> Params:
-    defaults = OPTIMIZERS[optimizer.name].defaults
-    # 1 and 1.0 are one rate, and must give one key.
-    return defaults | {
-        key: float(value) if type(value) is int and isinstance(defaults[key], float) else value
-        for key, value in optimizer.fixed.items()
-    }
+@dataclass(frozen=True)
+class Contender:
+    """One of the spec's optimizers."""
+
+    entry: Optimizer
+    key: str  # of its entry in the spec
+    row: str  # its name in the table
+    whole_space: Space
+    sweep: Sweep | None
+
+    @property
+    def method(self) -> Method:
+        return method_of(self.row)
+
+    @property
+    def untuned(self) -> Params:
+        return self.method.defaults | {key: _typed(self.method, key, value) for key, value in self.entry.fixed.items()}
+
+    def space(self, mode: Mode) -> Space:
+        return {
+            key: values for key, values in self.whole_space.items() if mode == "full" or (mode, key) == ("basic", "lr")
+        }
+
+    def where(self, key: str) -> str:
+        """The spec's key that gave this one its range."""
+        return f"{self.key}.space.{key}" if key in self.entry.space else f"search.space.{key}"
 
 
-def space_for(spec: Experiment, optimizer: Optimizer, mode: Mode) -> Space:
-    """The optimizer's own ranges come before the search's, and those before the table's."""
-    method = OPTIMIZERS[optimizer.name]
-    shared = {key: values for key, values in spec.search.space.items() if key in method.defaults}
-    whole = {
-        key: values for key, values in (method.space | shared | optimizer.space).items() if key not in optimizer.fixed
-    }
-    return {key: values for key, values in whole.items() if mode == "full" or (mode, key) == ("basic", "lr")}
+def _typed(method: Method, key: str, value: Value) -> Value:
+    """1 and 1.0 are one rate, and must give one key."""
+    return float(value) if type(value) is int and isinstance(method.defaults.get(key), float) else value
 
 
-def check_keys(spec: Experiment) -> None:
-    for index, optimizer in enumerate(spec.optimizers):
-        valid = OPTIMIZERS[optimizer.name].defaults
-        for part, keys in (("fixed", optimizer.fixed), ("space", optimizer.space)):
-            for key in keys:
-                where = f"optimizers.{index}.{part}.{key}"
-                if key not in valid:
-                    raise BadSpec(where, unknown(f"hyperparameter of {optimizer.name}", key, valid))
-                if key in optimizer.fixed and key in optimizer.space:
-                    raise BadSpec(where, f"{key} is both fixed and searched. Remove one.")
-    anyones = {key: None for optimizer in spec.optimizers for key in OPTIMIZERS[optimizer.name].defaults}
+def contenders(spec: Experiment) -> list[Contender]:
+    found = [_contender(spec, entry, f"optimizers.{index}") for index, entry in enumerate(spec.optimizers)]
+    anyones = [*{key: None for contender in found for key in contender.method.defaults}, *_section_keys(spec)]
     for key in spec.search.space:
-        if key not in anyones:
-            raise BadSpec(f"search.space.{key}", unknown("hyperparameter of these optimizers", key, anyones))
+        _check_key(spec, f"search.space.{key}", key, "hyperparameter of these optimizers", anyones)
+    return found
 
 
-def check_modes(spec: Experiment) -> None:
-    for index, optimizer in enumerate(spec.optimizers):
+def _contender(spec: Experiment, entry: Optimizer, where: str) -> Contender:
+    row = _row(entry, where)
+    method = method_of(row)
+    for key in entry.fixed:
+        if key not in method.defaults:
+            raise BadSpec(f"{where}.fixed.{key}", unknown(f"hyperparameter of {entry.name}", key, method.defaults))
+        if key in entry.space:
+            raise BadSpec(f"{where}.fixed.{key}", f"{key} is both fixed and searched. Remove one.")
+    for key in entry.space:
+        valid = [*method.defaults, *_section_keys(spec)]
+        _check_key(spec, f"{where}.space.{key}", key, f"hyperparameter of {entry.name}", valid)
+
+    # The optimizer's own ranges come before the search's, and those before the table's.
+    shared = {key: values for key, values in spec.search.space.items() if key in method.defaults or "." in key}
+    space = {
+        key: Range.model_validate({"choice": [_typed(method, key, value) for value in values.values]})
+        if values.scale == "choice"
+        else values
+        for key, values in (method.space | shared | entry.space).items()
+        if key not in entry.fixed
+    }
+    return Contender(entry, where, row, space, entry.sweep or spec.search.sweep)
+
+
+def _row(entry: Optimizer, where: str) -> str:
+    if entry.constructor is None:
+        if entry.name not in OPTIMIZERS:
+            raise BadSpec(where, f"{unknown('optimizer', entry.name, OPTIMIZERS)} For your own, add `class`.")
+        return entry.name
+    if entry.name in OPTIMIZERS or entry.name == "untrained":
+        raise BadSpec(f"{where}.name", f"{entry.name} is taken by a built-in. Give your class another name.")
+    try:
+        return own.register(entry.constructor, [key for key in (*entry.fixed, *entry.space) if "." not in key])
+    except ValueError as error:
+        raise BadSpec(f"{where}.class", f"{error}.") from None
+
+
+def _section_keys(spec: Experiment) -> list[str]:
+    sections = {"model": spec.model.valid_keys(), "train": Train.valid_keys(), "generate": Generate.valid_keys()}
+    return [f"{name}.{key}" for name, keys in sections.items() for key in keys if f"{name}.{key}" not in _UNSEARCHABLE]
+
+
+def _check_key(spec: Experiment, where: str, key: str, kind: str, valid: list[str]) -> None:
+    if key in _UNSEARCHABLE:
+        raise BadSpec(where, f"{key} must be the same for all trials. Run an experiment for each value.")
+    if key not in valid:
+        alike = [name for name in valid if ("." in name) == ("." in key) or name.endswith(f".{key}")]
+        raise BadSpec(where, unknown("key" if "." in key else kind, key, alike))
+    if key in _CHANGES_THE_LOSS and spec.search.objective == "loss":
+        raise BadSpec(
+            where, "this changes what the loss is measured on. Set search.objective to a metric such as bleu."
+        )
+
+
+def check_modes(spec: Experiment, entries: list[Contender]) -> None:
+    for contender in entries:
         for mode in spec.modes:
-            if mode != "default" and not space_for(spec, optimizer, mode):
+            if mode != "default" and not contender.space(mode):
+                remedy = "Free lr" if "lr" in contender.entry.fixed else "Give it `space: {lr: {log: [low, high]}}`"
                 raise BadSpec(
-                    f"optimizers.{index}.fixed",
-                    f"this leaves mode {mode} nothing to tune in {optimizer.name}. Free lr, or use `modes: [default]`.",
+                    contender.key,
+                    f"this leaves mode {mode} nothing to tune in {contender.entry.name}. "
+                    f"{remedy}, or use `modes: [default]`.",
                 )
-    given = {key for space in (spec.search.space, *(o.space for o in spec.optimizers)) for key in space}
-    tuned = {key for optimizer in spec.optimizers for mode in spec.modes for key in space_for(spec, optimizer, mode)}
+    given = {key for space in (spec.search.space, *(entry.space for entry in spec.optimizers)) for key in space}
+    tuned = {key for contender in entries for mode in spec.modes for key in contender.space(mode)}
     if idle := sorted(given - tuned):
         log.warning("No search tunes %s. Mode basic tunes lr alone, and mode full the rest.", ", ".join(idle))
-
-
-def extremes(spec: Experiment, optimizer: Optimizer) -> Iterator[tuple[str, Params]]:
-    """Each end of each range, and each fixed value, with the key that set it."""
-    index = spec.optimizers.index(optimizer)
-    for key, value in untuned(optimizer).items():
-        if key in optimizer.fixed:
-            yield f"optimizers.{index}.fixed.{key}", {key: value}
-    for key, values in space_for(spec, optimizer, "full").items():
-        where = f"optimizers.{index}.space.{key}" if key in optimizer.space else f"search.space.{key}"
-        for value in values.values:
-            yield where, {key: value}
+    if spec.search.objective == "loss":
+        if any(key.startswith("generate.") for key in tuned):
+            log.warning(
+                "Decoding is searched, but can't change the loss. Set search.objective to a metric such as bleu."
+            )
+        if "model.pretrained" in tuned:
+            log.warning("Losses can be compared only if these pretrained models share their vocabulary.")
+    if "train.batch_size" in tuned:
+        log.warning("Budgets count steps, so a trial with a larger train.batch_size gets more compute for its price.")

@@ -51,6 +51,15 @@ class Seq2Seq(nn.Module, ABC):
     def trainable(self) -> list[Tensor]:
         return [parameter for parameter in self.parameters() if parameter.requires_grad]
 
+    def hidden_matrices(self) -> list[Tensor]:
+        """The matrices that are neither an embedding nor the output layer."""
+        outer = {module.weight for module in self.modules() if isinstance(module, nn.Embedding)} | {self.output_weight}
+        return [weight for weight in self.trainable() if weight.dim() == 2 and weight not in outer]
+
+    @property
+    @abstractmethod
+    def output_weight(self) -> Tensor: ...
+
     def fingerprint(self) -> str:
         """Names the pretrained weights. Empty for a model that starts from the seed."""
         return ""
@@ -72,7 +81,7 @@ class Seq2Seq(nn.Module, ABC):
         """Returns to the weights that a training with this seed starts from."""
 
     @abstractmethod
-    def loss(self, source: Padded, target: Padded) -> Tensor:
+    def loss(self, source: Padded, target: Padded, smoothing: float = 0.0) -> Tensor:
         """The cross-entropy, summed over real target tokens."""
 
     @abstractmethod

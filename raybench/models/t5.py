@@ -66,6 +66,11 @@ class Pretrained(Seq2Seq):
         shifted = functional.pad(labels[:, :-1], (1, 0), value=self.network.config.decoder_start_token_id)
         return shifted.masked_fill(shifted == _IGNORED, self.tokenizer.pad_token_id)
 
+    @property
+    def output_weight(self) -> Tensor:
+        weight: Tensor = self.network.get_output_embeddings().weight
+        return weight
+
     def encode_sources(self, texts: list[str]) -> list[Ids]:
         most = min(self.spec.max_source_tokens, self._positions)
         prefixed = [self.prefix + text for text in texts]
@@ -90,10 +95,12 @@ class Pretrained(Seq2Seq):
         ids = source.ids.masked_fill(~source.mask, self.tokenizer.pad_token_id)
         return {"input_ids": ids, "attention_mask": source.mask.long()}
 
-    def loss(self, source: Padded, target: Padded) -> Tensor:
+    def loss(self, source: Padded, target: Padded, smoothing: float = 0.0) -> Tensor:
         labels = target.ids.masked_fill(~target.mask, _IGNORED)
         logits = self.network(**self._inputs(source), decoder_input_ids=self._shift(labels), use_cache=False).logits
-        return functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
+        return functional.cross_entropy(
+            logits.flatten(0, 1), labels.flatten(), reduction="sum", label_smoothing=smoothing
+        )
 
     def generate(self, source: Padded, settings: Generate) -> list[Output]:
         assert settings.max_new_tokens is not None

@@ -118,7 +118,8 @@ class Results:
         return [
             evaluation
             for evaluation in self.evaluations(trial.training)
-            if evaluation.step <= trial.steps and evaluation.decoding == trial.decoding
+            if evaluation.decoding == trial.decoding
+            if evaluation.step == trial.steps or (evaluation.step < trial.steps and evaluation.on_grid)
         ]
 
     def badness(self, objective: float) -> float:

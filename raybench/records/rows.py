@@ -66,6 +66,7 @@ class Evaluation(_Row):
     training: str
     decoding: str
     step: int
+    on_grid: bool = True  # false at the end of a short training that stops between two evaluations
     diverged: bool = False
     train_loss: float | None = None  # per target token, since the evaluation before
     scores: Scores = Field(default_factory=dict)
@@ -97,6 +98,7 @@ class Trial(_Row):
     decoding: str
     params: Params
     length: int
+    stage: Literal["search", "sweep"] = "search"
     status: Status
     steps: int
     objective: float | None
@@ -114,6 +116,7 @@ class Search(_Row):
     cell: Cell
     budget: int = 0  # in optimizer steps, like `charged`
     charged: int = 0
+    swept: int = 0  # charged apart
     winner: int | None = None
     objective: float | None = None
     params: Params = Field(default_factory=dict)

@@ -14,9 +14,9 @@ from raybench.records.rows import Cell, Final, Search
 def write_tables(results: Results) -> None:
     write_csv(
         results.folder.trials,
-        [*Cell._fields, "trial", "status", "steps", "objective", "params", "seconds"],
+        [*Cell._fields, "trial", "status", "steps", "objective", "params", "seconds", "stage"],
         (
-            [*t.cell, t.id, t.status, t.steps, t.objective, json.dumps(t.params), round(t.seconds, 3)]
+            [*t.cell, t.id, t.status, t.steps, t.objective, json.dumps(t.params), round(t.seconds, 3), t.stage]
             for t in results.trials
         ),
     )
@@ -27,7 +27,7 @@ def write_tables(results: Results) -> None:
             *Cell._fields,
             *("steps_charged", "objective", "params"),
             *(f"test_{metric}" for metric in metrics),
-            *("steps_unspent", "best_step", "empty_share", "capped_share"),
+            *("steps_unspent", "steps_swept", "best_step", "empty_share", "capped_share"),
         ],
         (_result(search, results.final_of(search), metrics) for search in results.searches),
     )
@@ -39,7 +39,7 @@ def _result(search: Search, final: Final | None, metrics: list[str]) -> list[obj
         *search.cell,
         *(search.charged, search.objective, json.dumps(search.params)),
         *(final.test.get(metric) for metric in metrics),
-        *(search.budget - search.charged, final.best_step, final.empty_share, final.capped_share),
+        *(search.budget - search.charged, search.swept, final.best_step, final.empty_share, final.capped_share),
     ]
 
 

@@ -3,6 +3,7 @@
 import statistics
 from collections import defaultdict
 
+from raybench.optimizers.table import OPTIMIZERS
 from raybench.records.folder import write_whole
 from raybench.records.results import Results
 from raybench.records.rows import UNTRAINED, Cell, Final, Search
@@ -25,7 +26,20 @@ def summary(results: Results) -> str:
         parts.append("Scores are on the test split: the mean ± the sample standard deviation over seeds.")
     else:
         parts.append("Scores are on the test split. With one seed, nothing says which differences are chance.")
-    return "\n\n".join(parts)
+    return "\n\n".join([*parts, _steps(results)])
+
+
+def _steps(results: Results) -> str:
+    """Searches are charged for what they share, so fewer steps are trained than charged."""
+    searches, work = results.searches, results.work
+    counts = {
+        "charged to searches": sum(search.charged for search in searches),
+        "to sweeps": sum(search.swept for search in searches) or None,
+        "trained": sum(job.trained for job in work),
+        "rebuilt": sum(job.rebuilt for job in work),
+        "spent on finals": sum(job.final for job in work),
+    }
+    return f"Steps: {', '.join(f'{count:,} {what}' for what, count in counts.items() if count is not None)}."
 
 
 def _dataset(results: Results, dataset: str) -> list[str]:
@@ -58,6 +72,8 @@ def _dataset(results: Results, dataset: str) -> list[str]:
 
 def _notes(searches: list[Search], finals: list[Final]) -> list[str]:
     notes = []
+    if searches and (method := OPTIMIZERS.get(searches[0].cell.optimizer)) and method.full_batch:
+        notes.append("each step read the whole training split, so this row had far more compute than the others.")
     if lost := [str(s.cell.seed) for s in searches if s.winner is None and s.cell.optimizer != UNTRAINED]:
         notes.append(f"no winner for seed {', '.join(lost)}, since no trial reached full length unbroken.")
     if finals and (empty := statistics.fmean(final.empty_share or 0 for final in finals)) >= 0.05:

@@ -4,6 +4,7 @@ A `TorchTrainer` takes many seconds to start, so each is started once, and its w
 """
 
 import socket
+import sys
 import threading
 import time
 import traceback
@@ -20,6 +21,8 @@ from ray.exceptions import RayError
 from ray.train.torch import TorchTrainer, get_device
 
 from raybench.corpora.dataset import Dataset
+from raybench.optimizers.own import LOCAL_MODULES
+from raybench.optimizers.table import OWN
 from raybench.runtime.backend import FileRendezvous
 from raybench.runtime.broker import Broker, PoolClosed
 from raybench.runtime.cluster import environment
@@ -61,11 +64,19 @@ def warm_pool(shape: Shape, datasets: Mapping[str, Dataset], shared: Path, scrat
     references = {fingerprint: ray.put(dataset) for fingerprint, dataset in datasets.items()}
     broker: Any = ray.remote(Broker).options(name=name, num_cpus=0).remote(references)
 
+    optimizers = _pack_own_optimizers()
+
     def keep_slot(slot: int) -> None:
         try:
             _LeanTrainer(
                 _serve,
-                train_loop_config={"broker": name, "slot": slot, "shape": shape, "shared": shared},
+                train_loop_config={
+                    "broker": name,
+                    "slot": slot,
+                    "shape": shape,
+                    "shared": shared,
+                    "optimizers": optimizers,
+                },
                 torch_config=FileRendezvous("nccl" if shape.device == "cuda" else "gloo", folder=str(scratch)),
                 scaling_config=ray.train.ScalingConfig(
                     num_workers=shape.workers,
@@ -98,6 +109,18 @@ def warm_pool(shape: Shape, datasets: Mapping[str, Dataset], shared: Path, scrat
                 thread.join(max(0, deadline - time.monotonic()))
 
 
+def _pack_own_optimizers() -> bytes:
+    """Classes from the user's files travel with their code, since other machines don't have those files."""
+    modules = [module for name, module in LOCAL_MODULES.items() if sys.modules.get(name) is module]
+    for module in modules:
+        ray.cloudpickle.register_pickle_by_value(module)
+    try:
+        return bytes(ray.cloudpickle.dumps(OWN))
+    finally:
+        for module in modules:
+            ray.cloudpickle.unregister_pickle_by_value(module)
+
+
 def _serve(config: dict[str, Any]) -> None:
     """What every Train worker runs. The first of a slot speaks to the broker for all."""
     broker: Any = ray.get_actor(config["broker"])
@@ -106,6 +129,7 @@ def _serve(config: dict[str, Any]) -> None:
         problem = f"{socket.gethostname()} can't see {config['shared']}. Put --out on a disk that all nodes share"
         ray.get(broker.close.remote(problem))
         return
+    OWN.update(ray.cloudpickle.loads(config["optimizers"]))
     torch.set_num_threads(shape.threads)
     context = ray.train.get_context()
     place = Place(get_device(), shape.micro_batch_tokens, context.get_world_rank(), context.get_world_size())

@@ -1,19 +1,46 @@
 """Strategies that wait for a whole rung before they choose. Ray has none that does."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import cycle
 
 from raybench.search.ledger import Ledger, Waits
+from raybench.search.problem import Problem
 
 
 def successive_halving(ledger: Ledger) -> Waits:
     """The widest bracket that the budget pays for. If diverged trials leave enough unspent, another follows."""
     problem = ledger.problem
     while ledger.balance >= problem.full:
-        yield from bracket(ledger, widest(problem.rungs, problem.eta, ledger.balance), problem.rungs)
+        yield from _bracket(ledger, _widest_bracket(problem.rungs, problem.eta, ledger.balance), problem.rungs)
 
 
-def bracket(ledger: Ledger, width: int, rungs: Sequence[int]) -> Waits:
+def hyperband(ledger: Ledger) -> Waits:
+    """Algorithm 1 of Li et al. 2018, pass after pass. The bracket in which the budget runs out is narrowed to fit."""
+    problem = ledger.problem
+    for width, rungs in cycle(hyperband_brackets(problem)):
+        if ledger.balance < problem.full:
+            return
+        yield from _bracket(ledger, min(width, _widest_bracket(rungs, problem.eta, ledger.balance)), rungs)
+
+
+def hyperband_brackets(problem: Problem) -> list[tuple[int, list[int]]]:
+    """Each one's width, `ceil((s_max + 1) / (s + 1) * eta^s)`, and its s + 1 rungs."""
+    count = len(problem.rungs)
+    return [(-(-count * problem.eta**s // (s + 1)), problem.rungs[-s - 1 :]) for s in reversed(range(count))]
+
+
+def hyperband_caveat(problem: Problem) -> str | None:
+    one_pass = sum(cost(width, rungs, problem.eta) for width, rungs in hyperband_brackets(problem))
+    if one_pass <= problem.budget:
+        return None
+    return (
+        f"One pass of Hyperband costs {one_pass / problem.full:.1f} full trainings, which is over the budget. "
+        "Its brackets run in order, and the one in which the budget ends is narrowed."
+    )
+
+
+def _bracket(ledger: Ledger, width: int, rungs: Sequence[int]) -> Waits:
     problem = ledger.problem
     trials = [ledger.new(problem.draw(len(ledger.trials))) for _ in range(width)]
     for rung, size in zip(rungs, sizes(width, len(rungs), problem.eta), strict=True):
@@ -23,6 +50,34 @@ def bracket(ledger: Ledger, width: int, rungs: Sequence[int]) -> Waits:
             ledger.train(trial, [rung])
         yield from ledger.wait(*trials)
         trials.sort(key=lambda trial: trial.rank)
+
+
+def restart_halving(ledger: Ledger) -> Waits:
+    """Agnihotri 2019: the better half of each round is trained again from the start, for twice as long."""
+    problem, drawn = ledger.problem, 0
+    while ledger.balance >= problem.full:
+        width, lengths = _rounds(problem, ledger.balance)
+        chosen = [problem.draw(drawn + number) for number in range(width)]
+        drawn += width
+        for length, size in zip(lengths, sizes(width, len(lengths), 2), strict=True):
+            trials = [ledger.new(params, length) for params in chosen[:size]]
+            for trial in trials:
+                ledger.train(trial, [length])
+            yield from ledger.wait(*trials)
+            ledger.prune(*trials)
+            chosen = [trial.params for trial in sorted(trials, key=lambda trial: trial.rank) if not trial.broken]
+
+
+def _rounds(problem: Problem, budget: int) -> tuple[int, list[int]]:
+    """A round of the study costs two full trainings. A large budget widens the rounds before it makes them tiny."""
+    most = min(max(3, len(problem.grid).bit_length()), problem.full.bit_length())
+    count = max(1, min(budget // (2 * problem.full), most))
+    lengths = [problem.full // 2**halvings for halvings in reversed(range(count))]
+
+    def price(width: int) -> int:
+        return sum(size * length for size, length in zip(sizes(width, count, 2), lengths, strict=True))
+
+    return _widest(price, budget), lengths
 
 
 def sizes(width: int, rungs: int, eta: int) -> list[int]:
@@ -35,5 +90,9 @@ def cost(width: int, rungs: Sequence[int], eta: int) -> int:
     return sum(size * steps for size, steps in zip(sizes(width, len(rungs), eta), increments, strict=True))
 
 
-def widest(rungs: Sequence[int], eta: int, budget: int) -> int:
-    return bisect_right(range(1, budget + 1), budget, key=lambda width: cost(width, rungs, eta))
+def _widest_bracket(rungs: Sequence[int], eta: int, budget: int) -> int:
+    return _widest(lambda width: cost(width, rungs, eta), budget)
+
+
+def _widest(price: Callable[[int], int], budget: int) -> int:
+    return bisect_right(range(1, budget + 1), budget, key=price)

@@ -13,6 +13,7 @@ class Trial:
     number: int
     params: Params
     length: int
+    sweeps: bool = False  # it belongs to the rate sweep, not to the budget
     step: int = 0
     losses: dict[int, float] = field(default_factory=dict)  # the objective at each stop, signed so that lower is better
     status: Status | None = None  # None while it can still be trained further
@@ -49,13 +50,20 @@ class Ledger:
         self.problem = problem
         self.trials: list[Trial] = []
         self.charged = 0
+        self.swept = 0
+        self.balance = problem.budget
+        self._sweeping = False
 
     @property
-    def balance(self) -> int:
-        return self.problem.budget - self.charged
+    def winner(self) -> Trial | None:
+        completed = [trial for trial in self.trials if trial.status == "completed"]
+        return min(completed, key=lambda trial: trial.rank, default=None)
+
+    def begin_sweep(self, budget: int) -> None:
+        self.balance, self._sweeping = budget, True
 
     def new(self, params: Params, length: int | None = None) -> Trial:
-        self.trials.append(Trial(len(self.trials), params, length or self.problem.full))
+        self.trials.append(Trial(len(self.trials), params, length or self.problem.full, self._sweeping))
         return self.trials[-1]
 
     def train(self, trial: Trial, stops: Sequence[int], goes_on: Callable[[Trial], bool] | None = None) -> None:
@@ -78,7 +86,11 @@ class Ledger:
 
     def _charge(self, trial: Trial, steps: int) -> None:
         trial.charged += steps
-        self.charged += steps
+        self.balance -= steps
+        if trial.sweeps:
+            self.swept += steps
+        else:
+            self.charged += steps
 
 
 Strategy = Callable[[Ledger], Waits]

@@ -16,6 +16,7 @@ class Problem:
     budget: int  # in optimizer steps
     eta: int = 3
     parallel: int = 1
+    first_rung: int = 1  # as an evaluation's number
 
     @property
     def full(self) -> int:
@@ -27,7 +28,8 @@ class Problem:
         evaluations, depth = len(self.grid), 1  # at least one early rung, if there is an early evaluation
         while self.eta ** (depth + 1) <= evaluations:
             depth += 1
-        return sorted({self.grid[max(1, round(evaluations / self.eta**k)) - 1] for k in range(depth + 1)})
+        numbers = {max(1, round(evaluations / self.eta**k)) for k in range(depth + 1)}
+        return [self.grid[number - 1] for number in sorted(numbers) if number >= min(self.first_rung, evaluations)]
 
     def draw(self, number: int) -> Params:
         """The seed's random configuration with this number.
@@ -35,9 +37,9 @@ class Problem:
         Each key has a stream of its own. So all searches with one seed meet the same luck: they try the same
         rates whatever else they tune, and optimizers with different ranges try the same quantiles.
         """
-        return {key: values.at(_quantile(self.seed, number, key)) for key, values in self.space.items()}
+        return {key: values.at(quantile(self.seed, number, key)) for key, values in self.space.items()}
 
 
-def _quantile(seed: int, number: int, key: str) -> float:
+def quantile(seed: int, number: int, key: str) -> float:
     bits = hashlib.blake2b(f"{seed} {number} {key}".encode(), digest_size=6).digest()
     return int.from_bytes(bits) / 2**48

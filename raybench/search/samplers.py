@@ -1,14 +1,15 @@
 """Samplers choose configurations, and may learn from the results."""
 
+import math
 from typing import Any
 
 from raybench.search.ledger import Trial
 from raybench.search.problem import Problem
-from raybench.spec.base import Params
+from raybench.spec.base import Params, Value
 from raybench.spec.space import Range
 
-# What a sampler is told of a diverged trial. NaN would be dropped, and the region tried again.
-PENALTY = 1e9
+# What a sampler is told of a diverged trial. Optuna would drop a NaN, and HyperOpt would be drawn to it.
+PENALTY = 1e30
 
 
 class Sampler:
@@ -25,47 +26,103 @@ class Sampler:
 
 
 def random_start(problem: Problem) -> int:
-    """How many trials TPE draws at random: a third of the budget, from 2 to 10, and never all of it.
+    """How many trials are drawn at random: a third of the budget, from 2 to 10, and never all of it.
 
-    Optuna's own 10 would make a budget of 10 a random search.
+    Optuna's own 10, or HyperOpt's 20, would make a budget of 10 a random search. Trials that begin together
+    have nothing to learn from, so there are at least `parallel`.
     """
     trainings = problem.budget // problem.full
-    return max(1, min(max(2, round(trainings / 3)), 10, trainings - 1))
+    return max(problem.parallel, min(max(2, round(trainings / 3)), 10, trainings - 1))
 
 
-class Tpe(Sampler):
-    """Ray Tune's `OptunaSearch`. Its random start is the first draws of the seed's stream."""
+def learning_caveat(problem: Problem) -> str | None:
+    learned = problem.budget // problem.full - random_start(problem)
+    if learned >= 2:
+        return None
+    return "TPE can choose at most one trial at this budget and search.parallel, so it is close to random search."
+
+
+class _Learner(Sampler):
+    """One of Ray Tune's searchers, whose random start is the first draws of the seed's stream."""
 
     def __init__(self, problem: Problem) -> None:
-        import optuna
-        from ray.tune.search.optuna import OptunaSearch
-
         super().__init__(problem)
-        optuna.logging.set_verbosity(optuna.logging.WARNING)
-        start = max(random_start(problem), problem.parallel)  # trials that begin together have nothing to learn from
-        self._searcher = OptunaSearch(
-            {key: _distribution(values) for key, values in problem.space.items()},
-            metric="loss",
-            mode="min",
-            sampler=optuna.samplers.TPESampler(n_startup_trials=0, seed=problem.seed),
-            points_to_evaluate=[problem.draw(number) for number in range(start)],
-        )
+        self._start = [problem.draw(number) for number in range(random_start(problem))]
+        self._searcher = self._create([{key: params[key] for key in problem.space} for params in self._start])
+
+    def _create(self, start: list[Params]) -> Any:
+        raise NotImplementedError
+
+    def _read(self, values: Range, suggested: Any) -> Value:
+        return suggested  # type: ignore[no-any-return]
 
     def ask(self, number: int) -> Params:
         suggestion = self._searcher.suggest(str(number))
-        assert isinstance(suggestion, dict)
-        return {key: suggestion[key] for key in self.problem.space}
+        if number < len(self._start):
+            return self._start[number]
+        return {key: self._read(values, suggestion[key]) for key, values in self.problem.space.items()}
 
     def tell(self, trial: Trial) -> None:
         self._searcher.on_trial_complete(str(trial.number), {"loss": min(trial.loss, PENALTY)})
 
 
-def _distribution(values: Range) -> Any:
-    from optuna import distributions
+class Tpe(_Learner):
+    def _create(self, start: list[Params]) -> Any:
+        import optuna
+        from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
+        from ray.tune.search.optuna import OptunaSearch
 
-    if values.scale == "choice":
-        return distributions.CategoricalDistribution(values.values)
-    low, high = values.bounds
-    if values.scale == "int":
-        return distributions.IntDistribution(int(low), int(high))
-    return distributions.FloatDistribution(low, high, log=values.scale == "log")
+        def distribution(values: Range) -> Any:
+            if values.scale == "choice":
+                return CategoricalDistribution(values.values)
+            if values.scale == "int":
+                return IntDistribution(*map(int, values.bounds))
+            return FloatDistribution(*values.bounds, log=values.scale == "log")
+
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        return OptunaSearch(
+            {key: distribution(values) for key, values in self.problem.space.items()},
+            metric="loss",
+            mode="min",
+            sampler=optuna.samplers.TPESampler(n_startup_trials=0, seed=self.problem.seed),
+            points_to_evaluate=start,
+        )
+
+
+class PrunedTpe(Tpe):
+    """Losses at different rungs can't be compared. Optuna ranks a pruned trial by its rung, and only then its loss."""
+
+    def tell(self, trial: Trial) -> None:
+        if trial.status == "completed":
+            super().tell(trial)
+            return
+        rung, loss = (0, PENALTY) if trial.broken else (trial.step, trial.loss)
+        self._searcher.on_trial_result(str(trial.number), {"loss": loss, "training_iteration": rung})
+        self._searcher.on_trial_complete(str(trial.number))
+
+
+class HyperOpt(_Learner):
+    def _create(self, start: list[Params]) -> Any:
+        from hyperopt import hp
+        from ray.tune.search.hyperopt import HyperOptSearch
+
+        def distribution(key: str, values: Range) -> Any:
+            if values.scale == "choice":
+                return hp.choice(key, values.values)
+            low, high = values.bounds
+            if values.scale == "int":
+                return hp.quniform(key, low - 0.5, high + 0.5, 1)  # the ends get a whole share
+            return (
+                hp.loguniform(key, math.log(low), math.log(high))
+                if values.scale == "log"
+                else hp.uniform(key, low, high)
+            )
+
+        space = {key: distribution(key, values) for key, values in self.problem.space.items()}
+        return HyperOptSearch(space, "loss", "min", start, n_initial_points=0, random_state_seed=self.problem.seed)
+
+    def _read(self, values: Range, suggested: Any) -> Value:
+        if values.scale == "choice":
+            return super()._read(values, suggested)
+        low, high = values.bounds
+        return (int if values.scale == "int" else float)(min(max(suggested, low), high))

@@ -33,8 +33,8 @@ class Search:
         """The trial reached its next stop. `loss` is its objective, signed so that lower is better."""
         trial.step = trial.stops.pop(0)
         trial.losses[trial.step] = loss
-        if trial.step == trial.length:
-            trial.status = "completed" if trial.step == self.problem.full else "pruned"
+        if trial.step == self.problem.full:
+            trial.status = "completed"
         elif trial.stops and not trial.goes_on(trial):
             trial.status, trial.stops = "pruned", []
         self._resume()
@@ -51,5 +51,4 @@ class Search:
 
     @property
     def winner(self) -> Trial | None:
-        completed = [trial for trial in self.ledger.trials if trial.status == "completed"]
-        return min(completed, key=lambda trial: trial.rank, default=None)
+        return self.ledger.winner

@@ -26,9 +26,3 @@ def sequential(ledger: Ledger, sampler_type: type[Sampler], stopper_type: type[S
             yield from ledger.wait(trial)
             sampler.tell(trial)
             stopper.tell(trial)
-
-
-def untuned(ledger: Ledger) -> Waits:
-    trial = ledger.new({})
-    ledger.train(trial, [ledger.problem.full])
-    yield from ledger.wait(trial)

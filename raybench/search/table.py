@@ -1,11 +1,13 @@
 """Every search strategy."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from raybench.search.halving import successive_halving
+from raybench.search import grid, halving
 from raybench.search.ledger import Strategy
-from raybench.search.samplers import Sampler, Tpe
+from raybench.search.problem import Problem
+from raybench.search.samplers import HyperOpt, PrunedTpe, Sampler, Tpe, learning_caveat
 from raybench.search.sequential import sequential
 from raybench.search.stoppers import Asha, Stopper
 
@@ -14,15 +16,36 @@ from raybench.search.stoppers import Asha, Stopper
 class Entry:
     about: str
     strategy: Strategy
+    draws_at_random: bool  # every configuration comes from the seed's stream
+    caveat: Callable[[Problem], str | None] = lambda problem: None  # what a user should hear before it runs
 
 
 def _pair(sampler: type[Sampler], stopper: type[Stopper]) -> Strategy:
     return partial(sequential, sampler_type=sampler, stopper_type=stopper)
 
 
+def _rung_caveat(problem: Problem) -> str | None:
+    return (
+        "There is no rung before the last evaluation, so no trial is stopped early." if len(problem.rungs) < 2 else None
+    )
+
+
 STRATEGIES: dict[str, Entry] = {
-    "random": Entry("Random configurations, each trained to the end", _pair(Sampler, Stopper)),
-    "tpe": Entry("Optuna's tree-structured Parzen estimator", _pair(Tpe, Stopper)),
-    "asha": Entry("Random configurations, stopped early when they trail those before", _pair(Sampler, Asha)),
-    "successive_halving": Entry("Many short trials, of which each rung's best go on", successive_halving),
+    "random": Entry("Random configurations, each trained to the end", _pair(Sampler, Stopper), True),
+    "grid": Entry("The finest grid that the budget pays for", grid.grid, False, grid.grid_caveat),
+    "tpe": Entry("Optuna's tree-structured Parzen estimator", _pair(Tpe, Stopper), False, learning_caveat),
+    "hyperopt": Entry("HyperOpt's tree-structured Parzen estimator", _pair(HyperOpt, Stopper), False, learning_caveat),
+    "asha": Entry(
+        "Random configurations, stopped early when they trail those before", _pair(Sampler, Asha), True, _rung_caveat
+    ),
+    "tpe_asha": Entry("Optuna's configurations, stopped early as in asha", _pair(PrunedTpe, Asha), False, _rung_caveat),
+    "successive_halving": Entry(
+        "Many short trials, of which each rung's best go on", halving.successive_halving, True, _rung_caveat
+    ),
+    "hyperband": Entry(
+        "Brackets of successive halving, from bold to cautious", halving.hyperband, True, halving.hyperband_caveat
+    ),
+    "restart_halving": Entry(
+        "The better half of each round starts again, for twice as long", halving.restart_halving, True
+    ),
 }

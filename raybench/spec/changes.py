@@ -5,12 +5,13 @@ from typing import Any
 
 from raybench.spec.experiment import Experiment
 
-# These say where and how things run. What the data and the weights are is checked by fingerprint.
+# These say where things are, and how they run. What the data, weights and code are is checked by fingerprint.
 _FREE = {
     "resources": True,
     "tracking": True,
     "model": {"pretrained"},
     "data": {"__all__": {"path", "splits"}},
+    "optimizers": {"__all__": {"constructor"}},
 }
 _GROWING = ("data", "optimizers", "modes", "strategies", "seeds", "metrics")
 

@@ -1,5 +1,6 @@
 """The spec of an experiment. docs/spec.md says what each key means."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -19,7 +20,7 @@ from pydantic import (
 from raybench.spec.base import Many, Params, Section
 from raybench.spec.data import NAME, SYNTHETIC, Data
 from raybench.spec.model import Generate, Lstm, Model
-from raybench.spec.space import Space
+from raybench.spec.space import Range, Space
 
 Mode = Literal["default", "basic", "full"]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
@@ -29,10 +30,38 @@ def _named(value: Any) -> Any:
     return {"name": value} if isinstance(value, str) else value
 
 
+class Sweep(Section):
+    lr: Range
+    points: int = Field(ge=2)
+
+    @field_validator("lr")
+    @classmethod
+    def _evenly_spaced(cls, values: Range) -> Range:
+        if values.scale not in ("linear", "log"):
+            raise ValueError("a sweep's range is linear or log")
+        return values
+
+
 class Optimizer(Section):
     name: str = Field(pattern=NAME)
+    # Reading a spec never imports this: only running one does.
+    constructor: str | type | None = Field(None, alias="class")
     fixed: Params = Field(default_factory=dict)
     space: Space = Field(default_factory=dict)
+    sweep: Sweep | None = None
+
+    @field_validator("constructor", mode="plain")
+    @classmethod
+    def _class_or_reference(cls, value: Any) -> Any:
+        if isinstance(value, str) and (file := value.rpartition(":")[0]).endswith(".py"):
+            return str(Path(file).expanduser().absolute()) + value[len(file) :]
+        if value is None or isinstance(value, str | type):
+            return value
+        raise ValueError(f"write file.py:Class or module:Class, not {value!r}")
+
+    @field_serializer("constructor", when_used="json")
+    def _as_reference(self, value: str | type | None) -> str | None:
+        return f"{value.__module__}:{value.__qualname__}" if isinstance(value, type) else value
 
 
 class Metric(BaseModel):
@@ -53,8 +82,11 @@ class Train(Section):
     batch_size: PositiveInt = 16
     evals: PositiveInt = 9
     schedule: str = "constant"
-    warmup_steps: NonNegativeInt = 0
+    warmup_steps: NonNegativeInt | None = None
+    raise_by: float = Field(0.5, gt=0)
+    patience: PositiveInt = 1
     clip: NonNegativeFloat | None = None
+    label_smoothing: float = Field(0.0, ge=0, lt=1)
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
@@ -67,8 +99,10 @@ class Search(Section):
     budget: float = Field(10, ge=1)
     objective: str = "loss"
     eta: int = Field(3, ge=2)
+    first_rung: PositiveInt = 1
     parallel: PositiveInt = 1
     space: Space = Field(default_factory=dict)
+    sweep: Sweep | None = None
 
 
 class Resources(Section):

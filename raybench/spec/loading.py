@@ -52,7 +52,7 @@ def validate(document: dict[str, Any]) -> Experiment:
 
 def _read(source: Source) -> tuple[dict[str, Any], str, dict[str, int]]:
     if isinstance(source, Experiment):
-        return source.model_dump(mode="json"), "", {}
+        return source.model_dump(), "", {}
     if isinstance(source, Mapping):
         return copy.deepcopy(dict(source)), "", {}
     path = Path(source).expanduser()
@@ -76,6 +76,10 @@ def _anchor(document: dict[str, Any], folder: Path) -> None:
     for entry in data if isinstance(data, list) else [data]:
         if isinstance(entry, dict) and entry.get("path") is not None:
             entry["path"] = str(folder / Path(str(entry["path"])).expanduser())
+    optimizers = document.get("optimizers")
+    for entry in optimizers if isinstance(optimizers, list) else [optimizers]:
+        if isinstance(entry, dict) and ".py:" in str(entry.get("class")):
+            entry["class"] = str(folder / Path(entry["class"]).expanduser())
     if isinstance(model, dict) and isinstance(model.get("pretrained"), str):
         local = folder / Path(model["pretrained"]).expanduser()
         if local.is_dir():

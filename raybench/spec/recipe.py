@@ -27,9 +27,9 @@ class Recipe(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     data: str  # the dataset's fingerprint
-    weights: str  # the pretrained model's fingerprint; empty for a model that starts from the seed
+    weights: dict[str, str]  # the fingerprint of each pretrained model that the experiment uses
     model: Model
-    optimizer: str
+    optimizer: str  # its row of the table
     hyperparameters: Params
     seed: int
     train: Train
@@ -53,7 +53,8 @@ class Recipe(BaseModel):
         """Recipes with the same training key have the same weights at every step."""
         length = None if self.train.schedule == "constant" else self.length
         train = _stated(self.train, "steps", "epochs", "evals")
-        model = [self.model.family, self.weights, _stated(self.model, "pretrained")]
+        weights = self.weights.get(self.model.pretrained, "") if isinstance(self.model, T5) else ""
+        model = [self.model.family, weights, _stated(self.model, "pretrained")]
         return digest(self.data, model, self.optimizer, self.hyperparameters, self.seed, train, length)
 
     @property

@@ -57,6 +57,13 @@ class Range(BaseModel):
         assert isinstance(low, int | float) and isinstance(high, int | float)
         return low, high
 
+    @property
+    def size(self) -> float:
+        """How many values there are."""
+        if self.scale == "choice":
+            return len(self.values)
+        return self.bounds[1] - self.bounds[0] + 1 if self.scale == "int" else math.inf
+
     def at(self, quantile: float) -> Value:
         """The value at a quantile from 0 to 1. Uniform quantiles give the range's own distribution."""
         if self.scale == "choice":

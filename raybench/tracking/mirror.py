@@ -107,7 +107,7 @@ class Mirror:
     def _trial(self, trial: Trial) -> str:
         mirrors = f"trial {trial.number} {trial.training} {trial.status}"
         if mirrors not in self._runs[str(trial.cell)]:
-            tags = {"kind": "trial", "status": trial.status, "trial": trial.id}
+            tags = {"kind": "trial", "status": trial.status, "trial": trial.id, "stage": trial.stage}
             run_id = self._create(trial.cell, mirrors, trial.id, tags, trial.seconds)
             points = _curve(self.results.curve(trial)) + _summary(
                 trial.steps, objective=trial.objective, steps=trial.steps

@@ -1,31 +1,44 @@
 """Checkpoints: nested dicts and lists of tensors and numbers, in one safetensors file. There is no pickle."""
 
 import json
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import safetensors
 import safetensors.torch
+import torch
 from torch import Tensor
 
 FORMAT = 1
 
 
-def save(state: Any, path: Path) -> None:
+def flatten(state: Any) -> tuple[Any, dict[str, Tensor]]:
+    """The state as JSON values, and the tensors that those name."""
     tensors: dict[str, Tensor] = {}
 
     def encode(value: Any) -> Any:
         if isinstance(value, Tensor):
             name = str(len(tensors))
-            tensors[name] = value.detach().cpu().contiguous()
-            return {"tensor": name}
+            tensors[name] = value.detach()
+            # A transposed matrix must come back transposed, or its products would round differently.
+            return {"tensor": name, "strides": torch.empty_like(value, device="meta").stride()}
         if isinstance(value, dict):  # an optimizer's keys are numbers, which a JSON object can't keep
             return {"dict": [[key, encode(item)] for key, item in value.items()]}
         if isinstance(value, list | tuple):
             return {"tuple" if isinstance(value, tuple) else "list": list(map(encode, value))}
         return value
 
-    metadata = {"format": str(FORMAT), "state": json.dumps(encode(state))}
+    return encode(state), tensors
+
+
+def save(state: Any, path: Path) -> None:
+    outline, tensors = flatten(state)
+    metadata = {"format": str(FORMAT), "state": json.dumps(outline)}
+    storages = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())
+    for name, tensor in tensors.items():  # safetensors refuses two names for one memory
+        shared = storages[tensor.untyped_storage().data_ptr()] > 1
+        tensors[name] = tensor.to("cpu", copy=shared).contiguous()
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".partial")
     safetensors.torch.save_file(tensors, partial, metadata)
@@ -42,8 +55,9 @@ def load(path: Path) -> Any | None:
 
             def decode(value: Any) -> Any:
                 match value:
-                    case {"tensor": name}:
-                        return file.get_tensor(name).clone()  # detached from the file, which may be deleted
+                    case {"tensor": name, "strides": strides}:
+                        stored = file.get_tensor(name)
+                        return torch.empty_strided(stored.shape, strides, dtype=stored.dtype).copy_(stored)
                     case {"dict": items}:
                         return {key: decode(item) for key, item in items}
                     case {"list": items}:

@@ -25,22 +25,20 @@ def run_final(
     """
     training = Training(bench, recipe)
     sign = -1 if METRICS[recipe.objective].maximize else 1
-    steps = recipe.evaluations(recipe.length if until is None else until)
     curve: list[Evaluation] = []
     best: Evaluation | None = None
     best_weights: list[torch.Tensor] = []
-    for step in steps:
+    for step in recipe.evaluations(recipe.length if until is None else until):
         training.advance(step, on_step)
         curve.append(evaluation := training.evaluate(recipe.metrics))
         on_evaluation(evaluation)
         if evaluation.diverged:
             return Final(key=recipe.final, curve=curve, optimizer=training.held()), []
         if best is None or sign * evaluation.scores[recipe.objective] < sign * best.scores[recipe.objective]:
-            best = evaluation
-            best_weights = [] if step == steps[-1] else [p.detach().to("cpu", copy=True) for p in training.parameters]
+            best, best_weights = evaluation, training.evaluated_weights()
 
     assert best is not None
-    for parameter, weight in zip(training.parameters, best_weights, strict=False):
+    for parameter, weight in zip(training.parameters, best_weights, strict=True):
         parameter.detach().copy_(weight)
     test, outputs = bench.score("test", recipe.metrics, recipe.generate)
     seconds = sum(evaluation.train_seconds for evaluation in curve)

@@ -1,21 +1,77 @@
-"""Learning-rate schedules. Each is a function of the step, so a resumed training needs no state for it."""
+"""Learning-rate schedules. All but one are functions of the step, so a resumed training needs no state for them."""
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from raybench.spec.experiment import Train
 
-# (steps taken since the warm-up, steps from the warm-up's end to the training's) -> share of the rate
-SCHEDULES: dict[str, Callable[[int, int], float]] = {
-    "constant": lambda step, length: 1.0,
-    "linear": lambda step, length: 1 - step / length,
-    "cosine": lambda step, length: (1 + math.cos(math.pi * step / length)) / 2,
+PLATEAU = "raise_on_plateau"
+
+
+@dataclass(frozen=True)
+class Schedule:
+    about: str
+    share: Callable[[int, int, int], float]  # of the rate, from (steps taken, warm-up steps, length)
+    warm_up: float = 0.0  # as a share of the length, where the spec gives no `warmup_steps`
+
+
+def _constant(step: int, warm_up: int, length: int) -> float:
+    return 1.0
+
+
+def _linear(step: int, warm_up: int, length: int) -> float:
+    return (length - step) / (length - warm_up)
+
+
+def _cosine(step: int, warm_up: int, length: int) -> float:
+    return (1 - math.cos(math.pi * _linear(step, warm_up, length))) / 2
+
+
+def _inverse_sqrt(step: int, warm_up: int, length: int) -> float:
+    return math.sqrt(max(1, warm_up) / (step + 1))
+
+
+def _luong(about: str, parts: int, times: int) -> Schedule:
+    """Constant until the last of `parts` parts. That is cut into `times` pieces, and the rate halves after each."""
+
+    def share(step: int, warm_up: int, length: int) -> float:
+        start = length * (parts - 1) // parts
+        return 0.5 ** (max(0, step - start) * times // (length - start))
+
+    return Schedule(about, share)
+
+
+SCHEDULES: dict[str, Schedule] = {
+    "constant": Schedule("The same rate throughout", _constant),
+    "warmup": Schedule("Constant, after a warm-up", _constant, warm_up=0.1),
+    "linear": Schedule("Falls in a straight line to 0", _linear),
+    "cosine": Schedule("Falls along half a cosine to 0", _cosine),
+    "inverse_sqrt": Schedule("Falls with the root of the step, after a warm-up", _inverse_sqrt, warm_up=0.1),
+    "luong5": _luong("Halves after each fifth of the second half", 2, 5),
+    "luong10": _luong("Halves after each tenth of the second half", 2, 10),
+    "luong234": _luong("Halves after each quarter of the last third", 3, 4),
+    PLATEAU: Schedule("Rises by a fixed amount whenever the validation loss stalls", _constant),
 }
 
 
 def share_of_rate(train: Train, step: int, length: int) -> float:
     """For the update that follows `step` earlier ones."""
-    warmup = train.warmup_steps
-    if step < warmup:
-        return (step + 1) / warmup
-    return SCHEDULES[train.schedule](step - warmup, length - warmup)
+    schedule = SCHEDULES[train.schedule]
+    warm_up = int(schedule.warm_up * length) if train.warmup_steps is None else train.warmup_steps
+    return (step + 1) / warm_up if step < warm_up else schedule.share(step, warm_up, length)
+
+
+@dataclass
+class Plateau:
+    """Counts the times that the validation loss went `patience` evaluations without a new best."""
+
+    best: float = math.inf
+    stalls: int = 0
+    raises: int = 0
+
+    def observe(self, loss: float, patience: int) -> None:
+        self.stalls = 0 if loss < self.best else self.stalls + 1
+        self.best = min(self.best, loss)
+        if self.stalls == patience:
+            self.stalls, self.raises = 0, self.raises + 1

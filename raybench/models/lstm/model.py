@@ -61,6 +61,10 @@ class LstmSeq2Seq(Seq2Seq):
                 parameter.chunk(4)[1].fill_(1)  # the gates are input, forget, cell, output
         self.decoder.attention.reset()
 
+    @property
+    def output_weight(self) -> Tensor:
+        return self.logits.weight
+
     def encode_sources(self, texts: list[str]) -> list[Ids]:
         return [self.sources.encode(text)[: self.spec.max_source_tokens] or [END] for text in texts]
 
@@ -80,14 +84,14 @@ class LstmSeq2Seq(Seq2Seq):
         encoding = self.encoder(self.source_embedding(source.ids), source.mask)
         return self.decoder.attention.remember(encoding.memory, source.mask), self.decoder.start(encoding.states)
 
-    def loss(self, source: Padded, target: Padded) -> Tensor:
+    def loss(self, source: Padded, target: Padded, smoothing: float = 0.0) -> Tensor:
         memory, progress = self._read(source)
         outputs = []
         for embedded in self.target_embedding(functional.pad(target.ids[:, :-1], (1, 0), value=START)).unbind(1):
             progress = self.decoder(embedded, progress, memory)
             outputs.append(progress.output)
         logits = self.logits(torch.stack(outputs, dim=1)[target.mask])
-        return functional.cross_entropy(logits, target.ids[target.mask], reduction="sum")
+        return functional.cross_entropy(logits, target.ids[target.mask], reduction="sum", label_smoothing=smoothing)
 
     def generate(self, source: Padded, settings: Generate) -> list[Output]:
         limits = 2 * source.mask.sum(1)

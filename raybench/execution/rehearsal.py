@@ -1,0 +1,99 @@
+"""Tries every range at its ends, so that no trial is the first to meet a value that can't be."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+from pydantic import ValidationError
+
+from raybench.errors import BadSpec, unknown
+from raybench.execution.spaces import Contender
+from raybench.optimizers.table import OPTIMIZERS
+from raybench.spec.base import Params, Value
+from raybench.spec.loading import explain
+from raybench.spec.recipe import Recipe
+from raybench.spec.space import Range
+from raybench.training.schedules import SCHEDULES
+
+
+def landmarks(values: Range) -> list[Value]:
+    """Every choice. Or else the ends, and a value between them, which for `int` is of the other parity."""
+    if values.scale == "choice":
+        return values.values
+    return [*values.values, values.bounds[0] + 1 if values.scale == "int" else values.at(1 / math.pi)]
+
+
+def check_sections(contender: Contender, recipe: Recipe) -> None:
+    """The model's keys depend on one another, so they are tried in every combination."""
+    keys = [key for key in contender.whole_space if "." in key]
+    together = [key for key in keys if key.startswith("model.")]
+    for group in filter(None, [together, *([key] for key in keys if key not in together)]):
+        for values in itertools.product(*(landmarks(contender.whole_space[key]) for key in group)):
+            params = dict(zip(group, values, strict=True))
+            try:
+                schedule = recipe.with_params(params).train.schedule
+            except ValidationError as error:
+                cause = explain(error)
+                where = contender.where(cause.key if cause.key in group else group[0])
+                drawn = ", ".join(f"{key} = {value!r}" for key, value in params.items())
+                whole = " Use int or choice for whole numbers." if "fractional" in cause.problem else ""
+                raise BadSpec(where, f"a trial could draw {drawn}: {cause.problem}{whole}") from None
+            if schedule not in SCHEDULES:
+                raise BadSpec(contender.where("train.schedule"), unknown("schedule", schedule, SCHEDULES))
+
+
+def check_optimizer(contender: Contender, *, untuned: bool) -> float:
+    """Lets the optimizer itself judge its values. Returns the size of its state, as a multiple of the weights'.
+
+    `untuned` says whether it will also be used with none of its ranges.
+    """
+    from raybench.training.probe import Probe, resumes_exactly
+
+    method, name = contender.method, contender.entry.name
+    ranged = {key: values for key, values in contender.whole_space.items() if "." not in key}
+    # A class of one's own may have no default for what is searched.
+    usual = method.defaults | {key: values.at(0.5) for key, values in ranged.items() if method.defaults[key] is None}
+    usual |= {key: value for key, value in contender.entry.fixed.items() if method.defaults[key] is None}
+
+    def attempt(where: str, values: Params, complaint: str) -> "Probe":
+        try:
+            return Probe(method, values).steps(1)
+        except Exception as error:
+            raise BadSpec(where, f"{name} {complaint}: {str(error).splitlines()[0].rstrip('.')}.") from None
+
+    attempt(contender.key, usual, "can't take a step")
+    for where, key, value in _values(contender, ranged):
+        kinds = {float: (int, float), int: (int, float), bool: (bool,)}.get(type(method.defaults[key]))
+        if (kinds and type(value) not in kinds) or (isinstance(value, float) and not math.isfinite(value)):
+            raise BadSpec(where, f"{name} can't have {key} = {value!r}: it must be a number like {usual[key]!r}.")
+        attempt(where, usual | {key: value}, f"can't have {key} = {value!r}")
+    if untuned:
+        attempt(contender.key, contender.untuned, "can't run untuned. Fix what it has no default for")
+
+    values = usual | {key: contender.untuned[key] for key in contender.entry.fixed}
+    if contender.row not in OPTIMIZERS:
+        try:
+            exact = resumes_exactly(method, values)
+        except TypeError:
+            exact = False
+        if not exact:
+            raise BadSpec(
+                f"{contender.key}.class",
+                f"{name} doesn't resume exactly from its state_dict(), so a paused trial would go wrong. "
+                "Keep all that it remembers in self.state or self.param_groups, as tensors, numbers and lists.",
+            )
+    return attempt(contender.key, values, "can't take a step").state_per_weight()
+
+
+def _values(contender: Contender, ranged: dict[str, Range]) -> Iterator[tuple[str, str, Value]]:
+    for key in contender.entry.fixed:
+        yield f"{contender.key}.fixed.{key}", key, contender.untuned[key]
+    for key, values in ranged.items():
+        for value in landmarks(values):
+            yield contender.where(key), key, value
+    if contender.sweep:
+        where = f"{contender.key}.sweep" if contender.entry.sweep else "search.sweep"
+        if "lr" not in contender.method.defaults:
+            raise BadSpec(where, f"{contender.entry.name} has no lr to sweep.")
+        for value in contender.sweep.lr.values:
+            yield where, "lr", value

@@ -1,0 +1,1 @@
+"""Strategies run on recorded learning curves: a simulation, with no training and no Ray cluster."""

@@ -1,0 +1,63 @@
+"""Recorded learning curves, and the tasks that they make up."""
+
+import statistics
+from bisect import bisect_right
+from dataclasses import dataclass
+from functools import cached_property
+
+from raybench.spec.base import Params
+
+TOP_SHARE = 0.05
+
+
+@dataclass(frozen=True)
+class Curve:
+    params: Params
+    steps: list[int]
+    losses: list[float]  # signed so that lower is better. Infinite at the last step if the training diverged there
+
+    @property
+    def length(self) -> int:
+        return self.steps[-1]
+
+    @property
+    def final(self) -> float:
+        return self.losses[-1]
+
+    def at(self, step: int) -> float:
+        """The last loss recorded by that step, or the first if there is none yet."""
+        return self.losses[max(0, bisect_right(self.steps, step) - 1)]
+
+
+@dataclass(frozen=True)
+class Task:
+    """Trainings of one model on one dataset. They may differ in length, as when each ran until it converged."""
+
+    name: str
+    metric: str
+    maximize: bool
+    curves: list[Curve]
+
+    @cached_property
+    def finished(self) -> list[Curve]:
+        return [curve for curve in self.curves if curve.final < float("inf")]
+
+    @cached_property
+    def training_cost(self) -> float:
+        """The unit of compute: the mean length of a training that finished."""
+        return statistics.fmean(curve.length for curve in self.finished)
+
+    @cached_property
+    def target(self) -> float:
+        """The worst final loss of a top-5% model."""
+        finals = sorted(curve.final for curve in self.finished)
+        return finals[min(-(-len(self.curves) // round(1 / TOP_SHARE)), len(finals)) - 1]
+
+    def grid(self, evals: int) -> list[int]:
+        """Evaluations spread over a training of median length. No rung knows how long its own trial will be."""
+        typical = sorted(self.finished, key=lambda curve: curve.length)[len(self.finished) // 2].steps
+        count = min(evals, len(typical))
+        return [typical[max(1, round(len(typical) * index / count)) - 1] for index in range(1, count + 1)]
+
+    def shown(self, loss: float) -> float:
+        return -loss if self.maximize else loss

@@ -1,0 +1,48 @@
+"""Is early stopping safe here? It is if the models that end best already lead at the rungs."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy import stats
+
+from raybench.replay.curves import Task
+
+# A first rung is safe if halving from it loses at most this share of the top-5% models.
+TOLERATED_LOSS = 0.25
+
+
+class Rung(NamedTuple):
+    evaluation: int  # counted from 1
+    step: int
+    correlation: float  # Spearman's, between the ranking here and the final one. NaN if either is all ties
+    stopped: float  # the share of the top-5% models that are outside the best 1/eta here
+    lost: float  # the share that halving loses, at this rung or a later one, if it starts here
+
+
+def examine(task: Task, grid: list[int], rungs: list[int], eta: int) -> list[Rung]:
+    """One entry for each rung before the last."""
+    finals = np.array([curve.final for curve in task.curves])
+    top = finals <= task.target
+    losses = [np.array([curve.at(step) for curve in task.curves]) for step in rungs[:-1]]
+    # Ties are broken by lot. By position, a file sorted by its results would look safer than it is.
+    everyone = np.random.default_rng(0).permutation(len(finals))
+
+    def lost_at(rounds: list[np.ndarray]) -> float:
+        left = everyone
+        for at_rung in rounds:
+            left = left[np.argsort(at_rung[left], kind="stable")][: max(len(left) // eta, top.sum())]
+        return float(1 - top[left].sum() / top.sum())
+
+    def correlation(at_rung: np.ndarray) -> float:
+        varied = len(set(at_rung)) > 1 and len(set(finals)) > 1
+        return float(stats.spearmanr(at_rung, finals).statistic) if varied else math.nan
+
+    return [
+        Rung(grid.index(step) + 1, step, correlation(losses[i]), lost_at(losses[i : i + 1]), lost_at(losses[i:]))
+        for i, step in enumerate(rungs[:-1])
+    ]
+
+
+def first_safe(rungs: list[Rung]) -> Rung | None:
+    return next((rung for rung in rungs if rung.lost <= TOLERATED_LOSS), None)

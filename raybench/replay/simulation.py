@@ -1,0 +1,106 @@
+"""Runs the live strategies' own code, with recorded curves in place of training."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from raybench.replay.curves import Curve, Task
+from raybench.replay.matching import Matcher, RecordedProblem
+from raybench.search.ledger import Strategy, Trial
+from raybench.search.problem import Problem
+from raybench.search.search import Search
+from raybench.search.table import STRATEGIES
+from raybench.spec import experiment
+
+Floats = npt.NDArray[np.float64]
+
+
+class Playback(NamedTuple):
+    search: Search
+    finishes: list[tuple[int, float]]  # for each full-length trial: the steps trained by then, and its loss
+    spent: int
+
+
+def play(strategy: Strategy, problem: Problem, curve_for: Callable[[Trial], Curve]) -> Playback:
+    """One search on one slot. Compute is what the recorded trainings really took."""
+    search, spent, finishes = Search(strategy, problem), 0, []
+    curves: dict[Trial, Curve] = {}
+    while not search.done:
+        trial = search.wanted()[0]
+        curve = curves[trial] = curves.get(trial) or curve_for(trial)
+        stop = trial.stops[0]
+        reached = curve.length if stop == problem.full else min(stop, curve.length)
+        spent += reached - min(trial.step, curve.length)
+        if reached == curve.length and math.isinf(curve.final):
+            search.report_end(trial, "diverged", min(max(reached, trial.step + 1), stop))
+        else:
+            search.report(trial, curve.at(reached))
+            if trial.status == "completed":
+                finishes.append((spent, trial.loss))
+    return Playback(search, finishes, spent)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One strategy's repeats on one task. Compute is in full trainings."""
+
+    hits: npt.NDArray[np.bool_]  # whether each repeat finished a top-5% model
+    costs: Floats  # the compute until it did, or else all that it spent
+    compute: Floats
+    best_so_far: Floats  # (repeats, compute): the lowest loss of a full-length trial. Infinite before there is one
+
+    @property
+    def cost_to_top(self) -> float:
+        """All the compute over all the hits: what it costs to search again after each miss, until a hit."""
+        return float(self.costs.sum() / self.hits.sum()) if self.hits.any() else math.inf
+
+    def band(self, *quantiles: float) -> Floats:
+        return np.asarray(np.quantile(self.best_so_far, quantiles, axis=0, method="inverted_cdf"))
+
+
+def problem_for(task: Task, settings: experiment.Search, evals: int, seed: int, matcher: Matcher) -> Problem:
+    grid = task.grid(evals)
+    budget = math.floor(settings.budget * grid[-1] + 1e-9)
+    return RecordedProblem(
+        matcher.space, seed, grid, budget, settings.eta, settings.parallel, settings.first_rung, matcher=matcher
+    )
+
+
+def simulate(task: Task, name: str, settings: experiment.Search, evals: int, repeats: int) -> Outcome:
+    """Repeat i has seed i for every strategy, so all of them meet the same draws."""
+    matcher = Matcher(task.curves)
+    compute = np.linspace(0, settings.budget, 101)[1:]
+    hits, costs, best_so_far = [], [], []
+    for seed in range(repeats):
+        problem = problem_for(task, settings, evals, seed, matcher)
+        _, finishes, spent = play(STRATEGIES[name].strategy, problem, partial(matcher.match, seed=seed))
+        times = np.array([steps for steps, _ in finishes]) / task.training_cost
+        best = np.minimum.accumulate([math.inf, *(loss for _, loss in finishes)])
+        best_so_far.append(best[np.searchsorted(times, compute + 1e-9)])
+        hit = next((steps for steps, loss in finishes if loss <= task.target), None)
+        hits.append(hit is not None)
+        costs.append((spent if hit is None else hit) / task.training_cost)
+    return Outcome(np.array(hits), np.array(costs), compute, np.array(best_so_far))
+
+
+class Speedup(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+
+def speedup(outcome: Outcome, baseline: Outcome) -> Speedup | None:
+    """How many times cheaper than the baseline, with a 95% interval from resampling the repeats in pairs."""
+    if not baseline.hits.any():
+        return None
+    repeats = len(outcome.hits)
+    samples = np.random.default_rng(0).integers(repeats, size=(2000, repeats))
+    ours, theirs = (o.hits[samples].sum(1) / o.costs[samples].sum(1) for o in (outcome, baseline))
+    ratios = np.divide(ours, theirs, out=np.full_like(ours, np.inf), where=theirs > 0)
+    low, high = np.quantile(ratios, [0.025, 0.975], method="inverted_cdf")
+    return Speedup(baseline.cost_to_top / outcome.cost_to_top, float(low), float(high))

@@ -1,0 +1,63 @@
+import json
+
+import pytest
+import torch
+from helpers import TINY, command, run_in_process
+from own_optimizer import write_signum
+
+import raybench
+from raybench.errors import BadInput
+from raybench.spec import loading, yaml
+
+
+def test_a_class_in_a_file_joins_the_contest_and_is_never_mixed_with_its_next_version(tmp_path):
+    spec = {"optimizers": ["sgd", write_signum(tmp_path / "code")], "modes": "full"}
+    results = run_in_process(tmp_path / "out", spec)
+    search = results.searches[-1]
+    assert search.cell.optimizer == "signum" and search.objective < results.searches[0].objective
+    assert results.final_of(search).optimizer == search.params and search.params.keys() == {"lr", "momentum"}
+    trial = results.trials[-1]
+    alone = json.loads(command("train", tmp_path / "out", "--trial", trial.id, "--json").out)
+    assert alone["validation"]["loss"] == trial.objective
+
+    file = tmp_path / "code/sign.py"
+    file.write_text(file.read_text().replace("p -= ", "p -= 2 * "))
+    with pytest.raises(BadInput, match="code of optimizer signum changed"):
+        run_in_process(tmp_path / "out", spec)
+    file.write_text("raise SystemExit('imported')")
+    assert command("report", tmp_path / "out").status == 0
+
+
+def test_an_installed_class_equals_its_row_of_the_table(tmp_path):
+    entries = [
+        {"name": f"mine{n}", "class": c}
+        for n, c in enumerate(["torch.optim:NAdam", "torch.optim.NAdam", torch.optim.NAdam])
+    ]
+    results = run_in_process(tmp_path, {"optimizers": ["nadam", *entries], "modes": "default"})
+    assert len({search.objective for search in results.searches[1:]}) == 1
+
+
+def test_a_class_given_in_python_survives_until_it_is_written():
+    spec = loading.load(raybench.Experiment(optimizers=[{"name": "mine", "class": torch.optim.NAdam}]))
+    assert spec.optimizers[0].constructor is torch.optim.NAdam
+    assert "torch.optim.nadam:NAdam" in loading.to_yaml(spec)
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({"class": "missing.py:Signum"}, "there is no file"),
+        ({"class": "sign.py:Signun"}, "has no attribute 'Signun'"),
+        ({"class": "sign.py:direction"}, "is not a subclass of torch.optim.Optimizer"),
+        ({"class": "sign.py:Forgetful"}, "doesn't resume exactly"),
+        ({"class": "torch.optim:LBFGS", "space": {"lr": {"log": [0.1, 1]}}}, "can't take a step"),
+        ({"fixed": {"momentun": 0.5}}, "Did you mean 'momentum'?"),
+        ({"space": {}}, "nothing to tune in signum. Give it `space"),
+        ({"name": "adam"}, "taken by a built-in"),
+    ],
+)
+def test_a_bad_class_is_refused_before_training(change, expected, tmp_path):
+    entry = write_signum(tmp_path) | {"class": "sign.py:Signum"} | change
+    (tmp_path / "spec.yaml").write_text(yaml.dump(TINY | {"optimizers": [entry]}))
+    outcome = command("run", tmp_path / "spec.yaml", "--dry-run")
+    assert outcome.status == 2 and expected in outcome.err and "spec.yaml, line" in outcome.err
