@@ -287,6 +287,8 @@ def test_a_sweep_shows_apart_in_the_tables(tmp_path):
     )
     [_, result], trials = tables(results)
     assert (result["steps_charged"], result["steps_swept"]) == ("27", "27")
+    assert result["objective_before_sweep"] == min(t["objective"] for t in trials if t["stage"] == "search")
+    assert "27 + 27" in summary(results)
     assert [json.loads(t["params"])["lr"] for t in trials if t["stage"] == "sweep"] == pytest.approx([0.02, 0.04, 0.06])
 
 

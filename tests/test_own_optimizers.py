@@ -20,10 +20,12 @@ def test_a_class_in_a_file_joins_the_contest_and_is_never_mixed_with_its_next_ve
     alone = json.loads(command("train", tmp_path / "out", "--trial", trial.id, "--json").out)
     assert alone["validation"]["loss"] == trial.objective
 
-    file = tmp_path / "code/sign.py"
-    file.write_text(file.read_text().replace("p -= ", "p -= 2 * "))
-    with pytest.raises(BadInput, match="code of optimizer signum changed"):
-        run_in_process(tmp_path / "out", spec)
+    for file in (tmp_path / "code/sign_rule.py", tmp_path / "code/sign.py"):
+        code = file.read_text()
+        file.write_text(code + "\nSCALE = 2")
+        with pytest.raises(BadInput, match="code of optimizer signum changed"):
+            run_in_process(tmp_path / "out", spec)
+        file.write_text(code)
     file.write_text("raise SystemExit('imported')")
     assert command("report", tmp_path / "out").status == 0
 
@@ -52,6 +54,10 @@ def test_a_class_given_in_python_survives_until_it_is_written():
         ({"class": "sign.py:Forgetful"}, "doesn't resume exactly"),
         ({"class": "torch.optim:LBFGS", "space": {"lr": {"log": [0.1, 1]}}}, "can't take a step"),
         ({"fixed": {"momentun": 0.5}}, "Did you mean 'momentum'?"),
+        (
+            {"class": "pytorch_optimizer:Lamb", "fixed": {"weight_decy": 1}, "space": {"lr": {"log": [0.1, 1]}}},
+            "Did you mean 'weight_decay'?",
+        ),
         ({"space": {}}, "nothing to tune in signum. Give it `space"),
         ({"name": "adam"}, "taken by a built-in"),
     ],

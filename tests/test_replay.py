@@ -121,6 +121,8 @@ def test_the_json_lines_format(tmp_path):
         ({"curve": [1, 2], "steps": [2, 1]}, "steps must rise"),
         ({"curve": ["high"]}, "curve.0"),
         ({"curve": [1], "metric": "BLEU"}, "is a higher BLEU better?"),
+        ({"curve": [1], "metric": "meteor"}, "is a higher meteor better?"),
+        ({"curve": [1], "maximise": True}, "Did you mean 'maximize'?"),
         (7, "this is no curve"),
         ({"curve": [1]}, "no task with 3 or more full curves"),
     ],
@@ -149,3 +151,24 @@ def test_the_published_nmt_curves(corpora):
     assert flagged == {"finetune/zh-en", "finetune/fr-en"}
     gains = [speedup(f.outcomes["asha"], f.outcomes["random"]).value for f in findings if f.task.name not in flagged]
     assert np.median(gains) >= 2
+
+
+def test_a_rung_never_sees_a_loss_from_the_future():
+    task = Task("t", "loss", False, [Curve({}, [8], [n]) for n in range(100)])
+    restarting, baseline = (simulate(task, name, Search(), 9, 100) for name in ("restart_halving", "random"))
+    assert speedup(restarting, baseline).value < 1 and restarting.spent.min() > 20
+    assert task.curves[0].at(7) == math.inf
+
+
+def test_noise_is_seldom_called_safe():
+    def called_safe(seed):
+        dice = random.Random(seed)
+        return safety.first_safe(safety.examine(task_of(lambda n, step: dice.random(), 20), STEPS, [1, 3, 9], 3))
+
+    assert sum(called_safe(seed) is not None for seed in range(100)) <= 5
+
+
+def test_survivors_of_early_stopping_give_no_verdict_on_it(tmp_path):
+    run_in_process(tmp_path, {"strategies": "asha", "search.budget": 8})
+    out = command("replay", tmp_path, "--repeats", 3, "--set", "strategies=asha").out
+    assert "can't be told from its survivors" in out and "is safe here" not in out

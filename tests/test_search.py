@@ -216,6 +216,14 @@ def test_restart_halving_is_the_studys():
         assert [t.params for t in later] == [t.params for t in sorted(earlier, key=lambda t: t.loss)[: len(later)]]
 
 
+@pytest.mark.parametrize(
+    ("name", "asked"), [("asha", problem(10, parallel=10)), ("restart_halving", problem(3)), ("tpe", problem(1))]
+)
+def test_a_strategy_that_has_become_random_search_says_so(name, asked):
+    assert story(play(name, asked)) == story(play("random", asked))
+    assert "random search" in STRATEGIES[name].caveat(asked) and STRATEGIES[name].caveat(problem(10)) is None
+
+
 def test_a_later_first_rung_drops_the_earlier_ones():
     assert [problem(1, first_rung=first).rungs for first in (2, 3, 4, 99)] == [[30, 90], [30, 90], [90], [90]]
 

@@ -167,9 +167,9 @@ def test_the_luong_decays(schedule, halves_at):
 
 def test_the_rate_rises_at_each_plateau_whether_or_not_the_training_is_paused(tmp_path):
     train = {"steps": 20, "batch_size": 4, "evals": 20, "schedule": "raise_on_plateau", "patience": 2, "clip": 0.01}
-    overrides = {"data.limit.train": 4, "optimizers": [{"name": "sgd", "fixed": {"lr": 400}}], "train": train}
+    overrides = {"data.limit.train": 4, "optimizers": [{"name": "sgd", "fixed": {"lr": 100}}], "train": train}
     training = Training(*bench_and_recipe(overrides))
-    best, stalls, rate = math.inf, 0, 400
+    best, stalls, rate = math.inf, 0, 100
     for step in range(1, 21):
         before = weights(training.model)
         training.advance(step)
@@ -177,10 +177,10 @@ def test_the_rate_rises_at_each_plateau_whether_or_not_the_training_is_paused(tm
         loss = training.evaluate(training.recipe.metrics[:1]).scores["loss"]
         best, stalls = min(best, loss), 0 if loss < best else stalls + 1
         if stalls == 2:
-            rate, stalls = rate + 200, 0
+            rate, stalls = rate + 50, 0
         if step == 11:
             training.save(tmp_path / "paused")
-    assert rate >= 800
+    assert rate >= 200
 
     resumed = Training(*bench_and_recipe(overrides))
     resumed.resume(tmp_path / "paused")

@@ -122,6 +122,9 @@ class Follower:
             row = row.model_copy(update=spent)
             if self.search.winner and (winner := journal.trial(cell, self.search.winner.number)):
                 won = {"winner": winner.number, "objective": winner.objective, "params": winner.params}
+                if ledger.swept:
+                    own = [trial.loss for trial in ledger.trials if trial.status == "completed" and not trial.sweeps]
+                    won["before_sweep"] = journal.badness(min(own))
                 row = row.model_copy(update=won)
         elif result:
             row = row.model_copy(update={"objective": result.validation.get(journal.start.objective)})

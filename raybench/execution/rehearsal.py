@@ -31,15 +31,18 @@ def check_sections(contender: Contender, recipe: Recipe) -> None:
         for values in itertools.product(*(landmarks(contender.whole_space[key]) for key in group)):
             params = dict(zip(group, values, strict=True))
             try:
-                schedule = recipe.with_params(params).train.schedule
+                train = recipe.with_params(params).train
             except ValidationError as error:
                 cause = explain(error)
                 where = contender.where(cause.key if cause.key in group else group[0])
                 drawn = ", ".join(f"{key} = {value!r}" for key, value in params.items())
                 whole = " Use int or choice for whole numbers." if "fractional" in cause.problem else ""
                 raise BadSpec(where, f"a trial could draw {drawn}: {cause.problem}{whole}") from None
-            if schedule not in SCHEDULES:
-                raise BadSpec(contender.where("train.schedule"), unknown("schedule", schedule, SCHEDULES))
+            if train.schedule not in SCHEDULES:
+                raise BadSpec(contender.where("train.schedule"), unknown("schedule", train.schedule, SCHEDULES))
+            if (train.warmup_steps or 0) > recipe.steps > 0:
+                problem = f"a training has only {recipe.steps} steps. Warm up for fewer."
+                raise BadSpec(contender.where("train.warmup_steps"), problem)
 
 
 def check_optimizer(contender: Contender, *, untuned: bool) -> float:
@@ -63,10 +66,14 @@ def check_optimizer(contender: Contender, *, untuned: bool) -> float:
 
     attempt(contender.key, usual, "can't take a step")
     for where, key, value in _values(contender, ranged):
-        kinds = {float: (int, float), int: (int, float), bool: (bool,)}.get(type(method.defaults[key]))
+        whole = (int,) if contender.row in OPTIMIZERS else (int, float)  # others write `weight_decay=0`
+        kinds = {float: (int, float), int: whole, bool: (bool,)}.get(type(method.defaults[key]))
         if (kinds and type(value) not in kinds) or (isinstance(value, float) and not math.isfinite(value)):
-            raise BadSpec(where, f"{name} can't have {key} = {value!r}: it must be a number like {usual[key]!r}.")
-        attempt(where, usual | {key: value}, f"can't have {key} = {value!r}")
+            kind = "a whole number, from an int range" if kinds == (int,) else f"a number like {usual[key]!r}"
+            raise BadSpec(where, f"{name} can't have {key} = {value!r}: it must be {kind}.")
+        probe = attempt(where, usual | {key: value}, f"can't have {key} = {value!r}")
+        if key != "lr" and not all(weight.isfinite().all() for weight in probe.weights):  # a rate may just diverge
+            raise BadSpec(where, f"{name} can't have {key} = {value!r}: its first step gives NaN.")
     if untuned:
         attempt(contender.key, contender.untuned, "can't run untuned. Fix what it has no default for")
 
@@ -74,7 +81,7 @@ def check_optimizer(contender: Contender, *, untuned: bool) -> float:
     if contender.row not in OPTIMIZERS:
         try:
             exact = resumes_exactly(method, values)
-        except TypeError:
+        except Exception:  # as when it keeps a buffer on `self`, or a state that is no tensor
             exact = False
         if not exact:
             raise BadSpec(
@@ -93,7 +100,7 @@ def _values(contender: Contender, ranged: dict[str, Range]) -> Iterator[tuple[st
             yield contender.where(key), key, value
     if contender.sweep:
         where = f"{contender.key}.sweep" if contender.entry.sweep else "search.sweep"
-        if "lr" not in contender.method.defaults:
-            raise BadSpec(where, f"{contender.entry.name} has no lr to sweep.")
+        if "lr" not in contender.method.defaults or "lr" in contender.entry.fixed:
+            raise BadSpec(where, f"{contender.entry.name} has no free lr to sweep. Put `sweep` in the others' entries.")
         for value in contender.sweep.lr.values:
             yield where, "lr", value

@@ -9,11 +9,13 @@ import sysconfig
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
 
 from raybench.errors import unknown
 from raybench.optimizers.table import OWN, Method
 from raybench.spec.base import Params
+from raybench.spec.recipe import digest
 
 # The modules that were loaded from the user's files. Other machines don't have them, so they travel by value.
 LOCAL_MODULES: dict[str, ModuleType] = {}
@@ -29,12 +31,20 @@ def register(given: str | type, mentioned: Collection[str]) -> str:
     found = _load(given) if isinstance(given, str) else given
     if not (isinstance(found, type) and issubclass(found, Optimizer)):
         raise ValueError(f"{given} is not a subclass of torch.optim.Optimizer")
-    home = sys.modules.get(found.__module__)
-    if home and _is_local(home):
-        LOCAL_MODULES[home.__name__] = home
-    defaults, splits_betas = _defaults(found, mentioned)
-    name = f"{found.__name__}@{_fingerprint(found, sorted(defaults))}"
-    OWN[name] = Method("Your own", found, defaults, {}, splits_betas=splits_betas)
+    homes = [sys.modules.get(kind.__module__) for kind in found.__mro__]
+    LOCAL_MODULES.update(_local_modules(homes))
+    named = _arguments(found, mentioned)
+    # The constructor's numeric defaults, and those of any other argument that the spec mentions.
+    defaults: Params = {key: named[key] if isinstance(named.get(key), bool | str) else None for key in mentioned}
+    defaults |= {key: value for key, value in named.items() if type(value) in (int, float)}
+    name = f"{found.__name__}({', '.join(sorted(defaults))})@{_fingerprint(found, homes)}"
+    OWN[name] = Method(
+        "Your own",
+        found,
+        defaults,
+        {},
+        splits_betas="beta1" in named and "beta1" not in inspect.signature(found).parameters,
+    )
     return name
 
 
@@ -48,7 +58,7 @@ def _load(reference: str) -> object:
         with _importing_from(file.absolute().parent if file else Path.cwd()):
             if file is None:
                 return pkgutil.resolve_name(reference)
-            spec = importlib.util.spec_from_file_location(f"raybench_own_{file.stem}", file)
+            spec = importlib.util.spec_from_file_location(f"own_{digest(str(file.absolute()))}", file)
             assert spec is not None
             module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
             exec(compile(file.read_bytes(), file, "exec"), vars(module))  # never a stale .pyc
@@ -61,15 +71,24 @@ def _load(reference: str) -> object:
 
 @contextmanager
 def _importing_from(folder: Path) -> Iterator[None]:
-    before = set(sys.modules)
     sys.path.append(str(folder))
     try:
         yield
     finally:
         sys.path.remove(str(folder))
-        LOCAL_MODULES.update(
-            {name: sys.modules[name] for name in sys.modules.keys() - before if _is_local(sys.modules[name])}
-        )
+
+
+def _local_modules(roots: list[ModuleType | None]) -> dict[str, ModuleType]:
+    """The user's own modules among these, and among those that they import from, however indirectly."""
+    found: dict[str, ModuleType] = {}
+    waiting = [module for module in roots if module and (_is_local(module) or module.__name__ == "__main__")]
+    while waiting:
+        if (module := waiting.pop()).__name__ not in found:
+            found[module.__name__] = module
+            imported = [value for value in vars(module).values() if inspect.ismodule(value) or callable(value)]
+            waiting += [home for home in map(inspect.getmodule, imported) if home and _is_local(home)]
+    found.pop("__main__", None)
+    return found
 
 
 def _is_local(module: ModuleType) -> bool:
@@ -84,36 +103,40 @@ def _is_local(module: ModuleType) -> bool:
     return not installed and not Path(file).is_relative_to(sysconfig.get_path("stdlib"))
 
 
-def _defaults(optimizer: type, mentioned: Collection[str]) -> tuple[Params, bool]:
-    """The constructor's numeric defaults, and those of any other argument that the spec mentions."""
+def _arguments(optimizer: type, mentioned: Collection[str]) -> dict[str, Any]:
+    """The constructor's defaults by name, with a pair of betas as beta1 and beta2."""
     parameters = list(inspect.signature(optimizer).parameters.values())[1:]
     named = {p.name: p.default for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
-    betas = named.get("betas")
-    splits_betas = isinstance(betas, tuple | list) and len(betas) == 2
-    if splits_betas:
+    if isinstance(named.get("betas"), tuple | list) and len(named["betas"]) == 2:
         named |= zip(("beta1", "beta2"), named.pop("betas"), strict=True)
+    # **kwargs would swallow a misspelt key. A real one is a base class's argument, or a string in the code.
     takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
+    methods = [method for kind in optimizer.__mro__ for method in _methods(kind)] if takes_any else []
+    strings = {value for method in methods for value in method.__code__.co_consts if isinstance(value, str)}
+    inherited = {
+        key for method in methods if method.__name__ == "__init__" for key in inspect.signature(method).parameters
+    }
     for key in mentioned:
-        if key not in named and not takes_any:
+        if key not in named.keys() | strings | inherited:
             raise ValueError(unknown(f"argument of {optimizer.__name__}", key, named).removesuffix("."))
-    numbers: Params = {key: value for key, value in named.items() if type(value) in (int, float)}
-    plain = {key: value for key, value in named.items() if isinstance(value, bool | str)}
-    return {key: plain.get(key) for key in mentioned} | numbers, splits_betas
+    return named
 
 
-def _fingerprint(optimizer: type, keys: list[str]) -> str:
+def _methods(kind: type) -> list[FunctionType]:
+    return [function for member in vars(kind).values() if inspect.isfunction(function := inspect.unwrap(member))]
+
+
+def _fingerprint(optimizer: type, homes: list[ModuleType | None]) -> str:
     """Changes with the user's code, so that results of two versions are never mixed. Installed code isn't read."""
-    sha = hashlib.sha256(repr(keys).encode())
+    sha = hashlib.sha256()
+    modules = _local_modules([home for home in homes if home and home.__name__ != "__main__"])
+    for source in sorted(Path(str(module.__file__)).read_bytes() for module in modules.values()):
+        sha.update(source)
+    if optimizer.__module__ not in modules:
+        sha.update(optimizer.__module__.encode())
     for kind in optimizer.__mro__:
-        home = sys.modules.get(kind.__module__)
-        if home and _is_local(home):
-            sha.update(Path(str(home.__file__)).read_bytes())
-        elif kind.__module__ == "__main__":  # a script or a notebook, of which only the class counts
-            for member in vars(kind).values():
-                if inspect.isfunction(function := inspect.unwrap(member)):
-                    sha.update(repr((_instructions(function.__code__), function.__defaults__)).encode())
-        elif kind is optimizer:
-            sha.update(kind.__module__.encode())
+        if kind.__module__ == "__main__":  # a script or a notebook, of which only the class counts
+            sha.update(repr([(_instructions(m.__code__), m.__defaults__) for m in _methods(kind)]).encode())
     return sha.hexdigest()[:12]
 
 

@@ -30,7 +30,7 @@ _MOMENTUM: Params = _SGD | {"momentum": 0.9}
 _MOMENTUM_SPACE: Space = {"lr": log(1e-4, 1), "momentum": linear(0.7, 0.99999)}
 _ADAM: Params = {"lr": 1e-3, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0}
 _ADAM_SPACE: Space = {
-    "lr": log(1e-5, 1e-1),
+    "lr": log(1e-5, 3e-1),
     "beta1": linear(0.8, 0.95),
     "beta2": linear(0.9, 0.99999),
     "eps": log(1e-9, 1e-7),
@@ -96,18 +96,18 @@ OPTIMIZERS: dict[str, Method] = {
         {"lr": 1e-2, "beta2_decay": -0.8, "d": 1.0, "weight_decay": 0.0},
         {"lr": log(1e-4, 1), "beta2_decay": linear(-0.95, -0.5), "d": linear(1, 2)},
     ),
-    "radam": Method("Rectified Adam", "torch.optim:RAdam", _ADAM, _ADAM_SPACE | {"lr": log(1e-4, 1)}),
+    "radam": Method("Rectified Adam", "torch.optim:RAdam", _ADAM, _ADAM_SPACE | {"lr": log(1e-4, 3)}),
     "lion": Method(
         "Lion, which steps by the sign of its momentum",
         "pytorch_optimizer:Lion",
         {"lr": 1e-4, "beta1": 0.9, "beta2": 0.99, "weight_decay": 0.0},
-        {"lr": log(3e-6, 3e-2), "beta1": linear(0.8, 0.95), "beta2": linear(0.95, 0.999)},
+        {"lr": log(3e-6, 1e-1), "beta1": linear(0.8, 0.95), "beta2": linear(0.95, 0.999)},
     ),
     "muon": Method(
         "Muon, with AdamW for embeddings, norms and the output layer",
         "raybench.optimizers.muon:MuonWithAdamW",
         {"lr": 1e-3, "momentum": 0.95, "beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0},
-        {"lr": log(1e-5, 1e-1), "momentum": linear(0.8, 0.99), "beta2": linear(0.9, 0.99999)},
+        {"lr": log(3e-5, 1), "momentum": linear(0.8, 0.99), "beta2": linear(0.9, 0.99999)},
         matrices_apart=True,
     ),
     "soap": Method(
@@ -117,7 +117,7 @@ OPTIMIZERS: dict[str, Method] = {
         | {"lr": 3e-3, "beta1": 0.95, "beta2": 0.95, "weight_decay": 0.01}
         # The library's limit of 10,000 would decompose a matrix as wide as a small vocabulary.
         | {"precondition_frequency": 10, "max_precondition_dim": 4096},
-        {"lr": log(1e-5, 1e-1), "beta1": linear(0.8, 0.99), "beta2": linear(0.9, 0.999)},
+        {"lr": log(3e-5, 1), "beta1": linear(0.8, 0.99), "beta2": linear(0.9, 0.999)},
     ),
     "schedule_free_adamw": Method(
         "AdamW whose averaged weights need no schedule",
@@ -129,7 +129,7 @@ OPTIMIZERS: dict[str, Method] = {
         "Adam that estimates its own step size. lr multiplies that estimate",
         "pytorch_optimizer:Prodigy",
         _ADAM | {"lr": 1.0, "d_coef": 1.0},
-        _ADAM_SPACE | {"lr": log(3e-2, 30)},
+        _ADAM_SPACE | {"lr": log(1e-2, 30)},
     ),
 }
 

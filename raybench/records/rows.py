@@ -119,6 +119,7 @@ class Search(_Row):
     swept: int = 0  # charged apart
     winner: int | None = None
     objective: float | None = None
+    before_sweep: float | None = None  # the objective that the strategy itself reached, if a sweep followed
     params: Params = Field(default_factory=dict)
     final: str | None = None
 

@@ -27,7 +27,8 @@ def write_tables(results: Results) -> None:
             *Cell._fields,
             *("steps_charged", "objective", "params"),
             *(f"test_{metric}" for metric in metrics),
-            *("steps_unspent", "steps_swept", "best_step", "empty_share", "capped_share"),
+            *("steps_unspent", "steps_swept", "objective_before_sweep"),
+            *("best_step", "empty_share", "capped_share"),
         ],
         (_result(search, results.final_of(search), metrics) for search in results.searches),
     )
@@ -39,7 +40,8 @@ def _result(search: Search, final: Final | None, metrics: list[str]) -> list[obj
         *search.cell,
         *(search.charged, search.objective, json.dumps(search.params)),
         *(final.test.get(metric) for metric in metrics),
-        *(search.budget - search.charged, search.swept, final.best_step, final.empty_share, final.capped_share),
+        *(search.budget - search.charged, search.swept, search.before_sweep),
+        *(final.best_step, final.empty_share, final.capped_share),
     ]
 
 

@@ -25,8 +25,9 @@ class Curve:
         return self.losses[-1]
 
     def at(self, step: int) -> float:
-        """The last loss recorded by that step, or the first if there is none yet."""
-        return self.losses[max(0, bisect_right(self.steps, step) - 1)]
+        """The last loss recorded by that step. If there is none yet, nothing speaks for the training."""
+        known = bisect_right(self.steps, step)
+        return self.losses[known - 1] if known else float("inf")
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Task:
     metric: str
     maximize: bool
     curves: list[Curve]
+    caveat: str = ""  # why the curves are no fair sample of their space
+    survivors: bool = False  # they are only those that early stopping let finish
 
     @cached_property
     def finished(self) -> list[Curve]:

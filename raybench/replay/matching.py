@@ -8,7 +8,7 @@ import numpy as np
 from raybench.replay.curves import Curve
 from raybench.search.ledger import Trial
 from raybench.search.problem import Problem, quantile
-from raybench.spec.base import Params
+from raybench.spec.base import Params, Value
 from raybench.spec.space import Range, Space
 
 EXPLANATION = (
@@ -25,7 +25,7 @@ class Matcher:
     def __init__(self, curves: list[Curve]) -> None:
         self.curves = curves
         self.space: Space = {}
-        columns = []
+        columns: list[list[int]] = []
         for key in dict.fromkeys(key for curve in curves for key in curve.params):
             column = [curve.params.get(key) for curve in curves]
             levels = list(dict.fromkeys(column))
@@ -58,3 +58,8 @@ class RecordedProblem(Problem):
 
     def draw(self, number: int) -> Params:
         return self.matcher.params_of(int(quantile(self.seed, number, _RECORD) * len(self.matcher.curves)))
+
+    def lattice(self, key: str, count: int) -> list[Value]:
+        """Shifted anew for each seed. One fixed grid would make every repeat the same lucky or unlucky search."""
+        shift = quantile(self.seed, 0, key)
+        return [self.space[key].at((shift + index / count) % 1) for index in range(count)]

@@ -4,20 +4,22 @@ import itertools
 import json
 import logging
 import math
+import re
 from collections import defaultdict
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
+from pydantic import ConfigDict, Field, PositiveInt, ValidationError, model_validator
 
 from raybench.corpora.text import read_text, split_lines
 from raybench.errors import BadInput
 from raybench.records.results import Results, load_results
 from raybench.records.rows import Trial
 from raybench.replay.curves import Curve, Task
-from raybench.spec.base import Params
+from raybench.spec.base import Params, Section
 
 FEWEST_CURVES = 3
+_LOWER_IS_BETTER = re.compile("loss|perplexity|ppl", re.IGNORECASE)
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +38,7 @@ def read_tasks(path: Path) -> list[Task]:
     if not usable:
         raise BadInput(
             f"{path} has no task with {FEWEST_CURVES} or more full curves. "
-            "Record some with `strategies: [random]` and a budget of 20 or more."
+            "Record some with `strategies: [random]` and a budget of 40 or more."
         )
     if len(usable) < len(tasks):
         log.warning(
@@ -60,24 +62,41 @@ def _from_results(results: Results) -> list[Task]:
     for trial in results.trials:
         if trial.status in ("completed", "diverged") and trial.cell.mode != "default" and trial.stage == "search":
             groups["/".join(trial.cell[:3])].append(trial)
-    tasks = []
-    for name, trials in groups.items():
-        # What a strategy let finish, or chose by the results, is better than a fair sample of the space.
-        unchosen = [trial for trial in trials if trial.cell.strategy in ("random", "grid")]
-        if not unchosen:
-            log.warning(
-                "%s has no random or grid search, so its full curves are the ones that strategies favoured.", name
-            )
-        distinct = {(trial.training, trial.decoding): trial for trial in unchosen or trials}
-        curves = [curve for trial in distinct.values() if (curve := curve_of(trial, results)).steps]
-        tasks.append(Task(name, results.start.objective, results.start.maximize, curves))
-    return tasks
+    return [_task_of(name, trials, results) for name, trials in groups.items()]
 
 
-class Line(BaseModel):
+# From the fairest sample of a space to the least fair: whose curves they are, and what is wrong with them.
+_SAMPLES = [
+    (("random", "grid"), ""),
+    (
+        ("random", "grid", "tpe", "hyperopt"),
+        "Some of these configurations were chosen by TPE, so they lean to the good.",
+    ),
+]
+
+
+def _task_of(name: str, trials: list[Trial], results: Results) -> Task:
+    def task(chosen: list[Trial], caveat: str, survivors: bool = False) -> Task:
+        distinct = {(trial.training, trial.decoding): trial for trial in chosen}
+        curves = [curve_of(trial, results) for trial in distinct.values()]
+        # A trial that shared another's training may have been scored only where that had a checkpoint.
+        steps = sorted({step for curve in curves if curve.steps and curve.final < math.inf for step in curve.steps})
+        whole = [curve for curve in curves if curve.steps and curve.steps == steps[: len(curve.steps)]]
+        if len(whole) < len(curves):
+            caveat += f" Curves with gaps are left out: {len(curves) - len(whole)}."
+        return Task(name, results.start.objective, results.start.maximize, whole, caveat.strip(), survivors)
+
+    for strategies, caveat in _SAMPLES:
+        found = task([trial for trial in trials if trial.cell.strategy in strategies], caveat)
+        if len(found.finished) >= FEWEST_CURVES:
+            return found
+    return task(trials, "These are the trials that early stopping let finish, which flatters it.", survivors=True)
+
+
+class Line(Section):
     """One training. docs/replay.md describes the format."""
 
-    model_config = ConfigDict(coerce_numbers_to_str=True)
+    model_config = ConfigDict(allow_inf_nan=True)
 
     task: str = "curves"
     metric: str = "loss"
@@ -127,8 +146,8 @@ def _from_lines(path: Path) -> list[Task]:
         task = tasks.setdefault(line.task, Task(line.task, line.metric, line.maximize, []))
         if (line.metric, line.maximize) != (task.metric, task.maximize):
             raise BadInput(f"{path}, line {number}: metric or maximize differs from the earlier lines of {task.name}.")
-        if line.metric.lower().startswith(("bleu", "chrf", "rouge")) and "maximize" not in line.model_fields_set:
-            raise BadInput(f'{path}, line {number}: is a higher {line.metric} better? Add "maximize": true.')
+        if "maximize" not in line.model_fields_set and not _LOWER_IS_BETTER.search(line.metric):
+            raise BadInput(f'{path}, line {number}: is a higher {line.metric} better? Add "maximize": true or false.')
         task.curves.append(line.to_curve())
     return list(tasks.values())
 
@@ -137,6 +156,6 @@ def _cause(error: Exception) -> str:
     if isinstance(error, ValidationError):
         first = error.errors()[0]
         return ": ".join(
-            filter(None, [".".join(map(str, first["loc"][:2])), first["msg"].removeprefix("Value error, ")])
+            filter(None, [".".join(map(str, first["loc"][:2])), first["msg"].removeprefix("Value error, ").rstrip(".")])
         )
     return f"this is not valid JSON: {error.msg}" if isinstance(error, json.JSONDecodeError) else "this is no curve"

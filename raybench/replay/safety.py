@@ -8,8 +8,10 @@ from scipy import stats
 
 from raybench.replay.curves import Task
 
-# A first rung is safe if halving from it loses at most this share of the top-5% models.
+# A first rung is safe if halving from it loses at most this share of the top-5% models, and its ranking
+# agrees at least this well with the final one. Without the second, a few curves would often pass by luck.
 TOLERATED_LOSS = 0.25
+LEAST_CORRELATION = 0.5
 
 
 class Rung(NamedTuple):
@@ -45,4 +47,4 @@ def examine(task: Task, grid: list[int], rungs: list[int], eta: int) -> list[Run
 
 
 def first_safe(rungs: list[Rung]) -> Rung | None:
-    return next((rung for rung in rungs if rung.lost <= TOLERATED_LOSS), None)
+    return next((rung for rung in rungs if rung.lost <= TOLERATED_LOSS and rung.correlation >= LEAST_CORRELATION), None)

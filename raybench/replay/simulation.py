@@ -30,12 +30,15 @@ def play(strategy: Strategy, problem: Problem, curve_for: Callable[[Trial], Curv
     """One search on one slot. Compute is what the recorded trainings really took."""
     search, spent, finishes = Search(strategy, problem), 0, []
     curves: dict[Trial, Curve] = {}
+    trained: dict[Trial, int] = {}
     while not search.done:
         trial = search.wanted()[0]
         curve = curves[trial] = curves.get(trial) or curve_for(trial)
         stop = trial.stops[0]
-        reached = curve.length if stop == problem.full else min(stop, curve.length)
-        spent += reached - min(trial.step, curve.length)
+        # A training can't be judged before its first recorded evaluation, so it runs, and pays, until then.
+        reached = curve.length if stop == problem.full else min(max(stop, curve.steps[0]), curve.length)
+        spent += reached - trained.get(trial, 0)
+        trained[trial] = reached
         if reached == curve.length and math.isinf(curve.final):
             search.report_end(trial, "diverged", min(max(reached, trial.step + 1), stop))
         else:
@@ -51,6 +54,7 @@ class Outcome:
 
     hits: npt.NDArray[np.bool_]  # whether each repeat finished a top-5% model
     costs: Floats  # the compute until it did, or else all that it spent
+    spent: Floats  # by the whole search
     compute: Floats
     best_so_far: Floats  # (repeats, compute): the lowest loss of a full-length trial. Infinite before there is one
 
@@ -75,7 +79,7 @@ def simulate(task: Task, name: str, settings: experiment.Search, evals: int, rep
     """Repeat i has seed i for every strategy, so all of them meet the same draws."""
     matcher = Matcher(task.curves)
     compute = np.linspace(0, settings.budget, 101)[1:]
-    hits, costs, best_so_far = [], [], []
+    hits, costs, totals, best_so_far = [], [], [], []
     for seed in range(repeats):
         problem = problem_for(task, settings, evals, seed, matcher)
         _, finishes, spent = play(STRATEGIES[name].strategy, problem, partial(matcher.match, seed=seed))
@@ -83,9 +87,10 @@ def simulate(task: Task, name: str, settings: experiment.Search, evals: int, rep
         best = np.minimum.accumulate([math.inf, *(loss for _, loss in finishes)])
         best_so_far.append(best[np.searchsorted(times, compute + 1e-9)])
         hit = next((steps for steps, loss in finishes if loss <= task.target), None)
+        totals.append(spent / task.training_cost)
         hits.append(hit is not None)
         costs.append((spent if hit is None else hit) / task.training_cost)
-    return Outcome(np.array(hits), np.array(costs), compute, np.array(best_so_far))
+    return Outcome(np.array(hits), np.array(costs), np.array(totals), compute, np.array(best_so_far))
 
 
 class Speedup(NamedTuple):

@@ -35,7 +35,8 @@ def replay(tasks: list[Task], spec: Experiment, repeats: int, on_progress: Calla
     for task in tasks:
         problem = problem_for(task, spec.search, evals, 0, Matcher(task.curves))
         rungs = replace(problem, first_rung=1).rungs
-        findings.append(Finding(task, {}, safety.examine(task, problem.grid, rungs, problem.eta)))
+        examined = [] if task.survivors else safety.examine(task, problem.grid, rungs, problem.eta)
+        findings.append(Finding(task, {}, examined))
         names = list(dict.fromkeys([BASELINE, *spec.strategies]))
         if not problem.space and (blind := [name for name in names if not STRATEGIES[name].draws_at_random]):
             log.warning("The curves of %s don't differ in their params, which %s need.", task.name, ", ".join(blind))

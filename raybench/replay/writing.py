@@ -24,7 +24,8 @@ def describe(findings: list[Finding], settings: Search) -> str:
         f"{settings.budget:g} full trainings and eta {settings.eta}.\n{matching.EXPLANATION}",
         "`cost` is the full trainings that it takes to finish a top-5% model, if a search that misses is run again.\n"
         "`vs random` is how many times cheaper that is, with a 95% interval. `misses` is the share of searches that "
-        "never did.\n`best` is the median best-so-far, with its quartiles, after half and after all of the budget.",
+        "never did.\n`best` is the median best-so-far, with its quartiles, after half and after all of the budget.\n"
+        "`spent` is what a search really used. It strays from the budget where the trainings differ in length.",
     ]
     for finding in findings:
         parts += _task(finding, settings)
@@ -48,26 +49,42 @@ def _task(finding: Finding, settings: Search) -> list[str]:
         )
         cost = f"{outcome.cost_to_top:.1f}" if outcome.hits.any() else "never"
         half = len(outcome.compute) // 2 - 1
-        rows.append([name, cost, versus, f"{1 - outcome.hits.mean():.0%}", best(outcome, half), best(outcome, -1)])
+        rows.append(
+            [
+                name,
+                cost,
+                versus,
+                f"{1 - outcome.hits.mean():.0%}",
+                f"{outcome.spent.mean():.1f}",
+                best(outcome, half),
+                best(outcome, -1),
+            ]
+        )
     header = [
         "strategy",
         "cost",
         "vs random",
         "misses",
+        "spent",
         f"best at {settings.budget / 2:g}",
         f"best at {settings.budget:g}",
     ]
     about = f"{len(task.curves)} curves. A top-5% model has {task.metric} {task.shown(task.target):.4g} or better."
     if len(task.curves) < FEW_CURVES:
         about += " With so few curves, these figures rest on one or two models."
-    return [f"## {task.name}", about, table(header, rows, left=1), *_safety(finding.rungs)]
+    return [f"## {task.name}", f"{about} {task.caveat}".strip(), table(header, rows, left=1), *_safety(finding)]
 
 
 def _short(value: float) -> str:
     return "none" if math.isinf(value) else f"{value:.4g}"
 
 
-def _safety(rungs: list[safety.Rung]) -> list[str]:
+def _safety(finding: Finding) -> list[str]:
+    rungs, curves = finding.rungs, len(finding.task.curves)
+    if finding.task.survivors:
+        return [
+            "Whether early stopping is safe can't be told from its survivors. Add the strategy random, and run again."
+        ]
     if not rungs:
         return ["These curves have no evaluation before their last, so nothing can be stopped early."]
     rows = [
@@ -76,10 +93,11 @@ def _safety(rungs: list[safety.Rung]) -> list[str]:
         for rung in rungs
     ]
     header = ["rung at evaluation", "step", "rank correlation with the end", "top 5% stopped here", "lost from here on"]
-    return [table(header, rows, left=0), advice(rungs)]
+    doubt = f" That is only a hint: a verdict takes {FEW_CURVES} curves, and here are {curves}." * (curves < FEW_CURVES)
+    return [table(header, rows, left=0), _advice(rungs) + doubt]
 
 
-def advice(rungs: list[safety.Rung]) -> str:
+def _advice(rungs: list[safety.Rung]) -> str:
     first = safety.first_safe(rungs)
     if first is None:
         return "Early stopping is NOT safe here, at any rung. Use a strategy that trains to the end, such as tpe."
@@ -99,7 +117,7 @@ def _overview(findings: list[Finding]) -> str:
             cells.append(f"{ratio.value:.1f}" if ratio else "–")
             columns[name] += [ratio.value] if ratio else []
         first = safety.first_safe(finding.rungs)
-        rows.append([finding.task.name, str(first.evaluation) if first else "none", *cells])
+        rows.append([finding.task.name, str(first.evaluation) if first else "none" if finding.rungs else "–", *cells])
     rows.append(["median", "", *(f"{statistics.median(values):.1f}" if values else "–" for values in columns.values())])
     return "Times cheaper than random search:\n\n" + table(["task", "first safe rung", *names], rows, left=1)
 

@@ -53,6 +53,8 @@ def _dataset(results: Results, dataset: str) -> list[str]:
         searches = [search for cell in cells if (search := results.search(cell))]
         finals = [final for search in searches if (final := results.final_of(search)) and final.test]
         steps = f"{statistics.fmean(search.charged for search in searches):,.0f}" if searches else "–"
+        if any(search.swept for search in searches):
+            steps += f" + {statistics.fmean(search.swept for search in searches):,.0f}"
         seeds = str(len(cells)) if len(finals) == len(cells) else f"{len(finals)} of {len(cells)}"
         scores = [text.mean_and_spread([f.test[m] for f in finals if m in f.test], m) for m in metrics]
         label = [UNTRAINED, "", ""] if names[0] == UNTRAINED else list(names)
@@ -76,6 +78,8 @@ def _notes(searches: list[Search], finals: list[Final]) -> list[str]:
         notes.append("each step read the whole training split, so this row had far more compute than the others.")
     if lost := [str(s.cell.seed) for s in searches if s.winner is None and s.cell.optimizer != UNTRAINED]:
         notes.append(f"no winner for seed {', '.join(lost)}, since no trial reached full length unbroken.")
+    if swept := sum(search.before_sweep not in (None, search.objective) for search in searches):
+        notes.append(f"the sweep, not the strategy, found the winner for {swept} of {len(searches)} seeds.")
     if finals and (empty := statistics.fmean(final.empty_share or 0 for final in finals)) >= 0.05:
         notes.append(f"{empty:.0%} of the outputs are empty.")
     return notes

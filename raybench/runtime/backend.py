@@ -36,4 +36,5 @@ def _join(backend: str, meeting: Path) -> None:
 
     context = ray.train.get_context()
     rank, size = context.get_world_rank(), context.get_world_size()
-    distributed.init_process_group(backend, rank=rank, world_size=size, store=distributed.FileStore(str(meeting), size))
+    store = distributed.FileStore(str(meeting), size)  # type: ignore[attr-defined]
+    distributed.init_process_group(backend, rank=rank, world_size=size, store=store)

@@ -22,9 +22,10 @@ def untuned(ledger: Ledger) -> Waits:
 
 def grid(ledger: Ledger) -> Waits:
     """Each range is cut into equal cells on its scale, and tried at their centres."""
-    space = ledger.problem.space
-    axes = [[space[key].at((i + 0.5) / count) for i in range(count)] for key, count in shape(ledger.problem).items()]
-    yield from _train_all(ledger, [dict(zip(space, values, strict=True)) for values in itertools.product(*axes)])
+    problem = ledger.problem
+    axes = [problem.lattice(key, count) for key, count in shape(problem).items()]
+    points = [dict(zip(problem.space, values, strict=True)) for values in itertools.product(*axes)]
+    yield from _train_all(ledger, points)
 
 
 def shape(problem: Problem) -> dict[str, int]:

@@ -80,6 +80,12 @@ def _rounds(problem: Problem, budget: int) -> tuple[int, list[int]]:
     return _widest(price, budget), lengths
 
 
+def restart_caveat(problem: Problem) -> str | None:
+    if len(_rounds(problem, problem.budget)[1]) > 1:
+        return None
+    return "restart_halving needs a budget of 4 for two rounds. With one, it is random search."
+
+
 def sizes(width: int, rungs: int, eta: int) -> list[int]:
     """Each rung keeps `floor(n / eta)`, but never none: some trial must reach full length."""
     return [max(1, width // eta**rung) for rung in range(rungs)]

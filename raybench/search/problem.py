@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import dataclass
 from functools import cached_property
 
-from raybench.spec.base import Params
+from raybench.spec.base import Params, Value
 from raybench.spec.space import Space
 
 
@@ -30,6 +30,10 @@ class Problem:
             depth += 1
         numbers = {max(1, round(evaluations / self.eta**k)) for k in range(depth + 1)}
         return [self.grid[number - 1] for number in sorted(numbers) if number >= min(self.first_rung, evaluations)]
+
+    def lattice(self, key: str, count: int) -> list[Value]:
+        """The centres of `count` equal cells of a key's range."""
+        return [self.space[key].at((index + 0.5) / count) for index in range(count)]
 
     def draw(self, number: int) -> Params:
         """The seed's random configuration with this number.

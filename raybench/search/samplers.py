@@ -76,7 +76,7 @@ class Tpe(_Learner):
             if values.scale == "choice":
                 return CategoricalDistribution(values.values)
             if values.scale == "int":
-                return IntDistribution(*map(int, values.bounds))
+                return IntDistribution(int(values.bounds[0]), int(values.bounds[1]))
             return FloatDistribution(*values.bounds, log=values.scale == "log")
 
         optuna.logging.set_verbosity(optuna.logging.WARNING)

@@ -25,9 +25,20 @@ def _pair(sampler: type[Sampler], stopper: type[Stopper]) -> Strategy:
 
 
 def _rung_caveat(problem: Problem) -> str | None:
-    return (
-        "There is no rung before the last evaluation, so no trial is stopped early." if len(problem.rungs) < 2 else None
-    )
+    if len(problem.rungs) < 2:
+        return "There is no rung before the last evaluation, so no trial is stopped early."
+    if problem.budget < 1.5 * problem.full:
+        return "At a budget under 1.5, there is next to nothing for early stopping to choose from."
+    return None
+
+
+def _asha_caveat(problem: Problem) -> str | None:
+    if problem.parallel > 1 and 3 * problem.parallel * problem.full > problem.budget:
+        return (
+            f"ASHA can't stop its first {problem.parallel} trials, which start together and take over a third of "
+            "its budget. Lower search.parallel, or it will look like random search."
+        )
+    return _rung_caveat(problem)
 
 
 STRATEGIES: dict[str, Entry] = {
@@ -36,9 +47,9 @@ STRATEGIES: dict[str, Entry] = {
     "tpe": Entry("Optuna's tree-structured Parzen estimator", _pair(Tpe, Stopper), False, learning_caveat),
     "hyperopt": Entry("HyperOpt's tree-structured Parzen estimator", _pair(HyperOpt, Stopper), False, learning_caveat),
     "asha": Entry(
-        "Random configurations, stopped early when they trail those before", _pair(Sampler, Asha), True, _rung_caveat
+        "Random configurations, stopped early when they trail those before", _pair(Sampler, Asha), True, _asha_caveat
     ),
-    "tpe_asha": Entry("Optuna's configurations, stopped early as in asha", _pair(PrunedTpe, Asha), False, _rung_caveat),
+    "tpe_asha": Entry("Optuna's configurations, stopped early as in asha", _pair(PrunedTpe, Asha), False, _asha_caveat),
     "successive_halving": Entry(
         "Many short trials, of which each rung's best go on", halving.successive_halving, True, _rung_caveat
     ),
@@ -46,6 +57,9 @@ STRATEGIES: dict[str, Entry] = {
         "Brackets of successive halving, from bold to cautious", halving.hyperband, True, halving.hyperband_caveat
     ),
     "restart_halving": Entry(
-        "The better half of each round starts again, for twice as long", halving.restart_halving, True
+        "The better half of each round starts again, for twice as long",
+        halving.restart_halving,
+        True,
+        halving.restart_caveat,
     ),
 }

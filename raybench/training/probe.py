@@ -35,7 +35,7 @@ def resumes_exactly(method: Method, hyperparameters: Params) -> bool:
     unbroken, resumed = Probe(method, hyperparameters).steps(1, 2, 3), Probe(method, hyperparameters)
     with tempfile.TemporaryDirectory() as folder:
         checkpoints.save([unbroken.weights, unbroken.optimizer.state_dict()], path := Path(folder) / "probe")
-        weights, state = checkpoints.load(path) or (None, None)
+        weights, state = checkpoints.load(path) or ([], {})
     for weight, saved in zip(resumed.weights, weights, strict=True):
         weight.detach().copy_(saved)
     resumed.optimizer.load_state_dict(state)
