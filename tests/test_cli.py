@@ -48,7 +48,8 @@ def test_train_needs_no_ray_and_analysis_no_torch(spec, results):
         ("optimizers=adamm", "Did you mean 'adam'?"),
         ("data.path=nowhere", "there is no file or folder"),
         ("resources.slots=4096", "need 4096 CPUs, and this machine has"),
-        ("tracking.uri=mlruns", "no longer writes to a folder"),
+        ("tracking.uri=mlruns", "can't write to mlruns"),
+        ("model={units: 65536, layers: 64}", "GB of memory to train"),
         ("train.steps", "write KEY=VALUE"),
     ],
 )
@@ -72,8 +73,8 @@ def test_a_dry_run_prices_the_searches_and_writes_nothing(spec, tmp_path):
     rows = [[cell.strip() for cell in line.split("|")[3:-1]] for line in outcome.out.splitlines() if "adam" in line]
     assert rows == [
         ["default", "none", "", "1", "9"],
-        ["full", "random", "lr, beta1, beta2, eps", "3", "27"],
-        ["full", "successive_halving", "lr, beta1, beta2, eps", "13", "27"],
+        ["full", "random", "lr 1e-05 to 0.3, beta1, beta2, eps", "3", "27"],
+        ["full", "successive_halving", "lr 1e-05 to 0.3, beta1, beta2, eps", "13", "27"],
     ]
     assert "at most 126 for searches and 54 for finals" in outcome.out and "MB for checkpoints" in outcome.out
     assert not (tmp_path / "out").exists()

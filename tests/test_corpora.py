@@ -167,3 +167,15 @@ def test_samsum_needs_nothing_but_its_path(corpora):
 @pytest.mark.parametrize("form", ["raw", "tok"])
 def test_multi30k(corpora, form):
     assert sizes(read(corpora / "multi30k" / form, source="de", target="en").draw(1)) == [29000, 1014, 1000]
+
+
+def test_files_that_are_passed_over_for_a_cut_are_named(tmp_path, caplog):
+    write_aligned(tmp_path, "train")
+    write_aligned(tmp_path, "newstest2014")
+    read(tmp_path)
+    assert "left unread: newstest2014. To use one, set data.splits.test" in caplog.text
+
+
+def test_half_an_emoji_becomes_the_replacement_character(tmp_path):
+    (tmp_path / "a.jsonl").write_text(r'{"en": "hi \ud83d", "de": "\ud83d\ude00"}')
+    assert read(tmp_path).splits["train"] == [Pair("hi \ufffd", "😀")]

@@ -295,3 +295,17 @@ def test_a_sweep_shows_apart_in_the_tables(tmp_path):
 def test_the_cost_of_gd_is_flagged(tmp_path, caplog):
     results = run_in_process(tmp_path, {"optimizers": "gd", "modes": "default"})
     assert "which is 15 batches" in caplog.text and "far more compute" in summary(results)
+
+
+def test_editing_the_stored_spec_hides_no_change(copy):
+    stored = copy / "spec.yaml"
+    stored.write_text(stored.read_text().replace("steps: 9", "steps: 18"))
+    with pytest.raises(BadInput, match=r"train.steps was 9, and is now 18"):
+        run_in_process(copy, WIDE | {"train.steps": 18})
+
+
+def test_old_failures_do_not_stop_a_resumed_run(tmp_path, monkeypatch):
+    fail_when(monkeypatch, lambda training: training.recipe.optimizer == "sgd")
+    for _ in range(2):
+        results = run_in_process(tmp_path, {"optimizers": ["adam", "sgd", "nadam"], "strategies": "random"})
+        assert len(results.searches) == 4 and len(results.failures) >= 3

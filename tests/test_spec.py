@@ -117,6 +117,8 @@ def test_set_replaces_what_cannot_stand_beside_it():
         ("search: {space: {train.warmup_steps: {int: [1, 99999]}}}", "Warm up for fewer"),
         ("optimizers: [{name: soap, space: {precondition_frequency: {log: [2, 50]}}}]", "must be a whole number"),
         ("optimizers: [{name: rmsprop, fixed: {alpha: 2}}]", "its first step gives NaN"),
+        ("resources: {disk: 20}", "give a unit, as in 20GB"),
+        ("train: {steps: true}", "train.steps: this is no true or false setting"),
         ("resources: {slots: many}", "use auto, or a whole number"),
         ("seeds: [1]\nseeds: [2]", "line 2: this is not valid YAML: found duplicate key"),
         ("train: {steps: 3", "this is not valid YAML"),
@@ -197,3 +199,16 @@ def test_only_additions_extend_an_experiment():
     assert after("seeds=2,1", "optimizers=sgd,adam", "metrics=bleu,chrf", "resources.slots=1") == []
     assert after("train.steps=10") == ["train.steps was 9, and is now 10"]
     assert after("seeds=2") == ["seeds had 1, which is now left out"]
+
+
+def test_set_overrules_a_presets_own_ranges():
+    assert [o.space for o in load("search.space.lr.log=1e-6,1e-5", source="quickstart").optimizers] == [{}] * 3
+    fixed = load("optimizers.adam.fixed.lr=0.1", source="quickstart")
+    assert [bool(optimizer.space) for optimizer in fixed.optimizers] == [True, True, False]
+
+
+def test_a_model_folder_is_made_absolute_for_the_workers(tmp_path, monkeypatch):
+    (tmp_path / "mine").mkdir()
+    monkeypatch.chdir(tmp_path)
+    assert load("model.pretrained=mine").model.pretrained == str(tmp_path / "mine")
+    assert load("model.pretrained=owner/name").model.pretrained == "owner/name"

@@ -1,3 +1,4 @@
+import socket
 from collections import Counter
 
 from helpers import run_in_process
@@ -7,7 +8,7 @@ from test_execution import fail_when
 from raybench.records.folder import Folder
 from raybench.records.results import Results
 from raybench.tracking.mirror import Mirror
-from raybench.tracking.writer import embedded_uri
+from raybench.tracking.writer import embedded_uri, following
 
 SPEC = {"strategies": ["asha", "random"]}
 
@@ -45,3 +46,12 @@ def test_mlflow_ends_level_with_the_journal_whatever_came_between(tmp_path, monk
         assert sorted((p.step, p.value) for p in history) == [(e.step, e.scores["loss"]) for e in results.curve(trial)]
     for search in results.searches:
         assert named[f"{search.cell}/final"].data.metrics["test_bleu"] == results.final_of(search).test["bleu"]
+
+
+def test_a_server_that_is_down_costs_a_warning(tmp_path, caplog):
+    folder = run_in_process(tmp_path, {"modes": "default"}).folder
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))  # and never listens
+        with following(folder, f"http://127.0.0.1:{reserved.getsockname()[1]}"):
+            pass
+    assert "MLflow is behind the journal" in caplog.text

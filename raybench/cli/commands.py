@@ -30,7 +30,7 @@ def run(arguments: Namespace) -> None:
     if arguments.dry_run:
         from raybench.cli.pricing import price
 
-        print(price(arguments.spec, changes, arguments.out))
+        price(arguments.spec, changes, arguments.out)
         return
     from raybench.execution.run import run as run_experiment
 

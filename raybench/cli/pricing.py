@@ -7,19 +7,38 @@ from typing import Any
 from raybench.cli.display import size
 from raybench.execution import machine as machines
 from raybench.execution.cost import costs, disk_needed
-from raybench.execution.plan import make_plan, prepare
-from raybench.execution.run import fit, folder_for
+from raybench.execution.plan import Plan, make_plan, prepare
+from raybench.execution.run import check_resumable, fit, folder_for
+from raybench.records.results import Results
 from raybench.report.text import table
+from raybench.runtime.cluster import find_cluster
 from raybench.spec import loading
+from raybench.spec.space import Space
+from raybench.tracking.writer import choose_uri
 
 
-def price(source: loading.Source, overrides: Mapping[str, Any], out: Path | None) -> str:
+def price(source: loading.Source, overrides: Mapping[str, Any], out: Path | None) -> None:
+    """Prints the price first, so that a spec that is too big for this machine can be priced on it."""
     with loading.opened(source, overrides) as experiment:
         plan = make_plan(prepare(experiment), weights=False)
-        folder = folder_for(plan.spec, out)
-        folder.check_usable()
-        shape = fit(plan, machines.this_machine(plan.spec.resources), folder)
+        spec, folder = plan.spec, folder_for(plan.spec, out)
+        print(_searches(plan))
 
+        folder.check_usable()
+        choose_uri(spec.tracking.uri, folder)
+        if folder.journal.exists():
+            (results := Results(folder)).refresh()
+            check_resumable(plan, results)
+        slots, where = 1 if spec.resources.slots == "auto" else spec.resources.slots, "those of the cluster"
+        if find_cluster() is None:
+            shape = fit(plan, machines.this_machine(spec.resources), folder)
+            slots, where = shape.slots, str(shape)
+    checkpoints, models = disk_needed(plan, slots)
+    print(f"Disk:      about {size(checkpoints)} for checkpoints, and {size(models)} for models")
+    print(f"Resources: {where}\nResults:   {folder.root}")
+
+
+def _searches(plan: Plan) -> str:
     spec, searches = plan.spec, costs(plan)
     first = [cost for cost in searches if cost.planned.cell.seed == spec.seeds[0]]
     lines = []
@@ -34,7 +53,7 @@ def price(source: loading.Source, overrides: Mapping[str, Any], out: Path | None
     rows = [
         [
             *map(str, cost.planned.cell[:4]),
-            ", ".join(cost.planned.problem.space),
+            _space(cost.planned.problem.space),
             f"{'' if cost.exact else 'about '}{cost.trials}",
             f"{cost.planned.problem.budget:,}",
         ]
@@ -44,7 +63,6 @@ def price(source: loading.Source, overrides: Mapping[str, Any], out: Path | None
     finals = sum(cost.planned.problem.full for cost in searches)
     swept = sum(cost.planned.sweep_steps for cost in searches)
     sweeps = f", {swept:,} for sweeps" if swept else ""
-    checkpoints, models = disk_needed(plan, shape.slots)
     return "\n".join(
         [
             *lines,
@@ -53,8 +71,9 @@ def price(source: loading.Source, overrides: Mapping[str, Any], out: Path | None
             "",
             f"Searches:  {len(searches)}, the rows above for each of the seeds {', '.join(map(str, spec.seeds))}",
             f"Steps:     at most {charged:,} for searches{sweeps} and {finals:,} for finals. What is shared runs once",
-            f"Disk:      about {size(checkpoints)} for checkpoints, and {size(models)} for models",
-            f"Resources: {shape}",
-            f"Results:   {folder.root}",
         ]
     )
+
+
+def _space(space: Space) -> str:
+    return ", ".join(f"lr {values}" if key == "lr" else key for key, values in space.items())

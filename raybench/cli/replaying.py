@@ -6,6 +6,7 @@ from typing import Any
 from raybench.cli import display
 from raybench.errors import BadInput, unknown
 from raybench.records.folder import Folder
+from raybench.records.results import load_results
 from raybench.replay.reading import read_tasks
 from raybench.replay.study import replay
 from raybench.replay.writing import describe, write_files
@@ -33,7 +34,7 @@ def replay_command(arguments: Namespace) -> None:
     settings: dict[str, Any] = {"strategies": list(STRATEGIES)}
     out, folder = arguments.out, Folder(arguments.curves)
     if folder.journal.exists():  # the experiment's own settings are the ones to try first
-        own = loading.load(folder.spec)
+        own = loading.load(load_results(folder.root).start.spec)
         settings |= own.model_dump(include={"search", "train"})
         out = out or folder.report / "replay"
     try:

@@ -1,5 +1,6 @@
 """Finds a corpus's files below a path, works out which split each is, and reads them."""
 
+import logging
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,8 @@ _SPLIT_WORDS: dict[Split, set[str]] = {
     "validation": {"validation", "valid", "val", "dev"},
     "test": {"test", "testing", "devtest"},
 }
+
+log = logging.getLogger(__name__)
 
 
 class Reading(NamedTuple):
@@ -115,6 +118,12 @@ def _assign(names: list[str], data: Data) -> dict[Split, str]:
         raise BadSpec(
             "path",
             f"{data.path} has no file named train. Say which to train on with data.splits.train: {', '.join(names)}.",
+        )
+    missing = [split for split in SPLITS if split not in assigned]
+    if missing and (unused := [name for name in names if name not in assigned.values()]):
+        log.warning(
+            "%s: %s will be cut from train, and these are left unread: %s. To use one, set data.splits.%s.",
+            *(data.path, " and ".join(missing), ", ".join(unused[:8]), missing[-1]),
         )
     return assigned
 

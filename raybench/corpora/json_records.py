@@ -1,6 +1,7 @@
 """JSON arrays of objects, and JSON Lines."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from raybench.corpora.text import read_text, split_lines
 from raybench.errors import BadInput, unknown
 
 Record = dict[str, Any]
+
+_HALF_A_CHARACTER = re.compile(r"[\ud800-\udfff]")  # as of an emoji that was cut off. No encoding can write it
 
 USUAL_FIELDS = {
     "source": ("source", "src", "input", "document", "article", "dialogue", "text"),
@@ -72,7 +75,7 @@ def pairs_of(records: list[Record], source: str, target: str, path: Path) -> lis
     def text(number: int, record: Record, field: str) -> str:
         value = record.get(field)
         if value is None or isinstance(value, str):
-            return value or ""
+            return _HALF_A_CHARACTER.sub("\ufffd", value or "")
         kind = "a list" if isinstance(value, list) else repr(value)
         raise BadInput(f"{path}, record {number}: {field!r} is {kind}, not text. Make it one string.")
 

@@ -27,7 +27,7 @@ class Coordinator:
         self.advanced: dict[str, int] = {}  # for each training that a job is out for: the steps that it has added
         self.shelf = Shelf(journal.folder.checkpoints, plan.spec.resources.disk)
         self._models = BestModels(plan, journal)
-        self.trained_any = False
+        self.has_stepped = False  # since this start
 
     def next_job(self) -> Job | None:
         """Earlier searches are served first. Another starts only when those under way can't fill the slots."""
@@ -91,6 +91,7 @@ class Coordinator:
         for row in (*report.evaluations, report.final, report.failure, report.work):
             if row is not None:
                 self.journal.add(row)
+        self.has_stepped |= report.step > 0
         self.advanced[training] = max(0, report.step - job.recorded)
         if report.last:
             del self.advanced[training]
@@ -100,8 +101,7 @@ class Coordinator:
         if report.final:
             self._models.judge(report.final.key)
 
-        self.trained_any |= bool(report.evaluations or (report.final and job.recipe.length))
-        if report.failure and not self.trained_any and len(self.journal.failures) >= HOPELESS:
+        if report.failure and not self.journal.has_evaluations and len(self.journal.failures) >= HOPELESS:
             raise RaybenchError(f"the first {HOPELESS} trainings all failed. The last:\n{report.failure.traceback}")
 
     def _keep_outputs(self, recipe: Recipe, outputs: list[str]) -> None:

@@ -63,9 +63,18 @@ def most_slots(resources: Resources, machine: Machine) -> int:
 def slots_for(resources: Resources, machine: Machine, model_bytes: int, useful: float) -> int:
     """`auto` takes as many as the processors, the memory and the amount of work allow."""
     most = most_slots(resources, machine)
+    on_cpu = device_for(resources, machine) == "cpu"
+    least = 1 if resources.slots == "auto" else resources.slots
+    needed = least * resources.workers * model_bytes * (3 if on_cpu else 1)  # even plain SGD keeps that many copies
+    if needed > machine.memory:
+        raise BadSpec(
+            "resources.slots" if least > 1 else "model",
+            f"{least * resources.workers} × this model need at least {needed / 1e9:.0f} GB of memory to train, and "
+            f"{machine.label} has {machine.memory / 1e9:.0f} GB. Use a smaller model, or fewer slots or workers.",
+        )
     if resources.slots != "auto":
         return resources.slots
-    copies = COPIES_OF_WEIGHTS if device_for(resources, machine) == "cpu" else 2
+    copies = COPIES_OF_WEIGHTS if on_cpu else 2
     in_memory = machine.memory // (resources.workers * (WORKER_BYTES + copies * model_bytes))
     return max(1, min(most, in_memory, math.ceil(useful)))
 

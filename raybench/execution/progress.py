@@ -43,7 +43,7 @@ class Meter:
         self._done = done = min(max(done, self._done), self._total)
 
         seconds_left = None
-        if self._origin is None and (any(coordinator.advanced.values()) or coordinator.trained_any):
+        if self._origin is None and coordinator.has_stepped:
             self._origin = time.monotonic(), done
         elif self._origin and done > self._origin[1]:
             seconds_left = (time.monotonic() - self._origin[0]) * (self._total - done) / (done - self._origin[1])

@@ -90,19 +90,19 @@ def fit(plan: Plan, machine: machines.Machine, folder: Folder) -> Shape:
 def begin(plan: Plan, shape: Shape, folder: Folder) -> Journal:
     """Opens a claimed folder's journal, and records that the plan starts or resumes there."""
     journal = Journal(folder)
-    _check_resumable(plan, journal)
+    check_resumable(plan, journal)
     write_whole(folder.spec, loading.to_yaml(plan.spec))
     journal.add(_start(plan, shape))
     return journal
 
 
-def _check_resumable(plan: Plan, results: Results) -> None:
+def check_resumable(plan: Plan, results: Results) -> None:
     """Old results are never mixed with those of another spec, or of other data."""
     if not results.has_findings:
         return
     stored = {name: value for start in results.starts for name, value in start.fingerprints.items()}
-    changed = [name for name, value in plan.fingerprints.items() if stored.get(name, value) != value]
-    differences = list(conflicts(loading.load(results.folder.spec), plan.spec))
+    changed = [name for name, value in plan.fingerprints.items() if value and stored.get(name, value) != value]
+    differences = list(conflicts(loading.load(results.start.spec), plan.spec))
     if differences or changed:
         cause = "; ".join(differences[:4]) or f"its {changed[0]} changed"
         raise BadInput(
@@ -116,6 +116,7 @@ def _start(plan: Plan, shape: Shape) -> Start:
     return Start(
         time=time.time(),
         name=spec.name,
+        spec=loading.to_document(spec),
         cells=[planned.cell for planned in plan.searches],
         objective=spec.search.objective,
         maximize=METRICS[spec.search.objective].maximize,

@@ -33,7 +33,7 @@ def train_trial(
         hint = unknown("trial", trial_id, trials).partition(" Choose from")[0]
         raise BadInput(f"{folder}: {hint} The ids are in the trial column of trials.csv.")
     overrides = {"resources.threads": results.start.threads, "resources.workers": 1, **overrides}
-    return _train(results.folder.spec, overrides, trials[trial_id], on_step, on_evaluation)
+    return _train(results.start.spec, overrides, trials[trial_id], on_step, on_evaluation)
 
 
 def _train(

@@ -67,7 +67,7 @@ def _contender(spec: Experiment, entry: Optimizer, where: str) -> Contender:
         if key not in method.defaults:
             raise BadSpec(f"{where}.fixed.{key}", unknown(f"hyperparameter of {entry.name}", key, method.defaults))
         if key in entry.space:
-            raise BadSpec(f"{where}.fixed.{key}", f"{key} is both fixed and searched. Remove one.")
+            raise BadSpec(f"{where}.fixed.{key}", f"{entry.name} has {key} in both fixed and space. Remove one.")
     for key in entry.space:
         valid = [*method.defaults, *_section_keys(spec)]
         _check_key(spec, f"{where}.space.{key}", key, f"hyperparameter of {entry.name}", valid)
@@ -128,6 +128,9 @@ def check_modes(spec: Experiment, entries: list[Contender]) -> None:
     tuned = {key for contender in entries for mode in spec.modes for key in contender.space(mode)}
     if idle := sorted(given - tuned):
         log.warning("No search tunes %s. Mode basic tunes lr alone, and mode full the rest.", ", ".join(idle))
+    for key in spec.search.space.keys() & tuned:
+        if all(key in contender.entry.space for contender in entries if key in contender.whole_space):
+            log.warning("search.space.%s has no effect, since each optimizer's own range comes before it.", key)
     if spec.search.objective == "loss":
         if any(key.startswith("generate.") for key in tuned):
             log.warning(

@@ -85,6 +85,10 @@ class Results:
         return self.starts[-1]
 
     @property
+    def has_evaluations(self) -> bool:
+        return bool(self._evaluations)
+
+    @property
     def has_findings(self) -> bool:
         return bool(self._evaluations or self.finals)
 

@@ -1,6 +1,6 @@
 """The rows of the journal. docs/formats.md describes them for readers."""
 
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
@@ -47,6 +47,7 @@ class Start(_Row):
     kind: Literal["start"] = "start"
     time: float
     name: str
+    spec: dict[str, Any]  # spec.yaml is a copy for people, who may edit it
     cells: list[Cell]  # in the plan's order
     objective: str
     maximize: bool

@@ -34,9 +34,14 @@ class Section(BaseModel):
         if value is None:  # a heading with nothing under it
             return {}
         if isinstance(value, dict):
-            for key in value:
+            for key, item in value.items():
                 if key not in cls.valid_keys():
                     raise refuse_unknown("key", key, cls.valid_keys(), at=str(key))
+                # pydantic would take true for 1.
+                if isinstance(item, bool) and getattr(cls.model_fields.get(key), "annotation", None) is not bool:
+                    raise PydanticCustomError(
+                        "no_switch", "", {"problem": "this is no true or false setting.", "at": key}
+                    )
         return value
 
 

@@ -121,9 +121,16 @@ class Resources(Section):
         except ValueError:
             raise ValueError(f"use auto, or a whole number from 1 up, not {value!r}") from None
 
+    @field_validator("disk", mode="before")
+    @classmethod
+    def _has_a_unit(cls, disk: Any) -> Any:
+        if type(disk) in (int, float) and 0 < disk < 10**6:
+            raise ValueError(f"give a unit, as in {disk}GB")
+        return disk
+
     @field_serializer("disk")
-    def _readable(self, disk: ByteSize) -> str | int:
-        return f"{disk // 10**9}GB" if disk % 10**9 == 0 else int(disk)
+    def _readable(self, disk: ByteSize) -> str:
+        return f"{disk // 10**9}GB" if disk % 10**9 == 0 else f"{int(disk)}B"
 
 
 class Tracking(Section):

@@ -142,13 +142,13 @@ def _locate(key: str, origin: str, lines: dict[str, int], overrides: Mapping[str
     return written, origin
 
 
-def to_yaml(experiment: Experiment) -> str:
+def to_document(experiment: Experiment) -> dict[str, Any]:
     """The spec with every key, less any password in its tracking URI."""
     document = experiment.model_dump(mode="json")
     if uri := experiment.tracking.uri:
-        document["tracking"]["uri"] = without_password(uri)
-    return yaml.dump(document)
+        document["tracking"]["uri"] = re.sub(r"(?<=://)[^/]*@", "", uri)
+    return document
 
 
-def without_password(uri: str) -> str:
-    return re.sub(r"(?<=://)[^/]*@", "", uri)
+def to_yaml(experiment: Experiment) -> str:
+    return yaml.dump(to_document(experiment))

@@ -1,8 +1,10 @@
 """The spec's `model` and `generate` sections."""
 
+import os
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
 
 from raybench.spec.base import Section, refuse_unknown
 
@@ -22,6 +24,12 @@ class T5(Family):
     dropout: float | None = Field(None, ge=0, lt=1)
     tokenizer: dict[Literal["src_lang", "tgt_lang"], str] = Field(default_factory=dict)
 
+    @field_validator("pretrained")
+    @classmethod
+    def _absolute_if_local(cls, name: str) -> str:
+        path = Path(name).expanduser()  # workers run in another directory
+        return str(path.absolute()) if name and os.path.isdir(path) else name  # noqa: PTH112 (it never raises)
+
 
 class Lstm(Family):
     """The attention model of the TensorFlow NMT tutorial (Luong, Brevdo and Zhao 2017)."""
@@ -29,8 +37,8 @@ class Lstm(Family):
     default_clip: ClassVar[float] = 5.0
 
     family: Literal["lstm"] = "lstm"
-    units: PositiveInt = 256
-    layers: PositiveInt = 2
+    units: int = Field(256, gt=0, le=65536)
+    layers: int = Field(2, gt=0, le=256)
     encoder: Literal["uni", "bi"] = "bi"
     attention: Literal["luong", "scaled_luong"] = "luong"
     architecture: Literal["standard"] = "standard"

@@ -39,6 +39,18 @@ def apply(document: dict[str, Any], key: str, value: Any) -> None:
     if "space" in path[:-2]:
         path = _join_space_key(path)
     _assign(document, path, value, key)
+    _drop_overruled_ranges(document, path)
+
+
+def _drop_overruled_ranges(document: dict[str, Any], path: list[str]) -> None:
+    """An override comes last, so an optimizer's own range gives way to a new shared one, or to a fixed value."""
+    entries = document.get("optimizers")
+    for entry in entries if isinstance(entries, list) else [entries]:
+        if isinstance(entry, dict) and isinstance(entry.get("space"), dict):
+            if path[:2] == ["search", "space"] and path[2:]:
+                entry["space"].pop(path[2], None)
+            elif path[-2:-1] == ["fixed"] and isinstance(entry.get("fixed"), dict) and path[-1] in entry["fixed"]:
+                entry["space"].pop(path[-1], None)
 
 
 def _join_space_key(path: list[str]) -> list[str]:

@@ -57,6 +57,10 @@ class Range(BaseModel):
         assert isinstance(low, int | float) and isinstance(high, int | float)
         return low, high
 
+    def __str__(self) -> str:
+        shown = [f"{value:g}" if isinstance(value, float) else str(value) for value in self.values]
+        return "/".join(shown) if self.scale == "choice" else " to ".join(shown)
+
     @property
     def size(self) -> float:
         """How many values there are."""

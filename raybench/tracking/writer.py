@@ -4,14 +4,18 @@ import logging
 import os
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from urllib.parse import quote, urlsplit
+from pathlib import Path
+from urllib.parse import quote
 
 from raybench.errors import BadSpec
 from raybench.records.folder import Folder
 
 QUIET = {"MLFLOW_DISABLE_TELEMETRY": "true"}
+_RETRIES = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2"}  # its own number would wait minutes for a dead server
+PATIENCE_SECONDS = 15
 
 log = logging.getLogger(__name__)
 
@@ -22,10 +26,10 @@ def embedded_uri(folder: Folder) -> str:
 
 def choose_uri(given: str | None, folder: Folder) -> str:
     uri = given or os.environ.get("MLFLOW_TRACKING_URI")
-    if uri and urlsplit(uri).scheme in ("", "file") and not uri.startswith("databricks"):
+    if uri and not uri.startswith("databricks") and ("://" not in uri or uri.startswith("file:")):
         raise BadSpec(
             "tracking.uri" if given else "",
-            f"{'' if given else 'MLFLOW_TRACKING_URI: '}MLflow no longer writes to a folder such as {uri}. "
+            f"{'' if given else 'MLFLOW_TRACKING_URI: '}MLflow can't write to {uri}. "
             "Give a server (http://host:5000) or a database (sqlite:///mlflow.db), or leave it unset.",
         )
     return uri or embedded_uri(folder)
@@ -35,19 +39,36 @@ def choose_uri(given: str | None, folder: Folder) -> str:
 def following(folder: Folder, uri: str) -> Iterator[None]:
     """The writer follows the journal until its input closes, which happens even if this process is killed."""
     log_path = folder.logs / "mlflow.log"
-    folder.logs.mkdir(exist_ok=True)
+    process, ending = _start(folder, uri, log_path), threading.Event()
+
+    def watch(writer: subprocess.Popen[bytes]) -> None:
+        if writer.wait() and not ending.is_set():
+            log.warning("MLflow can't be written: see %s. Training goes on, and nothing is lost.", log_path)
+
+    threading.Thread(target=watch, args=(process,), daemon=True).start()
+    try:
+        yield
+        if process.poll():  # the server may be back by now
+            process = _start(folder, uri, log_path)
+    finally:
+        ending.set()
+        try:
+            process.communicate(timeout=PATIENCE_SECONDS)
+        except subprocess.TimeoutExpired:
+            log.info("Waiting for MLflow to catch up. After Ctrl-C, it does so in the background.")
+            process.wait()
+        if process.returncode:
+            log.warning("MLflow is behind the journal: see %s. The same command brings it level.", log_path)
+
+
+def _start(folder: Folder, uri: str, log_path: Path) -> subprocess.Popen[bytes]:
+    log_path.parent.mkdir(exist_ok=True)
     with log_path.open("ab") as output:
-        process = subprocess.Popen(
+        return subprocess.Popen(
             [sys.executable, "-P", "-m", "raybench.tracking.mirror", str(folder.root)],
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
-            env=os.environ | QUIET | {"MLFLOW_TRACKING_URI": uri},  # not an argument: it may hold a password
+            env=_RETRIES | os.environ | QUIET | {"MLFLOW_TRACKING_URI": uri},  # not an argument: it may hold a password
             start_new_session=True,  # Ctrl-C must not reach it before it has closed its runs
         )
-    try:
-        yield
-    finally:
-        process.communicate()
-        if process.returncode:
-            log.warning("MLflow is behind the journal: see %s. The same command brings it level.", log_path)
