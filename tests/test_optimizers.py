@@ -119,3 +119,11 @@ def test_schedule_free_is_scored_and_handed_over_at_its_average():
     averaged = bench.loss("validation")
     final, _ = run_final(bench, recipe)
     assert final.validation["loss"] == bench.loss("validation") == averaged != at_training_point
+
+
+def test_muon_is_torchs_own_but_for_its_precision():
+    ours = Probe(OPTIMIZERS["muon"], OPTIMIZERS["muon"].defaults | {"lr": 0.1}).steps(1)
+    matrix = torch.nn.Parameter(torch.ones(8, 32))
+    matrix.grad = ours.weights[0].grad
+    torch.optim.Muon([matrix], lr=0.1, weight_decay=0, adjust_lr_fn="match_rms_adamw").step()
+    assert 0 < (ours.weights[0] - matrix).norm() < 0.05 * (matrix - 1).norm()

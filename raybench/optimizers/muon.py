@@ -3,6 +3,16 @@
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
+
+
+class _FullPrecisionOnCpu(TorchFunctionMode):
+    """Muon orthogonalises in bfloat16. A CPU with no instructions for that is 50 times slower than in 32 bits."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.Tensor.bfloat16 and args[0].is_cpu:
+            return args[0].clone()
+        return function(*args, **(kwargs or {}))
 
 
 class MuonWithAdamW(torch.optim.Optimizer):
@@ -26,4 +36,5 @@ class MuonWithAdamW(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> Any:
         for part, group in zip(self._parts, self.param_groups, strict=True):
             part.param_groups, part.state = [group], self.state  # loading a checkpoint replaces both
-            part.step()
+            with _FullPrecisionOnCpu():
+                part.step()
