@@ -309,3 +309,9 @@ def test_old_failures_do_not_stop_a_resumed_run(tmp_path, monkeypatch):
     for _ in range(2):
         results = run_in_process(tmp_path, {"optimizers": ["adam", "sgd", "nadam"], "strategies": "random"})
         assert len(results.searches) == 4 and len(results.failures) >= 3
+
+
+def test_a_strategy_that_now_decides_otherwise_is_never_mixed_with_its_record(copy, monkeypatch):
+    monkeypatch.setattr("raybench.search.samplers.random_start", lambda problem: 3)
+    with pytest.raises(BadInput, match="tpe/1 no longer decides as it did"):
+        run_in_process(copy, WIDE)

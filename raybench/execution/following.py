@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from raybench.errors import BadInput
 from raybench.execution.plan import Planned
 from raybench.records import rows
 from raybench.records.results import Journal
@@ -93,7 +94,13 @@ class Follower:
     def _record_trial(self, trial: Trial, keyed: Keyed) -> None:
         journal, cell = self._journal, self.planned.cell
         assert trial.status is not None
-        if journal.trial(cell, trial.number) is None:
+        recorded = journal.trial(cell, trial.number)
+        if recorded and (recorded.training, recorded.steps) != (keyed.training, trial.step):
+            raise BadInput(
+                f"{cell} no longer decides as it did, as happens with another version of Optuna or HyperOpt. "
+                "Install the versions in the journal's first start, or give --out a new folder."
+            )
+        if recorded is None:
             row = rows.Trial(
                 cell=cell,
                 number=trial.number,

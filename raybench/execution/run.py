@@ -30,7 +30,7 @@ from raybench.spec.experiment import Experiment
 from raybench.tracking import writer
 
 TABLES_EVERY_SECONDS = 30
-_LIBRARIES = ("raybench", "torch", "transformers", "ray", "optuna", "numpy")
+_LIBRARIES = ("raybench", "torch", "transformers", "ray", "optuna", "hyperopt", "pytorch-optimizer", "numpy")
 
 log = logging.getLogger(__name__)
 

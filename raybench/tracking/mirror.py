@@ -186,7 +186,7 @@ def _test(final: Final) -> list[Point]:
 
 def follow(folder: Folder, uri: str) -> None:
     """Mirrors until standard input closes."""
-    parent = threading.Thread(target=sys.stdin.buffer.read, daemon=True)
+    parent = threading.Thread(target=os.read, args=(0, 1), daemon=True)
     parent.start()
     with FileLock(folder.logs / "mlflow.lock"):  # the writer of a killed run may still be catching up
         mirror = Mirror(Results(folder), uri)
