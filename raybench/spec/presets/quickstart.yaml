@@ -9,5 +9,5 @@ optimizers:
 modes: [default, basic]
 strategies: [random, asha, tpe]
 seeds: [1, 10, 100]
-train: {steps: 180, batch_size: 28, evals: 9}
+train: {steps: 144, batch_size: 28, evals: 9}
 search: {budget: 4}
