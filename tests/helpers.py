@@ -43,7 +43,7 @@ def save_tiny_model(folder, kind):
 
     words = Tokenizer(models.WordLevel(unk_token="<unk>"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
-    texts = [side for pair in grammar.generate()["train"] for side in pair] + ["translate English to German:"]
+    texts = [side for pair in grammar.generate()["train"] for side in pair[:2]] + ["translate English to German:"]
     words.train_from_iterator(texts, trainers.WordLevelTrainer(special_tokens=["<pad>", "</s>", "<unk>", "<s>"]))
     template = "$A </s>" if kind == "t5" else "<s> $A </s>"
     words.post_processor = processors.TemplateProcessing(template, special_tokens=[("</s>", 1), ("<s>", 3)])

@@ -28,14 +28,14 @@ def test_the_spec_reference_has_every_key_and_no_other():
         "tracking": [experiment.Tracking],
     }
     keys = {f"{name}.{key}" for name, kinds in sections.items() for kind in kinds for key in kind.valid_keys()}
-    table = PAGES["spec.md"].split("## ")[1]
+    table = "".join(re.findall(r"^## Keys\n(.*?)(?=^## |\Z)", "\n## ".join(PAGES.values()), re.M | re.S))
     listed = {key for row in re.findall(r"^\| (`.*?) \|", table, re.M) for key in re.findall(r"`(.*?)`", row)}
     assert listed - sections.keys() == keys | set(experiment.Experiment.valid_keys()) - sections.keys()
 
 
 def test_every_name_is_in_the_manual():
     assert all(f"`{name}`" in PAGES["search.md"] for name in [*STRATEGIES, *SCHEDULES])
-    assert all(f"`{name}`" in PAGES["data.md"] for name in METRICS)
+    assert all(f"`{name}`" in PAGES["metrics.md"] for name in METRICS)
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)

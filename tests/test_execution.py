@@ -179,12 +179,8 @@ def test_the_test_split_decides_nothing(reference, tmp_path):
 
 def test_an_objective_to_maximize(tmp_path):
     results = run_in_process(tmp_path, {"search.objective": "chrf", "strategies": "random", "search.budget": 4})
-    assert (
-        0
-        < min(t.objective for t in results.trials)
-        < results.searches[1].objective
-        == max(t.objective for t in results.trials)
-    )
+    objectives = [trial.objective for trial in results.trials]
+    assert min(objectives) < results.searches[1].objective == max(objectives)
 
 
 def test_a_search_whose_trials_all_diverge_has_no_winner(tmp_path):

@@ -65,7 +65,7 @@ def test_reset_returns_to_the_seeds_weights(model):
 
 def test_a_saved_model_gives_the_same_outputs(model, tmp_path):
     bench, recipe = trained(model)
-    models.save(bench.model, recipe.model, recipe.generate, tmp_path)
+    models.save(bench.model, recipe.model, recipe.generate, [], tmp_path)
     loaded, settings = models.load(tmp_path)
     texts = [pair.source for pair in bench.dataset.splits["test"]]
     expected = bench.score("test", recipe.metrics, recipe.generate)[1]
@@ -140,11 +140,11 @@ def test_a_hugging_face_model_agrees_with_plain_transformers(kind, tmp_path):
     from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
     bench, recipe = trained({"pretrained": str(save_tiny_model(tmp_path / "start", kind))}, steps=40)
-    models.save(bench.model, recipe.model, recipe.generate, tmp_path / "saved")
+    models.save(bench.model, recipe.model, recipe.generate, [], tmp_path / "saved")
     plain = AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "saved")
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "saved")
 
-    sources, targets = zip(*bench.dataset.splits["test"], strict=True)
+    sources, targets, _ = zip(*bench.dataset.splits["test"], strict=True)
     prefix = "translate English to German: " if kind == "t5" else ""
     inputs = tokenizer([prefix + source for source in sources], padding=True, return_tensors="pt")
     inputs = {key: inputs[key] for key in ("input_ids", "attention_mask")}

@@ -1,6 +1,7 @@
 """The command line. It is the only part that prints or exits."""
 
 import os
+import pkgutil
 import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -14,6 +15,20 @@ if TYPE_CHECKING:
     from raybench.spec.loading import Source
 
 DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
+
+_HANDLERS = {
+    "run": "commands:run",
+    "train": "commands:train",
+    "report": "commands:report",
+    "ui": "commands:ui",
+    "data": "showing:data",
+    "init": "starting:init",
+    "score": "scoring:score",
+    "evaluate": "scoring:evaluate",
+    "generate": "generating:generate",
+    "replay": "replaying:replay_command",
+    "list": "commands:list_names",
+}
 
 
 def console() -> NoReturn:
@@ -32,10 +47,10 @@ def main(spec: "Source", overrides: Mapping[str, Any] | None = None, argv: Seque
 
 def execute(arguments: "argparse.Namespace") -> int:
     try:
-        from raybench.cli import commands, display
+        from raybench.cli import display
 
         with display.messages():
-            return int(getattr(commands, arguments.command.replace("list", "list_names"))(arguments) or DONE)
+            return int(pkgutil.resolve_name(f"{__name__}.{_HANDLERS[arguments.command]}")(arguments) or DONE)
     except RaybenchError as error:
         print(f"raybench: {error}", file=sys.stderr)
         return BAD_INPUT if isinstance(error, BadInput) else FAILED

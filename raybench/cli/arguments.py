@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+_MODEL = "a folder in a run's models/, or a Hugging Face model's name or folder"
+
 
 def _add_set(command: argparse.ArgumentParser, example: str = "train.steps=100 or seeds=1,2,3") -> None:
     command.add_argument(
@@ -12,6 +14,17 @@ def _add_set(command: argparse.ArgumentParser, example: str = "train.steps=100 o
         metavar="KEY=VALUE",
         help=f"change a key of the spec, such as {example}; may be repeated",
     )
+
+
+def _add_sides(command: argparse.ArgumentParser, what: str = "language or column") -> None:
+    command.add_argument("--source", metavar="S", help=f"the source's {what}")
+    command.add_argument("--target", metavar="T", help=f"the target's {what}")
+
+
+def _add_scoring(command: argparse.ArgumentParser, example: str) -> None:
+    command.add_argument("--metrics", metavar="A,B", help="names from `raybench list`, or evaluate:NAME|FOLDER")
+    _add_set(command, example)
+    command.add_argument("--json", action="store_true", help="print the scores as JSON")
 
 
 def experiment_parser(command: argparse.ArgumentParser | None = None) -> argparse.ArgumentParser:
@@ -52,8 +65,36 @@ def parser() -> argparse.ArgumentParser:
     ui.add_argument("folder", type=Path, metavar="DIR", help="a results folder")
     ui.add_argument("--port", type=int, help="default: 5000, or any that is free")
 
+    data = add("data", "show what is read from a corpus, and check it")
+    data.add_argument("corpus", metavar="PATH|NAME|SPEC", help="files, a named corpus, hub:OWNER/NAME, or a spec")
+    _add_sides(data)
+    _add_set(data, "data.splits.test=tst2013 or model.family=lstm")
+    data.add_argument("--dump", action="store_true", help="print every pair as JSON Lines, with its split")
+
+    init = add("init", "write an annotated spec for your data")
+    init.add_argument("corpus", nargs="?", metavar="PATH|NAME", help="as for `data` (default: the synthetic corpus)")
+    _add_sides(init)
+    _add_set(init, "data.task=summarization or model.family=lstm")
+    init.add_argument("--out", type=Path, metavar="FILE", help="default: the corpus's name, with .yaml")
+
+    score = add("score", "score line-aligned outputs against references")
+    score.add_argument("--hyp", type=Path, required=True, metavar="FILE", help="the outputs, one on each line")
+    score.add_argument("--ref", type=Path, required=True, action="append", metavar="FILE", help="may be repeated")
+    score.add_argument("--src", type=Path, metavar="FILE", help="the sources, for a metric that reads them")
+    score.add_argument("--target", metavar="T", help="the language (default: from the references' name or script)")
+    _add_scoring(score, "metrics.bleu.lowercase=true")
+
+    evaluate = add("evaluate", "score a saved or hub model on a corpus's test split")
+    evaluate.add_argument("model", metavar="MODEL", help=_MODEL)
+    evaluate.add_argument("--data", dest="corpus", required=True, metavar="PATH|NAME", help="as for `data`")
+    _add_sides(evaluate)
+    _add_scoring(evaluate, "data.limit.test=200 or generate.max_new_tokens=128")
+    evaluate.add_argument("--outputs", type=Path, metavar="FILE", help="write each output and its scores here")
+
     generate = add("generate", "translate or summarize standard input, line by line")
-    generate.add_argument("model", type=Path, metavar="MODEL", help="a folder in a run's models/")
+    generate.add_argument("model", metavar="MODEL", help=_MODEL)
+    _add_sides(generate, "language, for a hub model or one that knows several")
+    _add_set(generate, "generate.max_new_tokens=200 or data.task=summarization")
 
     replay = add("replay", "compare strategies on recorded learning curves, and check early stopping")
     replay.add_argument("curves", type=Path, metavar="CURVES|DIR", help="a JSON Lines file, or a results folder")

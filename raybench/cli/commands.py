@@ -6,7 +6,6 @@ import shlex
 import sys
 import time
 from argparse import Namespace
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -138,30 +137,8 @@ def ui(arguments: Namespace) -> None:
     os.execve(server.command[0], server.command, server.environment)
 
 
-def generate(arguments: Namespace) -> None:
-    import torch
-
-    from raybench.models.table import load
-    from raybench.training.bench import generate as decode
-    from raybench.training.devices import Place
-
-    model, settings = load(arguments.model)
-    place = Place(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
-    model.to(place.device)
-    while lines := [line.strip() for line in islice(sys.stdin, 1 if sys.stdin.isatty() else 256)]:
-        sources = [line for line in lines if line]
-        outputs = iter(decode(model, model.encode_sources(sources), settings, place) if sources else [])
-        print(*(" ".join(next(outputs).text.split()) if line else "" for line in lines), sep="\n", flush=True)
-
-
-def replay(arguments: Namespace) -> None:
-    from raybench.cli.replaying import replay_command
-
-    replay_command(arguments)
-
-
 def list_names(arguments: Namespace) -> None:
-    from raybench.corpora.corpus import CORPORA
+    from raybench.corpora.named import CORPORA
     from raybench.metrics.table import METRICS
     from raybench.optimizers.table import OPTIMIZERS
     from raybench.search.table import STRATEGIES
@@ -172,7 +149,7 @@ def list_names(arguments: Namespace) -> None:
         "strategies": {name: row.about for name, row in STRATEGIES.items()},
         "schedules": {name: row.about for name, row in SCHEDULES.items()},
         "metrics": {name: row.about for name, row in METRICS.items()},
-        "corpora": dict.fromkeys(CORPORA, ""),
+        "corpora": {name: row.about for name, row in CORPORA.items()},
         "presets": {
             name: path.read_text("utf-8").splitlines()[0].lstrip("# ") for name, path in loading.PRESETS.items()
         },

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
@@ -14,8 +14,26 @@ console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_
 
 
 class _Handler(logging.Handler):
+    """A record with a `share` is progress. Its bar lasts until it is full, or until the next message."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._bar = ExitStack()
+        self._show: Callable[[float, str], None] | None = None
+
     def emit(self, record: logging.LogRecord) -> None:
-        console.print(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+        share = getattr(record, "share", None)
+        if share is None or share >= 1:
+            self.flush()
+        if share is None:
+            console.print(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+        elif share < 1:
+            self._show = self._show or self._bar.enter_context(progress_bar())
+            self._show(share, record.getMessage())
+
+    def flush(self) -> None:
+        self._bar.close()
+        self._show = None
 
 
 @contextmanager
@@ -27,6 +45,7 @@ def messages() -> Iterator[None]:
     try:
         yield
     finally:
+        handler.flush()
         logger.removeHandler(handler)
         logger.propagate = True
 

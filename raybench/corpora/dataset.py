@@ -1,36 +1,116 @@
-"""Text pairs, split for one seed."""
+"""Text pairs, split for one seed. These are views of stores, and hold no text themselves."""
 
 import hashlib
-import json
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+import numpy.typing as npt
+
+from raybench.corpora.store import SPLITS, Pair, Rows, Split, Store
 from raybench.spec.data import Task
+from raybench.spec.recipe import digest
 
-Split = Literal["train", "validation", "test"]
-SPLITS: tuple[Split, ...] = ("train", "validation", "test")
+__all__ = ["SPLITS", "Dataset", "Direction", "Pair", "Pairs", "Split", "View"]
 
 
-class Pair(NamedTuple):
-    source: str
-    target: str
+class Direction(NamedTuple):
+    """The sides' languages as two-letter codes, where they are known."""
+
+    source: str | None = None
+    target: str | None = None
+    prefix: str = ""  # before each source. It tells one model that learns several directions which is wanted
+
+    def __str__(self) -> str:
+        return f"{self.source}-{self.target}"
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """Some rows of one store."""
+
+    store: Store
+    rows: Rows
+    direction: Direction
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __iter__(self) -> Iterator[Pair]:
+        pairs, prefix = self.store.read(self.rows), self.direction.prefix
+        return (pair._replace(source=prefix + pair.source) for pair in pairs) if prefix else pairs
+
+    def column(self, name: str) -> npt.NDArray[Any]:
+        return np.asarray(self.store.index[name][self.rows])
+
+    def where(self, chosen: Any) -> "View":
+        return replace(self, rows=self.rows[chosen])
+
+
+class Pairs(Sequence[Pair]):
+    """Views, one after another. Iterating is fast, and indexing isn't."""
+
+    def __init__(self, views: Sequence[View] = ()) -> None:
+        self.views = list(views)
+
+    def __len__(self) -> int:
+        return sum(map(len, self.views))
+
+    def __iter__(self) -> Iterator[Pair]:
+        return (pair for view in self.views for pair in view)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[one] for one in range(len(self))[index]]
+        return next(iter(self.take(np.array([range(len(self))[index]]))))
+
+    def take(self, positions: Rows) -> "Pairs":
+        """`positions` are in rising order."""
+        views, start = [], 0
+        for view in self.views:
+            views.append(view.where(positions[(positions >= start) & (positions < start + len(view))] - start))
+            start += len(view)
+        return Pairs(views)
+
+    def sample(self, most: int) -> "Pairs":
+        """Evenly spaced."""
+        return self if len(self) <= most else self.take(np.arange(most) * len(self) // most)
+
+    def column(self, name: str) -> npt.NDArray[Any]:
+        """One of the store's index."""
+        return np.concatenate([view.column(name) for view in self.views] or [np.zeros(0, np.uint64)])
+
+    @property
+    def directions(self) -> list[Direction]:
+        """Each pair's."""
+        return [view.direction for view in self.views for _ in range(len(view))]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Depends on the text, and not on where, in which format or in how many files it was stored."""
+        counts: dict[str, int] = {}
+        for view in self.views:
+            counts[view.direction.prefix] = counts.get(view.direction.prefix, 0) + len(view)
+        hashes = [hashlib.sha256(self.column(side).data).hexdigest() for side in ("source", "target")]
+        return digest(list(counts.items()), hashes)
 
 
 @dataclass(frozen=True)
 class Dataset:
     task: Task
-    language: str | None  # of the targets, as a two-letter code, where it is known
+    directions: list[Direction]
     prefix: str | None  # the user's own, which every pretrained model gets
-    t5_prefix: str  # how T5's pretraining named this task
-    splits: dict[Split, list[Pair]]
+    t5_prefix: str  # how T5's pretraining named this task. With several directions, the sources start with theirs
+    splits: dict[Split, Pairs]
 
     @cached_property
     def fingerprint(self) -> str:
-        """Depends on the text, and not on where or in which format it was stored."""
-        sha = hashlib.sha256(json.dumps([self.task, self.language, self.prefix, self.t5_prefix]).encode())
-        for split in SPLITS:
-            sha.update(split.encode())
-            for pair in self.splits[split]:
-                sha.update(json.dumps(pair).encode())
-        return sha.hexdigest()[:16]
+        languages = [direction.target for direction in self.directions]
+        texts = [self.splits[split].fingerprint for split in SPLITS]
+        return digest(self.task, languages, self.prefix, self.t5_prefix, texts)
+
+    @property
+    def stores(self) -> set[Store]:
+        return {view.store for pairs in self.splits.values() for view in pairs.views}

@@ -7,9 +7,13 @@ inverts subject and verb; and a subordinate clause puts its verb last.
 
 import random
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple, TypeVar
 
+from raybench.corpora import fields
 from raybench.corpora.dataset import SPLITS, Pair, Split
+from raybench.corpora.parts import Part
+from raybench.spec.recipe import digest
 
 SIZES: dict[Split, int] = {"train": 6000, "validation": 100, "test": 200}
 
@@ -119,7 +123,8 @@ def _sentence(dice: Dice) -> Pair:
     else:
         opening, german_opening = dice.pick(OPENINGS)
         english, german = [opening, *english], [german_opening, subject.target, thing.target, *rest, finite]
-    return Pair(*(f"{text[0].upper()}{text[1:]}." for text in map(" ".join, (english, german))))
+    source, target = (f"{text[0].upper()}{text[1:]}." for text in map(" ".join, (english, german)))
+    return Pair(source, target)
 
 
 def generate() -> dict[Split, list[Pair]]:
@@ -131,3 +136,11 @@ def generate() -> dict[Split, list[Pair]]:
     # Short sentences run out first. Without a shuffle, the last split would get the long ones.
     shuffled = iter(sorted(pairs, key=lambda _: dice.random()))
     return {split: [next(shuffled) for _ in range(SIZES[split])] for split in SPLITS}
+
+
+def parts() -> list[Part]:
+    def part(split: Split, pairs: list[Pair]) -> Part:
+        records = [("", {"en": pair.source, "de": pair.target}) for pair in pairs]
+        return Part(split, [], partial(fields.pairs_of, records, "the synthetic corpus"), digest(pairs))
+
+    return [part(split, pairs) for split, pairs in generate().items()]

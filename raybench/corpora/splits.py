@@ -1,42 +1,72 @@
 """Seeded splits and subsets."""
 
 import hashlib
-from collections.abc import Callable
+import re
+from typing import Any
 
-from raybench.corpora.dataset import SPLITS, Pair, Split
+import numpy as np
+import numpy.typing as npt
+
+from raybench.corpora.dataset import SPLITS, Pairs, Split
 from raybench.spec.data import Limit
 
 HELD_OUT_SHARE = 0.1
 HELD_OUT_MOST = 3000
 
+_WORDS: dict[Split, set[str]] = {
+    "train": {"train", "training"},
+    "validation": {"validation", "valid", "val", "dev", "development", "newsdev"},
+    "test": {"test", "testing", "devtest", "tst", "newstest"},
+}
 
-def _lottery(seed: int, purpose: str) -> Callable[[str], bytes]:
-    """Orders texts at random. A hash, unlike a shuffle, gives the same order in every Python version."""
-    return lambda text: hashlib.blake2b(f"{seed} {purpose} {text}".encode(errors="replace"), digest_size=8).digest()
+
+def named_in(name: str) -> list[Split]:
+    """The splits whose usual words a file's name has."""
+    words = set(re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
+    return [split for split in SPLITS if words & _WORDS[split]]
 
 
-def complete(splits: dict[Split, list[Pair]], seed: int) -> dict[Split, list[Pair]]:
-    """Cuts each missing split from train, by source text, so that no source is in two splits."""
+def _tickets(numbers: npt.NDArray[Any], seed: int, purpose: str) -> npt.NDArray[np.uint64]:
+    """Orders numbers at random, by SplitMix64's bijection. Unlike a shuffle, it is the same in every NumPy."""
+    salt = np.uint64(int.from_bytes(hashlib.blake2b(f"{seed} {purpose}".encode(), digest_size=8).digest()))
+    bits = numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + salt
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits = (bits ^ bits >> np.uint64(shift)) * np.uint64(factor)
+    return np.asarray(bits ^ bits >> np.uint64(31))
+
+
+def complete(splits: dict[Split, Pairs], seed: int, pivot: str | None) -> dict[Split, Pairs]:
+    """Cuts each missing split from train, by sentence, so that none is in two splits.
+
+    The sentence is a pair's source, unless its target is in the `pivot` language that all directions share.
+    """
     missing = [split for split in SPLITS if split not in splits]
     if not missing:
         return splits
-    sources = sorted({pair.source for pair in splits["train"]}, key=_lottery(seed, "cut"))
-    size = min(max(1, round(len(sources) * HELD_OUT_SHARE)), HELD_OUT_MOST)
-    home = {source: split for i, split in enumerate(missing) for source in sources[i * size : (i + 1) * size]}
-    cut: dict[Split, list[Pair]] = {split: [] for split in ("train", *missing)}
-    for pair in splits["train"]:
-        cut[home.get(pair.source, "train")].append(pair)
-    return splits | cut
+    views = splits["train"].views
+    sides = ["target" if view.direction.source != pivot else "source" for view in views]
+    tickets = [_tickets(view.column(side), seed, "cut") for view, side in zip(views, sides, strict=True)]
+    drawn = np.sort(np.concatenate(tickets))
+    drawn = np.concatenate([drawn[:1], drawn[1:][drawn[1:] != drawn[:-1]]])
+    size = min(max(1, round(len(drawn) * HELD_OUT_SHARE)), HELD_OUT_MOST)
+    bounds = drawn[size::size][: len(missing)]  # the first ticket that is past each held-out split
+    homes = [np.searchsorted(bounds, own, side="right") for own in tickets]
+    order: list[Split] = [*missing, "train"]
+    return splits | {
+        split: Pairs([view.where(home == number) for view, home in zip(views, homes, strict=True)])
+        for number, split in enumerate(order)
+    }
 
 
-def limit(splits: dict[Split, list[Pair]], limits: Limit, seed: int) -> dict[Split, list[Pair]]:
-    """Draws each split's subset, in the corpus's order. A smaller subset lies within a larger one."""
+def limit(splits: dict[Split, Pairs], limits: Limit, seed: int) -> dict[Split, Pairs]:
+    """Draws each split's subset for each direction, in the corpus's order. A smaller one lies within a larger one."""
     limited = {}
     for split, pairs in splits.items():
-        most = getattr(limits, split)
-        if most is not None and most < len(pairs):
-            ticket = _lottery(seed, split)
-            drawn = sorted(range(len(pairs)), key=lambda index: ticket(str(index)))[:most]
-            pairs = [pairs[index] for index in sorted(drawn)]
-        limited[split] = pairs
+        most, views = getattr(limits, split), []
+        for direction in dict.fromkeys(view.direction for view in pairs.views):
+            own = Pairs([view for view in pairs.views if view.direction == direction])
+            if most is not None and most < len(own):
+                own = own.take(np.sort(np.argpartition(_tickets(np.arange(len(own)), seed, split), most)[:most]))
+            views += own.views
+        limited[split] = Pairs(views)
     return limited

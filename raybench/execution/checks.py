@@ -2,12 +2,15 @@
 
 import logging
 from collections.abc import Collection
+from itertools import chain
 
+from raybench.corpora import faults
 from raybench.corpora.corpus import Corpus, read_corpus
 from raybench.errors import BadSpec, unknown
-from raybench.metrics.table import LOSS, METRICS, USUAL
+from raybench.execution import scoring
+from raybench.execution.inspection import warn
 from raybench.search.table import STRATEGIES
-from raybench.spec.experiment import Experiment, Metric
+from raybench.spec.experiment import Experiment
 from raybench.spec.model import T5
 from raybench.training.schedules import SCHEDULES
 
@@ -18,14 +21,16 @@ log = logging.getLogger(__name__)
 
 def settle(spec: Experiment) -> tuple[Experiment, list[Corpus]]:
     _check_names(spec)
-    corpora = _read_corpora(spec)
+    scoring.check_names(spec.metrics or [], spec.search.objective)
+    corpora = read_corpora(spec)
+    metrics = scoring.settle(spec.metrics, spec.search.objective, corpora)
     train = spec.train.model_copy(
         update={
             "clip": spec.model.default_clip if spec.train.clip is None else spec.train.clip,
             "epochs": spec.train.epochs or (DEFAULT_EPOCHS if spec.train.steps is None else None),
         }
     )
-    filled = {"data": [corpus.data for corpus in corpora], "metrics": _metrics(spec, corpora), "train": train}
+    filled = {"data": [corpus.data for corpus in corpora], "metrics": metrics, "train": train}
     return spec.model_copy(update=filled), corpora
 
 
@@ -37,21 +42,14 @@ def _check_names(spec: Experiment) -> None:
     for index, strategy in enumerate(spec.strategies):
         check(f"strategies.{index}", "strategy", strategy, STRATEGIES)
     check("train.schedule", "schedule", spec.train.schedule, SCHEDULES)
-    check("search.objective", "metric", spec.search.objective, METRICS)
-    for index, metric in enumerate(spec.metrics or []):
-        check(f"metrics.{index}", "metric", metric.name, METRICS)
-        for option, value in metric.options.items():
-            key, defaults = f"metrics.{index}.{option}", METRICS[metric.name].options
-            check(key, f"option of {metric.name}", option, ["name", *defaults])
-            if type(value) is not type(defaults[option]):
-                raise BadSpec(key, f"give a value like {str(defaults[option]).lower()}, not {value!r}.")
 
 
-def _read_corpora(spec: Experiment) -> list[Corpus]:
+def read_corpora(spec: Experiment, *, to_score: bool = False, prefixed: bool = True) -> list[Corpus]:
+    """Warns of their faults too. `prefixed` says whether the model will take its prefix from them."""
     corpora: dict[str, Corpus] = {}
     for index, data in enumerate(spec.data):
         try:
-            corpus = read_corpus(data)
+            corpus = read_corpus(data, to_score=to_score)
         except BadSpec as error:
             raise BadSpec(f"data.{index}.{error.key}", error.problem) from None
         if corpus.name.lower() in corpora:
@@ -59,18 +57,13 @@ def _read_corpora(spec: Experiment) -> list[Corpus]:
         corpora[corpus.name.lower()] = corpus
         if corpus.dropped:
             log.warning("%s: pairs left out because one side is empty: %d.", corpus.name, corpus.dropped)
-        if isinstance(spec.model, T5) and data.prefix is None and not corpus.t5_prefix:
+        leaks = faults.leaks(corpus.as_it_is(spec.seeds[0], cut=False))
+        warn(corpus.name, chain(leaks, faults.misalignments(corpus)))
+        unknown_task = data.prefix is None and not (corpus.t5_prefix or corpus.directions[1:])
+        if prefixed and isinstance(spec.model, T5) and unknown_task:
             log.warning(
                 "%s: the languages are unknown, so the model gets no task prefix. "
-                "For T5, set one such as data.prefix: 'translate English to German: '.",
+                "For T5, give data.source and data.target as languages, or set data.prefix.",
                 corpus.name,
             )
     return list(corpora.values())
-
-
-def _metrics(spec: Experiment, corpora: list[Corpus]) -> list[Metric]:
-    """The loss, the spec's metrics or else the usual ones for the task, and the objective."""
-    usual = [Metric(name=name) for corpus in corpora for name in USUAL[str(corpus.data.task)]]
-    chosen = {LOSS: Metric(name=LOSS)} | {m.name: m for m in (usual if spec.metrics is None else spec.metrics)}
-    chosen.setdefault(spec.search.objective, Metric(name=spec.search.objective))
-    return [Metric(name=name, **{**METRICS[name].options, **metric.options}) for name, metric in chosen.items()]

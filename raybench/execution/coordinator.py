@@ -1,6 +1,5 @@
 """Turns what all the searches want into jobs, so that nothing is trained twice, and records what comes back."""
 
-import json
 from collections import deque
 from collections.abc import Callable
 
@@ -87,7 +86,8 @@ class Coordinator:
     def receive(self, job: Job, report: Report) -> None:
         training = job.recipe.training
         if report.final and report.outputs:
-            self._keep_outputs(job.recipe, report.outputs)
+            lines = "".join(f"{output.model_dump_json()}\n" for output in report.outputs)
+            write_whole(self.journal.folder.outputs / f"{report.final.key}.jsonl", lines)
         for row in (*report.evaluations, report.final, report.failure, report.work):
             if row is not None:
                 self.journal.add(row)
@@ -103,14 +103,6 @@ class Coordinator:
 
         if report.failure and not self.journal.has_evaluations and len(self.journal.failures) >= HOPELESS:
             raise RaybenchError(f"the first {HOPELESS} trainings all failed. The last:\n{report.failure.traceback}")
-
-    def _keep_outputs(self, recipe: Recipe, outputs: list[str]) -> None:
-        dataset = next(dataset for dataset in self.plan.datasets.values() if dataset.fingerprint == recipe.data)
-        lines = [
-            json.dumps({"source": pair.source, "reference": pair.target, "output": output}, ensure_ascii=False) + "\n"
-            for pair, output in zip(dataset.splits["test"], outputs, strict=True)
-        ]
-        write_whole(self.journal.folder.outputs / f"{recipe.final}.jsonl", "".join(lines))
 
     def _catch_up(self, followers: list[Follower], *touched: str) -> None:
         trainings = set(touched).union(*(follower.catch_up() for follower in followers))

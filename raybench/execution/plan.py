@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from raybench.corpora.dataset import Dataset
 from raybench.errors import BadSpec
-from raybench.execution import checks, rehearsal, spaces
+from raybench.execution import checks, inspection, rehearsal, spaces
 from raybench.execution.spaces import Contender
 from raybench.execution.survey import Survey, survey
 from raybench.optimizers.table import OPTIMIZERS
@@ -76,6 +76,8 @@ def make_plan(prepared: Prepared, *, weights: bool = True) -> Plan:
         raise BadSpec("train.steps", "an experiment needs a step or more. `raybench train` takes 0, to score a model.")
     states = {c.key: rehearsal.check_optimizer(c, untuned="default" in spec.modes) for c in contenders}
     models = survey(spec, datasets, contenders, weights=weights)
+
+    inspection.before_training(spec, datasets, in_earnest=weights)
 
     searches = []
     for (name, seed), dataset in datasets.items():  # seed by seed, so that a run cut short has whole comparisons

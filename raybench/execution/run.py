@@ -16,7 +16,7 @@ from raybench.execution.coordinator import Coordinator
 from raybench.execution.cost import disk_needed
 from raybench.execution.plan import Plan, make_plan, prepare
 from raybench.execution.progress import Meter, Progress
-from raybench.metrics.table import METRICS
+from raybench.metrics.table import maximizes
 from raybench.records.folder import Folder, write_whole
 from raybench.records.results import Journal, Results
 from raybench.records.rows import Start
@@ -119,7 +119,7 @@ def _start(plan: Plan, shape: Shape) -> Start:
         spec=loading.to_document(spec),
         cells=[planned.cell for planned in plan.searches],
         objective=spec.search.objective,
-        maximize=METRICS[spec.search.objective].maximize,
+        maximize=any(maximizes(metric) for metric in spec.metrics or [] if metric.name == spec.search.objective),
         metrics=[metric.name for metric in spec.metrics or []],
         fingerprints=plan.fingerprints,
         versions={"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES},

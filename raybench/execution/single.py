@@ -49,7 +49,8 @@ def _train(
             data, seed = next(data for data in spec.data if data.name == trial.cell.dataset), trial.cell.seed
         spec, datasets, contenders = prepare(spec.model_copy(update={"data": [data], "seeds": [seed]}))
         [dataset] = datasets.values()
-        contender = next(c for c in contenders if trial is None or c.entry.name == trial.cell.optimizer)
+        name = trial and trial.params.get("optimizer", trial.cell.optimizer)
+        contender = next(c for c in contenders if name in (None, c.entry.name))
         resources = spec.resources.model_copy(update={"slots": 1, "workers": 1})
         machine = machines.this_machine(resources)
         machines.most_slots(resources, machine)

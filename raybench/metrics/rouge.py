@@ -5,27 +5,22 @@ The library's own keeps a-z and 0-9 alone, so identical Greek texts would score 
 
 import statistics
 import unicodedata
-from functools import cache, lru_cache
+from functools import lru_cache, partial
 from importlib.metadata import version
-from typing import Any
 
 import regex
+from nltk.stem.porter import PorterStemmer
+from rouge_score.rouge_scorer import RougeScorer
 
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
-_WORD = regex.compile(rf"(?V1)[{_UNSPACED}]\p{{M}}*|[[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}]]+")
-_SENTENCE_END = regex.compile(r"(?<=[.!?।؟][\"'”’)]?)\s+|(?<=[。！？])")
+from raybench.metrics.texts import UNSPACED, Score, Texts, by_sentence, reference_count
 
-
-@cache
-def _porter() -> Any:
-    from nltk.stem.porter import PorterStemmer
-
-    return PorterStemmer()
+_WORD = regex.compile(rf"(?V1)[{UNSPACED}]\p{{M}}*|[[\p{{L}}\p{{M}}\p{{N}}]--[{UNSPACED}]]+")
+_PORTER = PorterStemmer()
 
 
 @lru_cache(maxsize=100_000)
 def _stem(word: str) -> str:
-    return str(_porter().stem(word)) if len(word) > 3 and word.isascii() else word
+    return str(_PORTER.stem(word)) if len(word) > 3 and word.isascii() else word
 
 
 class _Tokenizer:
@@ -37,17 +32,17 @@ class _Tokenizer:
         return list(map(_stem, words)) if self.stem else words
 
 
-def score(kind: str, outputs: list[str], references: list[str], language: str | None, stem: bool) -> tuple[float, str]:
-    from rouge_score.rouge_scorer import RougeScorer
-
-    stem = stem and language in (None, "en")  # Porter's rules are for English
-    scorer = RougeScorer([kind], tokenizer=_Tokenizer(stem))
+def _score(kind: str, texts: Texts, stem: bool, ascii: bool) -> Score:
+    stem = stem and (ascii or texts.english)  # Porter's rules are for English. The classic form doesn't ask
+    scorer = RougeScorer([kind], use_stemmer=stem, tokenizer=None if ascii else _Tokenizer(stem))
     # rougeLsum reads each line as a sentence. To the others, a line break is a space.
-    value = statistics.fmean(
-        scorer.score(_SENTENCE_END.sub("\n", reference), _SENTENCE_END.sub("\n", output))[kind].fmeasure
-        for output, reference in zip(outputs, references, strict=True)
-    )
-    return (
-        value,
-        f"{kind}|f1|tok:unicode|stem:{'porter' if stem else 'no'}|rouge-score:{version('rouge-score')}",
-    )
+    values = [
+        float(scorer.score_multi(list(map(by_sentence, references)), by_sentence(output))[kind].fmeasure)
+        for output, references in zip(texts.outputs, texts.references, strict=True)
+    ]
+    how = f"tok:{'ascii' if ascii else 'unicode'}|stem:{'porter' if stem else 'no'}"
+    signature = f"{kind}|f1|{reference_count(texts)}|{how}|rouge-score:{version('rouge-score')}"
+    return Score(statistics.fmean(values), signature, lambda: values)
+
+
+rouge1, rouge2, rouge_l, rouge_lsum = (partial(_score, kind) for kind in ("rouge1", "rouge2", "rougeL", "rougeLsum"))

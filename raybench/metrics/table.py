@@ -1,48 +1,89 @@
 """Every metric. Reading the table imports no scoring library."""
 
-from collections.abc import Callable, Mapping
+import pkgutil
+import statistics
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-from raybench.metrics import rouge, sacre
+from raybench.metrics.texts import Score, Texts, language_by_script
+from raybench.spec.experiment import Metric
 
 LOSS = "loss"
 LOSS_SIGNATURE = "cross-entropy|nats per target token|padding:masked"
 
 
-class Score(NamedTuple):
-    value: float
-    signature: str
-
-
 @dataclass(frozen=True)
-class Metric:
+class Row:
     about: str
-    # (outputs, references, language, **options) -> value, signature. The loss has none: the model gives it.
-    function: Callable[..., tuple[float, str]] | None
-    options: Mapping[str, bool] = field(default_factory=dict)
+    function: str  # below this package, of (texts, **options) -> Score. The loss has none: the model gives it
+    options: Mapping[str, Any] = field(default_factory=dict)  # each one's default, or its type if that is None
     maximize: bool = True
+    scale: int = 1  # 100 for a score out of 100
+    downloads: bool = False  # or needs something else that may be missing
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        return {name: None if isinstance(value, type) else value for name, value in self.options.items()}
 
 
-def _rouge(kind: str, about: str) -> Metric:
-    return Metric(f"{about}, F1 from 0 to 1", partial(rouge.score, kind), {"stem": True})
+def _bleu(about: str, tokenize: object, smooth: str) -> Row:
+    return Row(about, "sacre:bleu", {"lowercase": False, "tokenize": tokenize, "smooth": smooth}, scale=100)
 
 
-METRICS: dict[str, Metric] = {
-    LOSS: Metric("Cross-entropy per real target token", None, maximize=False),
-    "bleu": Metric("sacreBLEU's BLEU, from 0 to 100", sacre.bleu, {"lowercase": False}),
-    "chrf": Metric("sacreBLEU's chrF, from 0 to 100", sacre.chrf, {"lowercase": False}),
+def _rouge(function: str, about: str) -> Row:
+    return Row(f"{about}, F1 from 0 to 1", f"rouge:{function}", {"stem": True, "ascii": False})
+
+
+METRICS: dict[str, Row] = {
+    LOSS: Row("Cross-entropy per real target token", "", maximize=False),
+    "bleu": _bleu("sacreBLEU's BLEU, from 0 to 100", str, "exp"),
+    "bleu_tokenized": _bleu("BLEU on text that is already tokenized, unsmoothed", "none", "none"),
+    "chrf": Row("sacreBLEU's chrF, from 0 to 100", "sacre:chrf", {"lowercase": False}, scale=100),
+    "chrf++": Row("chrF with words and word pairs", "sacre:chrf_with_words", {"lowercase": False}, scale=100),
+    "ter": Row("Edits per 100 reference words. Lower is better", "sacre:ter", {"lowercase": True}, False, 100),
     "rouge1": _rouge("rouge1", "Shared words"),
     "rouge2": _rouge("rouge2", "Shared word pairs"),
-    "rougeL": _rouge("rougeL", "Longest common subsequence"),
-    "rougeLsum": _rouge("rougeLsum", "Longest common subsequences by sentence"),
+    "rougeL": _rouge("rouge_l", "Longest common subsequence"),
+    "rougeLsum": _rouge("rouge_lsum", "Longest common subsequences by sentence"),
+    "meteor": Row("NLTK's METEOR, from 0 to 1", "meteor:score", {"wordnet": bool}),
+    "bertscore": Row("BERTScore's F1, from 0 to 1", "bertscore:score", {"model": str, "layer": int}, downloads=True),
 }
+# A metric that has this option is one of the `evaluate` library's, and may have any name.
+EVALUATE = "evaluate"
+_FROM_EVALUATE = Row("", "library:score")
 
 USUAL = {"translation": ["bleu", "chrf"], "summarization": ["rouge1", "rouge2", "rougeL"]}
 
 
-def score(name: str, outputs: list[str], references: list[str], language: str | None, **options: Any) -> Score:
-    metric = METRICS[name]
-    assert metric.function is not None and len(outputs) == len(references)
-    return Score(*metric.function(outputs, references, language, **{**metric.options, **options}))
+def row_of(metric: Metric) -> Row:
+    return _FROM_EVALUATE if EVALUATE in metric.options else METRICS[metric.name]
+
+
+def maximizes(metric: Metric) -> bool:
+    """Whether higher is better, for a metric of a settled spec."""
+    return bool(metric.options.get("maximize", row_of(metric).maximize))
+
+
+def score(metric: Metric, texts: Texts) -> Score:
+    row = row_of(metric)
+    assert len(texts.outputs) == len(texts.references)
+    language = texts.language or language_by_script([references[0] for references in texts.references])
+    function = pkgutil.resolve_name(f"{__package__}.{row.function}")
+    result: Score = function(texts._replace(language=language), **(row.defaults | metric.options))
+    return result
+
+
+def score_by_direction(metric: Metric, groups: Mapping[str, Texts]) -> Score:
+    """Languages need different tokenizers, so each direction is scored alone, and counts equally."""
+    scores = {direction: score(metric, texts) for direction, texts in groups.items()}
+    if len(scores) == 1:
+        return next(iter(scores.values()))
+    signatures = "; ".join(dict.fromkeys(one.signature for one in scores.values()))
+    parts = [one.examples for one in scores.values() if one.examples]
+
+    def examples() -> Sequence[float]:
+        return [value for part in parts for value in part()]
+
+    value = statistics.fmean(one.value for one in scores.values())
+    return Score(value, f"mean:{','.join(scores)}|{signatures}", examples if parts else None)

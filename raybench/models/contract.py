@@ -42,7 +42,10 @@ class Seq2Seq(nn.Module, ABC):
 
     # Starting one more micro-batch on a CPU costs about as much as computing this many tokens.
     micro_batch_overhead: int
-    vocabulary_size: int
+    vocabulary_size: int  # of the output layer
+    token_count: int  # every id, on either side, is below this
+    unknown: int | None  # the id of what the vocabulary can't spell
+    most_tokens: tuple[int, int]  # a source or a target that has this many ids was cut
 
     @property
     def device(self) -> torch.device:
@@ -63,6 +66,11 @@ class Seq2Seq(nn.Module, ABC):
     def fingerprint(self) -> str:
         """Names the pretrained weights. Empty for a model that starts from the seed."""
         return ""
+
+    @property
+    @abstractmethod
+    def tokenization(self) -> str:
+        """A digest of all that decides a text's ids. Tokenized corpora are cached under it."""
 
     @abstractmethod
     def encode_sources(self, texts: list[str]) -> list[Ids]: ...
@@ -100,6 +108,6 @@ class Seq2Seq(nn.Module, ABC):
     def create(cls, spec: dict[str, object], dataset: Dataset, *, weights: bool = True) -> Self:
         """A model for this dataset. Without `weights` it only has shapes, which need no download."""
 
-    def room_for(self, references: list[Ids]) -> int | None:
-        """The default `max_new_tokens`: the references fit in it, with some to spare."""
-        return int(1.25 * max(map(len, references))) + 4
+    def room_for(self, longest: int) -> int | None:
+        """The default `max_new_tokens`: the longest reference fits in it, with some to spare."""
+        return int(1.25 * longest) + 4

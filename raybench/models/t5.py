@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,6 +16,7 @@ from raybench.corpora.dataset import Dataset
 from raybench.errors import BadSpec
 from raybench.models.contract import Ids, Output, Padded, Seq2Seq
 from raybench.spec.model import T5, Generate
+from raybench.spec.recipe import digest
 
 _IGNORED = -100  # the label that transformers leaves out of a loss
 _DROPOUTS = ("dropout_rate", "dropout", "attention_dropout", "activation_dropout")
@@ -29,6 +31,8 @@ class Pretrained(Seq2Seq):
         self.spec, self.network, self.tokenizer, self.prefix = spec, network, tokenizer, prefix
         self.vocabulary_size = network.get_output_embeddings().out_features
         self._positions = getattr(network.config, "max_position_embeddings", None) or 10**9
+        self.most_tokens = min(spec.max_source_tokens, self._positions), min(spec.max_target_tokens, self._positions)
+        self.token_count, self.unknown = max(len(tokenizer), self.vocabulary_size), tokenizer.unk_token_id
         self._initial: list[Tensor] | None = None
         self._prompt = self._decoder_prompt()
         # A model may ship with beams, a minimum length or a ban on repeats. Only the spec decides those.
@@ -71,14 +75,23 @@ class Pretrained(Seq2Seq):
         weight: Tensor = self.network.get_output_embeddings().weight
         return weight
 
+    @cached_property
+    def tokenization(self) -> str:
+        # The rules are known by what they make of awkward text: their files differ from one kind to the next.
+        awkward = ["Ça, c'est  ﬁni! İ 你好\tPŘÍLIŠ 3.14"]
+        ids = [self.encode_sources(awkward), self.encode_targets(awkward)]
+        rules = json.loads(self.tokenizer.backend_tokenizer.to_str()) if self.tokenizer.is_fast else {}
+        words = [rules.get(part) for part in ("model", "normalizer", "pre_tokenizer")], self.tokenizer.get_vocab()
+        return digest(transformers.__version__, words, ids, self.prefix, self.most_tokens)
+
     def encode_sources(self, texts: list[str]) -> list[Ids]:
-        most = min(self.spec.max_source_tokens, self._positions)
-        prefixed = [self.prefix + text for text in texts]
-        return list(self.tokenizer(prefixed, truncation=True, max_length=most)["input_ids"])
+        return self._encode(self.most_tokens[0], text=[self.prefix + text for text in texts])
 
     def encode_targets(self, texts: list[str]) -> list[Ids]:
-        most = min(self.spec.max_target_tokens, self._positions)
-        return list(self.tokenizer(text_target=texts, truncation=True, max_length=most)["input_ids"])
+        return self._encode(self.most_tokens[1], text_target=texts)
+
+    def _encode(self, most: int, **texts: list[str]) -> list[Ids]:
+        return list(self.tokenizer(**texts, truncation=True, max_length=most, return_attention_mask=False)["input_ids"])
 
     def decode(self, ids: Ids) -> str:
         return str(self.tokenizer.decode(ids, skip_special_tokens=True)).strip()

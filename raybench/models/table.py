@@ -3,8 +3,9 @@
 import json
 import pkgutil
 from pathlib import Path
+from typing import Any
 
-from raybench.corpora.dataset import Dataset
+from raybench.corpora.dataset import Dataset, Direction
 from raybench.errors import BadInput
 from raybench.models.contract import Seq2Seq
 from raybench.spec.model import Generate, Model
@@ -25,20 +26,25 @@ def create(spec: Model, dataset: Dataset, *, weights: bool = True) -> Seq2Seq:
     return _class(spec.family).create(spec.model_dump(), dataset, weights=weights)
 
 
-def save(model: Seq2Seq, spec: Model, settings: Generate, folder: Path) -> None:
+def save(model: Seq2Seq, spec: Model, settings: Generate, directions: list[Direction], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     model.save(folder, settings)
-    card = {"format": FORMAT, "model": spec.model_dump(), "generate": settings.model_dump()}
+    card = {"format": FORMAT, "model": spec.model_dump(), "generate": settings.model_dump(), "directions": directions}
     (folder / CARD).write_text(json.dumps(card, indent=2) + "\n", encoding="utf-8")
 
 
-def load(folder: Path) -> tuple[Seq2Seq, Generate]:
+def read_card(folder: Path) -> dict[str, Any]:
     if not (folder / CARD).is_file():
         raise BadInput(f"{folder} is not a saved model: it has no {CARD}. Give a folder in a run's models/.")
-    card = json.loads((folder / CARD).read_text(encoding="utf-8"))
+    card: dict[str, Any] = json.loads((folder / CARD).read_text(encoding="utf-8"))
     if card["format"] > FORMAT:
         raise BadInput(
             f"{folder} has format {card['format']}, and this raybench reads up to {FORMAT}. Upgrade raybench."
         )
+    return card
+
+
+def load(folder: Path) -> tuple[Seq2Seq, Generate]:
+    card = read_card(folder)
     model = _class(card["model"]["family"]).load(folder, card["model"])
     return model.eval(), Generate.model_validate(card["generate"])

@@ -1,11 +1,16 @@
 """A word vocabulary whose tokens join back into the text that they came from."""
 
+import json
 from collections import Counter
 from collections.abc import Iterable
+from pathlib import Path
 
 import regex
 
+from raybench import cache
+from raybench.corpora.dataset import Pairs
 from raybench.models.contract import Ids
+from raybench.spec.recipe import digest
 
 SPECIALS = ["<pad>", "<unk>", "<s>", "</s>"]
 PAD, UNKNOWN, START, END = range(4)
@@ -41,6 +46,17 @@ class Vocabulary:
     def build(cls, texts: Iterable[str], size: int) -> "Vocabulary":
         counts = Counter(token for text in texts for token in tokenize(text))
         return cls(SPECIALS + sorted(counts, key=lambda token: (-counts[token], token))[: size - len(SPECIALS)])
+
+    @classmethod
+    def of(cls, pairs: Pairs, side: str, size: int) -> "Vocabulary":
+        """Counted once, and then kept in the cache."""
+
+        def write(folder: Path) -> None:
+            tokens = cls.build((getattr(pair, side) for pair in pairs), size).tokens
+            (folder / "words.json").write_text(json.dumps(tokens), "utf-8")
+
+        folder = cache.built_once("vocabularies", digest("words", pairs.fingerprint, side, size), write)
+        return cls(json.loads((folder / "words.json").read_text("utf-8")))
 
     def __len__(self) -> int:
         return len(self.tokens)

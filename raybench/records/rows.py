@@ -71,6 +71,7 @@ class Evaluation(_Row):
     diverged: bool = False
     train_loss: float | None = None  # per target token, since the evaluation before
     scores: Scores = Field(default_factory=dict)
+    test: Scores = Field(default_factory=dict)  # with `search.test_trials`, where a trial ends. It decides nothing
     train_seconds: float = 0.0
     eval_seconds: float = 0.0
 
@@ -89,6 +90,16 @@ class Final(_Row):
     capped_share: float | None = None
     optimizer: Params = Field(default_factory=dict)  # read back from the optimizer object
     target_tokens_per_second: float = 0.0
+
+
+class Output(_Row):
+    """A line of a final's outputs file."""
+
+    source: str
+    references: list[str]
+    output: str
+    capped: bool
+    scores: Scores
 
 
 class Trial(_Row):

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from pydantic import ConfigDict, Field, PositiveInt, ValidationError, model_validator
 
-from raybench.corpora.text import read_text, split_lines
+from raybench.corpora.text import TextFile
 from raybench.errors import BadInput
 from raybench.records.results import Results, load_results
 from raybench.records.rows import Trial
@@ -132,7 +132,7 @@ def _from_nmtlc(record: dict[str, Any]) -> dict[str, Any]:
 
 def _from_lines(path: Path) -> list[Task]:
     tasks: dict[str, Task] = {}
-    for number, text in enumerate(split_lines(read_text(path)), 1):
+    for number, text in enumerate(TextFile(path), 1):
         if not text.strip():
             continue
         try:

@@ -3,10 +3,12 @@
 import statistics
 from collections.abc import Sequence
 
+from raybench.metrics.table import METRICS
+
 
 def number(value: float, metric: str) -> str:
     """A tenth of a point for scores out of 100, and a thousandth for the rest."""
-    return f"{value:.1f}" if metric in ("bleu", "chrf") else f"{value:.3f}"
+    return f"{value:.1f}" if metric in METRICS and METRICS[metric].scale == 100 else f"{value:.3f}"
 
 
 def mean_and_spread(values: Sequence[float], metric: str) -> str:

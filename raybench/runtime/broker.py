@@ -2,11 +2,13 @@
 
 import asyncio
 from collections import Counter, defaultdict
+from pathlib import Path
 from typing import Any
 
 from raybench.records.rows import Failure
 from raybench.training.jobs import Job, Report
 
+PIECE_BYTES = 2**24
 ATTEMPTS = 3  # at a job whose worker dies
 POLL_SECONDS = 20  # well under the time that a slot's other ranks will wait for its first
 
@@ -16,7 +18,8 @@ class PoolClosed(Exception):
 
 
 class Broker:
-    def __init__(self, datasets: dict[str, Any]) -> None:
+    def __init__(self, datasets: dict[str, Any], cache: Path) -> None:
+        self._cache = cache
         self._datasets = datasets  # object references, by fingerprint
         self._queue: list[tuple[str, Job]] = []  # each job with the ticket of the trial that brought it
         self._held: dict[int, tuple[str, Job]] = {}  # by slot
@@ -82,6 +85,12 @@ class Broker:
 
     async def dataset(self, fingerprint: str) -> Any:
         return self._datasets[fingerprint]
+
+    async def cached(self, name: str, offset: int) -> bytes:
+        """A piece of a file in the driver's cache, for a worker on another machine."""
+        with (self._cache / name).open("rb") as file:
+            file.seek(offset)
+            return file.read(PIECE_BYTES)
 
     async def close(self, reason: str) -> None:
         self._closed = self._closed or reason

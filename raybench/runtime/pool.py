@@ -11,6 +11,7 @@ import traceback
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,10 @@ import ray.train
 import torch
 from ray.exceptions import RayError
 from ray.train.torch import TorchTrainer, get_device
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from raybench import cache
+from raybench.corpora import store
 from raybench.corpora.dataset import Dataset
 from raybench.optimizers.own import LOCAL_MODULES
 from raybench.optimizers.table import OWN
@@ -62,7 +66,9 @@ def warm_pool(shape: Shape, datasets: Mapping[str, Dataset], shared: Path, scrat
     """Starts the slots, and yields their broker's name at once. Every worker must be able to see `shared`."""
     name = f"raybench-{uuid.uuid4().hex}"
     references = {fingerprint: ray.put(dataset) for fingerprint, dataset in datasets.items()}
-    broker: Any = ray.remote(Broker).options(name=name, num_cpus=0).remote(references)
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)  # it reads our cache
+    actor = ray.remote(Broker).options(name=name, num_cpus=0, scheduling_strategy=here)
+    broker: Any = actor.remote(references, cache.root())
 
     optimizers = _pack_own_optimizers()
 
@@ -121,6 +127,21 @@ def _pack_own_optimizers() -> bytes:
             ray.cloudpickle.unregister_pickle_by_value(module)
 
 
+def _dataset(broker: Any, fingerprint: str) -> Dataset:
+    """Its text is copied into this machine's cache, unless it is already there."""
+
+    def copy(key: str, folder: Path) -> None:
+        for name in store.FILES:
+            with (folder / name).open("wb") as file:
+                while piece := ray.get(broker.cached.remote(f"{store.KIND}/{key}/{name}", file.tell())):
+                    file.write(piece)
+
+    dataset: Dataset = ray.get(ray.get(broker.dataset.remote(fingerprint)))
+    for one in dataset.stores:
+        cache.built_once(store.KIND, one.key, partial(copy, one.key))
+    return dataset
+
+
 def _serve(config: dict[str, Any]) -> None:
     """What every Train worker runs. The first of a slot speaks to the broker for all."""
     broker: Any = ray.get_actor(config["broker"])
@@ -133,7 +154,7 @@ def _serve(config: dict[str, Any]) -> None:
     torch.set_num_threads(shape.threads)
     context = ray.train.get_context()
     place = Place(get_device(), shape.micro_batch_tokens, context.get_world_rank(), context.get_world_size())
-    worker = Worker(place, lambda fingerprint: ray.get(ray.get(broker.dataset.remote(fingerprint))), slot)
+    worker = Worker(place, partial(_dataset, broker), slot)
 
     def send(report: Report) -> None:
         if place.rank == 0:

@@ -9,8 +9,8 @@ from raybench.spec.experiment import Experiment
 _FREE = {
     "resources": True,
     "tracking": True,
-    "model": {"pretrained"},
-    "data": {"__all__": {"path", "splits"}},
+    "model": {"pretrained": True, "source_vocabulary": {"path"}, "target_vocabulary": {"path"}},
+    "data": {"__all__": {"path", "splits", "hub", "config", "revision", "encoding", "columns"}},
     "optimizers": {"__all__": {"constructor"}},
 }
 _GROWING = ("data", "optimizers", "modes", "strategies", "seeds", "metrics")

@@ -1,11 +1,12 @@
 """The spec's `data` section."""
 
+import re
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveInt, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
 
-from raybench.spec.base import Section
+from raybench.spec.base import Section, as_list
 
 Task = Literal["translation", "summarization"]
 
@@ -21,21 +22,59 @@ class Limit(Section):
     test: PositiveInt | None = None
 
 
+def _texts(value: Any) -> Any:
+    """`a,b,c` is a list. Its items stay text: `no` is Norwegian, and 007 a name."""
+    return [item.strip() for item in value.split(",")] if isinstance(value, str) else as_list(value)
+
+
+Names = Annotated[list[str], BeforeValidator(_texts), Field(min_length=1)]
+
+
 class SplitFiles(Section):
-    train: str | None = None
-    validation: str | None = None
-    test: str | None = None
+    train: Names | None = None
+    validation: Names | None = None
+    test: Names | None = None
 
 
 class Data(Section):
     name: str | None = Field(None, pattern=NAME)
     path: Path | None = None
+    hub: str | None = None
+    config: str | None = None
+    revision: str | None = None
     task: Task | None = None
-    source: str | None = None
-    target: str | None = None
+    source: str | list[str] | None = None
+    target: str | list[str] | None = None
+    language: str | None = None
+    references: Names | None = None
+    target_lists: Literal["references", "sentences"] | None = None
+    columns: Names | None = None
+    encoding: str | None = None
     prefix: str | None = None
     splits: SplitFiles = SplitFiles()
     limit: Limit = Limit()
+
+    @field_validator("source", "target", mode="plain")
+    @classmethod
+    def _one_or_several(cls, value: Any) -> Any:
+        if value is None:
+            return None
+        # A column's name may hold a comma, so only language codes are split at one.
+        names = value.split(",") if isinstance(value, str) and re.fullmatch(r"[\w-]+(,[\w-]+)+", value) else value
+        names = names if isinstance(names, list | tuple) else [names]
+        if not names or not all(type(name) in (str, int) and name != "" for name in names):
+            raise ValueError(f"give a language or a column, or a list of languages, not {value!r}")
+        names = list(dict.fromkeys(map(str, names)))
+        return names if names[1:] else names[0]
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        try:
+            "a".encode(name or "utf-8")
+        except LookupError:
+            raise ValueError(f"{name!r} is no encoding. Give one such as windows-1250 or shift_jis") from None
+        return name
 
     @field_validator("path", mode="before")
     @classmethod
@@ -45,9 +84,13 @@ class Data(Section):
 
     @model_validator(mode="after")
     def _is_somewhere(self) -> Self:
-        if self.name is None and self.path is None:
+        if self.path and self.hub:
+            raise ValueError("give path or hub, not both")
+        if (self.config or self.revision) and not self.hub:
+            raise ValueError("config and revision belong to a hub dataset. Set `hub: owner/name`, or remove them")
+        if not (self.name or self.path or self.hub):
             raise ValueError(
                 "say where the corpus is, with `path: corpus/` or `--set data.path=corpus/`. "
-                f"For the built-in one, use `name: {SYNTHETIC}`"
+                f"For a named one, use `name: {SYNTHETIC}` or another from `raybench list`"
             )
         return self

@@ -103,6 +103,8 @@ class Search(Section):
     parallel: PositiveInt = 1
     space: Space = Field(default_factory=dict)
     sweep: Sweep | None = None
+    joint: bool = False
+    test_trials: bool = False
 
 
 class Resources(Section):

@@ -19,6 +19,8 @@ from raybench.spec.model import FAMILIES
 
 Source = Experiment | Mapping[str, Any] | str | Path
 
+_METRIC_FILES = ("model", "evaluate")
+
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.yaml"))}
 
 
@@ -80,10 +82,14 @@ def _anchor(document: dict[str, Any], folder: Path) -> None:
     for entry in optimizers if isinstance(optimizers, list) else [optimizers]:
         if isinstance(entry, dict) and ".py:" in str(entry.get("class")):
             entry["class"] = str(folder / Path(entry["class"]).expanduser())
-    if isinstance(model, dict) and isinstance(model.get("pretrained"), str):
-        local = folder / Path(model["pretrained"]).expanduser()
-        if local.is_dir():
-            model["pretrained"] = str(local)
+    # These are a hub's names, unless there is such a folder.
+    metrics = document.get("metrics")
+    either = [(entry, key) for entry in (metrics if isinstance(metrics, list) else [metrics]) for key in _METRIC_FILES]
+    for section, key in [(model, "pretrained"), *either]:
+        if isinstance(section, dict) and isinstance(name := section.get(key), str):
+            local = folder / Path(name).expanduser()
+            if local.is_dir() or (local.suffix == ".py" and local.is_file()):
+                section[key] = str(local)
 
 
 def explain(error: ValidationError) -> BadSpec:

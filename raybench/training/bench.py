@@ -1,18 +1,21 @@
 """A model and its tokenized data: what a worker keeps warm from one training to the next."""
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import torch
 
-from raybench.corpora.dataset import SPLITS, Dataset, Split
-from raybench.metrics.table import LOSS, LOSS_SIGNATURE, Score, score
+from raybench.corpora.dataset import SPLITS, Dataset, Pairs, Split
+from raybench.metrics.table import LOSS, LOSS_SIGNATURE, score_by_direction
+from raybench.metrics.texts import Score, Texts
 from raybench.models import table as models
 from raybench.models.contract import Example, Ids, Padded, Seq2Seq
 from raybench.spec.experiment import Metric
 from raybench.spec.model import Generate, Model
 from raybench.training.batches import micro_batches
 from raybench.training.devices import Place
+from raybench.training.tokens import Examples
 
 
 class Text(NamedTuple):
@@ -21,17 +24,14 @@ class Text(NamedTuple):
 
 
 class Bench:
-    def __init__(self, spec: Model, dataset: Dataset, place: Place) -> None:
+    def __init__(self, spec: Model, dataset: Dataset, place: Place, model: Seq2Seq | None = None) -> None:
+        """`model` is a saved one, in place of the spec's."""
         self.spec, self.dataset, self.place = spec, dataset, place
-        self.model = models.create(spec, dataset).to(place.device)
-        self.examples = {split: self._encode(split) for split in SPLITS}
-        # The test split decides nothing, not even the length of the outputs.
-        self._room = self.model.room_for([e.target for e in self.examples["train"] + self.examples["validation"]])
-        self.examples["train"] = list(map(self.model.cut_for_training, self.examples["train"]))
-
-    def _encode(self, split: Split) -> list[Example]:
-        sources, targets = map(list, zip(*self.dataset.splits[split], strict=True))
-        return list(map(Example, self.model.encode_sources(sources), self.model.encode_targets(targets)))
+        self.model = (model or models.create(spec, dataset)).to(place.device)
+        self.examples = {s: Examples(self.model, dataset.splits[s], for_training=s == "train") for s in SPLITS}
+        # The test split decides nothing, not even the length of the outputs, unless it is all that there is.
+        longest = max(self.examples[split].longest_target for split in SPLITS if split != "test")
+        self._room = self.model.room_for(longest or self.examples["test"].longest_target)
 
     def pieces(self, batch: Sequence[Example]) -> Iterator[tuple[Padded, Padded]]:
         """This worker's share of a batch, as padded micro-batches of sources and targets."""
@@ -47,25 +47,35 @@ class Bench:
     @torch.no_grad()
     def loss(self, split: Split) -> float:
         self.model.eval()
-        examples = self.examples[split]
+        examples = list(self.examples[split])
         total = sum(self.model.loss(source, target).item() for source, target in self.pieces(examples))
         return float(sum(self.place.gather(total))) / sum(len(example.target) for example in examples)
 
     def score(self, split: Split, metrics: Sequence[Metric], settings: Generate) -> tuple[dict[str, Score], list[Text]]:
         """The scores, and the outputs if any needed them. References are the raw text, never decoded labels."""
         outputs: list[Text] = []
+        groups: dict[str, Texts] = {}
         if any(metric.name != LOSS for metric in metrics):
             sources = [example.source for example in self.examples[split]]
             outputs = generate(self.model, sources, self.with_room(settings), self.place)
-        texts = [output.text for output in outputs]
-        references = [pair.target for pair in self.dataset.splits[split]]
+            groups = _by_direction(self.dataset.splits[split], outputs)
         scores = {
             metric.name: Score(self.loss(split), LOSS_SIGNATURE)
             if metric.name == LOSS
-            else score(metric.name, texts, references, self.dataset.language, **metric.options)
+            else score_by_direction(metric, groups)
             for metric in metrics
         }
         return scores, outputs
+
+
+def _by_direction(pairs: Pairs, outputs: list[Text]) -> dict[str, Texts]:
+    groups, texts = {}, (output.text for output in outputs)
+    for direction in dict.fromkeys(view.direction for view in pairs.views if len(view)):
+        own = list(Pairs([view for view in pairs.views if view.direction == direction]))
+        sources = [pair.source.removeprefix(direction.prefix) for pair in own]
+        references = [pair.references for pair in own]
+        groups[str(direction)] = Texts(list(islice(texts, len(own))), references, direction.target, sources)
+    return groups
 
 
 @torch.no_grad()

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field
 
-from raybench.records.rows import Evaluation, Failure, Final, Work
+from raybench.records.rows import Evaluation, Failure, Final, Output, Work
 from raybench.spec.recipe import Recipe
 
 
@@ -26,7 +26,7 @@ class Report(BaseModel):
     step: int = 0
     evaluations: list[Evaluation] = Field(default_factory=list)
     final: Final | None = None
-    outputs: list[str] = Field(default_factory=list)
+    outputs: list[Output] = Field(default_factory=list)
     work: Work | None = None
     failure: Failure | None = None
 

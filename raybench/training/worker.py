@@ -98,6 +98,6 @@ class Worker:
         recipe, bench = job.recipe, self._bench_for(job.recipe)
         final, outputs = run_final(bench, recipe, on_step=outbox.on_step)
         if job.save and final.test and self.place.rank == 0:
-            models.save(bench.model, recipe.model, bench.with_room(recipe.generate), job.save)
+            models.save(bench.model, recipe.model, bench.with_room(recipe.generate), bench.dataset.directions, job.save)
         outbox.report.final, outbox.report.outputs = final, outputs
         return {"final": final.curve[-1].step}

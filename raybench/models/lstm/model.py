@@ -15,17 +15,20 @@ from raybench.models.contract import Example, Ids, Output, Padded, Seq2Seq
 from raybench.models.lstm.attention import ATTENTIONS, Memory
 from raybench.models.lstm.decoders import DECODERS, Progress
 from raybench.models.lstm.encoders import ENCODERS
-from raybench.models.vocabulary import END, START, Vocabulary
+from raybench.models.vocabulary import END, START, UNKNOWN, Vocabulary
 from raybench.spec.model import Generate, Lstm
+from raybench.spec.recipe import digest
 
 
 class LstmSeq2Seq(Seq2Seq):
     loss_per_sentence = True  # the tutorial's SGD at rate 1 depends on it
+    unknown = UNKNOWN
 
     def __init__(self, spec: Lstm, sources: Vocabulary, targets: Vocabulary, translates: bool) -> None:
         super().__init__()
         self.spec, self.sources, self.targets, self.translates = spec, sources, targets, translates
-        self.vocabulary_size = len(targets)
+        self.vocabulary_size, self.token_count = len(targets), max(len(sources), len(targets))
+        self.most_tokens = spec.max_source_tokens, spec.max_target_tokens
         units = spec.units
         # Each step of the decoder's loop has a fixed cost, which a narrow model's arithmetic doesn't outweigh.
         self.micro_batch_overhead = 2**25 // units**2 + 128
@@ -43,9 +46,8 @@ class LstmSeq2Seq(Seq2Seq):
     @classmethod
     def create(cls, spec: dict[str, object], dataset: Dataset, *, weights: bool = True) -> Self:
         section = Lstm.model_validate(spec)
-        sources, targets = (
-            Vocabulary.build(texts, section.vocabulary_size) for texts in zip(*dataset.splits["train"], strict=True)
-        )
+        train = dataset.splits["train"]
+        sources, targets = (Vocabulary.of(train, side, section.vocabulary_size) for side in ("source", "target"))
         with nullcontext() if weights else torch.device("meta"):
             return cls(section, sources, targets, dataset.task == "translation")
 
@@ -64,6 +66,10 @@ class LstmSeq2Seq(Seq2Seq):
     @property
     def output_weight(self) -> Tensor:
         return self.logits.weight
+
+    @property
+    def tokenization(self) -> str:
+        return digest(self.sources.tokens, self.targets.tokens, self.most_tokens)
 
     def encode_sources(self, texts: list[str]) -> list[Ids]:
         return [self.sources.encode(text)[: self.spec.max_source_tokens] or [END] for text in texts]
@@ -109,8 +115,8 @@ class LstmSeq2Seq(Seq2Seq):
         rows = [row[:limit] for row, limit in zip(torch.stack(tokens, 1).tolist(), limits.tolist(), strict=True)]
         return [Output(row[: row.index(END)], False) if END in row else Output(row, True) for row in rows]
 
-    def room_for(self, references: list[Ids]) -> int | None:
-        return None if self.translates else super().room_for(references)  # None: twice each source's length
+    def room_for(self, longest: int) -> int | None:
+        return None if self.translates else super().room_for(longest)  # None: twice each source's length
 
     def save(self, folder: Path, settings: Generate) -> None:
         weights = {name: tensor.to("cpu", copy=True) for name, tensor in self.state_dict().items()}

@@ -1,0 +1,90 @@
+"""`raybench score` and `raybench evaluate`."""
+
+import json
+import logging
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from raybench.cli import naming
+from raybench.corpora import languages
+from raybench.corpora.parts import Wanted
+from raybench.corpora.text import TextFile, plain_name
+from raybench.errors import BadInput
+from raybench.execution import scoring
+from raybench.metrics import table as metrics
+from raybench.metrics.texts import Score, Texts
+from raybench.records.folder import write_whole
+from raybench.spec import loading, overrides
+
+log = logging.getLogger(__name__)
+
+
+def score(arguments: Namespace) -> None:
+    changes = overrides.parse(arguments.set)
+    with loading.opened({"data": {"name": "text"}, "metrics": arguments.metrics or "bleu,chrf"}, changes) as spec:
+        scoring.check_names(spec.metrics or [])
+        chosen = list(map(scoring.expand, spec.metrics or []))
+        if any(metric.name == metrics.LOSS for metric in chosen):
+            raise BadInput("the loss needs a model. Use `raybench evaluate`, or take it out of --metrics.")
+        data = spec.data[0]
+        texts = _texts(arguments, arguments.target or data.language or data.target, data.encoding)
+        scores = {}
+        for index, metric in enumerate(chosen):
+            with scoring.blamed_on(index, metric):
+                scores[metric.name] = metrics.score(metric, texts)
+    _print(scores, arguments.json)
+
+
+def _texts(arguments: Namespace, stated: Any, encoding: str | None) -> Texts:
+    language = languages.identify(str(stated or Path(plain_name(arguments.ref[0]).removesuffix(".txt")).suffix[1:]))
+    if stated and not language:
+        raise BadInput(f"--target {stated}: this is no language. Give a code such as de.")
+    warnings: list[str] = []
+    wanted = Wanted(target=language and language.code, encoding=encoding)
+    paths = [*arguments.ref, arguments.hyp, *filter(None, [arguments.src])]
+    files = [[line.strip() for line in TextFile(path, wanted, warnings)] for path in paths]
+    # An output may be empty, so only the references say where the text ends.
+    count = max((n for lines in files[: len(arguments.ref)] for n, line in enumerate(lines, 1) if line), default=0)
+    if not count:
+        raise BadInput(f"{paths[0]} is empty. Give one reference on each line.")
+    for path, lines in zip(paths, files, strict=True):
+        if len(lines) < count or (any(lines[count:]) and len(lines) != len(files[0])):
+            other = next(index for index, own in enumerate(files) if len(own) != len(lines))
+            raise BadInput(
+                f"{path} has {len(lines):,} lines and {paths[other]} has {len(files[other]):,}. "
+                "Give each one line for each example, and an empty line for an empty output."
+            )
+        count = len(lines) if any(lines[count:]) else count
+    references = [
+        list(filter(None, row)) or [""]
+        for row in zip(*(own[:count] for own in files[: len(arguments.ref)]), strict=False)
+    ]
+    if blank := references.count([""]):
+        warnings.append(f"{blank:,} of the {count:,} references are empty.")
+    for warning in warnings:
+        log.warning(warning)
+    outputs, *sources = (lines[:count] for lines in files[len(arguments.ref) :])
+    return Texts(outputs, references, language and language.code, *sources)
+
+
+def evaluate(arguments: Namespace) -> None:
+    from raybench.execution.using import evaluate as evaluate_model
+
+    if arguments.outputs and (arguments.outputs.exists() or not arguments.outputs.absolute().parent.is_dir()):
+        raise BadInput(f"--outputs {arguments.outputs}: give a new file, in a folder that exists.")
+    document = {"data": naming.data_section(arguments)} | ({"metrics": arguments.metrics} if arguments.metrics else {})
+    scored = evaluate_model(arguments.model, document, overrides.parse(arguments.set))
+    log.info("Scored %s pairs. Empty outputs: %s. Cut at the length limit: %s.", *(f"{n:,}" for n in scored[2:]))
+    _print(scored.scores, arguments.json)
+    if arguments.outputs:
+        write_whole(arguments.outputs, "".join(f"{output.model_dump_json()}\n" for output in scored.outputs()))
+
+
+def _print(scores: dict[str, Score], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps({name: one.value for name, one in scores.items()}, indent=2))
+    width = max(map(len, scores))
+    for name, one in scores.items():
+        digits = 2 if name in metrics.METRICS and metrics.METRICS[name].scale == 100 else 4
+        (log.info if as_json else print)(f"{name:<{width}} {one.value:7.{digits}f}  {one.signature}")

@@ -1,0 +1,130 @@
+"""`raybench data`."""
+
+import json
+import logging
+from argparse import Namespace
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from raybench.cli import naming
+from raybench.corpora.corpus import Corpus
+from raybench.corpora.dataset import SPLITS, Dataset, Pairs
+from raybench.errors import BadSpec
+from raybench.execution import checks, inspection
+from raybench.report import text
+from raybench.spec import loading, overrides
+from raybench.spec.experiment import Experiment
+
+log = logging.getLogger(__name__)
+
+
+def data(arguments: Namespace) -> None:
+    changes = overrides.parse(arguments.set)
+    source: loading.Source = arguments.corpus
+    if arguments.corpus.endswith((".yaml", ".yml")) or arguments.corpus in loading.PRESETS:
+        changes = {f"data.{side}": value for side, value in naming.sides(arguments).items()} | changes
+    else:
+        source = {"data": naming.data_section(arguments), "model": {"family": "t5"}}
+    with loading.opened(source, changes) as spec:
+        for corpus in checks.read_corpora(spec, prefixed=not arguments.dump):
+            dataset = corpus.as_it_is(spec.seeds[0], cut=True)
+            if arguments.dump:
+                for line in _dump(corpus, dataset):
+                    print(line)
+            else:
+                print(_describe(corpus, dataset, spec.seeds[0]), flush=True)
+                _check_with_model(spec, corpus.name, dataset)
+
+
+def _dump(corpus: Corpus, dataset: Dataset) -> Iterator[str]:
+    """In the files' own order, and without the prefix that several directions give their sources."""
+    for direction, readings in corpus.readings.items():
+        for split, _, store in readings:
+            homes = np.full(len(store), -1, np.int8)
+            own = (
+                [split]
+                if len(readings) > 1 and split != "train"
+                else [s for s in SPLITS if s == split or s not in {r.split for r in readings}]
+            )
+            for home in own:
+                for view in dataset.splits[home].views:
+                    if (view.store, view.direction) == (store, direction):
+                        homes[view.rows] = SPLITS.index(home)
+            rows = np.flatnonzero(homes >= 0)
+            for number, pair in zip(homes[rows], store.read(rows), strict=True):
+                record: dict[str, object] = {"split": SPLITS[number], "source": pair.source, "target": pair.target}
+                record |= {"references": pair.references} if pair.others else {}
+                record |= {"direction": str(direction)} if direction.prefix else {}
+                # Many tools end a line at these three.
+                yield json.dumps(record, ensure_ascii=False).translate(
+                    {c: f"\\u{c:04x}" for c in (0x85, 0x2028, 0x2029)}
+                )
+
+
+def _describe(corpus: Corpus, dataset: Dataset, seed: int) -> str:
+    data = corpus.data
+    sides = [side if isinstance(side, str) else ", ".join(side or []) for side in (data.source, data.target)]
+    files = [
+        [
+            *([str(direction)] if direction.prefix else []),
+            name,
+            split if (len(corpus.splits) > 1 and len(readings) > 1) or split != "train" else "",
+            f"{len(store) + store.facts['dropped']:,}",
+            f"{store.facts['dropped']:,}",
+        ]
+        for direction, readings in corpus.readings.items()
+        for split, name, store in readings
+    ]
+    header = ["direction", "file", "split", "pairs", "with an empty side"][-len(files[0]) :]
+    rows = [
+        [
+            split,
+            "the files" if split in corpus.splits else f"train, by seed {seed}",
+            f"{len(pairs):,}",
+            *_lengths(pairs),
+        ]
+        for split, pairs in dataset.splits.items()
+        if pairs
+    ]
+    parts = [
+        f"## {corpus.name}: {data.task}, {sides[0]} → {sides[1]}",
+        text.table(header, files, left=len(header) - 2),
+        text.table(["split", "from", "pairs", "source characters", "target characters"], rows, left=2),
+        "Lengths are the median, the 95th percentile and the longest. A pair with an empty side is left out.",
+    ]
+    if "train" not in corpus.splits:
+        parts[-1] += "\nNo file is named train. To train on one, set data.splits.train."
+    for split, pairs in dataset.splits.items():
+        bare = Pairs([replace(view, direction=view.direction._replace(prefix="")) for view in pairs.views])
+        for pair in bare.sample(max(2, len(corpus.directions)) if split == "train" else 1):
+            lines = [("source", pair.source), *(("target", reference) for reference in pair.references[:3])]
+            parts.append("\n".join(f"{split} {side}: {_shortened(line)}" for side, line in lines))
+    return "\n\n".join(parts) + "\n"
+
+
+def _lengths(pairs: Pairs) -> list[str]:
+    columns = (pairs.column(f"{side}_length") for side in ("source", "target"))
+    return [" / ".join(f"{value:,.0f}" for value in np.percentile(column, [50, 95, 100])) for column in columns]
+
+
+def _shortened(line: str) -> str:
+    """On one line, and with nothing that a terminal would obey."""
+    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in line[:200])
+    return shown + ("…" if line[200:] else "")
+
+
+def _check_with_model(spec: Experiment, name: str, dataset: Dataset) -> None:
+    from raybench.models.table import create
+
+    model_name = getattr(spec.model, "pretrained", "the LSTM")
+    if spec.model.family == "lstm" and not dataset.splits["train"]:
+        return
+    log.info("Checking it against the vocabulary of %s.", model_name)
+    try:
+        model = create(spec.model, dataset, weights=False)
+    except BadSpec as error:
+        log.warning("Lengths in tokens and spelling weren't checked: %s", error.problem)
+        return
+    inspection.warn(name, inspection.misfits(model, spec.model.family, dataset))

@@ -1,0 +1,102 @@
+"""Which parts are which split: as the spec says, or else as their names do."""
+
+import logging
+import re
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from raybench.corpora.parts import Part
+from raybench.corpora.splits import named_in
+from raybench.corpora.store import SPLITS, Split
+from raybench.errors import BadSpec, unknown
+from raybench.spec.data import SplitFiles
+
+_DATED = re.compile(r"(?:newstest|tst)(\d{4})")
+
+log = logging.getLogger(__name__)
+
+
+def assign(parts: list[Part], given: SplitFiles, prefer: Sequence[str], origin: str) -> dict[Split, list[Part]]:
+    """A corpus without splits is all train. `prefer` has patterns that choose where names leave a choice."""
+    assigned = _as_given(parts, given)
+    free = [part for part in parts if not any(part in taken for taken in assigned.values())]
+    if not assigned and (len(parts) == 1 or is_flores(parts)):
+        return {"train": parts}
+    found = {split: [part for part in free if _split_of(part) == split] for split in SPLITS if split not in assigned}
+    for pattern in prefer:
+        found = {split: [p for p in own if fnmatchcase(p.name, pattern)] or own for split, own in found.items()}
+    if dated := _by_year(found.get("test", [])):
+        found["test"] = dated[-1:]
+        if found.get("validation") == []:
+            found["validation"] = dated[-2:-1]
+        log.info("%s: the latest test set, %s, is test. data.splits can choose others.", origin, dated[-1].name)
+    for split, own in found.items():
+        if len(own) > 1 and not _one_iwslt_release(own):
+            names = " and ".join(part.name for part in own[:8])
+            raise BadSpec(
+                "path", f"{names} could each be {split}. Choose with data.splits.{split}, which takes a list."
+            )
+        if own:
+            assigned[split] = own
+
+    unread = [part.name for part in parts if not any(part in taken for taken in assigned.values())]
+    if not assigned:
+        raise BadSpec(
+            "path",
+            f"{origin} has several parts, and none is named train. Give one as data.path, or list those to train on "
+            f"in data.splits.train: {', '.join(unread[:12])}.",
+        )
+    if unread and (missing := [split for split in SPLITS if split not in assigned]):
+        log.warning(
+            "%s has no %s file, and these are left unread: %s. To use one, set data.splits.%s.",
+            *(origin, " or ".join(missing), ", ".join(unread[:8]), missing[-1]),
+        )
+    return {split: assigned[split] for split in SPLITS if split in assigned}
+
+
+def is_flores(parts: list[Part]) -> bool:
+    """It has no training split, so the seed cuts all three from these two."""
+    return sorted(part.files[0].suffix for part in parts if part.files) == [".dev", ".devtest"]
+
+
+def _as_given(parts: list[Part], given: SplitFiles) -> dict[Split, list[Part]]:
+    assigned: dict[Split, list[Part]] = {}
+    for split in SPLITS:
+        for name in getattr(given, split) or []:
+            if not (found := _called(name, parts)):
+                raise BadSpec(f"splits.{split}", unknown("file", name, [part.name for part in parts]))
+            if len(found) > 1 and "*" not in name:
+                raise BadSpec(f"splits.{split}", f"{name} could be {' or '.join(p.name for p in found)}. Name one.")
+            if any(part in taken for part in found for taken in assigned.values()):
+                raise BadSpec(f"splits.{split}", f"{name} is already in a split. Give each file once.")
+            assigned.setdefault(split, []).extend(found)
+    return assigned
+
+
+def _called(name: str, parts: list[Part]) -> list[Part]:
+    """By its whole name, a file's name, or words of its name."""
+    pattern = ".*".join(map(re.escape, name.split("*")))
+    words = re.compile(rf"(?<![^\W_]){pattern}(?![^\W_])", re.IGNORECASE)
+    fits = (
+        [part for part in parts if part.name == name],
+        [part for part in parts if any(file.as_posix().endswith(f"/{name}") for file in part.files[:2])],
+        [part for part in parts if words.search(part.name)],
+    )
+    return next(filter(None, fits), [])
+
+
+def _split_of(part: Part) -> Split | None:
+    """The word nearest the end counts: `training_data/test.csv` is test."""
+    named = next(filter(None, map(named_in, reversed(part.name.split("/")))), [])
+    return named[0] if len(named) == 1 else None
+
+
+def _by_year(parts: list[Part]) -> list[Part]:
+    """Several test sets that differ in their year alone, from the earliest."""
+    alike = len({_DATED.sub("", part.name) for part in parts}) == 1 and all(_DATED.search(p.name) for p in parts)
+    return sorted(parts, key=lambda part: part.name) if alike and parts[1:] and not _one_iwslt_release(parts) else []
+
+
+def _one_iwslt_release(parts: list[Part]) -> bool:
+    """Its years together are the official split."""
+    return all("IWSLT" in part.name for part in parts) and len({re.sub(r"20\d\d", "", p.name) for p in parts}) == 1

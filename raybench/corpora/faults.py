@@ -1,0 +1,83 @@
+"""What is wrong with a corpus that can be read: leaks between its splits, and sides that don't belong together."""
+
+import re
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from raybench.corpora.corpus import Corpus
+from raybench.corpora.dataset import Dataset, Pairs, View
+
+_WINDOW = 100  # pairs
+_FEWEST = 20
+
+
+def leaks(dataset: Dataset) -> Iterator[str]:
+    def pair_hashes(pairs: Pairs) -> npt.NDArray[Any]:
+        return np.asarray(pairs.column("source") * np.uint64(31) + pairs.column("target"))
+
+    for held, seen in (("test", "train"), ("validation", "train"), ("test", "validation")):
+        own, other = dataset.splits[held], dataset.splits[seen]  # type: ignore[index]
+        if not (own and other):
+            continue
+        same = int(_among(pair_hashes(own), pair_hashes(other)).sum())
+        sources = int(_among(own.column("source"), other.column("source")).sum()) - same
+        if same or sources:
+            counts = [f"{same:,} of the {len(own):,} {held} pairs are also in {seen}"] if same else []
+            if sources:
+                lead = f"{sources:,} more" if same else f"{sources:,} of the {len(own):,} {held} pairs"
+                counts.append(f"{lead} have a source that is in {seen}")
+            yield f"{', and '.join(counts)}. Such pairs flatter the scores: remove them from {seen}."
+
+
+def _among(few: npt.NDArray[Any], many: npt.NDArray[Any]) -> npt.NDArray[np.bool_]:
+    many.sort()
+    return np.asarray(many[np.searchsorted(many, few).clip(max=len(many) - 1)] == few)
+
+
+def misalignments(corpus: Corpus) -> Iterator[str]:
+    for direction, readings in corpus.readings.items():
+        for _, name, store in readings:
+            view = View(store, np.arange(len(store)), direction._replace(prefix=""))
+            if len(view) < _FEWEST:
+                continue
+            if (copied := float((view.column("source") == view.column("target")).mean())) > 0.2:
+                yield f"{name}: {copied:.0%} of the targets are copies of their sources. Check the two sides."
+            find = _lengths_part if corpus.data.task == "translation" else _topics_part
+            if found := find(view):
+                yield f"{name} looks misaligned from about pair {found[0] + 1:,}: {found[1]}. Compare the sides there."
+
+
+def _lengths_part(view: View) -> tuple[int, str] | None:
+    """A long sentence has a long translation: their log lengths correlate at about 0.9, and at 0 when shifted."""
+    sources, targets = (np.log(view.column(f"{side}_length"), dtype=np.float32) for side in ("source", "target"))
+    size = min(_WINDOW, len(view))
+    sources, targets = (side[: len(side) // size * size].reshape(-1, size) for side in (sources, targets))
+    spreads = sources.std(1), targets.std(1)
+    telling = np.minimum(*spreads) > 0.15  # sentences of one length say nothing
+    covariance = (sources * targets).mean(1) - sources.mean(1) * targets.mean(1)
+    loose = telling & (covariance < 0.35 * spreads[0] * spreads[1])
+    # A stretch of noise is normal in a large corpus. A slip lasts to the end, or for long.
+    if loose.any() and (loose[-1] or loose.sum() >= 0.05 * len(loose)):
+        first = int(loose.argmax())
+        slipped = (first + 1 == len(loose) and size < _WINDOW) or not first
+        return 0 if slipped else first * size - size // 2, "the sides' lengths no longer go together"
+    return None
+
+
+def _topics_part(view: View) -> tuple[int, str] | None:
+    """A summary shares more words with its own document than with the next one."""
+    for start in dict.fromkeys(np.linspace(0, max(0, len(view) - 40), 5, dtype=int).tolist()):
+        pairs = islice(view.where(slice(start, start + 40)), 40)
+        words = [[set(re.findall(r"\w{4,}", side.lower())) for side in pair[:2]] for pair in pairs]
+        own = np.array([len(summary & document) for document, summary in words])
+        others = np.array([len(summary & words[number - 7][0]) for number, (_, summary) in enumerate(words)])
+        shifted = max(
+            np.mean([len(s & words[(n + by) % len(words)][0]) for n, (_, s) in enumerate(words)]) for by in (-1, 1)
+        )
+        if max(others.mean(), shifted) > max(own.mean(), 0.2):
+            return start, "the summaries fit other documents better than their own"
+    return None

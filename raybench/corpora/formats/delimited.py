@@ -1,0 +1,95 @@
+"""CSV and TSV."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+from raybench.corpora import limits
+from raybench.corpora.fields import Records
+from raybench.corpora.formats import grid
+from raybench.corpora.parts import Wanted
+from raybench.corpora.text import TextFile, plain_name
+from raybench.errors import BadInput
+
+_SEPARATORS = "\t,;|"
+_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
+
+
+def records(path: Path, wanted: Wanted, warnings: list[str]) -> Records:
+    text = TextFile(path, wanted, warnings)
+    separator = _separator(list(islice(text, 500)), path, wanted)
+    rows = _rows(text, separator, path, quoted=separator != "\t" or _tabs_are_quoted(text))
+    return grid.records_of(rows, str(path), wanted, warnings)
+
+
+def _rows(lines: Iterable[str], separator: str, path: Path, *, quoted: bool) -> Iterator[grid.Row]:
+    if not quoted:
+        yield from ((f"line {number}", line.split(separator)) for number, line in enumerate(lines, 1))
+        return
+    csv.field_size_limit(max(csv.field_size_limit(), limits.LINE))
+    # The csv module would end a row at a lone CR. It travels as NUL, which no text holds.
+    masked = (line.replace("\r", "\0") + "\n" for line in lines)
+    reader, start = csv.reader(masked, delimiter=separator, strict=True, skipinitialspace=True), 1
+    try:
+        for cells in reader:
+            yield f"line {start}", [cell.replace("\0", "\r") for cell in cells]
+            start = reader.line_num + 1
+    except csv.Error as error:
+        raise BadInput(
+            f"{path}, line {start}: the quoting is broken ({error}). A field that starts with a quote mark "
+            'must end with one, and those inside it are doubled: "He said ""no"".".'
+        ) from None
+
+
+def _separator(head: list[str], path: Path, wanted: Wanted) -> str:
+    """The one that gives a header. Or else the one that gives most rows the same width."""
+    widths: dict[str, float] = {}
+    for separator in _SEPARATORS:
+        rows: list[grid.Row] = []
+        with suppress(BadInput):  # the head may end inside a field
+            for row in _rows(head, separator, path, quoted=separator != "\t"):
+                rows += [row] if grid.filled(row[1]) else []
+        if not rows and separator == "\t":
+            return separator
+        if grid.header_at(rows[:10], wanted) is not None and not wanted.columns:
+            return separator
+        counts = Counter(len(cells) for _, cells in rows if len(cells) > 1)
+        widths[separator] = max(counts.values(), default=0) / max(1, len(rows))
+    if not plain_name(path).lower().endswith(".csv") and widths["\t"]:
+        return "\t"
+    if not plain_name(path).lower().endswith(".csv") and max(widths.values()) < 1:
+        return "\t"  # prose has commas
+    return max(widths, key=widths.__getitem__)
+
+
+def _tabs_are_quoted(text: TextFile) -> bool:
+    """Corpus tools write a TSV's quote marks as they are, and spreadsheets quote as in a CSV.
+
+    It is read as quoted only if that explains every quote mark, swallows no row, and shows a need for quoting.
+    """
+    needed = for_commas = bare_commas = bare = False
+    record = ""
+    for line in text:
+        if record or '"' in line:
+            record += line
+            if record.count('"') % 2:
+                record += "\n"
+                if len(record) > limits.LINE or record.count("\n") > 1000:
+                    return False
+                continue
+            line = _QUOTED.sub('"', record)
+            if re.search(r'[^\t]"|"[^\t]', line):
+                return False
+            for field in (match[1:-1] for match in _QUOTED.findall(record)):
+                if "\n" in field and "\t" in field:
+                    return False
+                needed |= bool(re.search(r'["\n\t]', field))
+                for_commas |= "," in field
+            record = ""
+        bare_commas |= "," in line
+        bare |= "\t" in line and bool(re.search(r'(^|\t)(?!\d*(\t|$))[^"]', line))
+    return not record and (needed or not bare or (for_commas and not bare_commas))

@@ -1,0 +1,33 @@
+"""Datasets of the Hugging Face hub. The `datasets` library fetches their data files, and runs no code of theirs."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from raybench.corpora import files
+from raybench.corpora.formats import columnar
+from raybench.corpora.parts import Part
+from raybench.errors import BadInput
+
+
+class Hub(NamedTuple):
+    name: str
+    config: str | None = None
+    revision: str | None = None
+
+
+def parts(hub: Hub) -> list[Part]:
+    import datasets
+
+    try:
+        loaded = datasets.load_dataset(hub.name, hub.config, revision=hub.revision)
+    except Exception as error:  # those of three libraries, with no common base
+        cause = " ".join(str(error).split("\n")[:2]).split("Example of usage")[0].strip().rstrip(".")
+        remedy = "Set data.config, or get" if "config" in cause.lower() else "Get"
+        raise BadInput(
+            f"can't load the dataset {hub.name}: {cause}. {remedy} its data files from "
+            f"https://huggingface.co/datasets/{hub.name}, put them in a folder, and give that folder as data.path."
+        ) from None
+    return [
+        files.table_part(str(split), [Path(file["filename"]) for file in table.cache_files], columnar.records)
+        for split, table in loaded.items()
+    ]

@@ -1,0 +1,19 @@
+"""Sizes that no real corpus reaches. Past them a file is refused, before it fills the memory or the disk."""
+
+from pathlib import Path
+
+from raybench.errors import BadInput
+
+LINE = 10_000_000  # characters in a line or a field
+DOCUMENT = 1_000_000_000  # characters in a file that must be read whole
+MEMBERS = 1_000_000  # files in an archive
+UNPACKED = 250_000_000  # bytes that any compressed file may grow to
+GROWTH = 200  # and beyond that, times its own size. Text grows about fourfold
+
+
+def check_growth(path: Path, unpacked: int) -> None:
+    if unpacked > UNPACKED and unpacked > GROWTH * path.stat().st_size:
+        raise BadInput(
+            f"{path} unpacks to more than {UNPACKED // 10**6} MB, and to over {GROWTH} times its size, which no "
+            "corpus does. If you trust it, unpack it yourself."
+        )

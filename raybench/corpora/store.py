@@ -1,0 +1,118 @@
+"""Pairs on disk, so that a corpus of any size costs a process little memory.
+
+`text` has each pair's sides in UTF-8, with NUL between them. `index` has a fixed-width row for each pair, from which
+splits, fingerprints and checks are computed without reading the text.
+"""
+
+import hashlib
+import json
+import struct
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from raybench import cache
+from raybench.spec.recipe import digest
+
+Split = Literal["train", "validation", "test"]
+SPLITS: tuple[Split, ...] = ("train", "validation", "test")
+Rows = npt.NDArray[np.intp]
+
+KIND = "pairs"  # in the cache
+FILES = ("text", "index", "facts.json")
+_VERSION = 1  # of this layout, and of what the readers make of a file
+
+_ROW = struct.Struct("<QIQQIIB")
+_INDEX = np.dtype(
+    [
+        *(("start", "<u8"), ("bytes", "<u4")),
+        *(("source", "<u8"), ("target", "<u8")),  # hashes
+        *(("source_length", "<u4"), ("target_length", "<u4")),  # in characters
+        ("split", "u1"),  # 0, or the number in SPLITS, from 1, of the split that the file's own column names
+    ]
+)
+
+
+class Pair(NamedTuple):
+    source: str
+    target: str
+    others: tuple[str, ...] = ()  # further references, which are scored against and never trained on
+
+    @property
+    def references(self) -> tuple[str, ...]:
+        return self.target, *self.others
+
+
+Facts = dict[str, Any]  # what a reader found out on the way: the fields that it chose, and its warnings
+Reader = Callable[[Facts], Iterable[tuple[Pair, Split | None]]]
+
+
+@dataclass(frozen=True)
+class Store:
+    key: str
+
+    @classmethod
+    def of(cls, origin: Any, read: Reader) -> "Store":
+        """`origin` is JSON that determines the pairs. They are read only if the cache doesn't have them."""
+        key = digest(_VERSION, origin)
+        cache.built_once(KIND, key, lambda folder: _write(folder, read))
+        return cls(key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Store, (self.key,)
+
+    @property
+    def folder(self) -> Path:
+        return cache.root() / KIND / self.key
+
+    @cached_property
+    def facts(self) -> Facts:
+        facts: Facts = json.loads((self.folder / "facts.json").read_text("utf-8"))
+        return facts
+
+    @property
+    def index(self) -> npt.NDArray[Any]:
+        """Mapped anew each time, so that its pages leave the process when the caller is done."""
+        return np.memmap(self.folder / "index", _INDEX, "r") if len(self) else np.zeros(0, _INDEX)
+
+    def __len__(self) -> int:
+        return int(self.facts["pairs"])
+
+    def read(self, rows: Rows) -> Iterator[Pair]:
+        with (self.folder / "text").open("rb") as text:
+            for first in range(0, len(rows), 65536):
+                for start, size in self.index[rows[first : first + 65536]][["start", "bytes"]].tolist():
+                    text.seek(start)
+                    source, target, *others = text.read(size).decode().split("\0")
+                    yield Pair(source, target, tuple(others))
+
+
+def _write(folder: Path, read: Reader) -> None:
+    facts: Facts = {"warnings": []}
+    start = count = dropped = 0
+    with (folder / "text").open("wb") as text, (folder / "index").open("wb") as index:
+        for pair, split in read(facts):
+            source = _tidy(pair.source)
+            references = [tidied for reference in pair.references if (tidied := _tidy(reference))]
+            if not (source and references):
+                dropped += 1
+                continue
+            left, right = source.encode(), "\0".join(references).encode()
+            size = text.write(left + b"\0" + right)
+            mark = SPLITS.index(split) + 1 if split else 0
+            index.write(_ROW.pack(start, size, _hash(left), _hash(right), len(source), len(references[0]), mark))
+            start, count = start + size, count + 1
+    (folder / "facts.json").write_text(json.dumps(facts | {"pairs": count, "dropped": dropped}), "utf-8")
+
+
+def _tidy(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\0", "\ufffd").strip()
+
+
+def _hash(text: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest())

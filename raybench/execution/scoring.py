@@ -1,0 +1,90 @@
+"""Checks the spec's metrics, and proves each on two sentences, so that none first fails after hours of training."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from raybench.corpora.corpus import Corpus
+from raybench.errors import BadSpec, unknown
+from raybench.metrics.table import EVALUATE, LOSS, METRICS, USUAL, row_of, score
+from raybench.metrics.texts import Texts
+from raybench.spec.experiment import Metric
+
+_REFERENCES = ["The old ferry leaves the harbour at noon.", "She has never seen so much snow in April."]
+_WRONG = ["Seven green lamps", "Why not ask him?"]
+
+
+def expand(metric: Metric) -> Metric:
+    """`evaluate:sari`, or a folder's path, is short for `{name: sari, evaluate: sari}`."""
+    where, name = metric.options.get(EVALUATE), metric.name
+    if where is None and (name.startswith(f"{EVALUATE}:") or (name not in METRICS and "/" in name)):
+        where = name.removeprefix(f"{EVALUATE}:")
+        name = Path(where).stem
+        name = f"{name}_{EVALUATE}" if name in METRICS else name
+    if not isinstance(where, str):
+        return metric
+    local = Path(where).expanduser()  # workers run in another directory
+    return Metric(name=name, **(metric.options | {EVALUATE: str(local.absolute()) if local.exists() else where}))
+
+
+def check_names(metrics: Sequence[Metric], objective: str = LOSS) -> None:
+    metrics = list(map(expand, metrics))
+    for index, metric in enumerate(metrics):
+        if EVALUATE in metric.options:
+            if metric.name in METRICS:
+                raise BadSpec(
+                    f"metrics.{index}.name", f"{metric.name} is taken by a built-in. Give yours another name."
+                )
+            continue
+        if metric.name not in METRICS:
+            hint = f"For one of the evaluate library, write {EVALUATE}:{metric.name}."
+            raise BadSpec(f"metrics.{index}", f"{unknown('metric', metric.name, METRICS)} {hint}")
+        for option, value in metric.options.items():
+            key, options = f"metrics.{index}.{option}", METRICS[metric.name].options
+            if option not in options:
+                raise BadSpec(key, unknown(f"option of {metric.name}", option, ["name", *options]))
+            optional = isinstance(options[option], type)
+            kind = options[option] if optional else type(options[option])
+            if type(value) is not kind and not (optional and value is None):
+                like = {bool: "true or false", int: "a whole number", str: "a word"}[kind]
+                raise BadSpec(key, f"give {like}, not {value!r}.")
+    if objective not in (names := [*METRICS, *(metric.name for metric in metrics if metric.name not in METRICS)]):
+        raise BadSpec("search.objective", f"{unknown('metric', objective, names)} List one of your own in `metrics`.")
+
+
+def settle(metrics: Sequence[Metric] | None, objective: str, corpora: Sequence[Corpus]) -> list[Metric]:
+    """The loss, the spec's metrics or else the usual ones for the task, and the objective, with all their options."""
+    usual = [Metric(name=name) for corpus in corpora for name in USUAL[str(corpus.data.task)]]
+    listed = usual if metrics is None else list(map(expand, metrics))
+    chosen = {LOSS: Metric(name=LOSS)} | {metric.name: metric for metric in listed}
+    chosen.setdefault(objective, Metric(name=objective))
+    languages = {direction.target for corpus in corpora for direction in corpus.directions}
+    settled = []
+    for metric in chosen.values():
+        with blamed_on(listed.index(metric) if metric in listed else None, metric):
+            settled.append(_proven(metric, languages, metric.name == objective))
+    return settled
+
+
+@contextmanager
+def blamed_on(index: int | None, metric: Metric) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # from anybody's code
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+        key = "search.objective" if index is None else f"metrics.{index}"
+        raise BadSpec(key, f"{metric.name} can't be computed: {cause}.") from None
+
+
+def _proven(metric: Metric, languages: set[str | None], is_objective: bool) -> Metric:
+    options = row_of(metric).defaults | metric.options
+    if options != row_of(metric).defaults or row_of(metric).downloads:
+        for language in languages:
+            right = Texts(_REFERENCES, [[text] for text in _REFERENCES], language, _WRONG)
+            best = score(metric, right).value
+        if EVALUATE in options and "maximize" not in options:
+            worst = score(metric, right._replace(outputs=_WRONG)).value
+            if best == worst and is_objective:
+                raise ValueError("it doesn't show whether higher is better. Add `maximize: true` or `maximize: false`")
+            options["maximize"] = best >= worst
+    return Metric(name=metric.name, **options)

@@ -1,0 +1,150 @@
+"""A model as it is, saved or from the hub: for `raybench evaluate` and `raybench generate`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from raybench.corpora import languages
+from raybench.corpora.corpus import Corpus, t5_prefix
+from raybench.corpora.dataset import SPLITS, Dataset, Direction, Pairs
+from raybench.errors import BadInput, BadSpec
+from raybench.execution import checks, inspection, scoring
+from raybench.execution import machine as machines
+from raybench.metrics.texts import Score
+from raybench.records.rows import Output
+from raybench.spec import loading
+from raybench.spec.experiment import Experiment
+
+if TYPE_CHECKING:
+    from raybench.models.contract import Seq2Seq
+    from raybench.training.devices import Place
+
+CARD = "raybench.json"
+USUAL_ROOM = 256  # tokens, where there are no references to size the outputs by
+
+
+class Scored(NamedTuple):
+    scores: dict[str, Score]
+    outputs: Callable[[], list[Output]]  # scoring each example takes as long again
+    pairs: int
+    empty: int
+    capped: int
+
+
+def _saved(where: str) -> dict[str, Any] | None:
+    """The card of a model that raybench saved."""
+    from raybench.models.table import read_card
+
+    folder = Path(where).expanduser()
+    if (folder / CARD).is_file() or (folder.exists() and not (folder / "config.json").is_file()):
+        return read_card(folder)
+    if not folder.exists() and (
+        where.count("/") > 1 or where.startswith((".", "/", "~")) or (folder.parent.name and folder.parent.exists())
+    ):
+        raise BadInput(f"there is no folder {where}. Give one in a run's models/, or a Hugging Face model's name.")
+    return None
+
+
+def _document(where: str, card: dict[str, Any] | None, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    if card is None:
+        return {"model": {"pretrained": where}}
+    if fixed := next((key for key in overrides if key.split(".")[0] == "model" or key == "data.prefix"), None):
+        raise BadInput(f"--set {fixed}: a saved model keeps what it was trained with. Remove this.")
+    return {"model": card["model"], "generate": card["generate"]}
+
+
+def _open(where: str, card: dict[str, Any] | None, spec: Experiment, dataset: Dataset) -> tuple["Seq2Seq", "Place"]:
+    import torch
+
+    from raybench.models import table as models
+    from raybench.training.devices import Place
+
+    machine = machines.this_machine(spec.resources)
+    torch.set_num_threads(spec.resources.threads or machine.cpus)
+    place = Place(torch.device(machines.device_for(spec.resources, machine)), spec.resources.micro_batch_tokens)
+    model = models.load(Path(where).expanduser())[0] if card else models.create(spec.model, dataset)
+    return model.to(place.device), place
+
+
+def _as_trained(card: dict[str, Any], source: str | None, target: str | None) -> Direction:
+    """The direction of a saved model that fits these languages, with the prefix that it learnt for it."""
+    known = [Direction(*direction) for direction in card["directions"]]
+    fitting = [
+        direction
+        for direction in known
+        if all(None in pair or pair[0] == pair[1] for pair in zip((source, target), direction[:2], strict=True))
+    ]
+    if len(fitting) != 1:
+        raise BadInput(f"this model translates {', '.join(map(str, known))}. Choose with --source and --target.")
+    return Direction(source or fitting[0].source, target or fitting[0].target, fitting[0].prefix)
+
+
+def _test_set(corpus: Corpus, seed: int) -> Dataset:
+    if "test" not in corpus.splits:
+        if len(corpus.splits) > 1:
+            names = ", ".join(reading.name for reading in corpus.readings[corpus.directions[0]])
+            raise BadSpec("data", f"{corpus.name} has no test split. Set data.splits.test to one of: {names}.")
+        corpus = replace(corpus, splits={"test": next(iter(corpus.splits.values()))})
+    dataset = replace(corpus, splits={"test": corpus.splits["test"]}).as_it_is(seed, cut=False)
+    if not dataset.splits["test"]:
+        raise BadSpec("data", f"{corpus.name} has no test pairs.")
+    return dataset
+
+
+def evaluate(where: str, document: dict[str, Any], overrides: Mapping[str, Any]) -> Scored:
+    """`document` has the spec's `data`, and perhaps its `metrics`."""
+    card = _saved(where)
+    with loading.opened(document | _document(where, card, overrides), overrides) as spec:
+        if card and len(card["directions"]) == 1 and not (spec.data[0].source or spec.data[0].target):
+            source, target, _ = card["directions"][0]
+            sides = {"source": source, "target": target} if source and target else {}
+            spec = spec.model_copy(update={"data": [spec.data[0].model_copy(update=sides)]})
+        scoring.check_names(spec.metrics or [])
+        [corpus] = checks.read_corpora(spec, to_score=True, prefixed=card is None)
+        metrics = scoring.settle(spec.metrics, "loss", [corpus])
+        dataset = _test_set(corpus, spec.seeds[0])
+        if card:
+            views = [replace(v, direction=_as_trained(card, *v.direction[:2])) for v in dataset.splits["test"].views]
+            dataset = replace(dataset, splits=dataset.splits | {"test": Pairs(views)})
+        model, place = _open(where, card, spec, dataset)
+
+    from raybench.training.bench import Bench
+    from raybench.training.finals import outputs_of
+
+    inspection.warn(corpus.name, inspection.misfits(model, spec.model.family, dataset))
+    bench = Bench(spec.model, dataset, place, model)
+    asked = [metric for metric in metrics if metric.name != "loss" or metric in (spec.metrics or metrics)]
+    scores, texts = bench.score("test", asked, spec.generate)
+    counts = sum(not text.text for text in texts), sum(text.capped for text in texts)
+    return Scored(scores, lambda: outputs_of(bench, scores, texts), len(dataset.splits["test"]), *counts)
+
+
+def generator(
+    where: str, source: str | None, target: str | None, overrides: Mapping[str, Any]
+) -> Callable[[list[str]], list[str]]:
+    """A function from sources to outputs."""
+    card = _saved(where)
+    sides = [languages.identify(side or "") for side in (source, target)]
+    for flag, side, language in zip(("--source", "--target"), (source, target), sides, strict=True):
+        if side and not language:
+            raise BadInput(f"{flag} {side}: this is no language. Give a code such as de.")
+    prefix = _as_trained(card, *(side and side.code for side in sides)).prefix if card else ""
+    with loading.opened({"data": {"name": "input"}} | _document(where, card, overrides), overrides) as spec:
+        data = spec.data[0]
+        usual = "summarize: " if data.task == "summarization" else t5_prefix(*sides)
+        dataset = Dataset(data.task or "translation", [], data.prefix, usual, {split: Pairs() for split in SPLITS})
+        model, place = _open(where, card, spec, dataset)
+    settings = spec.generate
+    if not card:
+        settings = settings.model_copy(update={"max_new_tokens": settings.max_new_tokens or USUAL_ROOM})
+        if not usual and data.prefix is None:
+            inspection.log.warning("The model gets no task prefix. For T5, give --source and --target, or data.task.")
+
+    from raybench.training.bench import generate
+
+    def run(texts: list[str]) -> list[str]:
+        sources = model.encode_sources([prefix + text for text in texts])
+        return [output.text for output in generate(model, sources, settings, place)]
+
+    return run

@@ -1,0 +1,79 @@
+"""METEOR through NLTK. Its synonyms need WordNet, which not every machine has."""
+
+import io
+import statistics
+import warnings
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import nltk
+import regex
+from nltk.corpus.reader.wordnet import WordNetCorpusReader
+from nltk.stem.porter import PorterStemmer
+from nltk.translate.meteor_score import meteor_score
+
+from raybench.metrics.texts import UNSPACED, Score, Texts, by_sentence, reference_count
+
+DEBIAN_WORDNET = Path("/usr/share/wordnet")  # from the package wordnet-base
+
+_CHARACTER = regex.compile(rf"[{UNSPACED}]\p{{M}}*|[\u3000-\u303f\uff00-\uff20।]")
+
+
+class _Nothing:
+    """In place of a stemmer or of WordNet."""
+
+    def stem(self, word: str) -> str:
+        return word
+
+    def synsets(self, word: str) -> list[Any]:
+        return []
+
+
+class _SystemWordNet(WordNetCorpusReader):  # type: ignore[misc]
+    """Debian's copy lacks two files that only NLTK's own features need."""
+
+    def open(self, file: str) -> Any:
+        if file == "lexnames":
+            return io.StringIO("".join(f"{number} file{number} 0\n" for number in range(45)))
+        return super().open(file)
+
+    def map_wn(self, version: str = "wordnet") -> None:
+        return None
+
+
+@cache
+def installed_wordnet() -> Any | None:
+    try:
+        nltk.corpus.wordnet.ensure_loaded()
+    except LookupError:
+        if not (DEBIAN_WORDNET / "data.noun").exists():
+            return None
+        nltk.data.path.append(str(DEBIAN_WORDNET))  # NLTK opens nothing outside this list
+        with warnings.catch_warnings(action="ignore"):  # that it has no other languages
+            return _SystemWordNet(str(DEBIAN_WORDNET), None)
+    return nltk.corpus.wordnet
+
+
+def words(text: str) -> list[str]:
+    """As NLTK's `word_tokenize`, but with no sentence model to download."""
+    sentences = by_sentence(_CHARACTER.sub(r" \g<0> ", text)).split("\n")
+    return [word for sentence in sentences for word in nltk.word_tokenize(sentence, preserve_line=True)]
+
+
+def score(texts: Texts, wordnet: bool | None) -> Score:
+    """`wordnet` is None to use it where it is installed."""
+    synonyms = installed_wordnet() if texts.english and wordnet is not False else None
+    if wordnet and texts.english and synonyms is None:
+        raise LookupError("WordNet is missing. Run `python -m nltk.downloader wordnet`, or install wordnet-base")
+    stemmer = PorterStemmer() if texts.english else _Nothing()
+    values = [
+        float(
+            meteor_score(list(map(words, references)), words(output), stemmer=stemmer, wordnet=synonyms or _Nothing())
+        )
+        for output, references in zip(texts.outputs, texts.references, strict=True)
+    ]
+    how = f"stem:{'porter' if texts.english else 'no'}|wordnet:{synonyms.get_version() if synonyms else 'no'}"
+    signature = f"meteor|{reference_count(texts)}|tok:treebank|{how}|nltk:{version('nltk')}"
+    return Score(statistics.fmean(values), signature, lambda: values)
