@@ -17,6 +17,8 @@ from raybench.report import text
 from raybench.spec import loading, overrides
 from raybench.spec.experiment import Experiment
 
+_LINE_ENDS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # to many tools
+
 log = logging.getLogger(__name__)
 
 
@@ -41,43 +43,23 @@ def data(arguments: Namespace) -> None:
 def _dump(corpus: Corpus, dataset: Dataset) -> Iterator[str]:
     """In the files' own order, and without the prefix that several directions give their sources."""
     for direction, readings in corpus.readings.items():
-        for split, _, store in readings:
+        for _, _, store in readings:
             homes = np.full(len(store), -1, np.int8)
-            own = (
-                [split]
-                if len(readings) > 1 and split != "train"
-                else [s for s in SPLITS if s == split or s not in {r.split for r in readings}]
-            )
-            for home in own:
-                for view in dataset.splits[home].views:
+            for number, split in enumerate(SPLITS):
+                for view in dataset.splits[split].views:
                     if (view.store, view.direction) == (store, direction):
-                        homes[view.rows] = SPLITS.index(home)
+                        homes[view.rows] = number
             rows = np.flatnonzero(homes >= 0)
             for number, pair in zip(homes[rows], store.read(rows), strict=True):
                 record: dict[str, object] = {"split": SPLITS[number], "source": pair.source, "target": pair.target}
                 record |= {"references": pair.references} if pair.others else {}
                 record |= {"direction": str(direction)} if direction.prefix else {}
-                # Many tools end a line at these three.
-                yield json.dumps(record, ensure_ascii=False).translate(
-                    {c: f"\\u{c:04x}" for c in (0x85, 0x2028, 0x2029)}
-                )
+                yield json.dumps(record, ensure_ascii=False).translate(_LINE_ENDS)
 
 
 def _describe(corpus: Corpus, dataset: Dataset, seed: int) -> str:
     data = corpus.data
     sides = [side if isinstance(side, str) else ", ".join(side or []) for side in (data.source, data.target)]
-    files = [
-        [
-            *([str(direction)] if direction.prefix else []),
-            name,
-            split if (len(corpus.splits) > 1 and len(readings) > 1) or split != "train" else "",
-            f"{len(store) + store.facts['dropped']:,}",
-            f"{store.facts['dropped']:,}",
-        ]
-        for direction, readings in corpus.readings.items()
-        for split, name, store in readings
-    ]
-    header = ["direction", "file", "split", "pairs", "with an empty side"][-len(files[0]) :]
     rows = [
         [
             split,
@@ -90,7 +72,7 @@ def _describe(corpus: Corpus, dataset: Dataset, seed: int) -> str:
     ]
     parts = [
         f"## {corpus.name}: {data.task}, {sides[0]} → {sides[1]}",
-        text.table(header, files, left=len(header) - 2),
+        _files(corpus),
         text.table(["split", "from", "pairs", "source characters", "target characters"], rows, left=2),
         "Lengths are the median, the 95th percentile and the longest. A pair with an empty side is left out.",
     ]
@@ -102,6 +84,18 @@ def _describe(corpus: Corpus, dataset: Dataset, seed: int) -> str:
             lines = [("source", pair.source), *(("target", reference) for reference in pair.references[:3])]
             parts.append("\n".join(f"{split} {side}: {_shortened(line)}" for side, line in lines))
     return "\n\n".join(parts) + "\n"
+
+
+def _files(corpus: Corpus) -> str:
+    rows = []
+    for direction, readings in corpus.readings.items():
+        for split, name, store in readings:
+            whole = all(reading.split == "train" for reading in readings)
+            counts = len(store) + store.facts["dropped"], store.facts["dropped"]
+            rows.append([str(direction), name, "" if whole else split, *(f"{count:,}" for count in counts)])
+    first = 0 if corpus.directions[1:] else 1
+    header = ["direction", "file", "split", "pairs", "with an empty side"]
+    return text.table(header[first:], [row[first:] for row in rows], left=3 - first)
 
 
 def _lengths(pairs: Pairs) -> list[str]:

@@ -43,17 +43,29 @@ _IWSLT2017: dict[str, Origin] = {
 }
 _IWSLT15 = [_github("stefan-it/nmt-en-vi", f"data/{part}-en-vi.tgz") for part in ("train", "dev-2012", "test-2013")]
 _MULTI30K_SUMS = {
-    "train.de.gz": "726e39b2fa9eb9ffb6dc763fb35a179f80fae06ffc5d28b6ace5faa883de28a6",
-    "train.en.gz": "d79cfa999dd4c51d2cb42499b6796d5a882c3a8a961923c25a898c90f8bbd56f",
-    "val.de.gz": "f0cba2f995189cf5770f29a8a9a537a3ad3f51657ad873405082ff6863a5e75a",
-    "val.en.gz": "14f7d25ddd868909a9213e361768460edcacdd6ab9d1e77b92560dc10c10dc28",
-    "test_2016_flickr.de.gz": "9204244e408ccb38d2a55cfcd344df15005fc42a07a6e55ca6c52b6ababb8cc8",
-    "test_2016_flickr.en.gz": "611d361c6334bc7246101d48097c13cf5c4413c5befc793cc629934359d532d9",
+    "raw/train.de.gz": "726e39b2fa9eb9ffb6dc763fb35a179f80fae06ffc5d28b6ace5faa883de28a6",
+    "raw/train.en.gz": "d79cfa999dd4c51d2cb42499b6796d5a882c3a8a961923c25a898c90f8bbd56f",
+    "raw/val.de.gz": "f0cba2f995189cf5770f29a8a9a537a3ad3f51657ad873405082ff6863a5e75a",
+    "raw/val.en.gz": "14f7d25ddd868909a9213e361768460edcacdd6ab9d1e77b92560dc10c10dc28",
+    "raw/test_2016_flickr.de.gz": "9204244e408ccb38d2a55cfcd344df15005fc42a07a6e55ca6c52b6ababb8cc8",
+    "raw/test_2016_flickr.en.gz": "611d361c6334bc7246101d48097c13cf5c4413c5befc793cc629934359d532d9",
+    "tok/test_2016_flickr.lc.norm.tok.de": "c6a33d39d48f9f510de147651316cd9d918e09ad0219df734a2f16b6baccacc4",
+    "tok/test_2016_flickr.lc.norm.tok.en": "5b7f32627cf99eced828311b955dae9800bb52bc8b91cf8b6526829e605b29d2",
+    "tok/train.lc.norm.tok.de": "cb5a23529b65ec2061f1dc446192a9c37382b63cc75f81a0be59d34894b3a505",
+    "tok/train.lc.norm.tok.en": "08925f8e0572bcd5a006702fc5fe20e2d77c6917d4eebd576fc20de6693c2119",
+    "tok/val.lc.norm.tok.de": "97232bd273eceb7207f689527386a97e4be2616b18ada47576bdaf96c8ae1f00",
+    "tok/val.lc.norm.tok.en": "46573ce391ae227f1c72f873392436a20ef18e0a6d518098cfbd70b77c8572ec",
 }
-_MULTI30K = [
-    _github("multi30k/dataset", f"data/task1/raw/{name}", sha256, "a3d2e0d26b56f3846f66a952536ffed4e401d05a")
-    for name, sha256 in _MULTI30K_SUMS.items()
-]
+
+
+def _multi30k(about: str, form: str) -> Named:
+    downloads = [
+        _github("multi30k/dataset", f"data/task1/{name}", sha256, "a3d2e0d26b56f3846f66a952536ffed4e401d05a")
+        for name, sha256 in _MULTI30K_SUMS.items()
+        if name.startswith(form)
+    ]
+    return Named(about, ("de", "en"), {"de": downloads}, ("*task1/*", f"*{form}/*", "*test_2016_flickr*"))
+
 
 CORPORA: dict[str, Named] = {
     SYNTHETIC: Named("Synthetic sentences from a small grammar. Built in", ("en", "de"), {"de": grammar.parts}),
@@ -74,15 +86,12 @@ CORPORA: dict[str, Named] = {
     "wmt16": Named(
         "4.5 million pairs: English with de (Bojar et al. 2016)", ("de", "en"), {"de": Hub("wmt/wmt16", "de-en")}
     ),
-    "multi30k": Named(
-        "Image captions: English with de (Elliott et al. 2016)",
-        ("de", "en"),
-        {"de": _MULTI30K},
-        ("*task1/*", "*raw/*", "*test_2016_flickr*"),
-    ),
+    "multi30k": _multi30k("Image captions: English with de (Elliott et al. 2016)", "raw"),
+    "multi30k-tokenized": _multi30k("The same, in lower case and tokenized", "tok"),
 }
 
 
 def look_up(name: str | None) -> Named | None:
     """A name may go on after a hyphen, so that `multi30k-de-en` and `multi30k-en-de` can be in one experiment."""
-    return next((row for key, row in CORPORA.items() if f"{name}-".lower().startswith(f"{key}-")), None)
+    keys = [key for key in CORPORA if f"{name}-".lower().startswith(f"{key}-")]
+    return CORPORA[max(keys, key=len)] if keys else None

@@ -61,7 +61,8 @@ def _paired(files: Mapping[str, Path], source: str | None, target: str | None) -
 def name_of(blank: Blank) -> str:
     """`train.tok.` and `.txt` make `train.tok`."""
     before, after = blank[0].rstrip("._-"), re.sub(r"(?i)\.txt$", "", blank[1])
-    return (before + (after.lstrip("._-/") if before[-1:] in ("", "/") else after)).strip("/") or "corpus"
+    name = (before + (after.lstrip("._-/") if before[-1:] in ("", "/") else after)).strip("/")
+    return "/".join(dict.fromkeys(name.split("/"))) or "corpus"  # FLORES's dev/eng_Latn.dev is just dev
 
 
 def _read(words: tuple[str, str], paths: tuple[Path, Path], wanted: Wanted, facts: Facts) -> Marked:
