@@ -35,11 +35,9 @@ def test_help_imports_nothing_heavy():
     assert not modules & {"torch", "ray", "mlflow", "pydantic", "numpy"}
 
 
-def test_train_needs_no_ray_and_analysis_no_torch(spec, results):
+def test_train_needs_no_ray(spec):
     status, modules = imported_by("-m", "raybench", "train", spec)
     assert status == 0 and "torch" in modules and not modules & {"ray", "mlflow"}
-    status, modules = imported_by(ROOT / "analysis/summary.py", results.folder.root)
-    assert status == 0 and not modules & {"ray", "torch"}
 
 
 @pytest.mark.parametrize(
@@ -106,7 +104,11 @@ def test_generate_gives_the_finals_outputs_line_for_line(results, monkeypatch):
 
 def test_report_writes_what_it_prints(results):
     outcome = command("report", results.folder.root)
-    assert "| untrained" in outcome.out and outcome.out in (results.folder.report / "summary.md").read_text()
+    answer = outcome.out.splitlines()[0]
+    assert answer.startswith("Use adam") and answer in (results.folder.report / "summary.md").read_text()
+    assert "| untrained" in outcome.out
+    sample = results.samples(results.best("synthetic-en-de")[1].key)[0]
+    assert sample.references[0] in (results.folder.report / "index.html").read_text()
 
 
 def test_list_reads_the_tables():

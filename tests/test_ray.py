@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 import urllib.request
+from collections import Counter
 from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 
@@ -134,11 +135,13 @@ def test_a_local_run_connects_to_nothing_but_loopback(two_slots):
 
 
 def test_a_run_is_quiet_and_leaves_nothing_outside_its_folder(two_slots):
-    assert two_slots.stdout.startswith("## synthetic-en-de")
+    assert two_slots.stdout.startswith("Use ")
     assert all(re.match(r"Training on 2 slots| *\d+% ", line) for line in two_slots.stderr.splitlines()), (
         two_slots.stderr
     )
-    assert list((two_slots.root / "home").iterdir()) == []
+    home = two_slots.root / "home"
+    caches = {".cache", ".cache/raybench", ".cache/matplotlib", ".config", ".config/matplotlib"}
+    assert {path.relative_to(home).as_posix() for path in [*home.glob("*"), *home.glob("*/*")]} <= caches
     assert {path.name for path in two_slots.root.iterdir()} <= {"home", "out", "spec.yaml", "trace"}
     assert {work.slot for work in raybench.load_results(two_slots.out).work} == {0, 1}
 
@@ -153,7 +156,10 @@ def test_no_search_overspends(two_slots):
 def test_mlflow_has_each_run_once_and_none_left_running(two_slots):
     results, runs = raybench.load_results(two_slots.out), mlflow_runs(two_slots.out)
     assert "RUNNING" not in {run.info.status for run in runs}
-    assert len(runs) == len(results.trials) + len(results.searches) + sum(bool(s.final) for s in results.searches)
+    assert Counter(run.data.tags["kind"] for run in runs) == {
+        **{"trial": len(results.trials), "search": len(results.searches), "experiment": 1, "journal": 1},
+        "final": sum(bool(search.final) for search in results.searches),
+    }
 
 
 @pytest.mark.parametrize("status", ["completed", "pruned"])

@@ -3,7 +3,7 @@
 import os
 import pkgutil
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from raybench.cli.arguments import experiment_parser, parser
@@ -19,7 +19,7 @@ DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 _HANDLERS = {
     "run": "commands:run",
     "train": "commands:train",
-    "report": "commands:report",
+    "report": "reporting:report",
     "ui": "commands:ui",
     "data": "showing:data",
     "init": "starting:init",
@@ -46,16 +46,25 @@ def main(spec: "Source", overrides: Mapping[str, Any] | None = None, argv: Seque
 
 
 def execute(arguments: "argparse.Namespace") -> int:
+    def handle() -> int | None:
+        status: int | None = pkgutil.resolve_name(f"{__name__}.{_HANDLERS[arguments.command]}")(arguments)
+        return status
+
+    return guarded(handle, resumable=arguments.command == "run")
+
+
+def guarded(work: Callable[[], int | None], *, resumable: bool = False) -> int:
+    """Does the work with its messages shown, and turns what may go wrong into a line and an exit status."""
     try:
         from raybench.cli import display
 
         with display.messages():
-            return int(pkgutil.resolve_name(f"{__name__}.{_HANDLERS[arguments.command]}")(arguments) or DONE)
+            return work() or DONE
     except RaybenchError as error:
         print(f"raybench: {error}", file=sys.stderr)
         return BAD_INPUT if isinstance(error, BadInput) else FAILED
     except KeyboardInterrupt:
-        resume = " The same command resumes it." if arguments.command == "run" else ""
+        resume = " The same command resumes it." if resumable else ""
         print(f"\nraybench: interrupted.{resume}", file=sys.stderr)
         return INTERRUPTED
     except BrokenPipeError:  # as in `raybench list | head`

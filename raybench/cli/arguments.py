@@ -36,6 +36,18 @@ def experiment_parser(command: argparse.ArgumentParser | None = None) -> argpars
     return command
 
 
+def report_parser(command: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    command.add_argument(
+        "sources", nargs="+", metavar="DIR|TRACKING_URI", help="a results folder, or MLflow's URI; several are merged"
+    )
+    command.add_argument(
+        "--experiment", action="append", default=[], metavar="NAME", help="one of that URI's; may be repeated"
+    )
+    command.add_argument("--out", type=Path, metavar="DIR", help="default: a folder's report/, or else reports/NAME")
+    _add_set(command, "report.metric=bleu or report.margin=1")
+    return command
+
+
 def parser() -> argparse.ArgumentParser:
     root = argparse.ArgumentParser(
         prog="raybench",
@@ -58,8 +70,7 @@ def parser() -> argparse.ArgumentParser:
     _add_set(train)
     train.add_argument("--json", action="store_true", help="print the scores as JSON")
 
-    report = add("report", "write and print the summary of a run, finished or not")
-    report.add_argument("folder", type=Path, metavar="DIR", help="a results folder")
+    report_parser(add("report", "write the verdicts, tables, figures and page of a run, finished or not"))
 
     ui = add("ui", "open the MLflow UI on loopback")
     ui.add_argument("folder", type=Path, metavar="DIR", help="a results folder")

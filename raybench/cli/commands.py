@@ -14,7 +14,6 @@ from raybench.errors import BadInput, RaybenchError
 from raybench.records.results import Results, load_results
 from raybench.records.rows import Evaluation, Scores
 from raybench.report import text
-from raybench.report.summary import summary, write_report
 from raybench.spec import loading, overrides
 from raybench.spec.data import SYNTHETIC
 
@@ -32,6 +31,7 @@ def run(arguments: Namespace) -> None:
         price(arguments.spec, changes, arguments.out)
         return
     from raybench.execution.run import run as run_experiment
+    from raybench.report.summary import summary
 
     with display.progress_bar() as show:
         results = run_experiment(
@@ -68,7 +68,8 @@ def _what_next(results: Results) -> str:
     command = "raybench" if on_path else shown(script)
 
     folder = results.folder
-    lines = {"Results": shown(folder.root), "MLflow": f"{command} ui {shown(folder.root)}"}
+    lines = {"Report": shown(folder.report / "index.html"), "Results": shown(folder.root)}
+    lines["MLflow"] = f"{command} ui {shown(folder.root)}"
     for model in sorted(folder.models.glob("*")):
         lines["Best model" if "Best model" not in lines else f"…for {model.name}"] = shown(model)
     if any(cell.dataset == SYNTHETIC for cell in results.start.cells):
@@ -118,15 +119,6 @@ def train(arguments: Namespace) -> None:
 
 def _scores(scores: Scores) -> str:
     return ", ".join(f"{name} {text.number(value, name)}" for name, value in scores.items())
-
-
-def report(arguments: Namespace) -> None:
-    from raybench.records.tables import write_tables
-
-    results = load_results(arguments.folder)
-    write_tables(results)
-    write_report(results)
-    print(summary(results))
 
 
 def ui(arguments: Namespace) -> None:

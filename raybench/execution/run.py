@@ -1,12 +1,10 @@
 """Runs an experiment, or resumes it."""
 
 import logging
-import platform
 import tempfile
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +14,12 @@ from raybench.execution.coordinator import Coordinator
 from raybench.execution.cost import disk_needed
 from raybench.execution.plan import Plan, make_plan, prepare
 from raybench.execution.progress import Meter, Progress
-from raybench.metrics.table import maximizes
+from raybench.execution.start import start_row
 from raybench.records.folder import Folder, write_whole
 from raybench.records.results import Journal, Results
-from raybench.records.rows import Start
 from raybench.records.tables import write_tables
-from raybench.report.summary import write_report
+from raybench.report.evidence import Evidence
+from raybench.report.writing import write_report
 from raybench.runtime import cluster
 from raybench.runtime.shape import Shape
 from raybench.spec import loading
@@ -30,7 +28,6 @@ from raybench.spec.experiment import Experiment
 from raybench.tracking import writer
 
 TABLES_EVERY_SECONDS = 30
-_LIBRARIES = ("raybench", "torch", "transformers", "ray", "optuna", "hyperopt", "pytorch-optimizer", "numpy")
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +65,7 @@ def run(
 
         journal = begin(plan, shape, folder)
         stack.enter_context(writer.following(folder, uri))
-        stack.callback(_write_views, journal)
+        stack.push(lambda error, *_: _write_views(journal, error))
         _carry_out(plan, journal, shape, on_progress, start_ray=address is None)
     return journal
 
@@ -92,7 +89,7 @@ def begin(plan: Plan, shape: Shape, folder: Folder) -> Journal:
     journal = Journal(folder)
     check_resumable(plan, journal)
     write_whole(folder.spec, loading.to_yaml(plan.spec))
-    journal.add(_start(plan, shape))
+    journal.add(start_row(plan, shape))
     return journal
 
 
@@ -111,28 +108,10 @@ def check_resumable(plan: Plan, results: Results) -> None:
         )
 
 
-def _start(plan: Plan, shape: Shape) -> Start:
-    spec = plan.spec
-    return Start(
-        time=time.time(),
-        name=spec.name,
-        spec=loading.to_document(spec),
-        cells=[planned.cell for planned in plan.searches],
-        objective=spec.search.objective,
-        maximize=any(maximizes(metric) for metric in spec.metrics or [] if metric.name == spec.search.objective),
-        metrics=[metric.name for metric in spec.metrics or []],
-        fingerprints=plan.fingerprints,
-        versions={"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES},
-        device=shape.device,
-        slots=shape.slots,
-        workers=shape.workers,
-        threads=shape.threads,
-    )
-
-
-def _write_views(results: Results) -> None:
+def _write_views(results: Results, error: type[BaseException] | None) -> None:
+    """After Ctrl-C or a failure, nobody should have to wait for figures."""
     write_tables(results)
-    write_report(results)
+    write_report(Evidence(results), results.folder.report, figures=error is None)
 
 
 def _carry_out(

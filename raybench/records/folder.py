@@ -47,9 +47,9 @@ class Folder:
             yield
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_whole(path: Path, content: str | bytes) -> None:
     """Readers see the old file or the new one, never a part."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    partial.write_text(text, encoding="utf-8", newline="")
+    partial.write_bytes(content.encode() if isinstance(content, str) else content)
     partial.replace(path)

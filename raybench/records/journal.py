@@ -25,20 +25,19 @@ class Reader:
                     return
                 self.offset += len(line)
                 self._line += 1
-                yield self._parse(line)
+                yield parse(line, self._line, self.path)
 
-    def _parse(self, line: bytes) -> Row:
-        try:
-            if self._line == 1 and (version := json.loads(line)["format"]) > FORMAT:
-                raise BadInput(
-                    f"{self.path} has format {version}, and this raybench reads up to {FORMAT}. Upgrade raybench."
-                )
-            return ROW.validate_json(line)
-        except (ValueError, KeyError, TypeError):
-            raise BadInput(
-                f"{self.path}, line {self._line}: this is no journal row. Restore the file from a copy, "
-                "or delete that line and run the experiment again to recompute it."
-            ) from None
+
+def parse(line: bytes, number: int, origin: Path | str) -> Row:
+    try:
+        if number == 1 and (version := json.loads(line)["format"]) > FORMAT:
+            raise BadInput(f"{origin} has format {version}, and this raybench reads up to {FORMAT}. Upgrade raybench.")
+        return ROW.validate_json(line)
+    except (ValueError, KeyError, TypeError):
+        raise BadInput(
+            f"{origin}, line {number}: this is no journal row. Restore the file from a copy, "
+            "or delete that line and run the experiment again to recompute it."
+        ) from None
 
 
 def append(path: Path, row: Row) -> None:

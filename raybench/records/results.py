@@ -3,6 +3,8 @@
 import os
 import uuid
 from collections import defaultdict
+from collections.abc import Iterable
+from itertools import islice
 from pathlib import Path
 
 from raybench.errors import BadInput
@@ -15,36 +17,34 @@ from raybench.records.rows import (
     Failure,
     Final,
     Header,
+    Output,
     Row,
     Search,
     Start,
     Trial,
+    Underway,
     Work,
 )
 
+SAMPLES = 5
 
-class Results:
-    """What a results folder holds. The run may still be going."""
 
-    def __init__(self, folder: Folder) -> None:
-        self.folder = folder
+class Records:
+    """An experiment's rows, wherever they were read. The run may still be going."""
+
+    def __init__(self, rows: Iterable[Row] = ()) -> None:
         self.id = ""
         self.starts: list[Start] = []
         self.finals: dict[str, Final] = {}
         self.work: list[Work] = []
         self.failures: dict[str, Failure] = {}  # by training, since the last start
+        self.underway: dict[str, Underway] = {}  # by training: its latest job since the last start
         self.leaders: dict[str, float] = {}  # by dataset: the best objective of a full-length trial
         self._evaluations: dict[str, dict[tuple[str, int], Evaluation]] = defaultdict(dict)
         self._trials: dict[Cell, dict[int, Trial]] = defaultdict(dict)
         self._searches: dict[Cell, Search] = {}
-        self._reader = journal.Reader(folder.journal)
-
-    def refresh(self) -> list[Row]:
-        """Takes in the rows that were added to the journal, and returns them."""
-        rows = list(self._reader.read())
         for row in rows:
             self._index(row)
-        return rows
 
     def _index(self, row: Row) -> None:
         match row:
@@ -52,7 +52,10 @@ class Results:
                 self.id = row.id
             case Start():
                 self.starts.append(row)
+                self.underway.clear()
                 self._forget_failures()
+            case Underway():
+                self.underway[row.training] = row
             case Evaluation():
                 self._evaluations[row.training].setdefault((row.decoding, row.step), row)
             case Final():
@@ -79,6 +82,21 @@ class Results:
             if any(trial.status == "failed" for trial in trials.values()):
                 trials.clear()
                 self._searches.pop(cell, None)
+
+    def absorb(self, other: "Records") -> None:
+        """Adds another experiment's findings. Where both have a search, the one that went further is kept."""
+        self.starts += other.starts
+        self.work += other.work
+        self.finals = other.finals | self.finals
+        for training, evaluations in other._evaluations.items():
+            self._evaluations[training] = evaluations | self._evaluations[training]
+        for cell in other.start.cells:
+            if cell not in self._searches and (
+                other.search(cell) or len(other._trials[cell]) > len(self._trials[cell])
+            ):
+                self._trials[cell] = other._trials[cell]
+                if search := other.search(cell):
+                    self._searches[cell] = search
 
     @property
     def start(self) -> Start:
@@ -118,6 +136,13 @@ class Results:
         """A training's evaluations under every decoding, by step."""
         return sorted(self._evaluations.get(training, {}).values(), key=lambda evaluation: evaluation.step)
 
+    def evaluation(self, training: str, decoding: str, step: int) -> Evaluation:
+        return self._evaluations[training][decoding, step]
+
+    def samples(self, final: str) -> list[Output]:
+        """The first few test outputs of a final, if they are at hand."""
+        return []
+
     def curve(self, trial: Trial) -> list[Evaluation]:
         return [
             evaluation
@@ -141,13 +166,40 @@ class Results:
         return min(tested, key=lambda pair: self.badness(pair[1].validation[self.start.objective]), default=None)
 
 
+class Results(Records):
+    """What a results folder holds."""
+
+    def __init__(self, folder: Folder) -> None:
+        super().__init__()
+        self.folder = folder
+        self._reader = journal.Reader(folder.journal)
+
+    def refresh(self) -> list[Row]:
+        """Takes in the rows that were added to the journal, and returns them."""
+        rows = list(self._reader.read())
+        for row in rows:
+            self._index(row)
+        return rows
+
+    @property
+    def bytes_read(self) -> int:
+        return self._reader.offset
+
+    def samples(self, final: str) -> list[Output]:
+        try:
+            with (self.folder.outputs / Path(f"{final}.jsonl").name).open("rb") as file:
+                return list(map(Output.model_validate_json, islice(file, SAMPLES)))
+        except (OSError, ValueError):  # a folder is often copied without its outputs, which are large
+            return []
+
+
 class Journal(Results):
     """Results that can be added to, by the one process that has claimed the folder."""
 
     def __init__(self, folder: Folder) -> None:
         super().__init__(folder)
         self.refresh()
-        os.truncate(folder.journal, self._reader.offset)  # drops a row that a kill tore
+        os.truncate(folder.journal, self.bytes_read)  # drops a row that a kill tore
         if not self.id:
             self.add(Header(id=uuid.uuid4().hex))
 

@@ -41,6 +41,13 @@ class Header(_Row):
     id: str  # tells this folder's MLflow runs from those of another with the same name
 
 
+class Measure(_Row):
+    """How to read a metric."""
+
+    maximize: bool
+    scale: int | None  # 1, or 100 for a score out of 100. That of a user's own metric is unknown
+
+
 class Start(_Row):
     """Written each time the experiment is started or resumed."""
 
@@ -50,14 +57,26 @@ class Start(_Row):
     spec: dict[str, Any]  # spec.yaml is a copy for people, who may edit it
     cells: list[Cell]  # in the plan's order
     objective: str
-    maximize: bool
-    metrics: list[str]
+    measures: dict[str, Measure]  # by metric
+    spaces: dict[str, dict[str, Any]]  # by optimizer and key: each range that mode `full` would tune, as in a spec
+    sweeps: dict[str, Any]  # by optimizer: the range of its rate sweep
+    grids: dict[str, list[int]]  # by dataset: the steps at which a full training is evaluated
+    random_start: int  # the trials that TPE draws at random
+    corpora: dict[str, str]  # by dataset: a fingerprint of all its pairs, whichever of them a seed draws
     fingerprints: dict[str, str]
     versions: dict[str, str]
     device: str
     slots: int
     workers: int
     threads: int
+
+    @property
+    def metrics(self) -> list[str]:
+        return list(self.measures)
+
+    @property
+    def maximize(self) -> bool:
+        return self.measures[self.objective].maximize
 
 
 class Evaluation(_Row):
@@ -120,6 +139,11 @@ class Trial(_Row):
     def id(self) -> str:
         return f"{self.cell}/{self.number}"
 
+    @property
+    def optimizer(self) -> str:
+        """Its entry in the spec. In a joint search, that is one of its parameters."""
+        return str(self.params.get("optimizer", self.cell.optimizer))
+
 
 class Search(_Row):
     """A finished search, or an untrained baseline. A search whose trials all diverged has no winner."""
@@ -136,8 +160,20 @@ class Search(_Row):
     final: str | None = None
 
 
+class Underway(_Row):
+    """A trial was handed to a slot. It tells MLflow whose curve is growing. Like `Work`, it depends on timing."""
+
+    kind: Literal["underway"] = "underway"
+    cell: Cell
+    number: int
+    training: str
+    decoding: str
+    params: Params
+    until: int  # the step of its next decision point
+
+
 class Work(_Row):
-    """What one job cost. Unlike every other row, it depends on timing."""
+    """What one job cost."""
 
     kind: Literal["work"] = "work"
     training: str
@@ -155,5 +191,7 @@ class Failure(_Row):
     traceback: str
 
 
-Row = Annotated[Header | Start | Evaluation | Final | Trial | Search | Work | Failure, Field(discriminator="kind")]
+Row = Annotated[
+    Header | Start | Evaluation | Final | Trial | Search | Underway | Work | Failure, Field(discriminator="kind")
+]
 ROW: TypeAdapter[Row] = TypeAdapter(Row)

@@ -1,4 +1,4 @@
-"""Which changes to a spec extend an experiment, and which would make it another."""
+"""Which changes to a spec extend an experiment, and which would make it another, whose results must stay apart."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,36 +10,52 @@ _FREE = {
     "resources": True,
     "tracking": True,
     "model": {"pretrained": True, "source_vocabulary": {"path"}, "target_vocabulary": {"path"}},
+    "report": True,
     "data": {"__all__": {"path", "splits", "hub", "config", "revision", "encoding", "columns"}},
     "optimizers": {"__all__": {"constructor"}},
 }
 _GROWING = ("data", "optimizers", "modes", "strategies", "seeds", "metrics")
+_UNSEEN = ("name", "search.test_trials")  # these change no result
 
 
 def conflicts(old: Experiment, new: Experiment) -> Iterator[str]:
     """Each difference that isn't an addition, in words."""
-    before, after = (spec.model_dump(mode="json", exclude=_FREE) for spec in (old, new))  # type: ignore[arg-type]
+    before, after = _settings(old), _settings(new)
     for key in _GROWING:
-        entries, now = _by_name(before.pop(key)), _by_name(after.pop(key))
-        for name, entry in entries.items():
-            if name in now:
-                yield from _differences(f"{key}.{name}", entry, now[name])
-            else:
-                yield f"{key} had {name!r}, which is now left out"
-    for key in before:
-        yield from _differences(key, before[key], after[key])
+        yield from (f"{key} had {name!r}, which is now left out" for name in before[key] if name not in after[key])
+    yield from (f"{key} was {was}, and is now {now}" for key, was, now in _shared_differences(before, after))
+
+
+def disagreements(one: Experiment, other: Experiment) -> Iterator[str]:
+    """Each difference that keeps two experiments from being pooled, in words. Their lists may differ."""
+    found = _shared_differences(_settings(one), _settings(other))
+    return (f"{key} is {a} in the first, and {b} in the second" for key, a, b in found if key not in _UNSEEN)
+
+
+def _settings(spec: Experiment) -> dict[str, Any]:
+    settings = spec.model_dump(mode="json", exclude=_FREE)  # type: ignore[arg-type]
+    return settings | {key: _by_name(settings[key]) for key in _GROWING}
 
 
 def _by_name(entries: list[Any]) -> dict[Any, Any]:
     return {entry["name"] if isinstance(entry, dict) else entry: entry for entry in entries}
 
 
-def _differences(key: str, old: Any, new: Any) -> Iterator[str]:
+def _shared_differences(one: dict[str, Any], other: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
+    for key in one:
+        if key in _GROWING:
+            for name in [name for name in one[key] if name in other[key]]:
+                yield from _differences(f"{key}.{name}", one[key][name], other[key][name])
+        else:
+            yield from _differences(key, one[key], other[key])
+
+
+def _differences(key: str, old: Any, new: Any) -> Iterator[tuple[str, str, str]]:
     if isinstance(old, dict) and isinstance(new, dict):
         for name in old | new:
             yield from _differences(f"{key}.{name}", old.get(name), new.get(name))
     elif old != new:
-        yield f"{key} was {_show(old)}, and is now {_show(new)}"
+        yield key, _show(old), _show(new)
 
 
 def _show(value: Any) -> str:

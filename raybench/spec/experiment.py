@@ -20,6 +20,7 @@ from pydantic import (
 from raybench.spec.base import Many, Params, Section
 from raybench.spec.data import NAME, SYNTHETIC, Data
 from raybench.spec.model import Generate, Lstm, Model
+from raybench.spec.report import Report
 from raybench.spec.space import Range, Space
 
 Mode = Literal["default", "basic", "full"]
@@ -157,6 +158,7 @@ class Experiment(Section):
     generate: Generate = Generate()
     resources: Resources = Resources()
     tracking: Tracking = Tracking()
+    report: Report = Report()
 
     @field_validator("optimizers", "modes", "strategies", "seeds", "metrics")
     @classmethod

@@ -14,7 +14,7 @@ from raybench.errors import BadSpec
 from raybench.records.folder import Folder
 
 QUIET = {"MLFLOW_DISABLE_TELEMETRY": "true"}
-_RETRIES = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2"}  # its own number would wait minutes for a dead server
+RETRIES = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2"}  # its own number would wait minutes for a dead server
 PATIENCE_SECONDS = 15
 
 log = logging.getLogger(__name__)
@@ -69,6 +69,6 @@ def _start(folder: Folder, uri: str, log_path: Path) -> subprocess.Popen[bytes]:
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
-            env=_RETRIES | os.environ | QUIET | {"MLFLOW_TRACKING_URI": uri},  # not an argument: it may hold a password
+            env=RETRIES | os.environ | QUIET | {"MLFLOW_TRACKING_URI": uri},  # not an argument: it may hold a password
             start_new_session=True,  # Ctrl-C must not reach it before it has closed its runs
         )

@@ -1,0 +1,166 @@
+"""The answer, in plain sentences. Validation names the leaders, and test says how sure that is."""
+
+from collections.abc import Iterator
+from statistics import fmean
+
+from raybench.records.rows import UNTRAINED, Params
+from raybench.report.evidence import BASELINE, Arm, Evidence, distinct
+from raybench.report.statistics import MOST_SEEDS
+from raybench.report.table import shown, spread
+from raybench.report.tables import mean_ranks
+from raybench.report.text import counted, listed, value
+from raybench.report.verdicts import Comparison, scopes, strategy_arms
+
+_LINKS = {
+    "better": "better than",
+    "equivalent": "equivalent to",
+    "worse": "worse than",
+    "undecided": "undecided against",
+    None: "without a verdict against",
+}
+
+
+def opening(evidence: Evidence, comparisons: list[Comparison]) -> list[str]:
+    """With several datasets: the answer over all of them, and then what to use on each."""
+    *each, whole = scopes(evidence)
+    return [
+        *_progress(evidence),
+        *answer(evidence, whole, comparisons),
+        *(f"{dataset}: {_recommendation(evidence, dataset, brief=True)}" for dataset in each),
+    ]
+
+
+def answer(evidence: Evidence, scope: str, comparisons: list[Comparison]) -> list[str]:
+    datasets, own = scopes(evidence)[scope], [comparison for comparison in comparisons if comparison.dataset == scope]
+    sentences = [_recommendation(evidence, scope) if len(datasets) == 1 else _overall(evidence)]
+    if not any(evidence.finals(dataset, arm) for dataset in datasets for arm in evidence.arms):
+        return sentences
+    if own and not any(comparison.verdict for comparison in own):
+        same = distinct(" with ".join(c.contrast[:2]) for c in own if c.same == c.searches > 0)
+        cause = "One seed gives no verdict" if len(evidence.seeds) == 1 else "No pair has results on two seeds"
+        sentences.append(f"{cause}, so nothing says which differences are chance. Three seeds or more are best.")
+        return sentences + [f"These chose the same configuration: {listed(same, 4)}."] * bool(same)
+
+    def asked(question: str) -> list[Comparison]:
+        return [comparison for comparison in own if comparison.question == question]
+
+    sentences += _optimizer(evidence, datasets, asked("optimizer"))
+    sentences += _modes(asked("mode"))
+    sentences += _strategy(evidence, datasets, asked("strategy"))
+    return sentences
+
+
+def _progress(evidence: Evidence) -> Iterator[str]:
+    cells = [cell for cell in evidence.start.cells if cell.optimizer != UNTRAINED]
+    if waiting := sum(evidence.records.search(cell) is None for cell in cells):
+        yield f"This experiment is not finished: {waiting} of its {len(cells)} searches have no result yet."
+
+
+def _how(arm: Arm) -> str:
+    if arm.mode == "default":
+        return f"{arm.optimizer}, untuned"
+    return f"{arm.optimizer}, with {'its rate' if arm.mode == 'basic' else 'everything'} tuned by {arm.strategy}"
+
+
+def _recommendation(evidence: Evidence, dataset: str, *, brief: bool = False) -> str:
+    arm = evidence.leader({arm: [(dataset, arm)] for arm in evidence.arms_of(dataset)})
+    if arm is None or not (validation := evidence.scores(dataset, arm, split="validation")):
+        trials = evidence.trials(dataset, evidence.arms)
+        if trials and all(trial.objective is None for trial in trials):
+            ends = " or ".join(distinct(trial.status for trial in trials))
+            return f"Nothing can be recommended: all {counted(len(trials), 'trial')} {ends}."
+        return "Nothing can be recommended yet: no search has given a model."
+    seed = max(validation, key=lambda seed: evidence.sign * validation[seed])
+    params, metric = evidence.searches(dataset, arm)[seed].params, evidence.metric
+
+    def score(arm: Arm, metric: str) -> str:
+        return shown(spread(evidence.scores(dataset, arm, metric).values(), evidence.form(metric)))
+
+    scores = f"{metric} is {score(arm, metric)}"
+    if gains := evidence.gains(dataset, arm):
+        change = "a gain" if fmean(gains) >= 0 else "a setback"
+        scores += f", {change} of {abs(fmean(gains)):{evidence.form(metric)}} on the untrained model"
+    if brief:
+        tuned = {key: params[key] for key in evidence.space(arm.optimizer, arm.mode) if key in params}
+        return f"use {_how(arm)}{f' ({_settings(tuned)})' * bool(tuned)}. Test {scores}."
+    if other := next((name for name in evidence.start.metrics if name != metric), None):
+        scores += f"; its {other} is {score(arm, other)}, against {score(BASELINE, other)} untrained"
+    whose = f" (the best of {len(validation)} seeds' winners)" * (len(validation) > 1 and arm.mode != "default")
+    return f"Use {_how(arm)}, which leads on validation: {_settings(params)}{whose}. Its test {scores}."
+
+
+def _settings(params: Params) -> str:
+    return ", ".join(f"{key} {value(setting)}" for key, setting in params.items())
+
+
+def _overall(evidence: Evidence) -> str:
+    """Datasets differ in scale, so the leader over all of them is found by rank."""
+    options = {str(arm): [arm] for arm in evidence.arms}
+    found = [ranks for d in evidence.datasets if (ranks := mean_ranks(evidence, d, options, "validation")[0])]
+    if not found:
+        return "No dataset has a seed on which every search has finished and one gave a model, so none leads overall."
+    arm = min(evidence.arms, key=lambda arm: fmean(ranks[str(arm)] for ranks in found))
+    return (
+        f"Over {counted(len(found), 'dataset')}, use {_how(arm)}. On validation its average rank is "
+        f"{fmean(ranks[str(arm)] for ranks in found):.1f} of {len(options)}."
+    )
+
+
+def _optimizer(evidence: Evidence, datasets: list[str], comparisons: list[Comparison]) -> Iterator[str]:
+    leader = evidence.leader({name: [(d, evidence.arm(name)) for d in datasets] for name in evidence.rivals()})
+    if comparisons and leader:
+        at = "untuned" if evidence.mode == "default" else f"in mode {evidence.mode}, with {evidence.strategy}"
+        yield f"Optimizer ({at}): {leader} leads on validation. On test it is {_standing(leader, comparisons)}."
+
+
+def _strategy(evidence: Evidence, datasets: list[str], comparisons: list[Comparison]) -> Iterator[str]:
+    options = {name: [(d, a) for d in datasets for a in strategy_arms(evidence, name)] for name in evidence.strategies}
+    if comparisons and (leader := evidence.leader(options)):
+        searches = [search for place in options[leader] for search in evidence.searches(*place).values()]
+        scores = [score for place in options[leader] for score in evidence.scores(*place).values()]
+        score, steps = format(fmean(scores), evidence.form(evidence.metric)), fmean(s.charged for s in searches)
+        yield (
+            f"Strategy (in mode {comparisons[0].contrast.at}): {leader} leads on validation, and reaches test "
+            f"{evidence.metric} {score} for {steps:,.0f} steps a search. It is {_standing(leader, comparisons)}."
+        )
+
+
+def _standing(leader: str, comparisons: list[Comparison]) -> str:
+    own = [c if c.contrast.a == leader else c.mirrored() for c in comparisons if leader in c.contrast[:2]]
+    return "; ".join(
+        f"{link} {_named([(c.contrast.b, c) for c in own if c.verdict == verdict])}"
+        for verdict, link in _LINKS.items()
+        if any(c.verdict == verdict for c in own)
+    )
+
+
+def _modes(comparisons: list[Comparison]) -> Iterator[str]:
+    def modes(comparison: Comparison) -> tuple[str, str]:
+        a, b = comparison.contrast.pairs[0]
+        return a.mode, b.mode
+
+    for more, less in distinct(map(modes, comparisons)):
+        own = [(c.contrast.pairs[0][0].optimizer, c) for c in comparisons if modes(c) == (more, less)]
+        parts = [
+            f"{link} {less} for {_named(found)}"
+            for verdict, link in _LINKS.items()
+            if (found := [(name, c) for name, c in own if c.verdict == verdict])
+        ]
+        yield f"Tuning {'the rate' if more == 'basic' else 'everything'}: {more} is {'; '.join(parts)}."
+
+
+def _named(found: list[tuple[str, Comparison]]) -> str:
+    """The first that needs more seeds says what the number means."""
+    first = next((comparison for _, comparison in found if comparison.more_seeds), None)
+    return listed([f"{name} ({remark})" if (remark := _remark(c, c is first)) else name for name, c in found])
+
+
+def _remark(comparison: Comparison, in_full: bool) -> str:
+    if comparison.same == comparison.searches > 0:
+        return "both chose the same configuration"
+    remarks = [comparison.note] * any(comparison.lost)
+    if more := comparison.more_seeds:
+        remarks.append(f"about {counted(more, 'more seed')} would decide" if in_full else f"about {more}")
+    elif comparison.verdict == "undecided" and not remarks:
+        remarks.append(f"not even {MOST_SEEDS:,} seeds would decide")
+    return "; ".join(remarks)

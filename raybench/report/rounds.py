@@ -1,0 +1,75 @@
+"""The tables of the NMT study (Agnihotri 2019): the rounds of `restart_halving`, and the rate sweep."""
+
+from collections.abc import Callable, Iterator
+from itertools import groupby
+
+from raybench.records.rows import Cell, Trial
+from raybench.report.evidence import Evidence, distinct
+from raybench.report.table import Entry, Number, Table, number
+from raybench.report.text import form_of
+
+_ABOUT = (
+    "Each row is one training with one seed, so there is no spread. Validation decides. "
+    "A test score decides nothing, and is recorded only with search.test_trials."
+)
+
+Listed = Iterator[tuple[Trial, list[Entry], str]]  # with what stands before its configuration, and what became of it
+
+
+def rounds(evidence: Evidence, dataset: str) -> Table:
+    def listed(cell: Cell, trials: list[Trial]) -> Listed:
+        own = [trial for trial in trials if trial.stage == "search" and cell.strategy == "restart_halving"]
+        groups = [list(group) for _, group in groupby(own, key=lambda trial: trial.length)]
+        for index, group in enumerate(groups):
+            later = [trial.params for following in groups[index + 1 : index + 2] for trial in following]
+            for trial in group:
+                yield trial, [index + 1, trial.length], "goes on" * (trial.params in later)
+
+    return _table(evidence, dataset, "rounds", "The rounds of restart_halving", ["round", "steps"], listed)
+
+
+def sweep(evidence: Evidence, dataset: str) -> Table:
+    def listed(cell: Cell, trials: list[Trial]) -> Listed:
+        return ((trial, [cell.strategy], "") for trial in trials if trial.stage == "sweep")
+
+    return _table(evidence, dataset, "sweep", "The rate sweep", ["strategy"], listed)
+
+
+def _table(
+    evidence: Evidence,
+    dataset: str,
+    kind: str,
+    title: str,
+    leading: list[str],
+    listed: Callable[[Cell, list[Trial]], Listed],
+) -> Table:
+    records, objective = evidence.records, evidence.start.objective
+    cells = [cell for arm in evidence.arms_of(dataset) for cell in evidence.cells(dataset, arm)]
+    found = [entry for cell in cells for entry in listed(cell, records.trials_of(cell))]
+    spaces = [evidence.space(*names) for names in distinct(trial.cell[1:3] for trial, _, _ in found)]
+    keys = [key for key in distinct(key for space in spaces for key in space) if key != "optimizer"]
+
+    rows: list[list[Entry]] = []
+    for trial, before, fate in found:
+        cell, search, curve = trial.cell, records.search(trial.cell), records.curve(trial)
+        if search and search.winner == trial.number:
+            fate = "winner"
+        rows.append(
+            [
+                *(cell.mode, str(cell.seed), *before, trial.optimizer),
+                *(_value(trial, key) for key in keys),
+                number(trial.objective, evidence.form(objective)),
+                number(curve[-1].test.get(objective) if curve else None, evidence.form(objective)),
+                trial.status if trial.objective is None else fate,
+            ]
+        )
+    header = ["mode", "seed", *leading, "optimizer", *(key.removeprefix("model.") for key in keys)]
+    header += [f"validation {objective}", f"test {objective}", "outcome"]
+    return Table(kind, dataset, title, header, rows, _ABOUT, evidence.signatures([objective], dataset))
+
+
+def _value(trial: Trial, key: str) -> Entry:
+    value = trial.params.get(key)
+    if isinstance(value, float):
+        return Number(value, form_of(value))
+    return None if value is None else str(value)

@@ -1,0 +1,131 @@
+"""The optimizer study: its published figures beside this experiment's, and a verdict on each of its claims.
+
+The figures in published/ are those of Tables 5.18 to 5.37 of Poulos 2024, "Performance of Adaptive Stochastic
+Gradient Descent Optimization Algorithms in Natural Language Processing Tasks" (MSc thesis, Athens University of
+Economics and Business). The caveats beside them are this project's, from reading the thesis and its code.
+"""
+
+import csv
+from collections.abc import Iterator
+from functools import cache
+from itertools import combinations, product
+from pathlib import Path
+from typing import NamedTuple
+
+from raybench.report.evidence import Evidence, distinct
+from raybench.report.table import SPREAD, Entry, Spread, Table, spread
+from raybench.report.tables import compared_arms
+from raybench.report.verdicts import Comparison, Contrast, compare, mode_contrast, optimizer_contrast, scopes
+
+ADAPTIVE, PLAIN = ("adam", "adamw", "nadam"), ("sgd", "sgdm")
+_OUR_NAMES = {"loss_padded": "loss", "bertscore_f1": "bertscore"}
+
+_AHEAD, _LEVEL, _NOT_AHEAD = {"better"}, {"equivalent"}, {"equivalent", "worse"}
+
+
+class Claim(NamedTuple):
+    words: str
+    needs: list[tuple[Contrast, set[str]]]  # each comparison, and the verdicts that agree with the claim
+
+
+@cache
+def _published() -> list[dict[str, str]]:
+    with (Path(__file__).parent / "published/poulos_2024_test.csv").open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def _rows_of(dataset: str) -> list[dict[str, str]]:
+    """A local copy may be named as in `flores200_dataset-en-de`."""
+    return [row for row in _published() if dataset.lower().startswith(row["dataset"])]
+
+
+def is_the_study(evidence: Evidence) -> bool:
+    if evidence.settings.study != "auto":
+        return evidence.settings.study != "none"
+    shared = set(evidence.optimizers) & {*ADAPTIVE, *PLAIN}
+    return evidence.start.spec["model"]["family"] == "t5" and len(shared) > 1 and any(map(_rows_of, evidence.datasets))
+
+
+def published(evidence: Evidence, dataset: str) -> Table:
+    theirs = _rows_of(dataset) if is_the_study(evidence) else []
+    metrics = distinct(_OUR_NAMES.get(row["metric"], row["metric"]) for row in theirs)
+    rows: list[list[Entry]] = []
+    for metric, arm in product(metrics, compared_arms(evidence, dataset)):
+        for row in theirs:
+            if (row["optimizer"], row["mode"], _OUR_NAMES.get(row["metric"], row["metric"])) == (*arm[:2], metric):
+                ours = evidence.scores(dataset, arm, metric).values()
+                figure = Spread(float(row["mean"]), float(row["spread"]) if row["spread"] else None, ".4f")
+                caveat = "; ".join(filter(None, ["counts padding" * (metric == "loss"), row["caveat"]]))
+                rows.append([metric, *arm[:2], len(ours), spread(ours, ".4f"), figure, row["table"], caveat])
+    about = (
+        f"Test scores. Ours are {SPREAD}, searched by {evidence.strategy}. The published ones are from Poulos 2024, "
+        "with T5-small and 4 seeds, and their ± is as printed, which has more than one meaning there. That study's "
+        "loss counts labels padded to 512 tokens, which taught SGD to give empty outputs. Its outputs stop at 21 "
+        "tokens, and its rates at 0.001, where most of its winners lie. So the two columns agree only under its "
+        "protocol."
+    )
+    header = ["metric", "optimizer", "mode", "seeds", "ours", "published", "its table", "caveat"]
+    return Table("published", dataset, "Beside Poulos 2024", header, rows, about, evidence.signatures(metrics, dataset))
+
+
+def _claims(evidence: Evidence) -> Iterator[Claim]:
+    adaptive, plain = ([name for name in names if name in evidence.optimizers] for names in (ADAPTIVE, PLAIN))
+    both = {"basic", "full"} <= set(evidence.modes)
+    tuned = evidence.tuned_mode
+    if tuned == "default":
+        adaptive = plain = []
+    yield Claim(
+        "The rate is enough",
+        [(mode_contrast(evidence, name, "full", "basic"), _NOT_AHEAD) for name in adaptive if both],
+    )
+    yield Claim(
+        "Adaptive ones tie",
+        [(optimizer_contrast(evidence, a, b, tuned), _LEVEL) for a, b in combinations(adaptive, 2)],
+    )
+    yield Claim(
+        "They beat SGD and SGDM",
+        [(optimizer_contrast(evidence, a, b, tuned), _AHEAD) for a, b in product(adaptive, plain)],
+    )
+    modes = {"basic": _NOT_AHEAD, "full": _AHEAD} if both and len(plain) == 2 else {}
+    yield Claim(
+        "Momentum needs tuning",
+        [(optimizer_contrast(evidence, "sgdm", "sgd", mode), agreeing) for mode, agreeing in modes.items()],
+    )
+
+
+def claims(evidence: Evidence) -> Table:
+    rows: list[list[Entry]] = []
+    for (index, claim), scope in product(enumerate(_claims(evidence), 1), scopes(evidence)):
+        found = compare(evidence, "claim", scope, [contrast for contrast, _ in claim.needs])
+        agrees = [_agrees(evidence, one, agreeing) for one, (_, agreeing) in zip(found, claim.needs, strict=True)]
+        verdict = "contradicted" if False in agrees else "supported" if all(agrees) else "undecided"
+        seeds = min((one.seeds for one in found), default=0)
+        rows.append(
+            [f"{index}. {claim.words}", scope, seeds, verdict if found else "not tested", _grounds(found, agrees)]
+        )
+    about = (
+        "The claims are: (1) for adaptive optimizers, tuning the rate is as good as tuning everything; (2) tuned "
+        "adaptive optimizers tie; (3) they beat SGD and SGDM; (4) SGDM beats SGD only once its momentum is tuned. "
+        f"Each is judged on test {evidence.metric}, by its own family of paired intervals, with a margin of "
+        f"{evidence.margin:g}. It is supported if every comparison agrees with it, and contradicted if any disagrees. "
+        "It is not tested where the experiment lacks its optimizers or modes."
+    )
+    header, signatures = ["claim", "dataset", "seeds", "verdict", "grounds"], evidence.signatures([evidence.metric])
+    return Table("claims", None, "The claims of Poulos 2024", header, rows * is_the_study(evidence), about, signatures)
+
+
+def _agrees(evidence: Evidence, comparison: Comparison, agreeing: set[str]) -> bool | None:
+    if comparison.verdict == "undecided" and comparison.interval and not any(comparison.lost):
+        # "No better" is one-sided: it holds once a gain beyond the margin is ruled out.
+        gain = comparison.interval if evidence.sign > 0 else -comparison.interval
+        return True if agreeing == _NOT_AHEAD and gain.high < evidence.margin else None
+    return None if comparison.verdict in (None, "undecided") else comparison.verdict in agreeing
+
+
+def _grounds(comparisons: list[Comparison], agrees: list[bool | None]) -> str:
+    names: dict[str, list[str]] = {}
+    for comparison, agreed in zip(comparisons, agrees, strict=True):
+        (a, b), *_ = comparison.contrast.pairs
+        found = "no better" if agreed and comparison.verdict == "undecided" else comparison.verdict or "too few seeds"
+        names.setdefault(found, []).append(f"{a.optimizer} {a.mode} vs {b.mode if a.mode != b.mode else b.optimizer}")
+    return "; ".join(f"{found}: {', '.join(own)}" for found, own in names.items())

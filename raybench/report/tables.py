@@ -1,0 +1,247 @@
+"""The tables of an experiment. Each function gives one table, which may have no rows."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean
+
+from raybench.records.rows import UNTRAINED, Search
+from raybench.report.evidence import BASELINE, Arm, Evidence
+from raybench.report.spending import finishers
+from raybench.report.statistics import CONFIDENCE, ranks
+from raybench.report.table import SPREAD, Entry, Number, Table, mean, number, spread
+from raybench.report.text import form_of
+from raybench.report.verdicts import Comparison, strategy_arms
+from raybench.spec.base import Value
+
+_SEEDS = "Seeds counts those that gave a model, out of those planned."
+
+
+def seeds_entry(evidence: Evidence, dataset: str, arm: Arm) -> Entry:
+    tested, planned = len(evidence.finals(dataset, arm)), len(evidence.cells(dataset, arm))
+    return tested if tested == planned else f"{tested} of {planned}"
+
+
+def compared_arms(evidence: Evidence, dataset: str) -> list[Arm]:
+    """Each optimizer and mode, at the one strategy under which they are compared."""
+    return [arm for arm in evidence.arms_of(dataset) if arm == evidence.arm(arm.optimizer, arm.mode)]
+
+
+def _searched_by(evidence: Evidence) -> str:
+    return f" Tuned modes were searched by {evidence.strategy}." if evidence.strategies else ""
+
+
+def _test_scores(evidence: Evidence, dataset: str, arm: Arm) -> list[Entry]:
+    return [spread(evidence.scores(dataset, arm, m).values(), evidence.form(m)) for m in evidence.start.metrics]
+
+
+def _label(arm: Arm) -> list[Entry]:
+    return [UNTRAINED, "", ""] if arm == BASELINE else [*arm]
+
+
+def scores(evidence: Evidence, dataset: str) -> Table:
+    metrics = evidence.start.metrics
+    rows = [
+        [*_label(arm)[:2], seeds_entry(evidence, dataset, arm), *_test_scores(evidence, dataset, arm)]
+        for arm in [BASELINE, *compared_arms(evidence, dataset)]
+    ]
+    about = f"Scores are on the test split: {SPREAD}.{_searched_by(evidence)} {_SEEDS}"
+    header, title = ["optimizer", "mode", "seeds", *metrics], "Test scores by optimizer and mode"
+    return Table("scores", dataset, title, header, rows, about, evidence.signatures(metrics, dataset))
+
+
+def searches(evidence: Evidence, dataset: str) -> Table:
+    def steps(found: Iterable[Search]) -> Entry:
+        charged, swept = mean((s.charged for s in found), ",.0f"), mean((s.swept for s in found), ",.0f")
+        return f"{charged.value:,.0f} + {swept.value:,.0f}" if charged and swept and swept.value else charged
+
+    metrics = evidence.start.metrics
+    rows = [
+        [
+            *_label(arm),
+            seeds_entry(evidence, dataset, arm),
+            steps(evidence.searches(dataset, arm).values()),
+            *_test_scores(evidence, dataset, arm),
+        ]
+        for arm in [BASELINE, *evidence.arms_of(dataset)]
+    ]
+    swept = ", and to its sweep" * any(search.swept for search in evidence.records.searches)
+    about = f"Scores are on the test split: {SPREAD}. Steps are those charged to a search{swept}."
+    header = [*Arm._fields, "seeds", "steps", *metrics]
+    return Table("searches", dataset, "Every search", header, rows, about, evidence.signatures(metrics, dataset))
+
+
+def hyperparameters(evidence: Evidence, dataset: str) -> Table:
+    rows: list[list[Entry]] = []
+    for arm in compared_arms(evidence, dataset):
+        winners = [search.params for search in evidence.searches(dataset, arm).values() if search.winner is not None]
+        for key, searched in evidence.space(arm.optimizer, arm.mode).items():
+            if values := [params[key] for params in winners if key in params]:
+                rows.append([*arm[:2], key, str(searched), len(values), *_summarised(values)])
+    about = f"The winners' values: {SPREAD}, and their extremes. A choice shows how often each value won."
+    return Table(
+        "hyperparameters",
+        dataset,
+        "Tuned hyperparameters",
+        ["optimizer", "mode", "key", "range", "seeds", "value", "lowest", "highest"],
+        rows,
+        f"{about}{_searched_by(evidence)} Winners are chosen on validation {evidence.start.objective}.",
+        evidence.signatures([evidence.start.objective], dataset),
+    )
+
+
+def _summarised(values: list[Value]) -> list[Entry]:
+    numbers = [value for value in values if isinstance(value, int | float) and not isinstance(value, bool)]
+    if len(numbers) < len(values):
+        return [", ".join(f"{value} ×{count}" for value, count in Counter(values).most_common()), None, None]
+    form = form_of(max(numbers))
+    return [spread(numbers, form), Number(min(numbers), form), Number(max(numbers), form)]
+
+
+def strategies(evidence: Evidence, dataset: str) -> Table:
+    rows: list[list[Entry]] = []
+    for mode in evidence.modes:
+        arms = [arm for arm in evidence.arms_of(dataset) if arm.mode == mode != "default"]
+        # Means over different optimizers or seeds couldn't be compared.
+        modelled = [
+            o for o in evidence.rivals(mode) if all(evidence.scores(dataset, a) for a in arms if a.optimizer == o)
+        ]
+        arms = [arm for arm in arms if arm.optimizer in modelled]
+        seeds = [seed for seed in evidence.seeds if all(seed in evidence.scores(dataset, arm) for arm in arms)]
+        for strategy in evidence.strategies if seeds else []:
+            if own := [arm for arm in arms if arm.strategy == strategy]:
+                rows.append([mode, strategy, len(own), len(seeds), *_strategy(evidence, dataset, own, seeds)])
+    objective, metric = evidence.start.objective, evidence.metric
+    about = (
+        f"Each search may spend {evidence.start.spec['search']['budget']:g} full trainings. A seed's value is its mean "
+        f"over the optimizers, and scores are {SPREAD}. Only seeds on which every search gave a model count. "
+        "Steps to winner is what a search had spent when it finished its best trial. Seconds are of training and "
+        "evaluation, shared or not."
+    )
+    if any(search.swept for search in evidence.records.searches):
+        about += " The test score is from after the rate sweep, and all else from before it."
+    header = ["mode", "strategy", "optimizers", "seeds", "trials", "steps", "steps to winner", "seconds"]
+    header += [f"validation {objective}", f"test {metric}"]
+    signatures = evidence.signatures([objective, metric], dataset)
+    return Table("strategies", dataset, "Strategies at equal budget", header, rows, about, signatures)
+
+
+def _strategy(evidence: Evidence, dataset: str, arms: list[Arm], seeds: list[int]) -> list[Entry]:
+    def measured(arm: Arm, seed: int) -> Sequence[float]:
+        search = evidence.searches(dataset, arm)[seed]
+        trials = [trial for trial in evidence.records.trials_of(search.cell) if trial.stage == "search"]
+        done = [(evidence.records.badness(t.objective or 0), spent) for spent, t in finishers(evidence, search.cell)]
+        loss, spent = min(done)
+        costs = len(trials), search.charged, spent, sum(trial.seconds for trial in trials)
+        return *costs, evidence.records.badness(loss), evidence.scores(dataset, arm)[seed]
+
+    by_seed = [list(map(fmean, zip(*(measured(arm, seed) for arm in arms), strict=True))) for seed in seeds]
+    trials, steps, to_winner, seconds, validation, test = zip(*by_seed, strict=True)
+    return [
+        *(mean(trials, ",.1f"), mean(steps, ",.0f"), mean(to_winner, ",.0f"), mean(seconds, ",.1f")),
+        *(spread(validation, evidence.form(evidence.start.objective)), spread(test, evidence.form(evidence.metric))),
+    ]
+
+
+def cost(evidence: Evidence, dataset: str) -> Table:
+    rows: list[list[Entry]] = []
+    for arm in evidence.arms_of(dataset):
+        found = evidence.searches(dataset, arm).values()
+        seconds = [sum(trial.seconds for trial in evidence.records.trials_of(search.cell)) for search in found]
+        curves = [final.curve for final in evidence.finals(dataset, arm).values()]
+        steps = [(search.charged, search.budget - search.charged, search.swept) for search in found]
+        rows.append(
+            [
+                *(*arm, len(found)),
+                *(mean((each[index] for each in steps), ",.0f") for index in range(3)),
+                spread(seconds, ",.1f"),
+                mean((sum(e.train_seconds for e in curve) for curve in curves), ",.1f"),
+                mean((sum(e.eval_seconds for e in curve) for curve in curves), ",.1f"),
+            ]
+        )
+    header = [*Arm._fields, "seeds", "steps charged", "unspent", "swept"]
+    header += ["search seconds", "final: training", "final: evaluation"]
+    about = (
+        f"Means over the seeds that have finished. A search's seconds are {SPREAD}, and count what it shared with "
+        f"others. Its final is not charged, and is in seconds too. The whole experiment: {steps_spent(evidence)}"
+    )
+    return Table("cost", dataset, "Cost in steps and seconds", header, rows, about)
+
+
+def steps_spent(evidence: Evidence) -> str:
+    """Searches are charged for what they share, so fewer steps are trained than charged."""
+    found, work = evidence.records.searches, evidence.records.work
+    counts = {
+        "steps charged to searches": sum(search.charged for search in found),
+        "to sweeps": sum(search.swept for search in found) or None,
+        "trained": sum(job.trained for job in work),
+        "rebuilt": sum(job.rebuilt for job in work),
+        "spent on finals": sum(job.final for job in work),
+    }
+    return f"{', '.join(f'{count:,} {what}' for what, count in counts.items() if count is not None)}."
+
+
+def optimizer_ranks(evidence: Evidence) -> Table:
+    options = {optimizer: [evidence.arm(optimizer)] for optimizer in evidence.rivals()}
+    return _ranks(evidence, "optimizer", options, f"in mode {evidence.mode}.{_searched_by(evidence)}")
+
+
+def strategy_ranks(evidence: Evidence) -> Table:
+    options = {strategy: strategy_arms(evidence, strategy) for strategy in evidence.strategies}
+    return _ranks(evidence, "strategy", options, f"in mode {evidence.tuned_mode}, for each optimizer.")
+
+
+def _ranks(evidence: Evidence, kind: str, options: Mapping[str, list[Arm]], at: str) -> Table:
+    found = {dataset: mean_ranks(evidence, dataset, options) for dataset in evidence.datasets}
+    found = {dataset: (by_name, seeds) for dataset, (by_name, seeds) in found.items() if seeds and len(options) > 1}
+    rows: list[list[Entry]] = []
+    for name in options if found else []:
+        each = [by_name[name] for by_name, _ in found.values()]
+        rows.append(
+            [name, *(Number(rank, ".2f") for rank in each), spread(each, ".2f"), min(n for _, n in found.values())]
+        )
+    about = (
+        f"Ranks by test {evidence.metric} within each dataset and seed, {at} 1 is best, ties share a rank, and a "
+        "search without a model is last. A dataset's column is the mean over seeds. The average is the mean ± the "
+        "sample standard deviation over datasets, and seeds is the fewest that any of them has."
+    )
+    header, signatures = [kind, *found, "average", "seeds"], evidence.signatures([evidence.metric])
+    return Table(f"{kind}_ranks", None, f"Average rank of each {kind}", header, rows, about, signatures)
+
+
+def mean_ranks(
+    evidence: Evidence, dataset: str, options: Mapping[str, list[Arm]], split: str = "test"
+) -> tuple[dict[str, float], int]:
+    """Each option's mean rank where all have finished, and the number of such seeds."""
+    contests, seeds = [], set()
+    for arms in zip(*options.values(), strict=True):
+        found = [evidence.scores(dataset, arm, split=split) for arm in arms]
+        for seed in evidence.seeds:
+            if any(seed in each for each in found) and all(seed in evidence.searches(dataset, arm) for arm in arms):
+                contests.append(
+                    ranks([-evidence.sign * each[seed] if seed in each else float("inf") for each in found])
+                )
+                seeds.add(seed)
+    return dict(zip(options, map(fmean, zip(*contests, strict=True)), strict=False)), len(seeds)
+
+
+def verdicts(evidence: Evidence, scope: str, comparisons: Iterable[Comparison], kind: str = "verdicts") -> Table:
+    form = "+" + evidence.form(evidence.metric, finer=1)
+    rows: list[list[Entry]] = [
+        [
+            *(c.question, *c.contrast[:3], c.seeds),
+            *(number(value, form) for value in c.interval or [None] * 3),
+            *(c.verdict, c.more_seeds, c.note),
+        ]
+        for c in comparisons
+        if c.dataset == scope and (c.seeds or any(c.lost))
+    ]
+    about = (
+        f"The mean of a − b in test {evidence.metric} over the seeds that both have, where "
+        f"{'higher' if evidence.sign > 0 else 'lower'} is better. Low and high are Student's {CONFIDENCE:.0%} "
+        f"interval, with Bonferroni's correction within each question. Equivalent means within "
+        f"±{evidence.margin:g}. More seeds is about how many more would decide. One seed gives no verdict."
+    )
+    header = ["question", "a", "b", "at", "seeds", "difference", "low", "high", "verdict", "more seeds", "note"]
+    dataset = scope if scope in evidence.datasets else None
+    title = "Verdicts" if dataset else "Verdicts on the mean over all datasets"
+    return Table(kind, dataset, title, header, rows, about, evidence.signatures([evidence.metric], dataset))

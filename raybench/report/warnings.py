@@ -1,0 +1,158 @@
+"""What a reader must know before trusting the answer. Each check gives sentences, with the remedy."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from itertools import product
+from statistics import fmean
+
+from raybench.optimizers.table import OPTIMIZERS
+from raybench.records.rows import Cell
+from raybench.replay import safety
+from raybench.replay.curves import Curve, Task
+from raybench.report.bounds import at_bounds
+from raybench.report.evidence import Arm, Evidence, distinct
+from raybench.report.text import counted, listed, value
+from raybench.report.tuning import unpruned
+
+MANY_DIVERGED = 0.25
+MANY_OUTPUTS = 0.05
+FEWEST_LEARNED = 5  # trials that TPE must choose itself, to be more than random
+FEWEST_CURVES = 10  # for a hint on early stopping
+ENOUGH_CURVES = 40
+
+_LEARNERS = ("tpe", "hyperopt", "tpe_asha")
+
+
+def warnings(evidence: Evidence) -> list[str]:
+    found = [*_missing(evidence), *_short_tpe(evidence), *_unequal(evidence)]
+    for dataset in evidence.datasets:
+        prefix = f"{dataset}: " * (len(evidence.datasets) > 1)
+        checks = _no_model, _no_gain, _broken, _outputs, at_bounds, _early_stopping, _swept
+        found += [prefix + sentence for check in checks for sentence in check(evidence, dataset)]
+    return found
+
+
+def _arms_with(evidence: Evidence, dataset: str, holds: Callable[[Arm], object]) -> str:
+    return listed([str(arm) for arm in evidence.arms_of(dataset) if holds(arm)], 4)
+
+
+def _missing(evidence: Evidence) -> Iterator[str]:
+    planned = set(evidence.start.cells)
+    cells = [Cell(d, *arm, seed) for seed, d, arm in product(evidence.seeds, evidence.datasets, evidence.arms)]
+    if waiting := [str(cell) for cell in cells if cell in planned and not evidence.records.search(cell)]:
+        yield f"Missing cells: {listed(waiting, 3)}. Unless the run is still going, its command resumes it."
+    if absent := [str(cell) for cell in cells if cell not in planned]:
+        yield f"Missing cells, which none of these experiments planned: {listed(absent, 3)}."
+
+
+def _short_tpe(evidence: Evidence) -> Iterator[str]:
+    start, learned = evidence.start.random_start, dict[str, int]()
+    for search in evidence.records.searches:
+        if (strategy := search.cell.strategy) in _LEARNERS:
+            count = sum(trial.stage == "search" for trial in evidence.records.trials_of(search.cell))
+            learned[strategy] = max(learned.get(strategy, 0), count - start)
+    for strategy, count in learned.items():
+        if count < FEWEST_LEARNED:
+            yield (
+                f"{strategy} chose at most {counted(count, 'trial')} a search after its random start of {start}, "
+                "so it is too short to be more than random search. Raise search.budget to 10 or more."
+            )
+
+
+def _unequal(evidence: Evidence) -> Iterator[str]:
+    for name in evidence.optimizers:
+        if name in OPTIMIZERS and OPTIMIZERS[name].full_batch:
+            yield f"Each step of {name} read the whole training split, so it had far more compute than the others."
+    setups = [{"device": start.device} | start.versions for start in evidence.records.starts]
+    for name in ("device", "torch", "transformers"):
+        if len(seen := distinct(setup[name] for setup in setups if name in setup)) > 1:
+            yield f"These results come from more than one {name}{' version' * (name != 'device')}: {listed(seen)}."
+
+
+def _no_model(evidence: Evidence, dataset: str) -> Iterator[str]:
+    lost = [
+        f"{arm} (seed {', '.join(map(str, sorted(seeds)))})"
+        for arm in evidence.arms_of(dataset)
+        if (seeds := evidence.lost(dataset, arm))
+    ]
+    if lost:
+        yield f"There is no winner for {listed(lost, 4)}: no training reached full length unbroken."
+
+
+def _no_gain(evidence: Evidence, dataset: str) -> Iterator[str]:
+    def idle(arm: Arm) -> bool:
+        return bool(gains := evidence.gains(dataset, arm)) and fmean(gains) <= evidence.margin
+
+    if arms := _arms_with(evidence, dataset, idle):
+        yield (
+            f"No gain over the untrained model, beyond the margin of {evidence.margin:g} in test {evidence.metric}: "
+            f"{arms}. Train for longer, or at other rates."
+        )
+
+
+def _broken(evidence: Evidence, dataset: str) -> Iterator[str]:
+    everything = evidence.trials(dataset, evidence.arms)
+    for optimizer in distinct(trial.optimizer for trial in everything):
+        trials = [trial for trial in everything if trial.optimizer == optimizer]
+        diverged = [trial for trial in trials if trial.status == "diverged"]
+        if len(diverged) >= MANY_DIVERGED * len(trials):
+            rates = [rate for trial in diverged if isinstance(rate := trial.params.get("lr"), float)]
+            advice = f", from lr {value(min(rates))} up. Lower its rates, or set train.clip" if rates else ""
+            yield f"{optimizer}: {len(diverged)} of {counted(len(trials), 'trial')} diverged{advice}."
+        if failed := sum(trial.status == "failed" for trial in trials):
+            yield f"{optimizer}: {counted(failed, 'trial')} failed. The run's command tries them again."
+
+
+def _outputs(evidence: Evidence, dataset: str) -> Iterator[str]:
+    faults = {
+        "empty_share": "are empty: {}. Such a model has learned next to nothing",
+        "capped_share": "are capped at the length limit: {}. Raise generate.max_new_tokens, unless they only repeat",
+    }
+    for name, fault in faults.items():
+        shares = {
+            arm: fmean(getattr(final, name) or 0 for final in finals.values())
+            for arm in evidence.arms_of(dataset)
+            if (finals := evidence.finals(dataset, arm))
+        }
+        worst = sorted((arm for arm in shares if shares[arm] >= MANY_OUTPUTS), key=lambda arm: -shares[arm])
+        if worst:
+            yield f"Test outputs {fault.format(listed([f'{shares[arm]:.0%} for {arm}' for arm in worst], 3))}."
+
+
+def _early_stopping(evidence: Evidence, dataset: str) -> Iterator[str]:
+    """Judged on the curves of searches that stop nothing, at the rungs where the others did."""
+    records, grid, objective = evidence.records, evidence.start.grids[dataset], evidence.start.objective
+    stops = {trial.steps for trial in evidence.trials(dataset, evidence.arms) if trial.status == "pruned"}
+    rungs = sorted({grid[max(0, bisect_right(grid, step) - 1)] for step in stops} | {grid[-1]})
+    unsafe, later, fewest = [], [], ENOUGH_CURVES
+    for optimizer, mode in product(evidence.optimizers, evidence.modes if len(rungs) > 1 else []):
+        curves = []
+        for trial in unpruned(evidence, dataset, optimizer, mode):
+            if (steps := [e.step for e in records.curve(trial)]) == grid[: len(steps)] and steps:
+                scores = [e.scores.get(objective) if not e.diverged else None for e in records.curve(trial)]
+                curves.append(Curve({}, steps, [float("inf") if s is None else records.badness(s) for s in scores]))
+        task = Task(dataset, objective, evidence.start.maximize, curves)
+        if len({curve.final for curve in task.finished}) >= FEWEST_CURVES:
+            examined = safety.examine(task, grid, rungs, evidence.start.spec["search"]["eta"])
+            if (first := safety.first_safe(examined)) is not examined[0]:
+                unsafe.append(f"{optimizer} {mode}")
+                later.append(first.evaluation if first else 0)
+                fewest = min(fewest, len(curves))
+    if unsafe:
+        remedy = f"Set search.first_rung: {max(later)}" if all(later) else "Prefer a strategy that trains to the end"
+        doubt = f" With only {fewest} full curves, this is a hint." * (fewest < ENOUGH_CURVES)
+        yield (
+            f"Early stopping looks unsafe for {listed(unsafe, 4)}: the trials that end best don't lead at the first "
+            f"rung. {remedy}.{doubt}"
+        )
+
+
+def _swept(evidence: Evidence, dataset: str) -> Iterator[str]:
+    def by_sweep(arm: Arm) -> bool:
+        return any(s.before_sweep not in (None, s.objective) for s in evidence.searches(dataset, arm).values())
+
+    if len(evidence.strategies) > 1 and (arms := _arms_with(evidence, dataset, by_sweep)):
+        yield (
+            f"The sweep, not the strategy, found winners for {arms}. "
+            "Compare the strategies by the validation column of their table, which is from before the sweep."
+        )

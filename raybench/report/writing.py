@@ -1,0 +1,119 @@
+"""Writes the whole report, or chosen tables and figures, into a folder."""
+
+import gc
+import json
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from raybench.errors import BadInput
+from raybench.records.folder import write_whole
+from raybench.records.tables import csv_text
+from raybench.report import formats, rounds, study, summary, tables
+from raybench.report.evidence import Evidence
+from raybench.report.page import page
+from raybench.report.table import Table
+from raybench.report.verdicts import Comparison, scopes, verdicts
+from raybench.report.warnings import warnings
+
+if TYPE_CHECKING:
+    from raybench.report.canvas import Plot
+
+WRITTEN = ".written.json"  # the files of the last report, so that the next removes its own stale ones and no others
+
+Files = dict[str, str | bytes]  # by their path within the folder
+
+
+def write_report(evidence: Evidence, folder: Path, *, figures: bool = True) -> str:
+    """Returns its summary for a terminal."""
+    comparisons, cautions = verdicts(evidence), warnings(evidence)
+    built = [table for table in _tables(evidence, comparisons) if table.rows]
+    plots = _plots(evidence, comparisons) if figures else []
+    files = files_of([*built, *plots])
+    files["tables/all.tex"] = formats.latex_document(Path(name).name for name in files if name.endswith(".tex"))
+    files["verdicts.csv"] = _verdicts_csv(evidence, comparisons)
+    files["summary.md"] = summary.markdown(evidence, comparisons, cautions, built)
+    files["index.html"] = page(evidence, comparisons, cautions, built, plots)
+
+    before = _written(folder)
+    write_files({WRITTEN: json.dumps(sorted(before | files.keys())), **files}, folder)
+    for stale in before - files.keys():
+        (folder / stale).unlink(missing_ok=True)
+    write_files({WRITTEN: json.dumps(sorted(files))}, folder)
+    return summary.plain(evidence, comparisons, cautions)
+
+
+def check_free(folder: Path) -> None:
+    """Refuses a folder in which a report would replace someone else's files."""
+    theirs = [name for name in ("index.html", "summary.md", "verdicts.csv") if (folder / name).exists()]
+    if theirs and not (folder / WRITTEN).exists():
+        raise BadInput(f"{folder / theirs[0]} is not from a raybench report. Give --out another folder.")
+
+
+def _written(folder: Path) -> set[str]:
+    try:
+        names = json.loads((folder / WRITTEN).read_text("utf-8"))
+        return {name for name in names if re.fullmatch(r"(tables|figures)/[\w+-]+\.\w+", name)}
+    except (OSError, ValueError, TypeError):
+        return set()
+
+
+def _tables(evidence: Evidence, comparisons: list[Comparison]) -> Iterator[Table]:
+    yield from (tables.optimizer_ranks(evidence), tables.strategy_ranks(evidence), study.claims(evidence))
+    for scope in scopes(evidence):
+        if scope in evidence.datasets:
+            yield tables.scores(evidence, scope)
+        yield tables.verdicts(evidence, scope, comparisons)
+    builders = tables.hyperparameters, tables.strategies, rounds.rounds, rounds.sweep, study.published
+    yield from (build(evidence, d) for d in evidence.datasets for build in (*builders, tables.searches, tables.cost))
+
+
+def _plots(evidence: Evidence, comparisons: list[Comparison]) -> list["Plot"]:
+    from raybench.report import figures  # matplotlib is slow to import
+
+    drawings = figures.curves, figures.best_so_far, figures.rates, figures.expected_best, figures.importance
+    gc.freeze()  # figures make much garbage, and each collection would otherwise walk through all the records
+    try:
+        plots = [plot for scope in scopes(evidence) for plot in figures.differences(evidence, scope, comparisons)]
+        return plots + [plot for d in evidence.datasets for draw in drawings for plot in draw(evidence, d)]
+    finally:
+        gc.unfreeze()
+
+
+def _verdicts_csv(evidence: Evidence, comparisons: list[Comparison]) -> str:
+    header = ["question", "dataset", "metric", "a", "b", "difference", "low", "high", "verdict"]
+    rows = (
+        [
+            *(c.question, c.dataset, evidence.metric, c.contrast.a, c.contrast.b, *c.interval, c.verdict),
+            *(c.contrast.at, c.seeds, c.more_seeds, evidence.margin, c.note),
+        ]
+        for c in comparisons
+        if c.interval
+    )
+    return csv_text([*header, "at", "seeds", "more_seeds", "margin", "note"], rows)
+
+
+def files_of(parts: Iterable["Table | Plot"]) -> Files:
+    files: Files = {}
+    taken: set[tuple[bool, str]] = set()
+    for part in parts:
+        # Only what every file system, and LaTeX's \input, takes as it is.
+        stem = re.sub(r"[^A-Za-z0-9_+-]+", "_", f"{part.kind}-{part.dataset}" if part.dataset else part.kind)[:120]
+        while (isinstance(part, Table), stem.lower()) in taken:
+            stem += "_"
+        taken.add((isinstance(part, Table), stem.lower()))
+        if not isinstance(part, Table):
+            files |= {f"figures/{stem}.pdf": part.pdf, f"figures/{stem}.svg": part.svg}
+        elif part.rows:
+            writers = {"md": formats.markdown, "csv": formats.csv, "tex": formats.latex}
+            files |= {f"tables/{stem}.{suffix}": write(part) for suffix, write in writers.items()}
+    return files
+
+
+def write_files(files: Files, folder: Path) -> None:
+    try:
+        for name, content in files.items():
+            write_whole(folder / name, content)
+    except OSError as error:
+        raise BadInput(f"can't write to {folder}: {error.strerror}. Give another --out.") from None

@@ -1,0 +1,23 @@
+"""The spec's `report` section. docs/report.md says what each key means."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from pydantic import Field
+
+from raybench.errors import BadSpec, unknown
+from raybench.spec.base import Section
+
+
+class Report(Section):
+    metric: str | None = None
+    margin: float | None = Field(None, gt=0)
+    mode: Literal["default", "basic", "full"] | None = None
+    strategy: str | None = None
+    study: Literal["auto", "poulos_2024", "none"] = "auto"
+
+    def check(self, metrics: Sequence[str], modes: Sequence[str], strategies: Sequence[str]) -> None:
+        """Refuses a name that the experiment doesn't have."""
+        for key, valid in {"metric": metrics, "mode": modes, "strategy": strategies}.items():
+            if (name := getattr(self, key)) is not None and name not in valid:
+                raise BadSpec(f"report.{key}", unknown(f"{key} of this experiment,", name, valid))
