@@ -1,5 +1,6 @@
 """The command line. It is the only part that prints or exits."""
 
+import io
 import os
 import pkgutil
 import sys
@@ -32,6 +33,7 @@ _HANDLERS = {
 
 
 def console() -> NoReturn:
+    speak_utf8()
     sys.exit(execute(parser().parse_args()))
 
 
@@ -40,9 +42,17 @@ def main(spec: "Source", overrides: Mapping[str, Any] | None = None, argv: Seque
 
     `overrides` maps dotted keys to values. The command line's come after them.
     """
+    speak_utf8()
     arguments = experiment_parser().parse_args(argv)
     arguments.command, arguments.spec, arguments.overrides = "run", spec, overrides or {}
     sys.exit(execute(arguments))
+
+
+def speak_utf8() -> None:
+    """Under an ASCII locale, as over ssh, printing a corpus or a ± would crash."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
 
 
 def execute(arguments: "argparse.Namespace") -> int:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from pydantic import ValidationError
 
-from raybench.cli import guarded
+from raybench.cli import guarded, speak_utf8
 from raybench.cli.arguments import report_parser
 from raybench.errors import BadInput, BadSpec
 from raybench.records.results import Records, Results, load_results
@@ -39,6 +39,7 @@ def report(arguments: argparse.Namespace) -> None:
 
 def analyse(parts: Parts, about: str | None) -> NoReturn:
     """Makes a script that takes the arguments of `raybench report`, and writes the tables and figures of `parts`."""
+    speak_utf8()
     parser = argparse.ArgumentParser(description=about, formatter_class=argparse.RawDescriptionHelpFormatter)
     arguments = report_parser(parser).parse_args()
 
