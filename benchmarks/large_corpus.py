@@ -1,6 +1,6 @@
 """What does a corpus the size of WMT's cost, in time and in each process's memory?
 
-    python benchmarks/large_corpus.py train.en train.de [--pairs 4500000] [--family t5]
+    python benchmarks/large_corpus.py train.en train.de [--pairs 4500000] [--set model.family=t5]
 
 The two files' lines are repeated, each time with another number in front, up to a tenth of the size and up to all of
 it. For each size a driver reads, checks, cuts and tokenizes the corpus into an empty cache, as `raybench run` does. A
@@ -20,6 +20,8 @@ from typing import Any
 
 import psutil
 
+from raybench.spec import loading, overrides
+
 BATCHES = 5000
 
 
@@ -30,13 +32,12 @@ def usage(started: float) -> str:
     )
 
 
-def driver(document: dict[str, Any]) -> tuple[str, Any]:
+def driver(document: dict[str, Any], changes: dict[str, Any]) -> tuple[str, Any]:
     started = time.monotonic()
     from raybench.execution import inspection
     from raybench.execution.plan import prepare
-    from raybench.spec import loading
 
-    spec, datasets, _ = prepare(loading.load(document))
+    spec, datasets, _ = prepare(loading.load(document, changes))
     read = usage(started)
     inspection.before_training(spec, datasets, in_earnest=True)
     return f"read by {read}; tokenized by {usage(started)}", (spec.model, *datasets.values())
@@ -60,21 +61,21 @@ def worker(model: Any, dataset: Any, both_done: Any) -> str:
     return f"{usage(started)}, of which {mapped:.2f} GB are mapped tokens, and {2 * (mapped - shared):.2f} GB shared"
 
 
-def measure(files: list[Path], pairs: int, family: str, folder: Path) -> None:
+def measure(files: list[Path], pairs: int, changes: dict[str, Any], folder: Path) -> None:
     os.environ["RAYBENCH_CACHE"] = str(folder / "cache")
     for file, side in zip(files, ("en", "de"), strict=True):
         lines = islice(cycle(file.read_bytes().rstrip(b"\n").split(b"\n")), pairs)
         with (folder / f"train.{side}").open("wb") as out:
             out.writelines(b"%d %s\n" % numbered for numbered in enumerate(lines))
     print(f"{pairs:,} pairs, {sum(file.stat().st_size for file in folder.iterdir()) / 1e9:.2f} GB", flush=True)
-    document = {"data": {"path": folder / "train", "source": "en", "target": "de"}, "model": {"family": family}}
+    document = {"data": {"path": folder / "train", "source": "en", "target": "de"}}
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(2, spawn, max_tasks_per_child=1) as pool, spawn.Manager() as manager:
         for label in ("first driver", "second driver"):
-            report, bench = pool.submit(driver, document).result()
+            report, (model, dataset) = pool.submit(driver, document, changes).result()
             print(f"  {label}: {report}", flush=True)
         barrier = manager.Barrier(2)
-        for future in [pool.submit(worker, *bench, barrier) for _ in range(2)]:
+        for future in [pool.submit(worker, model, dataset, barrier) for _ in range(2)]:
             print(f"  worker: {future.result()}", flush=True)
 
 
@@ -82,8 +83,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", type=Path, nargs=2)
     parser.add_argument("--pairs", type=int, default=4_500_000)
-    parser.add_argument("--family", choices=["t5", "lstm"], default="t5")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     arguments = parser.parse_args()
     for size in (arguments.pairs // 10, arguments.pairs):
         with tempfile.TemporaryDirectory() as scratch:
-            measure(arguments.files, size, arguments.family, Path(scratch))
+            measure(arguments.files, size, overrides.parse(arguments.set), Path(scratch))

@@ -1,143 +1,136 @@
-import gzip
+"""Splits, directions, the cache, the warnings, and the real corpora."""
+
 import json
+import random
+import unicodedata
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from corpus_files import PAIRS, pairs_in, read, sizes, write_aligned, write_files
+from helpers import bench_and_recipe
 
-from raybench.corpora import grammar, languages
+from raybench.corpora import faults, grammar, languages
 from raybench.corpora.corpus import read_corpus
 from raybench.corpora.dataset import Pair
 from raybench.errors import BadInput
+from raybench.models.contract import Example
 from raybench.spec.data import Data
 
-PAIRS = [Pair(f"cat {n} „sits“", f"Katze {n} müde") for n in range(40)]
-RECORDS = [{"en": source, "de": target} for source, target in PAIRS]
 
-
-def read(path, **keys):
-    return read_corpus(Data(path=path, **{"source": "en", "target": "de"} | keys))
-
-
-def write_aligned(folder, name, pairs=PAIRS, sides=("en", "de"), encoding="utf-8", newline="\n"):
-    for side, lines in zip(sides, zip(*pairs, strict=True), strict=True):
-        (folder / f"{name}.{side}").write_bytes("".join(line + newline for line in lines).encode(encoding))
-
-
-def sizes(dataset):
-    return [len(dataset.splits[split]) for split in ("train", "validation", "test")]
-
-
-@pytest.mark.parametrize(
-    "form",
-    [
-        {},
-        {"newline": "\r\n"},
-        {"newline": "\r"},
-        {"encoding": "utf-8-sig"},
-        {"encoding": "utf-16"},
-        {"sides": ("eng", "deu_Latn")},
-    ],
-)
-def test_aligned_files_however_they_were_saved(form, tmp_path):
-    write_aligned(tmp_path, "corpus", **form)
-    assert read(tmp_path).splits == read(tmp_path / "corpus").splits == {"train": PAIRS}
-
-
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("a.json", json.dumps(RECORDS, indent=2).encode()),
-        ("a.json", "\n".join(map(json.dumps, RECORDS)).encode()),
-        (
-            "a.jsonl",
-            "\r\n\r\n".join(json.dumps({"translation": record}) for record in RECORDS).encode("utf-8-sig"),
-        ),
-        ("a.jsonl.gz", gzip.compress("\n".join(map(json.dumps, RECORDS)).encode())),
-    ],
-    ids=["array", "lines named json", "nested", "gzipped"],
-)
-def test_json_gives_the_same_dataset_as_aligned_files(name, content, tmp_path):
-    (tmp_path / name).write_bytes(content)
-    write_aligned(tmp_path, "corpus")
-    assert read(tmp_path / name).draw(1).fingerprint == read(tmp_path / "corpus").draw(1).fingerprint
-
-
-lines = st.text(st.characters(exclude_characters="\n\0", exclude_categories=["Cs"]), max_size=10).map("x{}x".format)
-
-
-@given(st.lists(st.builds(Pair, lines, lines), min_size=1, max_size=5))
-def test_no_character_shifts_a_line(tmp_path_factory, pairs):
-    folder = tmp_path_factory.mktemp("any")
-    write_aligned(folder, "train", pairs)
-    (folder / "train.jsonl").write_text("\n".join(json.dumps({"en": s, "de": t}, ensure_ascii=False) for s, t in pairs))
-    assert read(folder).splits["train"] == read(folder / "train.jsonl").splits["train"] == pairs
+def test_the_fingerprint_depends_on_the_text_alone(tmp_path):
+    write_aligned(tmp_path, "whole")
+    for name, part in (("part1", PAIRS[:9]), ("part2", PAIRS[9:])):
+        write_files(tmp_path, {f"parts/{name}.json": json.dumps([{"en": s, "de": t} for s, t, _ in part])})
+    before = read(tmp_path / "whole").draw(1).fingerprint
+    assert before == read(tmp_path / "parts", splits={"train": "part*"}).draw(1).fingerprint
+    write_aligned(tmp_path, "whole", [*PAIRS[:-1], PAIRS[-1]._replace(target=PAIRS[-1].target.upper())])
+    assert before != read(tmp_path / "whole").draw(1).fingerprint
 
 
 def test_splits_are_found_by_their_usual_names_or_given(tmp_path):
-    for name, part in {"train.tok": PAIRS[:30], "dev": PAIRS[30:36], "test_2016": PAIRS[36:]}.items():
+    for name, part in {"train.tok": PAIRS[:30], "dev/a": PAIRS[30:36], "test_2016": PAIRS[36:]}.items():
         write_aligned(tmp_path, name, part)
-    assert sizes(read(tmp_path).draw(1)) == [30, 6, 4]
+    assert sizes(read(tmp_path)) == [30, 6, 4]
     write_aligned(tmp_path, "test_2017", PAIRS[38:])
     with pytest.raises(BadInput, match=r"test_2016 and test_2017 could each be test. Choose with data.splits.test"):
         read(tmp_path)
-    assert sizes(read(tmp_path, splits={"test": "test_2017"}).draw(1)) == [30, 6, 2]
+    assert sizes(read(tmp_path, splits={"test": "test_2017"})) == [30, 6, 2]
+    assert sizes(read(tmp_path, splits={"test": ["test_2016.en", 2017]})) == [30, 6, 6]
+
+
+def test_a_column_may_give_the_splits(tmp_path):
+    write_files(tmp_path, {"a.csv": "en,de,Split\na,b,train\nc,d,TEST\ne,f,train\ng,h,dev\n"})
+    assert (sizes(read(tmp_path)), read(tmp_path).splits["test"][0]) == ([2, 1, 1], Pair("c", "d"))
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["a.en", "a.fr"], r"unknown language 'de'.*en, fr"),
+        (["train.en", "train.de", "test.en"], r"test.en has no test.de beside it"),
+        (["one.en", "one.de", "two.en", "two.de"], r"several parts, and none is named train.*one, two"),
+        (["dev.en", "dev.de", "test.en", "test.de"], r"has no file named train. Set data.splits.train"),
+        (["a.en", "a.de"], r"leaves no pairs for train"),
+    ],
+)
+def test_a_layout_that_cant_be_trained_on_is_refused(names, message, tmp_path):
+    with pytest.raises(BadInput, match=message):
+        read(write_files(tmp_path, dict.fromkeys(names, "x\n"))).draw(1)
+
+
+def test_files_that_are_passed_over_for_a_cut_are_named(tmp_path, caplog):
+    write_aligned(tmp_path, "train")
+    write_aligned(tmp_path, "heldout")
+    read(tmp_path)
+    assert "left unread: heldout. To use one, set data.splits.test" in caplog.text
 
 
 def test_missing_splits_are_cut_by_seed_and_share_no_source(tmp_path):
-    write_aligned(tmp_path, "all", PAIRS + [Pair(source, "anders") for source, _ in PAIRS])
+    write_aligned(tmp_path, "all", PAIRS + [pair._replace(target="anders") for pair in PAIRS])
     corpus = read(tmp_path)
     dataset = corpus.draw(1)
     assert sizes(dataset) == [64, 8, 8]
     assert sum(len({pair.source for pair in pairs}) for pairs in dataset.splits.values()) == 40
-    assert dataset == corpus.draw(1) != corpus.draw(2)
+    assert dataset.fingerprint == corpus.draw(1).fingerprint != corpus.draw(2).fingerprint
 
 
-def test_a_limit_draws_a_subset_by_seed(tmp_path):
-    write_aligned(tmp_path, "train")
-    write_aligned(tmp_path, "dev")
-    write_aligned(tmp_path, "test")
-    small, large = (read(tmp_path, limit={"train": most}) for most in (5, 20))
+def test_a_limit_draws_a_fair_subset_by_seed(tmp_path):
+    for name in ("train", "dev", "test"):
+        write_aligned(tmp_path, name)
+    small, large = (read(tmp_path, limit={"train": most}) for most in (10, 20))
     assert set(small.draw(1).splits["train"]) < set(large.draw(1).splits["train"]) < set(PAIRS)
-    assert small.draw(1).splits["train"] != small.draw(2).splits["train"]
+    drawn = [pair for seed in range(400) for pair in small.draw(seed).splits["train"]]
+    assert all(65 < drawn.count(pair) < 135 for pair in PAIRS)  # 100, with a standard deviation of 8.7
+
+
+@pytest.mark.parametrize("sides", [("en", "de,fr"), ("de,fr", "en"), ("en,de", "de,en")])
+def test_a_sentence_is_in_one_split_in_every_direction(sides, tmp_path):
+    write_files(tmp_path, {f"a.{code}": "".join(f"{code} {n}\n" for n in range(40)) for code in ("en", "de", "fr")})
+    corpus = read(tmp_path, source=sides[0], target=sides[1], limit={"train": 30})
+    dataset = corpus.draw(1)
+    assert sizes(dataset) == [60, 8, 8]
+    held = [{pair.target[3:] for pair in dataset.splits[split]} for split in ("train", "validation", "test")]
+    assert list(map(len, held)) == [30, 4, 4] and len(set.union(*held)) == 38
+    names = {"en": "English", "de": "German", "fr": "French"}
+    for source, target, _ in dataset.splits["test"]:
+        prefix, _, text = source.partition(": ")
+        assert prefix == f"translate {names[text[:2]]} to {names[target[:2]]}"
 
 
 def test_a_pair_with_an_empty_side_is_dropped_and_counted(tmp_path):
     write_aligned(tmp_path, "train", [Pair("a", " "), *PAIRS])
-    assert (read(tmp_path).dropped, read(tmp_path).splits["train"]) == (1, PAIRS)
-
-
-def test_a_json_number_stays_as_it_was_written(tmp_path):
-    (tmp_path / "a.jsonl").write_text('{"en": 1.50, "de": "null"}')
-    assert read(tmp_path).splits["train"] == [Pair("1.50", "null")]
-
-
-@pytest.mark.parametrize(
-    ("files", "message"),
-    [
-        ({"a.en": b"1\n2\n3\n", "a.de": b"1\n2\n"}, r"a.en has 3 lines and .*a.de has 2"),
-        ({"a.en": b"ok\ncaf\xe9\n", "a.de": b"1\n2\n"}, r"a.en, line 2: this is not UTF-8"),
-        ({"a.en": b"1\n", "a.fr": b"1\n"}, r"no two files such as train.en and train.de. It has: a.en, a.fr"),
-        ({"train.en": b"1\n", "train.de": b"1\n", "test.en": b"1\n"}, r"test.en has no test.de beside it"),
-        ({"a.jsonl": b'{"en": "a", "de": "b"}\n{"en": '}, r"a.jsonl, line 2: this is not valid JSON"),
-        ({"a.jsonl": b'{"english": "a", "de": "b"}'}, r"unknown field 'en'.*english, de"),
-        ({"a.jsonl": b'{"en": ["a"], "de": "b"}'}, r"record 1: 'en' is a list"),
-        ({"a.json": b"[]"}, r"holds no records"),
-        ({"dev.jsonl": b"{}", "test.jsonl": b"{}"}, r"has no file named train"),
-    ],
-)
-def test_a_bad_corpus_is_refused_with_its_cause(files, message, tmp_path):
-    for name, content in files.items():
-        (tmp_path / name).write_bytes(content)
-    with pytest.raises(BadInput, match=message):
-        read(tmp_path)
+    assert (read(tmp_path).dropped, pairs_in(tmp_path)) == (1, PAIRS)
 
 
 def test_languages_in_every_form_and_columns_that_are_none():
-    assert {languages.identify(label).name for label in ("de", "DE", "deu", "ger", "deu_Latn", "de-CH", "german")} == {
-        "German"
-    }
-    assert [languages.identify(label) for label in ("src", "tgt", "text", "summary")] == [None] * 4
+    labels = ("de", "DE", "deu", "ger", "deu_Latn", "de-CH", "german", "translation.de", "text_de")
+    assert {languages.of_field(label).name for label in labels} == {"German"}
+    assert [languages.of_field(label) for label in ("src", "tgt", "text", "summary", "doc_id")] == [None] * 5
+
+
+def test_cached_tokens_are_the_models_own_and_are_made_once(model, monkeypatch):
+    overrides = {"model": model | {"max_source_tokens": 9}, "data.limit.train": 4000}
+    bench, _ = bench_and_recipe(overrides)
+    sources, targets, _ = map(list, zip(*bench.dataset.splits["train"], strict=True))
+    expected = list(map(Example, bench.model.encode_sources(sources), bench.model.encode_targets(targets)))
+    assert list(bench.examples["train"]) == expected
+    shorter, _ = bench_and_recipe(overrides | {"model.max_source_tokens": 5})
+    assert max(len(example.source) for example in shorter.examples["train"]) == 5
+    monkeypatch.delattr("raybench.training.tokens._write")
+    assert list(bench_and_recipe(overrides)[0].examples["train"]) == expected
+
+
+def test_pairs_that_leak_are_counted(tmp_path):
+    write_aligned(tmp_path, "train", PAIRS[:30])
+    write_aligned(tmp_path, "dev", PAIRS[35:])
+    write_aligned(tmp_path, "test", [PAIRS[0]._replace(target="anders"), *PAIRS[28:35]])
+    [leak] = faults.leaks(read(tmp_path).draw(1))
+    assert leak.startswith("2 of the 8 test pairs are also in train, and 1 more have a source")
+
+
+def test_decomposed_accents_and_copied_targets_are_warned_of(tmp_path):
+    write_aligned(tmp_path, "a", [Pair(*[unicodedata.normalize("NFD", pair.target)] * 2) for pair in PAIRS])
+    copies, accents = faults.misalignments(read(tmp_path))
+    assert "100% of the targets are copies" in copies and "NFC" in accents
 
 
 def test_the_grammar_is_fixed_disjoint_and_german():
@@ -145,37 +138,48 @@ def test_the_grammar_is_fixed_disjoint_and_german():
     pairs = [pair for split in splits.values() for pair in split]
     assert len({pair.source for pair in pairs}) == len(pairs) == sum(grammar.SIZES.values())
     assert splits == grammar.generate()
-    translations = dict(pairs)
+    translations = dict(pair[:2] for pair in pairs)
     assert translations["A child finds the dog."] == "Ein Kind findet den Hund."
     assert translations["I know that a man helps the cooks."] == "Ich weiß, dass ein Mann den Köchen hilft."
     assert translations["Sometimes a child hears the small cooks."] == "Manchmal hört ein Kind die kleinen Köche."
 
 
-def test_flores_is_cut_by_sentence_in_every_language(corpora):
-    german, french = (read(corpora / "flores200_dataset", target=target).draw(1) for target in ("de", "fra_Latn"))
-    assert sizes(german) == [1607, 201, 201]
-    assert [pair.source for pair in german.splits["test"]] == [pair.source for pair in french.splits["test"]]
-    assert french.t5_prefix == "translate English to French: "
+@pytest.mark.parametrize(
+    ("path", "source", "target", "counts", "dropped"),
+    [
+        ("flores200_dataset", "en", "deu_Latn,fra,ro,vi", [4 * 2009, 0, 0], 0),
+        ("samsum", None, None, [14731, 818, 819], 1),
+        ("samsum/corpus.7z", None, None, [14731, 818, 819], 1),
+        ("xsum", None, None, [0, 999, 1000], 1),
+        ("cnn_dailymail", None, None, [1000, 0, 0], 0),
+        ("iwslt2017", "en", "de,fr,ro", [0, 888 + 890 + 914, 8079 + 8597 + 1678], 0),
+        ("iwslt15_en_vi", "vi", "en", [0, 1553, 1268], 0),
+        ("iwslt15_en_vi/xml", "en", "vi", [0, 768, 1342 + 1435], 0),
+        ("wmt_de_en", "de", "en", [9999, 2169, 2999], 1),
+        ("multi30k", "de", "en", [29000, 1014, 1000], 0),
+        ("multi30k/tok", "en", "de", [29000, 1014, 1000], 0),
+        ("scitldr", None, None, [1992, 619, 618], 0),
+    ],
+)
+def test_a_real_corpus_has_its_known_counts_and_looks_aligned(corpora, path, source, target, counts, dropped):
+    corpus = read(corpora / path, source=source, target=target)
+    assert (sizes(corpus), corpus.dropped) == (counts, dropped)
+    assert corpus.data.task == ("translation" if source else "summarization")
+    assert not list(faults.misalignments(corpus))
+    assert read_corpus(Data(**corpus.data.model_dump())).data == corpus.data  # as a stored spec is read again
 
 
-def test_samsum_needs_nothing_but_its_path(corpora):
-    corpus = read_corpus(Data(path=corpora / "samsum"))
-    assert (corpus.data.task, corpus.data.source, corpus.dropped) == ("summarization", "dialogue", 1)
-    assert sizes(corpus.draw(1)) == [14731, 818, 819]
+def test_flores_is_cut_80_10_10(corpora):
+    dataset = read(corpora / "flores200_dataset", target="fra_Latn").draw(1)
+    assert (sizes(dataset), dataset.t5_prefix) == ([1607, 201, 201], "translate English to French: ")
 
 
-@pytest.mark.parametrize("form", ["raw", "tok"])
-def test_multi30k(corpora, form):
-    assert sizes(read(corpora / "multi30k" / form, source="de", target="en").draw(1)) == [29000, 1014, 1000]
-
-
-def test_files_that_are_passed_over_for_a_cut_are_named(tmp_path, caplog):
-    write_aligned(tmp_path, "train")
-    write_aligned(tmp_path, "newstest2014")
-    read(tmp_path)
-    assert "left unread: newstest2014. To use one, set data.splits.test" in caplog.text
-
-
-def test_half_an_emoji_becomes_the_replacement_character(tmp_path):
-    (tmp_path / "a.jsonl").write_text(r'{"en": "hi \ud83d", "de": "\ud83d\ude00"}')
-    assert read(tmp_path).splits["train"] == [Pair("hi \ufffd", "😀")]
+@pytest.mark.parametrize(("path", "task"), [("wmt_de_en/newstest2014", "translation"), ("xsum/test.jsonl", None)])
+def test_a_slip_of_one_line_is_found(corpora, path, task, tmp_path):
+    pairs = pairs_in(corpora / path, **({} if task else {"source": None, "target": None}))[:1000]
+    for slip in (0, *random.Random(0).sample(range(850), 3)):
+        targets = [pair.target for pair in pairs[:slip] + pairs[slip + 1 :]]
+        records = [{"source": pair.source, "target": target} for pair, target in zip(pairs, targets, strict=False)]
+        corpus = read(write_files(tmp_path, {"a.json": json.dumps(records)}), source=None, target=None)
+        [warning] = faults.misalignments(corpus)
+        assert abs(int(warning.split("pair ")[1].split(":")[0]) - slip) <= (120 if task else 260)

@@ -1,5 +1,6 @@
 """The real google-t5/t5-small, which is downloaded once."""
 
+import io
 import json
 
 import pytest
@@ -21,3 +22,12 @@ def test_untrained_t5_small_has_its_known_scores_on_flores(corpora, tmp_path):
     test = json.loads(command("train", "t5-small", "--json", *(f"--set={s}" for s in settings)).out)["test"]
     assert test["loss"] == pytest.approx(0.964, abs=0.0005)
     assert test["bleu"] == pytest.approx(29.0, abs=0.05)
+
+
+def test_evaluate_and_generate_take_a_hub_models_name(tmp_path, monkeypatch):
+    (tmp_path / "a.csv").write_text("en,de\nThe house is wonderful.,Das Haus ist wunderbar.\n", "utf-8")
+    sides = ["--source", "en", "--target", "de"]
+    scores = command("evaluate", "google-t5/t5-small", "--data", tmp_path, *sides, "--metrics", "chrf", "--json").out
+    monkeypatch.setattr("sys.stdin", io.StringIO("\nThe house is wonderful.\n"))
+    assert command("generate", "google-t5/t5-small", *sides).out == "\nDas Haus ist wunderbar.\n"
+    assert json.loads(scores) == {"chrf": 100}

@@ -76,4 +76,4 @@ def _searches(plan: Plan) -> str:
 
 
 def _space(space: Space) -> str:
-    return ", ".join(f"lr {values}" if key == "lr" else key for key, values in space.items())
+    return ", ".join(f"{key} {values}" if key.rpartition(":")[2] == "lr" else key for key, values in space.items())

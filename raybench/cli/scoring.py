@@ -44,28 +44,23 @@ def _texts(arguments: Namespace, stated: Any, encoding: str | None) -> Texts:
     wanted = Wanted(target=language and language.code, encoding=encoding)
     paths = [*arguments.ref, arguments.hyp, *filter(None, [arguments.src])]
     files = [[line.strip() for line in TextFile(path, wanted, warnings)] for path in paths]
-    # An output may be empty, so only the references say where the text ends.
-    count = max((n for lines in files[: len(arguments.ref)] for n, line in enumerate(lines, 1) if line), default=0)
-    if not count:
+    # An editor's blank lines at the end are no examples. An empty output beside a reference is one.
+    count = max((number for lines in files for number, line in enumerate(lines, 1) if line), default=0)
+    if not any(files[0]):
         raise BadInput(f"{paths[0]} is empty. Give one reference on each line.")
-    for path, lines in zip(paths, files, strict=True):
-        if len(lines) < count or (any(lines[count:]) and len(lines) != len(files[0])):
-            other = next(index for index, own in enumerate(files) if len(own) != len(lines))
-            raise BadInput(
-                f"{path} has {len(lines):,} lines and {paths[other]} has {len(files[other]):,}. "
-                "Give each one line for each example, and an empty line for an empty output."
-            )
-        count = len(lines) if any(lines[count:]) else count
-    references = [
-        list(filter(None, row)) or [""]
-        for row in zip(*(own[:count] for own in files[: len(arguments.ref)]), strict=False)
-    ]
+    if min(map(len, files)) < count:
+        other = next(index for index, lines in enumerate(files) if len(lines) != len(files[0]))
+        raise BadInput(
+            f"{paths[other]} has {len(files[other]):,} lines and {paths[0]} has {len(files[0]):,}. "
+            "Give each one line for each example, and an empty line for an empty output."
+        )
+    files, sets = [lines[:count] for lines in files], len(arguments.ref)
+    references = [list(filter(None, row)) or [""] for row in zip(*files[:sets], strict=True)]
     if blank := references.count([""]):
         warnings.append(f"{blank:,} of the {count:,} references are empty.")
     for warning in warnings:
         log.warning(warning)
-    outputs, *sources = (lines[:count] for lines in files[len(arguments.ref) :])
-    return Texts(outputs, references, language and language.code, *sources)
+    return Texts(files[sets], references, language and language.code, files[-1] if arguments.src else None)
 
 
 def evaluate(arguments: Namespace) -> None:

@@ -29,7 +29,8 @@ def assign(parts: list[Part], given: SplitFiles, prefer: Sequence[str], origin: 
         found["test"] = dated[-1:]
         if found.get("validation") == []:
             found["validation"] = dated[-2:-1]
-        log.info("%s: the latest test set, %s, is test. data.splits can choose others.", origin, dated[-1].name)
+        chosen = " and ".join(f"{own[0].name} as {split}" for split, own in found.items() if own and own[0] in dated)
+        log.info("%s: taking %s. data.splits can choose others.", origin, chosen)
     for split, own in found.items():
         if len(own) > 1 and not _one_iwslt_release(own):
             names = " and ".join(part.name for part in own[:8])

@@ -1,8 +1,9 @@
 """What is wrong with a corpus that can be read: leaks between its splits, and sides that don't belong together."""
 
 import re
+import unicodedata
 from collections.abc import Iterator
-from itertools import islice
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,9 @@ def misalignments(corpus: Corpus) -> Iterator[str]:
                 continue
             if (copied := float((view.column("source") == view.column("target")).mean())) > 0.2:
                 yield f"{name}: {copied:.0%} of the targets are copies of their sources. Check the two sides."
+            targets = [pair.target for pair in Pairs([view]).sample(200)]
+            if sum(not unicodedata.is_normalized("NFC", text) for text in targets) > 0.2 * len(targets):
+                yield f"{name} has its accents apart from their letters, which no output will match. Convert it to NFC."
             find = _lengths_part if corpus.data.task == "translation" else _topics_part
             if found := find(view):
                 yield f"{name} looks misaligned from about pair {found[0] + 1:,}: {found[1]}. Compare the sides there."
@@ -62,22 +66,21 @@ def _lengths_part(view: View) -> tuple[int, str] | None:
     loose = telling & (covariance < 0.35 * spreads[0] * spreads[1])
     # A stretch of noise is normal in a large corpus. A slip lasts to the end, or for long.
     if loose.any() and (loose[-1] or loose.sum() >= 0.05 * len(loose)):
-        first = int(loose.argmax())
-        slipped = (first + 1 == len(loose) and size < _WINDOW) or not first
-        return 0 if slipped else first * size - size // 2, "the sides' lengths no longer go together"
+        return max(0, int(loose.argmax()) * size - size // 2), "the sides' lengths no longer go together"
     return None
 
 
 def _topics_part(view: View) -> tuple[int, str] | None:
-    """A summary shares more words with its own document than with the next one."""
+    """A summary shares more words with its own document than with its neighbours."""
     for start in dict.fromkeys(np.linspace(0, max(0, len(view) - 40), 5, dtype=int).tolist()):
-        pairs = islice(view.where(slice(start, start + 40)), 40)
-        words = [[set(re.findall(r"\w{4,}", side.lower())) for side in pair[:2]] for pair in pairs]
-        own = np.array([len(summary & document) for document, summary in words])
-        others = np.array([len(summary & words[number - 7][0]) for number, (_, summary) in enumerate(words)])
-        shifted = max(
-            np.mean([len(s & words[(n + by) % len(words)][0]) for n, (_, s) in enumerate(words)]) for by in (-1, 1)
+        pairs = list(view.where(slice(start, start + 40)))
+        documents, summaries = (
+            [set(re.findall(r"\w{4,}", str(pair[side]).lower())) for pair in pairs] for side in (0, 1)
         )
-        if max(others.mean(), shifted) > max(own.mean(), 0.2):
+        own, *others = (
+            fmean(len(summary & documents[(number + by) % len(pairs)]) for number, summary in enumerate(summaries))
+            for by in (0, -1, 1, 7)
+        )
+        if max(others) > max(own, 0.2):
             return start, "the summaries fit other documents better than their own"
     return None

@@ -105,6 +105,8 @@ def pairs_of(records: Records, origin: str, wanted: Wanted, facts: Facts) -> Mar
     in_doubt = not (wanted.target_lists or joined or plain(target) in ("references", "targets", "summaries"))
 
     def texts(place: str, record: Record, field: str) -> list[str]:
+        if field not in record:  # as in files that were joined, and differ in letter case
+            field = next((key for key in record if key.casefold() == field.casefold()), field)
         values = value if isinstance(value := record.get(field), list) else [value]
         for value in values:
             if isinstance(value, bool) or not isinstance(value, str | int | None):

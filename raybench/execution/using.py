@@ -1,5 +1,7 @@
 """A model as it is, saved or from the hub: for `raybench evaluate` and `raybench generate`."""
 
+import logging
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -20,8 +22,9 @@ if TYPE_CHECKING:
     from raybench.models.contract import Seq2Seq
     from raybench.training.devices import Place
 
-CARD = "raybench.json"
 USUAL_ROOM = 256  # tokens, where there are no references to size the outputs by
+
+log = logging.getLogger(__name__)
 
 
 class Scored(NamedTuple):
@@ -34,14 +37,13 @@ class Scored(NamedTuple):
 
 def _saved(where: str) -> dict[str, Any] | None:
     """The card of a model that raybench saved."""
-    from raybench.models.table import read_card
+    from raybench.models.table import CARD, read_card
 
     folder = Path(where).expanduser()
     if (folder / CARD).is_file() or (folder.exists() and not (folder / "config.json").is_file()):
         return read_card(folder)
-    if not folder.exists() and (
-        where.count("/") > 1 or where.startswith((".", "/", "~")) or (folder.parent.name and folder.parent.exists())
-    ):
+    a_hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", where) and not ("/" in where and folder.parent.exists())
+    if not (folder.exists() or a_hub_name):
         raise BadInput(f"there is no folder {where}. Give one in a run's models/, or a Hugging Face model's name.")
     return None
 
@@ -83,8 +85,8 @@ def _as_trained(card: dict[str, Any], source: str | None, target: str | None) ->
 def _test_set(corpus: Corpus, seed: int) -> Dataset:
     if "test" not in corpus.splits:
         if len(corpus.splits) > 1:
-            names = ", ".join(reading.name for reading in corpus.readings[corpus.directions[0]])
-            raise BadSpec("data", f"{corpus.name} has no test split. Set data.splits.test to one of: {names}.")
+            problem = f"{corpus.name} has no test split. Set data.splits.test to one of: {corpus.part_names}."
+            raise BadSpec("data", problem)
         corpus = replace(corpus, splits={"test": next(iter(corpus.splits.values()))})
     dataset = replace(corpus, splits={"test": corpus.splits["test"]}).as_it_is(seed, cut=False)
     if not dataset.splits["test"]:
@@ -139,7 +141,7 @@ def generator(
     if not card:
         settings = settings.model_copy(update={"max_new_tokens": settings.max_new_tokens or USUAL_ROOM})
         if not usual and data.prefix is None:
-            inspection.log.warning("The model gets no task prefix. For T5, give --source and --target, or data.task.")
+            log.warning("The model gets no task prefix. For T5, give --source and --target, or data.task.")
 
     from raybench.training.bench import generate
 

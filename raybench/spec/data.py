@@ -35,6 +35,10 @@ class SplitFiles(Section):
     validation: Names | None = None
     test: Names | None = None
 
+    @property
+    def given(self) -> bool:
+        return bool(self.train or self.validation or self.test)
+
 
 class Data(Section):
     name: str | None = Field(None, pattern=NAME)

@@ -80,7 +80,7 @@ def _unnamed(head: Sequence[Row], origin: str, wanted: Wanted, warnings: list[st
     remedy = "If it has no header, name its columns in order, as in data.columns: [en, de]."
     if header := next((row for row in wide[:3] if all(map(_LABEL.fullmatch, row))), None):
         usual = any(fields.candidates(header, side, None) for side in fields.USUAL)
-        if header is wide[0] or usual or any(map(languages.identify, header)):
+        if header is wide[0] or usual or sum(bool(languages.identify(label)) for label in header) > 1:
             asked = "".join(
                 f" It has no column {name!r}."
                 for name in wanted[:2]
@@ -92,7 +92,7 @@ def _unnamed(head: Sequence[Row], origin: str, wanted: Wanted, warnings: list[st
             )
     used = sorted({number for row in wide for number, cell in enumerate(row) if cell})
     sides = [wanted.source or "source", wanted.target or "target"]
-    if len(used) != 2 or not (fields.only_languages(wanted) or sides == ["source", "target"]):
+    if len(used) != 2 or not all(side in fields.USUAL or languages.identify(side) for side in sides):
         raise BadInput(f"{origin} has {len(used)} columns, and no header that names both sides. {remedy}")
     # A name such as news.de-en.tsv gives the order.
     words = re.findall(r"[A-Za-z]+", origin.rpartition("/")[2])

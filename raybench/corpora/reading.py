@@ -1,0 +1,103 @@
+"""From the spec's `data` to stores: which directions it asks for, where their files are, and what those hold."""
+
+import logging
+from typing import NamedTuple
+
+from raybench.corpora import assignment, downloads, files, hub, languages, named
+from raybench.corpora.languages import Language
+from raybench.corpora.parts import Part, Wanted
+from raybench.corpora.store import Split, Store
+from raybench.errors import BadSpec, unknown
+from raybench.spec.data import Data
+
+log = logging.getLogger(__name__)
+
+
+class Stored(NamedTuple):
+    split: Split
+    name: str  # of the part
+    store: Store
+
+
+class Reading(NamedTuple):
+    """One direction."""
+
+    source: str  # as the spec says, or else the field that was found
+    target: str
+    languages: tuple[Language | None, Language | None]
+    parts: list[Stored]
+
+
+def read(data: Data, *, to_score: bool) -> list[Reading]:
+    row = named.look_up(data.name or (data.path.resolve().name if data.path else None))
+    if not (data.path or data.hub or row):
+        raise BadSpec("name", f"{unknown('corpus', data.name, named.CORPORA)} For files of your own, set data.path.")
+    if data.language and not languages.identify(data.language):
+        raise BadSpec("language", f"{data.language!r} is no language. Give a code such as de.")
+    sides, readings = _sides(data, row), []
+    for source, target in sides:
+        wanted = Wanted(source, target, data.references, data.target_lists, data.columns, data.encoding, len(sides) > 1)
+        parts = _stored(data, row, wanted, to_score)
+        found = parts[0].store.facts
+        spoken = (
+            languages.of_field(source) or languages.of_field(found["source"]),
+            languages.of_field(data.language) or languages.of_field(target) or languages.of_field(found["target"]),
+        )
+        if wanted.one_of_several and not all(spoken):
+            raise BadSpec("target", f"several directions need languages, and {source} → {target} aren't both one.")
+        readings.append(Reading(source or found["source"], target or found["target"], spoken, parts))
+    return readings
+
+
+def _sides(data: Data, row: named.Named | None) -> list[tuple[str | None, str | None]]:
+    sources, targets = ([side] if isinstance(side, str | None) else side for side in (data.source, data.target))
+    # A summarization corpus's fields have usual names, and a local copy may have others.
+    if row and not data.hub and (not data.path or (data.name and languages.identify(row.sides[0]))):
+        if sources == [None]:
+            sources = [side for side in row.sides if not any(languages.matches(t or "", side) for t in targets)][:1]
+        if targets == [None]:
+            targets = [side for side in row.sides if not any(languages.matches(s or "", side) for s in sources)][-1:]
+    sides = [(source, target) for source in sources for target in targets if source != target or source is None]
+    if not sides:
+        raise BadSpec("target", "source and target are the same. Name two different sides.")
+    return sides
+
+
+def _codes(wanted: Wanted) -> list[str]:
+    found = (languages.identify(side or "") for side in (wanted.source, wanted.target))
+    return [language.code for language in found if language]
+
+
+def _parts(data: Data, row: named.Named | None, wanted: Wanted) -> list[Part]:
+    if data.path:
+        return files.find([data.path], wanted, everywhere=data.splits.given)
+    if data.hub:
+        return hub.parts(hub.Hub(data.hub, data.config, data.revision))
+    assert row is not None
+    origin = next((origin for key, origin in row.origins.items() if not key or {*_codes(wanted)} == {"en", key}), None)
+    if origin is None:
+        problem = f"{data.name} has English with {', '.join(row.origins)}, not {wanted.source} with {wanted.target}."
+        raise BadSpec("target", problem)
+    if isinstance(origin, hub.Hub):
+        return hub.parts(origin)
+    return origin() if callable(origin) else files.find(downloads.fetch(origin), wanted, everywhere=data.splits.given)
+
+
+def _stored(data: Data, row: named.Named | None, wanted: Wanted, to_score: bool) -> list[Stored]:
+    parts, given = _parts(data, row, wanted), data.splits
+    if to_score and assignment.is_flores(parts) and not given.test:
+        given = given.model_copy(
+            update={"test": ["devtest"], "validation": given.train or given.validation or ["dev"], "train": None}
+        )
+    origin = str(data.path or data.hub or data.name)
+    prefer = [*(row.prefer if row else ()), f"*{'-'.join(_codes(wanted))}*"]
+    stored = []
+    for split, own in assignment.assign(parts, given, prefer, origin).items():
+        for part in own:
+            stored.append(Stored(split, part.name, store := part.stored(wanted)))
+            # The first part settles the fields of the others.
+            source, target = wanted.source or store.facts["source"], wanted.target or store.facts["target"]
+            wanted = wanted._replace(source=source, target=target)
+    for warning in dict.fromkeys(warning for part in stored for warning in part.store.facts["warnings"]):
+        log.warning("%s: %s", origin, warning)
+    return stored
