@@ -123,7 +123,7 @@ def test_pairs_that_leak_are_counted(tmp_path):
     write_aligned(tmp_path, "train", PAIRS[:30])
     write_aligned(tmp_path, "dev", PAIRS[35:])
     write_aligned(tmp_path, "test", [PAIRS[0]._replace(target="anders"), *PAIRS[28:35]])
-    [leak] = faults.leaks(read(tmp_path).draw(1))
+    [leak] = faults.leaks(read(tmp_path))
     assert leak.startswith("2 of the 8 test pairs are also in train, and 1 more have a source")
 
 

@@ -98,6 +98,7 @@ SAVED = {
     "joined": {"a.csv": table([("en", "de"), *ROWS[:2], ("en", "de"), *ROWS[2:]])},
     "usual names": {"a.csv": table([("Source", "Target"), *ROWS])},
     "csv without header": {"a.csv": table(ROWS)},
+    "semicolons named txt": {"a.txt": table(ROWS, delimiter=";")},
     "raw tsv": {"a.tsv": raw([("eng_Latn", "deu_Latn"), *ROWS])},
     "quoted tsv": {"a.tsv": table([("en", "de"), *ROWS], delimiter="\t")},
     "tsv named txt": {"a.txt": raw(ROWS), "README.txt": "A\tnote."},

@@ -10,18 +10,19 @@ import numpy as np
 import numpy.typing as npt
 
 from raybench.corpora.corpus import Corpus
-from raybench.corpora.dataset import Dataset, Pairs, View
+from raybench.corpora.dataset import Pairs, View
 
 _WINDOW = 100  # pairs
 _FEWEST = 20
 
 
-def leaks(dataset: Dataset) -> Iterator[str]:
+def leaks(corpus: Corpus) -> Iterator[str]:
     def pair_hashes(pairs: Pairs) -> npt.NDArray[Any]:
         return np.asarray(pairs.column("source") * np.uint64(31) + pairs.column("target"))
 
+    splits = {str(split): pairs for split, pairs in corpus.splits.items()}  # a cut leaks nothing
     for held, seen in (("test", "train"), ("validation", "train"), ("test", "validation")):
-        own, other = dataset.splits[held], dataset.splits[seen]  # type: ignore[index]
+        own, other = splits.get(held), splits.get(seen)
         if not (own and other):
             continue
         same = int(_among(pair_hashes(own), pair_hashes(other)).sum())

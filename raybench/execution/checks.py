@@ -24,6 +24,7 @@ def settle(spec: Experiment) -> tuple[Experiment, list[Corpus]]:
     scoring.check_names(spec.metrics or [], spec.search.objective)
     corpora = read_corpora(spec)
     metrics = scoring.settle(spec.metrics, spec.search.objective, corpora)
+    spec.report.check([metric.name for metric in metrics], spec.modes, spec.strategies)
     train = spec.train.model_copy(
         update={
             "clip": spec.model.default_clip if spec.train.clip is None else spec.train.clip,
@@ -57,8 +58,7 @@ def read_corpora(spec: Experiment, *, to_score: bool = False, prefixed: bool = T
         corpora[corpus.name.lower()] = corpus
         if corpus.dropped:
             log.warning("%s: pairs left out because one side is empty: %d.", corpus.name, corpus.dropped)
-        leaks = faults.leaks(corpus.as_it_is(spec.seeds[0], cut=False))
-        warn(corpus.name, chain(leaks, faults.misalignments(corpus)))
+        warn(corpus.name, chain(faults.leaks(corpus), faults.misalignments(corpus)))
         unknown_task = data.prefix is None and not (corpus.t5_prefix or corpus.directions[1:])
         if prefixed and isinstance(spec.model, T5) and unknown_task:
             log.warning(

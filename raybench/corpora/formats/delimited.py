@@ -47,7 +47,7 @@ def _rows(lines: Iterable[str], separator: str, path: Path, *, quoted: bool) -> 
 
 def _separator(head: list[str], path: Path, wanted: Wanted) -> str:
     """The one that gives a header. Or else the one that gives most rows the same width."""
-    widths: dict[str, float] = {}
+    widths: dict[str, int] = {}
     for separator in _SEPARATORS:
         rows: list[grid.Row] = []
         with suppress(BadInput):  # the head may end inside a field
@@ -58,11 +58,11 @@ def _separator(head: list[str], path: Path, wanted: Wanted) -> str:
         if grid.header_at(rows[:10], wanted) is not None and not wanted.columns:
             return separator
         counts = Counter(len(cells) for _, cells in rows if len(cells) > 1)
-        widths[separator] = max(counts.values(), default=0) / max(1, len(rows))
-    if not plain_name(path).lower().endswith(".csv") and widths["\t"]:
+        widths[separator] = max(counts.values(), default=0)
+    # Outside a .csv file, a comma must be on every line to be more than prose.
+    a_csv = plain_name(path).lower().endswith(".csv")
+    if not a_csv and (widths["\t"] or max(widths.values()) < sum(bool(line.strip()) for line in head)):
         return "\t"
-    if not plain_name(path).lower().endswith(".csv") and max(widths.values()) < 1:
-        return "\t"  # prose has commas
     return max(widths, key=widths.__getitem__)
 
 
