@@ -219,6 +219,11 @@ def late_bloomers(cell, params, share):
             usual_law,
             "upper bound of lr's swept range",
         ),
+        (
+            {"search": {"space": {"lr": {"choice": [1e-5, 1e-4, 3e-5]}}}},
+            usual_law,
+            "upper bound of lr's range, 1e-05 to",
+        ),
         ({"search": {"budget": 6, "space": {"lr": {"log": [1e-3, 10]}}}}, usual_law, "trials diverged, from lr 0."),
         ({}, lambda cell, params, share: UNTRAINED_LOSS, "No gain over the untrained model"),
         ({"strategies": ["tpe"], "search": {"budget": 4}}, lambda *_: 1.0, "tpe chose at most 2 trials a search"),

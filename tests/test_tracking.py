@@ -14,7 +14,7 @@ from test_execution import fail_when
 
 from raybench.records.folder import Folder
 from raybench.records.results import Results
-from raybench.tracking import blocks, names
+from raybench.tracking import blocks, names, ui
 from raybench.tracking.mirror import Mirror
 from raybench.tracking.writer import embedded_uri, following
 
@@ -47,6 +47,7 @@ def test_mlflow_ends_level_with_the_journal_whatever_came_between(tmp_path, monk
     results = run_in_process(folder.root, SPEC)
     mirror(folder)
     client, runs = mirror(folder)
+    assert f"/#/experiments/{runs[0].info.experiment_id}/runs?" in ui.server_for(folder, None).url
     named = {run.info.run_name: run for run in runs}
     assert {run.info.status for run in runs} == {"FINISHED"}
     assert len(named) == len(runs) == len(results.trials) + 2 * len(results.searches)

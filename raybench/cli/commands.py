@@ -125,7 +125,7 @@ def ui(arguments: Namespace) -> None:
     from raybench.tracking.ui import server_for
 
     server = server_for(load_results(arguments.folder).folder, arguments.port)
-    print(f"MLflow will be at {server.url} in a few seconds. Ctrl-C stops it.", flush=True)
+    print(f"In a few seconds, MLflow will be at {server.url}\nCtrl-C stops it.", flush=True)
     os.execve(server.command[0], server.command, server.environment)
 
 

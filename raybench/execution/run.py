@@ -18,8 +18,6 @@ from raybench.execution.start import start_row
 from raybench.records.folder import Folder, write_whole
 from raybench.records.results import Journal, Results
 from raybench.records.tables import write_tables
-from raybench.report.evidence import Evidence
-from raybench.report.writing import write_report
 from raybench.runtime import cluster
 from raybench.runtime.shape import Shape
 from raybench.spec import loading
@@ -110,6 +108,9 @@ def check_resumable(plan: Plan, results: Results) -> None:
 
 def _write_views(results: Results, error: type[BaseException] | None) -> None:
     """After Ctrl-C or a failure, nobody should have to wait for figures."""
+    from raybench.report.evidence import Evidence  # imported late, so that a bad spec is refused sooner
+    from raybench.report.writing import write_report
+
     write_tables(results)
     write_report(Evidence(results), results.folder.report, figures=error is None)
 

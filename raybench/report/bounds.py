@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from raybench.records.rows import Trial
 from raybench.report.evidence import Evidence
-from raybench.spec.space import Range
+from raybench.spec.space import Range, log
 
 # The share of a range that counts as its end. Keys that hardly matter land there by chance, so theirs is narrower.
 RATE_EDGE, OTHER_EDGE = 0.1, 0.05
@@ -35,7 +35,7 @@ def at_bounds(evidence: Evidence, dataset: str) -> Iterator[str]:
         end = max((1, -1), key=sides.count)
         count = sides.count(end)
         if 2 * count >= len(sides) + (key != "lr") and (wider := _wider(searched, key, end)):
-            who = "the winner lies" if len(sides) == 1 else f"{count} of {len(sides)} winners lie"
+            who = "the winner lies" if len(sides) == 1 else f"{count} of {len(sides)} distinct winners lie"
             yield (
                 f"{entry}: {who} at the {'upper' if end > 0 else 'lower'} bound of {key}'s "
                 f"{'swept ' * (stage == 'sweep')}range, {searched}. "
@@ -44,7 +44,16 @@ def at_bounds(evidence: Evidence, dataset: str) -> Iterator[str]:
 
 
 def _range(evidence: Evidence, entry: str, stage: str, key: str) -> Range:
-    return Range.model_validate(evidence.start.sweeps[entry] if stage == "sweep" else evidence.start.spaces[entry][key])
+    """A choice of rates has bounds too."""
+    found = Range.model_validate(
+        evidence.start.sweeps[entry] if stage == "sweep" else evidence.start.spaces[entry][key]
+    )
+    rates = [value for value in found.values if isinstance(value, float) and value > 0]
+    return (
+        log(min(rates), max(rates))
+        if (key, found.scale) == ("lr", "choice") and len(rates) == found.size > 1
+        else found
+    )
 
 
 def _end(searched: Range, key: str, winner: Trial, peers: list[Trial]) -> int:

@@ -65,12 +65,21 @@ def importance(evidence: Evidence, dataset: str, optimizer: str) -> tuple[dict[s
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     study = optuna.create_study()
     for rank, trial in enumerate(ranked):
-        held = {key: distributions[key] for key in space if key in trial.params}
+        held = {
+            key: distributions[key] for key in space if key in trial.params and _holds(space[key], trial.params[key])
+        }
         params = {key: trial.params[key] for key in held}
         study.add_trial(optuna.trial.create_trial(params=params, distributions=held, value=rank))
     evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=max(0.1, 5 / len(ranked)))
     with warnings.catch_warnings(action="ignore"):  # of its own features' status
         return optuna.importance.get_param_importances(study, evaluator=evaluator), len(ranked)
+
+
+def _holds(values: Range, value: object) -> bool:
+    """In a joint search, one optimizer may fix a key that another tunes."""
+    if values.scale == "choice":
+        return value in values.values
+    return isinstance(value, int | float) and values.bounds[0] <= value <= values.bounds[1]
 
 
 def _distribution(values: Range) -> Any:

@@ -132,7 +132,7 @@ def _compare(evidence: Evidence, question: str, scope: str, contrast: Contrast, 
     more = more_seeds(differences, evidence.margin, family) if verdict == "undecided" else None
     # The seeds that are left flatter a side that lost the others. It can be found worse on them, and nothing more.
     if (lost_a - lost_b and verdict != "worse") or (lost_b - lost_a and verdict != "better"):
-        verdict, more = "undecided", None if verdict != "undecided" else more
+        verdict = "undecided"
     return replace(comparison, interval=interval, verdict=verdict, more_seeds=more)
 
 

@@ -97,7 +97,7 @@ def _broken(evidence: Evidence, dataset: str) -> Iterator[str]:
         diverged = [trial for trial in trials if trial.status == "diverged"]
         if len(diverged) >= MANY_DIVERGED * len(trials):
             rates = [rate for trial in diverged if isinstance(rate := trial.params.get("lr"), float)]
-            advice = f", from lr {value(min(rates))} up. Lower its rates, or set train.clip" if rates else ""
+            advice = f", from lr {value(min(rates))} up. Give it lower rates" if rates else ""
             yield f"{optimizer}: {len(diverged)} of {counted(len(trials), 'trial')} diverged{advice}."
         if failed := sum(trial.status == "failed" for trial in trials):
             yield f"{optimizer}: {counted(failed, 'trial')} failed. The run's command tries them again."

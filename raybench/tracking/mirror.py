@@ -18,7 +18,7 @@ from mlflow.entities import Run
 from raybench.records.folder import Folder
 from raybench.records.results import Results
 from raybench.records.rows import FORMAT, Cell, Evaluation, Final, Params, Search, Start, Trial, Underway
-from raybench.tracking import names, store
+from raybench.tracking import names, store, ui
 from raybench.tracking.names import FINISHED_AS, JOURNAL, MIRRORS, SEARCH
 from raybench.tracking.overview import Overview
 from raybench.tracking.store import Point
@@ -31,7 +31,7 @@ class Mirror:
     def __init__(self, results: Results, uri: str) -> None:
         self.results, self.client = results, MlflowClient(uri)
         results.refresh()
-        self.experiment = self._experiment(local=uri.startswith("sqlite"))
+        self.experiment = self._experiment(local=not uri.startswith(("http", "databricks")))
         self._runs: dict[str, dict[str, str]] = defaultdict(dict)  # run ids, by search and by what they mirror
         self._finished: dict[str, str] = {}  # by search: the row that its parent shows
         self._open: dict[str, int] = {}  # by run id: the last step that it shows
@@ -43,15 +43,15 @@ class Mirror:
         self._mirror(results.start.cells)
 
     def _experiment(self, local: bool) -> str:
-        name = self.results.start.name
+        """A database, unlike a server, has no place of its own for artifacts. They go into the results folder."""
+        name, tags = self.results.start.name, ui.experiment_tags(self.results.start.metrics)
         if found := self.client.get_experiment_by_name(name):
             if found.lifecycle_stage == "deleted":
                 self.client.restore_experiment(found.experiment_id)
-            self.client.set_experiment_tag(found.experiment_id, names.OURS, "true")
+            for key in tags.keys() - found.tags.keys():
+                self.client.set_experiment_tag(found.experiment_id, key, tags[key])
             return str(found.experiment_id)
         artifacts = (self.results.folder.root / "mlartifacts").as_uri() if local else None
-        # Without a kind, the UI opens on its pages for language-model traces.
-        tags = {names.OURS: "true", "mlflow.experimentKind": "custom_model_development"}
         return self.client.create_experiment(name, artifacts, tags)
 
     def _adopt(self, runs: Iterable[Run]) -> None:
