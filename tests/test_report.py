@@ -97,7 +97,7 @@ def test_the_verdict_over_datasets_pairs_each_seeds_mean():
 def test_searches_that_chose_alike_are_said_to(usual):
     comparison = found(usual, "sgd full", "sgd basic")  # the rate is all that sgd has
     assert (comparison.verdict, comparison.note) == ("equivalent", "same configuration in 4 of 4")
-    assert "for sgd (both chose the same configuration)" in said(usual)
+    assert "for sgd (the same configuration was chosen)" in said(usual)
 
 
 def test_validation_names_the_leader_whatever_test_says():
@@ -166,6 +166,7 @@ def test_the_rounds_and_the_sweep_of_the_nmt_study():
     assert [row["steps"] for row in table] == ["9"] * 8 + ["18"] * 4 + ["36"] * 2
     first = sorted(table[:8], key=lambda row: -float(row["validation bleu"] or 0))
     assert [row["outcome"] == "goes on" for row in first] == [True] * 4 + [False] * 4
+    assert max(table[12:], key=lambda row: float(row["validation bleu"]))["outcome"] == "winner"
     assert float(first[0]["test bleu"]) == pytest.approx(float(first[0]["validation bleu"]) * math.exp(-0.1))
     assert [float(row["lr"]) for row in rows(rounds.sweep(evidence, DATA))] == pytest.approx(np.linspace(1e-3, 5e-3, 5))
 

@@ -56,10 +56,12 @@ def _progress(evidence: Evidence) -> Iterator[str]:
         yield f"This experiment is not finished: {waiting} of its {len(cells)} searches have no result yet."
 
 
-def _how(arm: Arm) -> str:
+def _how(evidence: Evidence, arm: Arm) -> str:
     if arm.mode == "default":
         return f"{arm.optimizer}, untuned"
-    return f"{arm.optimizer}, with {'its rate' if arm.mode == 'basic' else 'everything'} tuned by {arm.strategy}"
+    swept = any(search.swept for d in evidence.datasets for search in evidence.searches(d, arm).values())
+    what, how = "its rate" if arm.mode == "basic" else "everything", arm.strategy + " and the rate sweep" * swept
+    return f"{arm.optimizer}, with {what} tuned by {how}"
 
 
 def _recommendation(evidence: Evidence, dataset: str, *, brief: bool = False) -> str:
@@ -82,11 +84,11 @@ def _recommendation(evidence: Evidence, dataset: str, *, brief: bool = False) ->
         scores += f", {change} of {abs(fmean(gains)):{evidence.form(metric)}} on the untrained model"
     if brief:
         tuned = {key: params[key] for key in evidence.space(arm.optimizer, arm.mode) if key in params}
-        return f"use {_how(arm)}{f' ({_settings(tuned)})' * bool(tuned)}. Test {scores}."
+        return f"use {_how(evidence, arm)}{f' ({_settings(tuned)})' * bool(tuned)}. Test {scores}."
     if other := next((name for name in evidence.start.metrics if name != metric), None):
         scores += f"; its {other} is {score(arm, other)}, against {score(BASELINE, other)} untrained"
     whose = f" (the best of {len(validation)} seeds' winners)" * (len(validation) > 1 and arm.mode != "default")
-    return f"Use {_how(arm)}, which leads on validation: {_settings(params)}{whose}. Its test {scores}."
+    return f"Use {_how(evidence, arm)}. It leads on validation, with {_settings(params)}{whose}. Its test {scores}."
 
 
 def _settings(params: Params) -> str:
@@ -101,7 +103,7 @@ def _overall(evidence: Evidence) -> str:
         return "No dataset has a seed on which every search has finished and one gave a model, so none leads overall."
     arm = min(evidence.arms, key=lambda arm: fmean(ranks[str(arm)] for ranks in found))
     return (
-        f"Over {counted(len(found), 'dataset')}, use {_how(arm)}. On validation its average rank is "
+        f"Over {counted(len(found), 'dataset')}, use {_how(evidence, arm)}. On validation its average rank is "
         f"{fmean(ranks[str(arm)] for ranks in found):.1f} of {len(options)}."
     )
 
@@ -157,7 +159,7 @@ def _named(found: list[tuple[str, Comparison]]) -> str:
 
 def _remark(comparison: Comparison, in_full: bool) -> str:
     if comparison.same == comparison.searches > 0:
-        return "both chose the same configuration"
+        return "the same configuration was chosen"
     remarks = [comparison.note] * any(comparison.lost)
     if more := comparison.more_seeds:
         remarks.append(f"about {counted(more, 'more seed')} would decide" if in_full else f"about {more}")

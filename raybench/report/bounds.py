@@ -35,10 +35,10 @@ def at_bounds(evidence: Evidence, dataset: str) -> Iterator[str]:
         end = max((1, -1), key=sides.count)
         count = sides.count(end)
         if 2 * count >= len(sides) + (key != "lr") and (wider := _wider(searched, key, end)):
-            who = "the winner lies" if len(sides) == 1 else f"{count} of {len(sides)} distinct winners lie"
+            who = "the winner" if len(sides) == 1 else f"{count} of {len(sides)} distinct winners"
             yield (
-                f"{entry}: {who} at the {'upper' if end > 0 else 'lower'} bound of {key}'s "
-                f"{'swept ' * (stage == 'sweep')}range, {searched}. "
+                f"{entry}: {who} {'lie' if count > 1 else 'lies'} at the {'upper' if end > 0 else 'lower'} bound of "
+                f"{key}'s {'swept ' * (stage == 'sweep')}range, {searched}. "
                 f"Try {key}: {{{searched.scale}: [{wider[0]:g}, {wider[1]:g}]}}."
             )
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from raybench.report.canvas import Plot
 
 MOST_ROWS = 200  # of one table. Its files have them all
-_OPEN = ("scores", "claims", "optimizer_ranks", "differences", "validation_loss")  # the rest start folded
+_OPEN = ("scores", "claims", "optimizer_ranks", "differences", "validation_loss")  # the rest may start folded
 
 
 class Sample(NamedTuple):

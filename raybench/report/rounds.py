@@ -20,17 +20,24 @@ def rounds(evidence: Evidence, dataset: str) -> Table:
     def listed(cell: Cell, trials: list[Trial]) -> Listed:
         own = [trial for trial in trials if trial.stage == "search" and cell.strategy == "restart_halving"]
         groups = [list(group) for _, group in groupby(own, key=lambda trial: trial.length)]
+        finished = [trial for trial in own if trial.status == "completed" and evidence.records.search(cell)]
+        best = min(finished, key=lambda trial: evidence.records.badness(trial.objective or 0), default=None)
         for index, group in enumerate(groups):
             later = [trial.params for following in groups[index + 1 : index + 2] for trial in following]
             for trial in group:
-                yield trial, [index + 1, trial.length], "goes on" * (trial.params in later)
+                yield (
+                    trial,
+                    [index + 1, trial.length],
+                    "winner" if trial is best else "goes on" * (trial.params in later),
+                )
 
     return _table(evidence, dataset, "rounds", "The rounds of restart_halving", ["round", "steps"], listed)
 
 
 def sweep(evidence: Evidence, dataset: str) -> Table:
     def listed(cell: Cell, trials: list[Trial]) -> Listed:
-        return ((trial, [cell.strategy], "") for trial in trials if trial.stage == "sweep")
+        winner = search.winner if (search := evidence.records.search(cell)) else None
+        return ((t, [cell.strategy], "winner" * (t.number == winner)) for t in trials if t.stage == "sweep")
 
     return _table(evidence, dataset, "sweep", "The rate sweep", ["strategy"], listed)
 
@@ -51,9 +58,7 @@ def _table(
 
     rows: list[list[Entry]] = []
     for trial, before, fate in found:
-        cell, search, curve = trial.cell, records.search(trial.cell), records.curve(trial)
-        if search and search.winner == trial.number:
-            fate = "winner"
+        cell, curve = trial.cell, records.curve(trial)
         rows.append(
             [
                 *(cell.mode, str(cell.seed), *before, trial.optimizer),
