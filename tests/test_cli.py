@@ -48,6 +48,7 @@ def test_train_needs_no_ray(spec):
         ("resources.slots=4096", "need 4096 CPUs, and this machine has"),
         ("tracking.uri=mlruns", "can't write to mlruns"),
         ("model={units: 65536, layers: 64}", "GB of memory to train"),
+        ("report.strategy=tpe", "unknown strategy of this experiment, 'tpe'"),
         ("train.steps", "write KEY=VALUE"),
     ],
 )
