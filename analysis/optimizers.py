@@ -7,7 +7,7 @@ python analysis/optimizers.py http://localhost:5000 --experiment basic-mode --ex
 from collections.abc import Iterator
 
 from raybench.cli.reporting import analyse
-from raybench.report import figures, study, tables
+from raybench.report import figures, ranks, study, tables
 from raybench.report.canvas import Plot
 from raybench.report.evidence import Evidence
 from raybench.report.table import Table
@@ -23,7 +23,7 @@ def parts(evidence: Evidence) -> Iterator[Table | Plot]:
     for scope in scopes(evidence):
         yield tables.verdicts(evidence, scope, comparisons, "optimizer_verdicts")
         yield from figures.differences(evidence, scope, comparisons, "optimizer_differences")
-    yield tables.optimizer_ranks(evidence)
+    yield ranks.optimizers(evidence)
     yield study.claims(evidence)
 
 

@@ -6,7 +6,7 @@ python analysis/strategies.py results/quickstart
 from collections.abc import Iterator
 
 from raybench.cli.reporting import analyse
-from raybench.report import figures, rounds, tables
+from raybench.report import figures, ranks, rounds, tables
 from raybench.report.canvas import Plot
 from raybench.report.evidence import Evidence
 from raybench.report.table import Table
@@ -22,7 +22,7 @@ def parts(evidence: Evidence) -> Iterator[Table | Plot]:
     for scope in scopes(evidence):
         yield tables.verdicts(evidence, scope, comparisons, "strategy_verdicts")
         yield from figures.differences(evidence, scope, comparisons, "strategy_differences")
-    yield tables.strategy_ranks(evidence)
+    yield ranks.strategies(evidence)
 
 
 if __name__ == "__main__":

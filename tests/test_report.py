@@ -12,7 +12,7 @@ from simulated import UNTRAINED_LOSS, simulated_rows, usual_law
 
 from raybench.records.results import Records
 from raybench.records.rows import Cell, Final
-from raybench.report import formats, rounds, study, tables, tuning
+from raybench.report import formats, ranks, rounds, study, tables, tuning
 from raybench.report.answer import opening
 from raybench.report.evidence import Evidence
 from raybench.report.spending import finishers
@@ -88,7 +88,7 @@ def test_the_verdict_over_datasets_pairs_each_seeds_mean():
         stats.ttest_rel(sgd, adam).confidence_interval()
     )
     assert said(evidence).startswith("Over 2 datasets, use adam")
-    assert [(r["optimizer"], r["average mean"]) for r in rows(tables.optimizer_ranks(evidence))] == [
+    assert [(r["optimizer"], r["average mean"]) for r in rows(ranks.optimizers(evidence))] == [
         ("sgd", "2.0"),
         ("adam", "1.0"),
     ]
@@ -197,12 +197,12 @@ def late_bloomers(cell, params, share):
         (
             {"optimizers": [{"name": "adam", "space": {"lr": {"log": [1e-6, 1e-4]}}}]},
             usual_law,
-            "at the upper bound of lr's range, 1e-06 to 0.0001. Try lr: {log: [1e-05, 0.001]}",
+            "near the upper bound of lr's range, 1e-06 to 0.0001. Try lr: {log: [1e-05, 0.001]}",
         ),
         (
             {"optimizers": [{"name": "adam", "space": {"lr": {"log": [0.01, 1]}}}]},
             usual_law,
-            "at the lower bound of lr's range, 0.01 to 1. Try lr: {log: [0.001, 0.1]}",
+            "near the lower bound of lr's range, 0.01 to 1. Try lr: {log: [0.001, 0.1]}",
         ),
         (
             {"modes": ["full"], "search": {"budget": 60}},

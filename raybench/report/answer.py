@@ -5,9 +5,9 @@ from statistics import fmean
 
 from raybench.records.rows import UNTRAINED, Params
 from raybench.report.evidence import BASELINE, Arm, Evidence, distinct
+from raybench.report.ranks import rankings
 from raybench.report.statistics import MOST_SEEDS
 from raybench.report.table import shown, spread
-from raybench.report.tables import mean_ranks
 from raybench.report.text import counted, listed, value
 from raybench.report.verdicts import Comparison, scopes, strategy_arms
 
@@ -98,7 +98,7 @@ def _settings(params: Params) -> str:
 def _overall(evidence: Evidence) -> str:
     """Datasets differ in scale, so the leader over all of them is found by rank."""
     options = {str(arm): [arm] for arm in evidence.arms}
-    found = [ranks for d in evidence.datasets if (ranks := mean_ranks(evidence, d, options, "validation")[0])]
+    found = [ranking.means for ranking in rankings(evidence, options, "validation").values()]
     if not found:
         return "No dataset has a seed on which every search has finished and one gave a model, so none leads overall."
     arm = min(evidence.arms, key=lambda arm: fmean(ranks[str(arm)] for ranks in found))

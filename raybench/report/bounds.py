@@ -37,23 +37,20 @@ def at_bounds(evidence: Evidence, dataset: str) -> Iterator[str]:
         if 2 * count >= len(sides) + (key != "lr") and (wider := _wider(searched, key, end)):
             who = "the winner" if len(sides) == 1 else f"{count} of {len(sides)} distinct winners"
             yield (
-                f"{entry}: {who} {'lie' if count > 1 else 'lies'} at the {'upper' if end > 0 else 'lower'} bound of "
-                f"{key}'s {'swept ' * (stage == 'sweep')}range, {searched}. "
+                f"{entry}: {who} {'lie' if count > 1 else 'lies'} at or near the {'upper' if end > 0 else 'lower'} "
+                f"bound of {key}'s {'swept ' * (stage == 'sweep')}range, {searched}. "
                 f"Try {key}: {{{searched.scale}: [{wider[0]:g}, {wider[1]:g}]}}."
             )
 
 
 def _range(evidence: Evidence, entry: str, stage: str, key: str) -> Range:
     """A choice of rates has bounds too."""
-    found = Range.model_validate(
-        evidence.start.sweeps[entry] if stage == "sweep" else evidence.start.spaces[entry][key]
-    )
+    written = evidence.start.sweeps[entry] if stage == "sweep" else evidence.start.spaces[entry][key]
+    found = Range.model_validate(written)
     rates = [value for value in found.values if isinstance(value, float) and value > 0]
-    return (
-        log(min(rates), max(rates))
-        if (key, found.scale) == ("lr", "choice") and len(rates) == found.size > 1
-        else found
-    )
+    if key == "lr" and len(rates) == found.size > 1:
+        return log(min(rates), max(rates))
+    return found
 
 
 def _end(searched: Range, key: str, winner: Trial, peers: list[Trial]) -> int:
@@ -80,9 +77,8 @@ def _wider(searched: Range, key: str, end: int) -> tuple[float, float] | None:
     """A range that reaches past that end. None if no value beyond it makes sense."""
     low, high = searched.bounds
     if searched.scale == "log":
-        factor = max(10, 10 ** round(math.log10(high / low) / 2))
         middle = float(f"{math.sqrt(low * high):.1g}")
-        wider = (middle, high * factor) if end > 0 else (low / factor, middle)
+        wider = (middle, high * 10) if end > 0 else (low / 10, middle)
     elif end > 0:
         wider = low, high + (high - low)
     elif searched.scale == "int":

@@ -1,7 +1,7 @@
 """The report in short: the answer, the warnings and the scores."""
 
 from raybench.records.results import Records
-from raybench.report import formats, tables
+from raybench.report import formats, ranks, tables
 from raybench.report.answer import opening
 from raybench.report.evidence import Evidence
 from raybench.report.table import Table
@@ -31,8 +31,8 @@ def plain(evidence: Evidence, comparisons: list[Comparison], cautions: list[str]
 
 
 def _scores(evidence: Evidence) -> list[Table]:
-    if len(evidence.datasets) > 1 and (ranks := tables.optimizer_ranks(evidence)).rows:
-        return [ranks]
+    if len(evidence.datasets) > 1 and (ranked := ranks.optimizers(evidence)).rows:
+        return [ranked]
     build = tables.searches if len(evidence.datasets) * len(evidence.arms) <= MOST_ROWS else tables.scores
     return [build(evidence, dataset) for dataset in evidence.datasets]
 

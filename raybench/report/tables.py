@@ -1,16 +1,16 @@
 """The tables of an experiment. Each function gives one table, which may have no rows."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 from raybench.records.rows import UNTRAINED, Search
 from raybench.report.evidence import BASELINE, Arm, Evidence
 from raybench.report.spending import finishers
-from raybench.report.statistics import CONFIDENCE, ranks
+from raybench.report.statistics import CONFIDENCE
 from raybench.report.table import SPREAD, Entry, Number, Table, mean, number, spread
 from raybench.report.text import form_of
-from raybench.report.verdicts import Comparison, strategy_arms
+from raybench.report.verdicts import Comparison
 from raybench.spec.base import Value
 
 _SEEDS = "Seeds counts those that gave a model, out of those planned."
@@ -178,50 +178,6 @@ def steps_spent(evidence: Evidence) -> str:
         "spent on finals": sum(job.final for job in work),
     }
     return f"{', '.join(f'{count:,} {what}' for what, count in counts.items() if count is not None)}."
-
-
-def optimizer_ranks(evidence: Evidence) -> Table:
-    options = {optimizer: [evidence.arm(optimizer)] for optimizer in evidence.rivals()}
-    return _ranks(evidence, "optimizer", options, f"in mode {evidence.mode}.{_searched_by(evidence)}")
-
-
-def strategy_ranks(evidence: Evidence) -> Table:
-    options = {strategy: strategy_arms(evidence, strategy) for strategy in evidence.strategies}
-    return _ranks(evidence, "strategy", options, f"in mode {evidence.tuned_mode}, for each optimizer.")
-
-
-def _ranks(evidence: Evidence, kind: str, options: Mapping[str, list[Arm]], at: str) -> Table:
-    found = {dataset: mean_ranks(evidence, dataset, options) for dataset in evidence.datasets}
-    found = {dataset: (by_name, seeds) for dataset, (by_name, seeds) in found.items() if seeds and len(options) > 1}
-    rows: list[list[Entry]] = []
-    for name in options if found else []:
-        each = [by_name[name] for by_name, _ in found.values()]
-        rows.append(
-            [name, *(Number(rank, ".2f") for rank in each), spread(each, ".2f"), min(n for _, n in found.values())]
-        )
-    about = (
-        f"Ranks by test {evidence.metric} within each dataset and seed, {at} 1 is best, ties share a rank, and a "
-        "search without a model is last. A dataset's column is the mean over seeds. The average is the mean ± the "
-        "sample standard deviation over datasets, and seeds is the fewest that any of them has."
-    )
-    header, signatures = [kind, *found, "average", "seeds"], evidence.signatures([evidence.metric])
-    return Table(f"{kind}_ranks", None, f"Average rank of each {kind}", header, rows, about, signatures)
-
-
-def mean_ranks(
-    evidence: Evidence, dataset: str, options: Mapping[str, list[Arm]], split: str = "test"
-) -> tuple[dict[str, float], int]:
-    """Each option's mean rank where all have finished, and the number of such seeds."""
-    contests, seeds = [], set()
-    for arms in zip(*options.values(), strict=True):
-        found = [evidence.scores(dataset, arm, split=split) for arm in arms]
-        for seed in evidence.seeds:
-            if any(seed in each for each in found) and all(seed in evidence.searches(dataset, arm) for arm in arms):
-                contests.append(
-                    ranks([-evidence.sign * each[seed] if seed in each else float("inf") for each in found])
-                )
-                seeds.add(seed)
-    return dict(zip(options, map(fmean, zip(*contests, strict=True)), strict=False)), len(seeds)
 
 
 def verdicts(evidence: Evidence, scope: str, comparisons: Iterable[Comparison], kind: str = "verdicts") -> Table:

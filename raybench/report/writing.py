@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from raybench.errors import BadInput
 from raybench.records.folder import write_whole
 from raybench.records.tables import csv_text
-from raybench.report import formats, rounds, study, summary, tables
+from raybench.report import formats, ranks, rounds, study, summary, tables
 from raybench.report.evidence import Evidence
 from raybench.report.page import page
 from raybench.report.table import Table
@@ -60,7 +60,7 @@ def _written(folder: Path) -> set[str]:
 
 
 def _tables(evidence: Evidence, comparisons: list[Comparison]) -> Iterator[Table]:
-    yield from (tables.optimizer_ranks(evidence), tables.strategy_ranks(evidence), study.claims(evidence))
+    yield from (ranks.optimizers(evidence), ranks.strategies(evidence), study.claims(evidence))
     for scope in scopes(evidence):
         if scope in evidence.datasets:
             yield tables.scores(evidence, scope)
