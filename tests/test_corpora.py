@@ -7,6 +7,7 @@ import unicodedata
 import pytest
 from corpus_files import PAIRS, pairs_in, read, sizes, write_aligned, write_files
 from helpers import bench_and_recipe
+from test_formats import zipped
 
 from raybench.corpora import faults, grammar, languages
 from raybench.corpora.corpus import read_corpus
@@ -38,7 +39,7 @@ def test_splits_are_found_by_their_usual_names_or_given(tmp_path):
 
 
 def test_a_column_may_give_the_splits(tmp_path):
-    write_files(tmp_path, {"a.csv": "en,de,Split\na,b,train\nc,d,TEST\ne,f,train\ng,h,dev\n"})
+    write_files(tmp_path, {"a.csv": "en,de,Data split\ng,h,eval\na,b,train\nc,d,TEST\ne,f,train\n"})
     assert (sizes(read(tmp_path)), read(tmp_path).splits["test"][0]) == ([2, 1, 1], Pair("c", "d"))
 
 
@@ -46,7 +47,12 @@ def test_a_column_may_give_the_splits(tmp_path):
     ("names", "message"),
     [
         (["a.en", "a.fr"], r"unknown language 'de'.*en, fr"),
-        (["train.en", "train.de", "test.en"], r"test.en has no test.de beside it"),
+        (["train.en", "train.de", "test.en"], r"has test.en, and no other test file"),
+        (["data/train.csv", "test.csv"], r"has data/train.csv, and no other train file"),
+        (["train.csv", "test.xls"], r"has test.xls, and no other test file"),
+        (["train.de-en.de", "train.de-en.en", "test.de-en.en"], r"has test.de-en.en, and no other"),
+        (["train.en-de.en", "train.en-de.de", "train.web.en", "train.web.de"], r"could each be train"),
+        (["a-00000-of-00003.parquet", "a-00002-of-00003.parquet"], r"too few or too many shards"),
         (["one.en", "one.de", "two.en", "two.de"], r"several parts, and none is named train.*one, two"),
         (["dev.en", "dev.de", "test.en", "test.de"], r"has no file named train. Set data.splits.train"),
         (["a.en", "a.de"], r"leaves no pairs for train"),
@@ -55,6 +61,21 @@ def test_a_column_may_give_the_splits(tmp_path):
 def test_a_layout_that_cant_be_trained_on_is_refused(names, message, tmp_path):
     with pytest.raises(BadInput, match=message):
         read(write_files(tmp_path, dict.fromkeys(names, "x\n"))).draw(1)
+
+
+def test_splits_of_several_kinds_share_the_first_ones_columns(tmp_path):
+    files = {"train.csv.zip": zipped({"train.csv": "de,en\nJa.,Yes.\n"}), "eval/test.txt": "Nein.\tNo.\n"}
+    assert [pairs[0] for pairs in read(write_files(tmp_path, files)).splits.values()] == [
+        Pair("Yes.", "Ja."),
+        Pair("No.", "Nein."),
+    ]
+
+
+def test_a_name_may_give_the_direction(tmp_path):
+    write_aligned(tmp_path, "train")
+    assert pairs_in(tmp_path, name="multi30k-en-de", source=None, target=None) == PAIRS
+    with pytest.raises(BadInput, match="says de, not en"):
+        read(tmp_path, name="multi30k-de-en")
 
 
 def test_files_that_are_passed_over_for_a_cut_are_named(tmp_path, caplog):

@@ -1,7 +1,6 @@
 """Named corpora and hub datasets, against a server on loopback."""
 
 import hashlib
-import json
 import threading
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -80,10 +79,10 @@ def test_a_failed_download_keeps_nothing_and_says_what_to_do(server, fault, caus
 
 def test_a_dataset_repository_is_loaded_by_datasets_which_runs_none_of_its_code(tmp_path, monkeypatch):
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
-    record = json.dumps({"translation": {"de": "Hund", "en": "dog"}}) + "\n"
-    repository = write_files(tmp_path / "pets", {"data/train.jsonl": record * 3, "data/test.jsonl": record})
+    files = {"data/train.csv": "de,en\n" + "Hund,dog\n" * 3, "data/test.csv": "de,en\nnull,zero\n"}
+    repository = write_files(tmp_path / "pets", files)
     corpus = read_corpus(Data(hub=str(repository), source="en", target="de"))
-    assert (sizes(corpus), corpus.splits["test"][0][:2]) == ([3, 0, 1], ("dog", "Hund"))
+    assert (sizes(corpus), corpus.splits["test"][0][:2]) == ([3, 0, 1], ("zero", "null"))
     write_files(repository, {"pets.py": f"open({str(tmp_path / 'ran')!r}, 'w')"})
     with pytest.raises(BadInput, match=r"can't load the dataset.*data.path"):
         read_corpus(Data(hub=str(repository), source="en", target="de"))

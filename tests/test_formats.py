@@ -99,6 +99,16 @@ SAVED = {
     "usual names": {"a.csv": table([("Source", "Target"), *ROWS])},
     "csv without header": {"a.csv": table(ROWS)},
     "semicolons named txt": {"a.txt": table(ROWS, delimiter=";")},
+    "named for languages": {"deu-eng.txt": raw(row[::-1] for row in ROWS), "_about.txt": "Sentences."},
+    "folder gives the order": {"de-en/a.tsv": raw(row[::-1] for row in ROWS)},
+    "three bars": {"a.txt": "".join(" ||| ".join(row) + "\n" for row in ROWS)},
+    "title with languages": {"a.csv": "English,German\n" + table([("de", "en"), *(row[::-1] for row in ROWS)])},
+    "other columns": {"a.csv": table([("en_len", "de_len", "mt", "source", "target"), *((1, 2, 3, *r) for r in ROWS)])},
+    "sgml": {
+        f"news-{role}.{side}.sgm": '<set>\n<doc sysid="ref" docid="a">\n'
+        + "".join(f'<seg id="{n}">{line}</seg>\n' for n, line in enumerate(SIDES[side]))
+        for role, side in (("src", "en"), ("ref", "de"))
+    },
     "raw tsv": {"a.tsv": raw([("eng_Latn", "deu_Latn"), *ROWS])},
     "quoted tsv": {"a.tsv": table([("en", "de"), *ROWS], delimiter="\t")},
     "tsv named txt": {"a.txt": raw(ROWS), "README.txt": "A\tnote."},
@@ -208,6 +218,16 @@ def test_quote_marks_in_a_tsv_swallow_no_rows(tmp_path):
     assert pairs_in(write_files(tmp_path, {"a.tsv": raw([("en", "de"), *rows])})) == [Pair(*row) for row in rows]
 
 
+def test_a_quoted_tsv_may_hold_tabs_and_line_breaks(tmp_path):
+    row = ("Ann:\thi\nBob: hello\nAnn: bye", "They greet.")
+    assert pairs_in(write_files(tmp_path, {"a.tsv": table([("en", "de"), row], delimiter="\t")})) == [Pair(*row)]
+
+
+def test_indonesian_is_not_the_rows_id(tmp_path):
+    write_files(tmp_path, {"a.jsonl": '{"id": "7", "translation": {"en": "Yes.", "id": "Ya."}}'})
+    assert pairs_in(tmp_path, target="id") == [Pair("Yes.", "Ya.")]
+
+
 def test_lists_are_sentences_or_references(tmp_path):
     record = {"source": ["One.", "Two."], "target": ["A.", "B."], "second": "C.", "n": 1.50}
     write_files(tmp_path, {"a.jsonl": json.dumps(record) + "\n" + r'{"source": 1.50, "target": "hi \ud83d"}'})
@@ -246,8 +266,11 @@ REFUSED = {
     r"a.tsv, line 3: this row has 1 fields": {"a.tsv": "en\tde\na\tb\nc\n"},
     r"two columns called 'en'": {"a.csv": "en,de,en\na,b,c\n"},
     r"no column 'en'.*two of: Frage, Antwort": {"a.csv": "Frage,Antwort\nWie geht es?,Gut.\n"},
+    r"two of: The sentence in English, ": {"a.csv": "The sentence in English,Its translation into German\na.,b.\n"},
+    r"is named for de-fr, and the spec says en and de": {"a.de-fr.tsv": "Ja.\tOui.\n"},
+    r"line 3: tgt_lang is 'fr'": {"a.csv": "source,target,tgt_lang\na,b,de\nc,d,fr\n"},
     r"has 3 columns, and no header": {"a.tsv": "Go now.\tGeh jetzt.\tCC-BY\n"},
-    r"which field is the source\? .* en_old, en_new": {"a.csv": "en_old,en_new,de\na,b,c\n"},
+    r"which field is the source\? .* text_en, en_source": {"a.csv": "text_en,en_source,de\na,b,c\n"},
     r"a.jsonl, line 2: this is not valid JSON": {"a.jsonl": '{"en": "a", "de": "b"}\n{"en": '},
     r"unknown field 'en'.*fr, de": {"a.jsonl": '{"fr": "a", "de": "b"}'},
     r"record 1: 'en' holds True": {"a.json": '[{"en": true, "de": "b"}]'},

@@ -4,6 +4,7 @@ import socket
 import statistics
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import nltk
@@ -71,6 +72,7 @@ def test_chinese_is_tokenized_as_sacrebleu_would_even_if_nobody_says_it_is_chine
         [sys.executable, "-m", "sacrebleu", ref, "-i", hyp, "-l", "en-zh", "-b", "-w", "6"]
     )
     ours = json.loads(command("score", "--hyp", hyp, "--ref", ref, "--json").out)
+    assert ours == json.loads(command("score", "--hyp", hyp, "--ref", ref, "--target", "yue_Hant", "--json").out)
     assert 0 < ours["bleu"] == pytest.approx(float(theirs), abs=1e-5)
 
 
@@ -105,11 +107,13 @@ def test_rouge_takes_the_best_reference(summaries):
     assert score("rouge2", *summaries).examples() == each
 
 
-def test_rouge_lsum_splits_sentences():
-    lined = (text.replace(". ", ".\n") for text in (REFERENCES[2], OUTPUTS[2]))
-    expected = RougeScorer(["rougeLsum"], use_stemmer=True).score(*lined)["rougeLsum"].fmeasure
-    ours = {name: score(name, OUTPUTS[2:3], REFERENCES[2:3], "en").value for name in ("rougeL", "rougeLsum")}
-    assert ours["rougeL"] < ours["rougeLsum"] == expected
+def test_rouge_lsum_finds_the_sentences_that_the_library_must_be_given():
+    output = ["Mr. Smith met Dr. Jones in the U.S. on Monday.", "She left!", "J. Lee stayed."]
+    reference = ["J. Lee left.", "Dr. Jones met Mr. Smith, e.g. on Monday."]
+    scorer = RougeScorer(["rougeLsum"], use_stemmer=True)
+    lined, unsplit = (scorer.score(gap.join(reference), gap.join(output))["rougeLsum"].fmeasure for gap in "\n ")
+    assert {score("rougeLsum", [gap.join(output)], [gap.join(reference)]).value for gap in "\n "} == {lined}
+    assert score("rougeLsum", [" ".join(output)], [" ".join(reference)], split=False).value == unsplit < lined
 
 
 @pytest.mark.parametrize("text", ["Καλημέρα κόσμε", "नमस्ते दुनिया", "你好世界"])
@@ -123,11 +127,12 @@ def test_meteor_equals_nltk_and_says_whether_it_had_synonyms(summaries):
     if (wordnet := installed_wordnet()) is None:
         pytest.skip("install WordNet, as with Debian's wordnet-base")
 
-    def words(text):
-        return [w for one in text.replace(". ", ".\n").split("\n") for w in nltk.word_tokenize(one, preserve_line=True)]
-
-    each = [meteor_score(map(words, refs), words(out), wordnet=wordnet) for out, refs in zip(*summaries, strict=True)]
-    assert score("meteor", *summaries).value == pytest.approx(statistics.fmean(each))
+    # Each of these is one sentence, so NLTK needs no sentence model for it.
+    rows = [(out, refs) for out, refs in zip(*summaries, strict=True) if ". " not in "|".join([out, *refs])]
+    rows.append(("Mr. Lee left the U.S. today.", ["Mr. Lee has left the U.S. now."]))
+    words = partial(nltk.word_tokenize, preserve_line=True)
+    each = [meteor_score(map(words, refs), words(out), wordnet=wordnet) for out, refs in rows]
+    assert len(rows) > 15 and score("meteor", *zip(*rows, strict=True)).examples() == each
     having, lacking = (score("meteor", ["the car"], ["the auto"], wordnet=wanted) for wanted in (None, False))
     assert (having.value, lacking.value) == (1 - 0.5 * (1 / 2) ** 3, 0.25)
     assert "wordnet:3.0" in having.signature and "wordnet:no" in lacking.signature

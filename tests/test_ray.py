@@ -208,11 +208,15 @@ from raybench.runtime import cluster, shape
 with cluster.started(shape.Shape("cpu", 2, 1, 1, None)):
     address = ray.get_runtime_context().gcs_address
     os.environ["RAY_ADDRESS"] = address
+    os.environ["RAYBENCH_CACHE"] = "drivers-cache"  # as if the workers were on another machine
     subprocess.run({RAYBENCH} + ["run", "spec.yaml", "--out", "two"], check=True)
     assert len(ray._private.state.jobs()) == 2 and len(ray.nodes()) == 1
 """
-    with running(sys.executable, "-c", script, cwd=tmp_path) as process:
+    with running(
+        sys.executable, "-c", script, cwd=tmp_path, env=os.environ | {"RAYBENCH_CACHE": str(tmp_path / "workers-cache")}
+    ) as process:
         assert process.wait(300) == 0
+    assert len(list(tmp_path.glob("workers-cache/pairs/*/text"))) == 3
     one, two = run_in_process(tmp_path / "one", spec), raybench.load_results(tmp_path / "two")
     assert [trial.steps for trial in two.trials] == [trial.steps for trial in one.trials]
     assert [t.objective for t in two.trials] == pytest.approx([t.objective for t in one.trials], rel=1e-3)

@@ -6,15 +6,22 @@ from typing import Any
 
 from raybench.corpora import named
 from raybench.errors import BadInput, unknown
+from raybench.spec import loading
+
+
+def is_a_spec(word: str) -> bool:
+    return word.lower().endswith((".yaml", ".yml")) or word in loading.PRESETS
 
 
 def data_section(arguments: Namespace) -> dict[str, Any]:
-    """From a path, a corpus's name or `hub:owner/name`, and from --source and --target."""
+    """From a path, a corpus's name, a spec or `hub:owner/name`, and from --source and --target."""
     word = arguments.corpus
     path = Path(word).expanduser()
-    if word.startswith("hub:"):
+    if is_a_spec(word):
+        section = loading.load(word).data[0].model_dump(exclude_defaults=True)
+    elif word.startswith("hub:"):
         section = {"hub": word.removeprefix("hub:")}
-    elif not path.exists() and named.look_up(word):
+    elif not (path.exists() or path.suffix) and named.look_up(word):
         section = {"name": word}
     elif path.exists() or (path.name and any(file.name.startswith(path.name) for file in path.parent.glob("*"))):
         section = {"path": word}

@@ -25,6 +25,8 @@ def score(arguments: Namespace) -> None:
     with loading.opened({"data": {"name": "text"}, "metrics": arguments.metrics or "bleu,chrf"}, changes) as spec:
         scoring.check_names(spec.metrics or [])
         chosen = list(map(scoring.expand, spec.metrics or []))
+        if not chosen:
+            raise BadInput("name a metric or more, as in --metrics bleu,chrf.")
         if any(metric.name == metrics.LOSS for metric in chosen):
             raise BadInput("the loss needs a model. Use `raybench evaluate`, or take it out of --metrics.")
         data = spec.data[0]
@@ -68,9 +70,13 @@ def evaluate(arguments: Namespace) -> None:
 
     if arguments.outputs and (arguments.outputs.exists() or not arguments.outputs.absolute().parent.is_dir()):
         raise BadInput(f"--outputs {arguments.outputs}: give a new file, in a folder that exists.")
+    if arguments.outputs and arguments.metrics == metrics.LOSS:
+        raise BadInput("--outputs needs a metric that reads outputs. Add one, as in --metrics loss,bleu.")
     document = {"data": naming.data_section(arguments)} | ({"metrics": arguments.metrics} if arguments.metrics else {})
     scored = evaluate_model(arguments.model, document, overrides.parse(arguments.set))
-    log.info("Scored %s pairs. Empty outputs: %s. Cut at the length limit: %s.", *(f"{n:,}" for n in scored[2:]))
+    log.info("Scored %d pairs of %s.", scored.pairs, scored.parts)
+    if scored.empty or scored.capped:
+        log.warning("%d outputs are empty, and %d were cut at the length limit.", scored.empty, scored.capped)
     _print(scored.scores, arguments.json)
     if arguments.outputs:
         write_whole(arguments.outputs, "".join(f"{output.model_dump_json()}\n" for output in scored.outputs()))

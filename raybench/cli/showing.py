@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 def data(arguments: Namespace) -> None:
     changes = overrides.parse(arguments.set)
     source: loading.Source = arguments.corpus
-    if arguments.corpus.lower().endswith((".yaml", ".yml")) or arguments.corpus in loading.PRESETS:
+    if naming.is_a_spec(arguments.corpus):
         changes = {f"data.{side}": value for side, value in naming.sides(arguments).items()} | changes
     else:
         source = {"data": naming.data_section(arguments), "model": {"family": "t5"}}

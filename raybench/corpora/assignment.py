@@ -2,8 +2,7 @@
 
 import logging
 import re
-from collections.abc import Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Sequence
 
 from raybench.corpora.parts import Part
 from raybench.corpora.splits import named_in
@@ -16,15 +15,19 @@ _DATED = re.compile(r"(?:newstest|tst)(\d{4})")
 log = logging.getLogger(__name__)
 
 
-def assign(parts: list[Part], given: SplitFiles, prefer: Sequence[str], origin: str) -> dict[Split, list[Part]]:
-    """A corpus without splits is all train. `prefer` has patterns that choose where names leave a choice."""
+def assign(
+    parts: list[Part], given: SplitFiles, prefer: Sequence[Callable[[str], object]], origin: str
+) -> dict[Split, list[Part]]:
+    """A corpus without splits is all train. `prefer` has tests of a name, which choose where names leave a choice."""
     assigned = _as_given(parts, given)
     free = [part for part in parts if not any(part in taken for taken in assigned.values())]
     if not assigned and (len(parts) == 1 or is_flores(parts)):
         return {"train": parts}
-    found = {split: [part for part in free if _split_of(part) == split] for split in SPLITS if split not in assigned}
-    for pattern in prefer:
-        found = {split: [p for p in own if fnmatchcase(p.name, pattern)] or own for split, own in found.items()}
+    found = {
+        split: [part for part in free if _split_of(part.name) == split] for split in SPLITS if split not in assigned
+    }
+    for is_preferred in prefer:
+        found = {split: [p for p in own if is_preferred(p.name)] or own for split, own in found.items()}
     if dated := _by_year(found.get("test", [])):
         found["test"] = dated[-1:]
         if found.get("validation") == []:
@@ -53,6 +56,19 @@ def assign(parts: list[Part], given: SplitFiles, prefer: Sequence[str], origin: 
             *(origin, " or ".join(missing), ", ".join(unread[:8]), missing[-1]),
         )
     return {split: assigned[split] for split in SPLITS if split in assigned}
+
+
+def check_nothing_is_passed_over(names: Sequence[str], assigned: dict[Split, list[Part]], origin: str) -> None:
+    """Without this, a test file that can't be paired or read would be replaced by a cut from train."""
+    parts = [part for own in assigned.values() for part in own]
+    covered = set(assigned) if parts[1:] else {_split_of(parts[0].name)}
+    for name in [] if is_flores(parts) else names:
+        if (split := _split_of(name)) and split not in covered:
+            raise BadSpec(
+                "path",
+                f"{origin} has {name}, and no other {split} file, but it lacks its other side, lies deeper than "
+                f"{parts[0].name}, or can't be read. Mend it, move it away, or choose the files with data.splits.",
+            )
 
 
 def is_flores(parts: list[Part]) -> bool:
@@ -86,9 +102,9 @@ def _called(name: str, parts: list[Part]) -> list[Part]:
     return next(filter(None, fits), [])
 
 
-def _split_of(part: Part) -> Split | None:
+def _split_of(name: str) -> Split | None:
     """The word nearest the end counts: `training_data/test.csv` is test."""
-    named = next(filter(None, map(named_in, reversed(part.name.split("/")))), [])
+    named = next(filter(None, map(named_in, reversed(name.split("/")))), [])
     return named[0] if len(named) == 1 else None
 
 

@@ -1,5 +1,6 @@
 """A corpus as the spec describes it, from which each seed draws its dataset."""
 
+import logging
 import re
 import statistics
 from dataclasses import dataclass
@@ -14,7 +15,9 @@ from raybench.corpora.reading import Reading, Stored, read
 from raybench.errors import BadSpec
 from raybench.spec.data import Data, Task
 
-_SUMMARIZED = 3  # times as long as its target. In bytes, no translation's source is, in any script
+_SUMMARIZED = 3  # times as long as its target, in characters and in bytes: scripts differ in either alone
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -93,13 +96,16 @@ def _splits(readings: dict[Direction, list[Stored]], *, marked: bool) -> dict[Sp
     """With `marked`, a lone table's own column may give its rows their splits."""
     views: dict[Split, list[View]] = {}
     for direction, own in readings.items():
-        for split, _, store in own:
+        for split, name, store in own:
             view = View(store, np.arange(len(store)), direction)
-            if marked and len(own) == 1 and (marks := view.column("split")).any():
+            marks = view.column("split")
+            if marked and len(own) == 1 and marks.any():
                 for mark in np.unique(marks):
                     views.setdefault(SPLITS[mark - 1], []).append(view.where(marks == mark))
-            else:
-                views.setdefault(split, []).append(view)
+                continue
+            views.setdefault(split, []).append(view)
+            if marks.min(initial=255) < marks.max(initial=0):
+                log.warning("All of %s is %s. Its column of splits counts only in a lone table.", name, split)
     for split, own_views in views.items():
         if lacking := [str(d) for d in readings if all(view.direction != d for view in own_views)]:
             raise BadSpec("path", f"{', '.join(lacking)} has no {split} split, and another direction has. Add it.")
@@ -111,7 +117,8 @@ def _splits(readings: dict[Direction, list[Stored]], *, marked: bool) -> dict[Sp
 def _guess_task(reading: Reading, pairs: Pairs) -> Task:
     if all(reading.languages) and len(set(reading.languages)) == 2:
         return "translation"
-    ratios = [len(pair.source.encode()) / len(pair.target.encode()) for pair in pairs.sample(200)] or [1]
+    sample = [(pair.source, pair.target) for pair in pairs.sample(200)]
+    ratios = [min(len(one) / len(other), len(one.encode()) / len(other.encode())) for one, other in sample] or [1]
     summary = fields.plain(reading.target) in fields.SUMMARIES or statistics.median(ratios) > _SUMMARIZED
     return "summarization" if summary else "translation"
 

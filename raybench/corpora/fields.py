@@ -26,6 +26,10 @@ USUAL = {
 }
 _LISTS_OF_SENTENCES = ("highlights", "abstract", "abstract_text")
 _SPLIT_COLUMNS = ("split", "set", "subset", "partition")
+_LANGUAGE_COLUMNS = {
+    "source": ("source_lang", "source_language", "src_lang"),
+    "target": ("target_lang", "target_language", "tgt_lang", "trg_lang"),
+}
 
 _HALF_A_CHARACTER = re.compile(r"[\ud800-\udfff]")  # as of an emoji that was cut off. No encoding can write it
 
@@ -40,31 +44,35 @@ def candidates(fields: Sequence[str], side: str, wanted: str | None) -> list[str
     if wanted is None:
         return [field for field in fields if plain(field) in USUAL[side]]
     language = languages.identify(wanted)
+    # `id` may be Indonesian, and `translation.id` certainly is. The other side settles which.
+    nested = [field for field in fields if language and field.endswith(f".{wanted}")]
     fits = (
-        [field for field in fields if field == wanted],
+        [field for field in fields if field == wanted] + nested,
         [field for field in fields if field.strip().casefold() == wanted.casefold()],
         [field for field in fields if plain(field) == plain(wanted) and "." not in wanted],
         [field for field in fields if language and languages.matches(field.rpartition(".")[2], wanted)],
-        [
-            field
-            for field in fields
-            if language and any(languages.matches(w, wanted) for w in languages.WORD.findall(field))
-        ],
+        [field for field in fields if language and languages.matches(languages.word_in(field) or "", wanted)],
     )
     return next(filter(None, fits), [])
 
 
 def both_candidates(fields: Sequence[str], wanted: Wanted) -> tuple[list[str], list[str]]:
     sources, targets = candidates(fields, "source", wanted.source), candidates(fields, "target", wanted.target)
-    in_languages = [field for field in fields if languages.of_field(field) and plain(field) not in ("id", "no")]
-    if not (sources or targets or in_languages or wanted.one_of_several) and only_languages(wanted):
+    if not (sources or targets or wanted.one_of_several) and only_languages(wanted):
         # The spec gave languages, for columns such as `source` and `target`.
         return candidates(fields, "source", None), candidates(fields, "target", None)
+    in_languages = [field for field in fields if languages.of_field(field) and plain(field) not in ("id", "no")]
     if wanted.target is None and set(sources) & set(in_languages):
-        targets = [field for field in in_languages if field not in sources] or targets
+        targets = targets + [field for field in in_languages if field not in sources + targets]
     if wanted.source is None and set(targets) & set(in_languages):
-        sources = [field for field in in_languages if field not in targets] or sources
-    return sources, targets
+        sources = sources + [field for field in in_languages if field not in sources + targets]
+    return _beside(sources, targets), _beside(targets, sources)
+
+
+def _beside(found: list[str], others: list[str]) -> list[str]:
+    """Those that are nested as the other side is."""
+    parents = {other.rpartition(".")[0] for other in others}
+    return [field for field in found if field.rpartition(".")[0] in parents] or found
 
 
 def only_languages(wanted: Wanted) -> bool:
@@ -92,6 +100,7 @@ def pairs_of(records: Records, origin: str, wanted: Wanted, facts: Facts) -> Mar
     if not (head := list(islice(records, 1000))):
         raise BadInput(f"{origin} holds no records.")
     fields = list({field: None for _, record in head for field in record})
+    facts["fields"] = fields[:20]
     sources, targets = both_candidates(fields, wanted)
     source = facts["source"] = _one(sources, fields, "source", wanted.source, origin)
     target = facts["target"] = _one(targets, fields, "target", wanted.target, origin)
@@ -100,7 +109,18 @@ def pairs_of(records: Records, origin: str, wanted: Wanted, facts: Facts) -> Mar
     others = [
         _one(candidates(fields, "", name), fields, "references", name, origin) for name in wanted.references or []
     ]
-    marks = next((field for field in fields if plain(field) in _SPLIT_COLUMNS and _mark(head[0][1].get(field))), None)
+    marks = next((field for field in fields if _gives_splits(field, head)), None)
+    tags = [
+        (field, language)
+        for field in fields
+        for side, name in (("source", wanted.source), ("target", wanted.target))
+        if plain(field) in _LANGUAGE_COLUMNS[side] and (language := languages.identify(name or ""))
+    ]
+    for field in (source, target):
+        if len(head) >= 10 and all(re.fullmatch(r"[\d.,\s-]+", str(record.get(field))) for _, record in head):
+            facts["warnings"].append(
+                f"{field!r} holds only numbers. If it is no side, set data.source and data.target."
+            )
     joined = wanted.target_lists == "sentences" or (not wanted.target_lists and plain(target) in _LISTS_OF_SENTENCES)
     in_doubt = not (wanted.target_lists or joined or plain(target) in ("references", "targets", "summaries"))
 
@@ -116,6 +136,12 @@ def pairs_of(records: Records, origin: str, wanted: Wanted, facts: Facts) -> Mar
         return [_HALF_A_CHARACTER.sub("\ufffd", str(value)).strip() for value in values if value is not None] or [""]
 
     for place, record in chain(head, records):
+        for field, language in tags:
+            if languages.identify(str(record.get(field))) not in (None, language):
+                raise BadInput(
+                    f"{origin}, {place}: {field} is {record[field]!r}, and the spec says {language.code}. "
+                    "Correct the spec, or give each direction a file of its own."
+                )
         references = texts(place, record, target)
         if in_doubt and len(references) > 1:
             in_doubt = False
@@ -129,6 +155,10 @@ def pairs_of(records: Records, origin: str, wanted: Wanted, facts: Facts) -> Mar
         if marks and not mark and any(references):
             raise BadInput(f"{origin}, {place}: {marks} is {record.get(marks)!r}. Use train, validation or test.")
         yield Pair(" ".join(texts(place, record, source)), references[0], tuple(references[1:])), mark
+
+
+def _gives_splits(field: str, head: list[tuple[str, Record]]) -> bool:
+    return plain(field).rpartition("_")[2] in _SPLIT_COLUMNS and any(_mark(record.get(field)) for _, record in head)
 
 
 def _mark(value: Any) -> Split | None:

@@ -2,15 +2,16 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from raybench.corpora import archives, fields, languages, splits
 from raybench.corpora.formats import aligned, columnar, delimited, json_records, markup, sheets, stories
 from raybench.corpora.parts import Marked, Part, Wanted
-from raybench.corpora.store import Facts, Split
-from raybench.corpora.text import plain_name
+from raybench.corpora.store import Facts
+from raybench.corpora.text import opened, plain_name
 from raybench.errors import BadInput, BadSpec, unknown
 
 Format = Callable[[Path, Wanted, list[str]], fields.Records]
@@ -26,25 +27,47 @@ _WORKBOOKS = (".xlsx", ".xlsm")
 _DEEPEST = 5  # folders
 _NO_DATA = re.compile(
     r"(?i)[.~].*|__MACOSX|(readme|licen[cs]e|citation|metadata_)\b.*|metadata_\w+\.tsv|cache-\w+\.arrow"
-    r"|(dataset_dict|dataset_infos?|state)\.json|.*\.(ya?ml|md|py|lock)"
+    r"|(dataset_dict|dataset_infos?|state|config)\.json|requirements\.txt|.*\.(ya?ml|md|py|lock)"
 )
-_SHARD = re.compile(r"-\d{5}-of-\d{5}(-\w+)?")
+_UNREADABLE = (".xls", ".ods", ".zst", ".rar", ".docx", ".pdf")
+_SHARD = re.compile(r"-(\d{5})-of-(\d{5})(-\w+)?")
 
 
-def find(paths: list[Path], wanted: Wanted, *, everywhere: bool) -> list[Part]:
-    """Those nearest the top, unless `everywhere`. A folder that is named for a split counts as no deeper."""
-    files = {name: file for path in paths for name, file in _files_at(path).items()}
+class Found(NamedTuple):
+    parts: list[Part]
+    # Files that look like data of a split, and are in no part. The corpus must not go without them unnoticed.
+    passed_over: Sequence[str] = ()
+
+
+def find(paths: list[Path], wanted: Wanted, *, everywhere: bool) -> Found:
+    """The parts nearest the top, unless `everywhere`. A folder that is named for a split counts as no deeper."""
     if len(paths) == 1 and paths[0].is_file() and not archives.is_archive(paths[0]):
-        return _of_one_file(paths[0], wanted)
-    if found := stories.find(files):
-        return found
-    if found := _nearest(files, wanted, everywhere):
-        return found
-    packed = {name: file for name, file in files.items() if archives.is_archive(file)}
-    inner = {f"{name}/{below}": file for name in packed for below, file in _files_at(packed[name]).items()}
-    if found := stories.find(inner) or _nearest(inner, wanted, everywhere):
-        return found
-    raise _nothing_found(paths[0], files | inner, wanted)
+        return Found(_of_one_file(paths[0], wanted))
+    files = {name: file for path in paths for name, file in _files_at(path).items()}
+    loose = {name: file for name, file in files.items() if not archives.is_archive(file)}
+    # An archive beside what was unpacked from it needn't be opened. One that holds another split must be.
+    have = {split for name in loose for split in splits.named_in(name)}
+    for chosen in ([name for name in files if set(splits.named_in(name)) - have], files):
+        packed = (name for name in chosen if archives.is_archive(files[name]))
+        every = loose | {f"{name}/{inner}": file for name in packed for inner, file in _files_at(files[name]).items()}
+        if parts := stories.find(every):
+            return Found(parts)
+        if parts := _nearest(every, wanted, everywhere):
+            used = {file for part in parts for file in part.files}
+            return Found(parts, [name for name, file in every.items() if file not in used and _is_data(file, wanted)])
+    raise _nothing_found(paths[0], every, wanted)
+
+
+def _is_data(file: Path, wanted: Wanted) -> bool:
+    """Whether it could be a table or a side of this direction."""
+    asked = {languages.identify(side or "") for side in (wanted.source, wanted.target)} - {None}
+    words = languages.WORD.findall(plain_name(file))
+    named = [code for match in languages.directions_in(file.name) for code in match.groups()[1:]]
+    labels = named if _suffix(file) in FORMATS else named + words
+    if asked and set(map(languages.identify, labels)) - asked - {None}:
+        return False
+    a_side = any(languages.identify(word) or word in (*wanted[:2], "src", "tgt", "source", "target") for word in words)
+    return a_side or _suffix(file) in (*FORMATS, *_WORKBOOKS, *_UNREADABLE, ".txt")
 
 
 def _suffix(path: Path) -> str:
@@ -89,33 +112,48 @@ def _nearest(files: Files, wanted: Wanted, everywhere: bool) -> list[Part]:
 
 def _sides(files: Files) -> Files:
     """Those that may be one side of a pair."""
-    tables = (*FORMATS, *_WORKBOOKS)
-    return {name: file for name, file in files.items() if _suffix(file) not in tables and not archives.is_archive(file)}
+    return {name: file for name, file in files.items() if _suffix(file) not in (*FORMATS, *_WORKBOOKS)}
 
 
 def _parts(files: Files, wanted: Wanted, everywhere: bool) -> list[Part]:
     sides = _sides(files)
     pairs = aligned.find(sides, wanted)
     paired = {file for part in pairs for file in part.files}
-    shards: dict[str, list[Path]] = {}
+    tables: dict[str, list[Path]] = {}
     for name, file in files.items():
-        # A .txt file is a table if it isn't a side. Beside other tables, it is more likely a note.
-        plain = _suffix(file) == ".txt" and not pairs and not any(map(languages.identify, _words(file)[-1:]))
-        if name not in sides or (plain and file not in paired):
-            shards.setdefault(_SHARD.sub("", name), []).append(file)
-    tables = {name: group for name, group in shards.items() if not archives.is_archive(group[0])}
-    if any(_suffix(group[0]) != ".txt" for group in tables.values()) and not everywhere:
-        tables = {name: group for name, group in tables.items() if _suffix(group[0]) != ".txt" or splits.named_in(name)}
+        if name not in sides or (file not in paired and _is_a_table(file, alone=len(files) == 1)):
+            tables.setdefault(_SHARD.sub("", name), []).append(file)
+    if pairs and not everywhere:  # then a table is a note or a copy, unless it brings another split
+        covered = {split for part in pairs for split in splits.named_in(part.name)}
+        tables = {name: shards for name, shards in tables.items() if set(splits.named_in(name)) - covered}
+    return pairs + [part for name, shards in tables.items() for part in _tables(name, _all_of(shards), wanted)]
 
-    covered = {split for part in pairs for split in splits.named_in(part.name)}
-    if pairs and not everywhere:
-        tables = {name: group for name, group in tables.items() if set(splits.named_in(name)) - covered}
-        _refuse_lone_sides(sides, paired, covered | {s for name in tables for s in splits.named_in(name)}, wanted)
-    return pairs + [part for name, group in tables.items() for part in _tables(name, group, wanted)]
+
+def _is_a_table(file: Path, *, alone: bool) -> bool:
+    """Of a file whose name doesn't say."""
+    if _suffix(file) not in (".txt", ""):
+        return False
+    with opened(file) as content:
+        lines = [line for line in content.read(2**16).splitlines()[:20] if line.strip(b" \0")]
+    tabs = sum(b"\t" in line or b" ||| " in line for line in lines)
+    return tabs > len(lines) / 2 or (alone and not any(map(languages.identify, _words(file)[-1:])))
+
+
+def _all_of(shards: list[Path]) -> list[Path]:
+    numbers = [(int(match[1]), int(match[2])) for file in shards if (match := _SHARD.search(file.name))]
+    counts = len(shards)
+    if numbers and numbers not in ([(first + n, counts) for n in range(counts)] for first in (0, 1)):
+        names = ", ".join(file.name for file in shards[:8])
+        raise BadInput(f"{shards[0].parent} has too few or too many shards: {names}. Keep one whole set there.")
+    return shards
 
 
 def _words(file: Path) -> list[str]:
-    return languages.WORD.findall(re.sub(r"(?i)\.(txt|xml)$|[a-z]{2}-[a-z]{2}\b", "", plain_name(file)))
+    """Those of its name that could give its side."""
+    name = re.sub(r"(?i)\.(txt|xml|sgm)$", "", plain_name(file))
+    for direction in languages.directions_in(name)[:1]:
+        name = name.replace(direction[1], "", 1)
+    return languages.WORD.findall(name)
 
 
 def _tables(name: str, files: list[Path], wanted: Wanted) -> list[Part]:
@@ -136,25 +174,15 @@ def table_part(name: str, files: list[Path], records: Format) -> Part:
 
 
 def _of_one_file(path: Path, wanted: Wanted) -> list[Part]:
-    if _suffix(path) in (".xls", ".ods", ".docx", ".pdf"):
+    if _suffix(path) in _UNREADABLE:
         raise BadInput(f"{path} is of a kind that can't be read. Save it as .xlsx or .csv.")
     if _sides({path.name: path}):
         siblings = _sides({file.name: file for file in _walk(path.parent, 0)})
         if found := [part for part in aligned.find(siblings, wanted) if path in part.files]:
             return found
-        if _suffix(path) not in (".txt", "") or any(map(languages.identify, _words(path)[-1:])):
+        if not _is_a_table(path, alone=True):
             raise _nothing_found(path, siblings, wanted)
     return _tables(path.name, [path], wanted)
-
-
-def _refuse_lone_sides(files: Files, paired: set[Path], covered: set[Split], wanted: Wanted) -> None:
-    """Without this, a test file whose other side is missing would be replaced by a cut from train."""
-    for own, side, other in ((wanted.source, "source", wanted.target), (wanted.target, "target", wanted.source)):
-        for blank, [(_, file), *_] in aligned.sides_of(files, own, side).items():
-            named = set(splits.named_in(aligned.name_of(blank)))
-            if named - covered and file not in paired and not re.search(r"[a-z]{2}-[a-z]{2}\b", file.name):
-                partner = Path((other or "…").join(blank)).name
-                raise BadInput(f"{file} has no {partner} beside it. Add that file, or move this one away.")
 
 
 def _nothing_found(path: Path, files: Files, wanted: Wanted) -> BadInput:

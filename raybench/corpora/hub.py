@@ -19,7 +19,10 @@ def parts(hub: Hub) -> list[Part]:
     import datasets
 
     try:
-        loaded = datasets.load_dataset(hub.name, hub.config, revision=hub.revision)
+        builder = datasets.load_dataset_builder(hub.name, hub.config, revision=hub.revision)
+        # pandas would take "NA" and "null" for gaps.
+        options = {"keep_default_na": False, "na_values": [""]} if builder.name == "csv" else {}
+        loaded = datasets.load_dataset(hub.name, hub.config, revision=hub.revision, **options)
     except Exception as error:  # those of three libraries, with no common base
         cause = " ".join(str(error).split("\n")[:2]).split("Example of usage")[0].strip().rstrip(".")
         remedy = "Set data.config, or get" if "config" in cause.lower() else "Get"

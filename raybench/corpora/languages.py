@@ -12,6 +12,11 @@ _COMMON = {
     **{"deutsch": "de", "englisch": "en", "cmn": "zh", "arb": "ar", "pes": "fa", "swh": "sw", "zsm": "ms"},
     **{"npi": "ne", "lvs": "lv", "ekk": "et", "khk": "mn", "uzn": "uz", "azj": "az", "als": "sq", "ory": "or"},
 }
+_FOR_TEXT = {
+    *("text", "texts", "txt", "sentence", "sentences", "sent", "segment", "phrase", "phrases", "words", "in"),
+    *("source", "src", "target", "tgt", "trg", "input", "output", "original", "translation", "reference"),
+    *("summary", "article", "document"),
+}
 # A word of a file's or column's name, with its script or region.
 WORD = re.compile(
     r"[A-Za-z]{2,3}[_-](?:(?!Text|Test|Data|Sent)[A-Z][a-z]{3}|[A-Z]{2})(?![A-Za-z])|[A-Za-z][A-Za-z0-9]*"
@@ -42,9 +47,22 @@ def identify(label: str) -> Language | None:
 
 def of_field(field: str | None) -> Language | None:
     """The language of `de`, `translation.de`, `text_de` or `German sentence`."""
-    last = (field or "").rpartition(".")[2]
-    named = {identify(word) for word in WORD.findall(last) if word.lower() not in ("id", "no", "to", "my")} - {None}
-    return identify(last) or (named.pop() if len(named) == 1 else None)
+    return identify(word_in(field or "") or "")
+
+
+def word_in(field: str) -> str | None:
+    """The word that names a field's language. `de_score` and `doc_id` have none, since they hold no text."""
+    last = field.rpartition(".")[2].strip()
+    words = [word for word in WORD.findall(last) if word.lower() not in _FOR_TEXT]
+    if identify(last):
+        return last
+    return words[0] if len(words) == 1 and words[0].lower() not in ("id", "no") and identify(words[0]) else None
+
+
+def directions_in(name: str) -> list[re.Match[str]]:
+    """Each `de-en` or `eng_fra` in a file's name."""
+    found = re.finditer(r"(?<![A-Za-z])(?=(([a-z]{2,3})[_-]([a-z]{2,3}))(?![A-Za-z]))", name)
+    return [match for match in found if identify(match[2]) and identify(match[3]) not in (None, identify(match[2]))]
 
 
 def matches(label: str, wanted: str) -> bool:

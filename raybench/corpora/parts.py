@@ -19,6 +19,7 @@ class Wanted(NamedTuple):
     columns: list[str] | None = None
     encoding: str | None = None
     one_of_several: bool = False  # then a file must say which language a side is in
+    like: list[str] | None = None  # the first part's columns, which a later one with no header shares
 
 
 Marked = Iterable[tuple[Pair, Split | None]]  # each pair, with the split that the file gives it

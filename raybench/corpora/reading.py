@@ -1,14 +1,16 @@
 """From the spec's `data` to stores: which directions it asks for, where their files are, and what those hold."""
 
+import fnmatch
 import logging
+import re
 from typing import NamedTuple
 
 from raybench.corpora import assignment, downloads, files, hub, languages, named
 from raybench.corpora.languages import Language
-from raybench.corpora.parts import Part, Wanted
+from raybench.corpora.parts import Wanted
 from raybench.corpora.store import Split, Store
 from raybench.errors import BadSpec, unknown
-from raybench.spec.data import Data
+from raybench.spec.data import Data, SplitFiles
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +53,13 @@ def read(data: Data, *, to_score: bool) -> list[Reading]:
 
 def _sides(data: Data, row: named.Named | None) -> list[tuple[str | None, str | None]]:
     sources, targets = ([side] if isinstance(side, str | None) else side for side in (data.source, data.target))
+    named_for = re.search(r"-([a-z]{2})-([a-z]{2})$", data.name or "")
+    if row and named_for and data.name not in named.CORPORA:
+        for key, side, code in (("source", sources, named_for[1]), ("target", targets, named_for[2])):
+            if side == [None]:
+                side[0] = code
+            elif languages.of_field(side[0]) not in (None, languages.identify(code)):
+                raise BadSpec(key, f"the name {data.name} says {code}, not {side[0]}. Change one of them.")
     # A summarization corpus's fields have usual names, and a local copy may have others.
     if row and not data.hub and (not data.path or (data.name and languages.identify(row.sides[0]))):
         if sources == [None]:
@@ -68,36 +77,43 @@ def _codes(wanted: Wanted) -> list[str]:
     return [language.code for language in found if language]
 
 
-def _parts(data: Data, row: named.Named | None, wanted: Wanted) -> list[Part]:
+def _parts(data: Data, row: named.Named | None, wanted: Wanted) -> files.Found:
     if data.path:
         return files.find([data.path], wanted, everywhere=data.splits.given)
     if data.hub:
-        return hub.parts(hub.Hub(data.hub, data.config, data.revision))
+        return files.Found(hub.parts(hub.Hub(data.hub, data.config, data.revision)))
     assert row is not None
     origin = next((origin for key, origin in row.origins.items() if not key or {*_codes(wanted)} == {"en", key}), None)
     if origin is None:
         problem = f"{data.name} has English with {', '.join(row.origins)}, not {wanted.source} with {wanted.target}."
         raise BadSpec("target", problem)
     if isinstance(origin, hub.Hub):
-        return hub.parts(origin)
-    return origin() if callable(origin) else files.find(downloads.fetch(origin), wanted, everywhere=data.splits.given)
+        return files.Found(hub.parts(origin))
+    if callable(origin):
+        return files.Found(origin())
+    return files.find(downloads.fetch(origin), wanted, everywhere=data.splits.given)
 
 
 def _stored(data: Data, row: named.Named | None, wanted: Wanted, to_score: bool) -> list[Stored]:
-    parts, given = _parts(data, row, wanted), data.splits
+    (parts, passed_over), given = _parts(data, row, wanted), data.splits
     if to_score and assignment.is_flores(parts) and not given.test:
-        given = given.model_copy(
-            update={"test": ["devtest"], "validation": given.train or given.validation or ["dev"], "train": None}
-        )
+        given = SplitFiles(validation=["dev"], test=["devtest"])
     origin = str(data.path or data.hub or data.name)
-    prefer = [*(row.prefer if row else ()), f"*{'-'.join(_codes(wanted))}*"]
-    stored = []
-    for split, own in assignment.assign(parts, given, prefer, origin).items():
+
+    def goes_this_way(name: str) -> bool:
+        return all(match[1] == "-".join(_codes(wanted)) for match in languages.directions_in(name)[-1:])
+
+    prefer = [re.compile(fnmatch.translate(pattern)).match for pattern in (row.prefer if row else ())]
+    assigned = assignment.assign(parts, given, [*prefer, goes_this_way], origin)
+    if not given.given:
+        assignment.check_nothing_is_passed_over(passed_over, assigned, origin)
+    stored: list[Stored] = []
+    for split, own in assigned.items():
         for part in own:
-            stored.append(Stored(split, part.name, store := part.stored(wanted)))
-            # The first part settles the fields of the others.
-            source, target = wanted.source or store.facts["source"], wanted.target or store.facts["target"]
-            wanted = wanted._replace(source=source, target=target)
+            stored.append(Stored(split, part.name, part.stored(wanted)))
+            first = stored[0].store.facts  # it settles the fields of the others
+            source, target = wanted.source or first["source"], wanted.target or first["target"]
+            wanted = wanted._replace(source=source, target=target, like=first.get("fields"))
     for warning in dict.fromkeys(warning for part in stored for warning in part.store.facts["warnings"]):
         log.warning("%s: %s", origin, warning)
     return stored

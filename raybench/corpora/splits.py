@@ -15,7 +15,7 @@ HELD_OUT_MOST = 3000
 
 _WORDS: dict[Split, set[str]] = {
     "train": {"train", "training"},
-    "validation": {"validation", "valid", "val", "dev", "development", "newsdev"},
+    "validation": {"validation", "valid", "val", "dev", "development", "newsdev", "eval"},
     "test": {"test", "testing", "devtest", "tst", "newstest"},
 }
 

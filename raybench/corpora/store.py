@@ -9,7 +9,7 @@ import json
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -25,7 +25,6 @@ Rows = npt.NDArray[np.intp]
 
 KIND = "pairs"  # in the cache
 FILES = ("text", "index", "facts.json")
-_VERSION = 1  # of this layout, and of what the readers make of a file
 
 _ROW = struct.Struct("<QIQQIIB")
 _INDEX = np.dtype(
@@ -59,7 +58,7 @@ class Store:
     @classmethod
     def of(cls, origin: Any, read: Reader) -> "Store":
         """`origin` is JSON that determines the pairs. They are read only if the cache doesn't have them."""
-        key = digest(_VERSION, origin)
+        key = digest(_readers(), origin)
         cache.built_once(KIND, key, lambda folder: _write(folder, read))
         return cls(key)
 
@@ -90,6 +89,12 @@ class Store:
                     text.seek(start)
                     source, target, *others = text.read(size).decode().split("\0")
                     yield Pair(source, target, tuple(others))
+
+
+@lru_cache
+def _readers() -> str:
+    """Another release may read a file otherwise."""
+    return digest([path.read_text("utf-8") for path in sorted(Path(__file__).parent.rglob("*.py"))])
 
 
 def _write(folder: Path, read: Reader) -> None:

@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 class Scored(NamedTuple):
     scores: dict[str, Score]
     outputs: Callable[[], list[Output]]  # scoring each example takes as long again
+    parts: str  # their names
     pairs: int
     empty: int
     capped: int
@@ -100,12 +101,16 @@ def evaluate(where: str, document: dict[str, Any], overrides: Mapping[str, Any])
     with loading.opened(document | _document(where, card, overrides), overrides) as spec:
         if card and len(card["directions"]) == 1 and not (spec.data[0].source or spec.data[0].target):
             source, target, _ = card["directions"][0]
-            sides = {"source": source, "target": target} if source and target else {}
+            sides = {"source": source, "target": target} if source and target and source != target else {}
             spec = spec.model_copy(update={"data": [spec.data[0].model_copy(update=sides)]})
         scoring.check_names(spec.metrics or [])
         [corpus] = checks.read_corpora(spec, to_score=True, prefixed=card is None)
         metrics = scoring.settle(spec.metrics, "loss", [corpus])
         dataset = _test_set(corpus, spec.seeds[0])
+        if card and "test" not in corpus.splits:
+            log.warning(
+                "%s has no splits, so all of it is scored, with any pairs that the model trained on.", corpus.name
+            )
         if card:
             views = [replace(v, direction=_as_trained(card, *v.direction[:2])) for v in dataset.splits["test"].views]
             dataset = replace(dataset, splits=dataset.splits | {"test": Pairs(views)})
@@ -119,7 +124,9 @@ def evaluate(where: str, document: dict[str, Any], overrides: Mapping[str, Any])
     asked = [metric for metric in metrics if metric.name != "loss" or metric in (spec.metrics or metrics)]
     scores, texts = bench.score("test", asked, spec.generate)
     counts = sum(not text.text for text in texts), sum(text.capped for text in texts)
-    return Scored(scores, lambda: outputs_of(bench, scores, texts), len(dataset.splits["test"]), *counts)
+    stores = {view.store for view in dataset.splits["test"].views}
+    parts = ", ".join(dict.fromkeys(p.name for own in corpus.readings.values() for p in own if p.store in stores))
+    return Scored(scores, lambda: outputs_of(bench, scores, texts), parts, len(dataset.splits["test"]), *counts)
 
 
 def generator(
@@ -147,6 +154,8 @@ def generator(
 
     def run(texts: list[str]) -> list[str]:
         sources = model.encode_sources([prefix + text for text in texts])
+        if cut := sum(len(ids) >= model.most_tokens[0] for ids in sources):
+            log.warning("Lines that are cut at the model's %d tokens: %d.", model.most_tokens[0], cut)
         return [output.text for output in generate(model, sources, settings, place)]
 
     return run

@@ -57,8 +57,8 @@ def installed_wordnet() -> Any | None:
 
 
 def words(text: str) -> list[str]:
-    """As NLTK's `word_tokenize`, but with no sentence model to download."""
-    sentences = by_sentence(_CHARACTER.sub(r" \g<0> ", text)).split("\n")
+    """NLTK's `word_tokenize`, with rules in place of its sentence model, which would have to be downloaded."""
+    sentences = by_sentence(_CHARACTER.sub(r" \g<0> ", text.replace("\n", " "))).split("\n")
     return [word for sentence in sentences for word in nltk.word_tokenize(sentence, preserve_line=True)]
 
 

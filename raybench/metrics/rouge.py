@@ -32,15 +32,16 @@ class _Tokenizer:
         return list(map(_stem, words)) if self.stem else words
 
 
-def _score(kind: str, texts: Texts, stem: bool, ascii: bool) -> Score:
+def _score(kind: str, texts: Texts, stem: bool, ascii: bool, split: bool = False) -> Score:
     stem = stem and (ascii or texts.english)  # Porter's rules are for English. The classic form doesn't ask
     scorer = RougeScorer([kind], use_stemmer=stem, tokenizer=None if ascii else _Tokenizer(stem))
-    # rougeLsum reads each line as a sentence. To the others, a line break is a space.
+    lined = by_sentence if split else str  # rougeLsum reads each line as a sentence
     values = [
-        float(scorer.score_multi(list(map(by_sentence, references)), by_sentence(output))[kind].fmeasure)
+        float(scorer.score_multi(list(map(lined, references)), lined(output))[kind].fmeasure)
         for output, references in zip(texts.outputs, texts.references, strict=True)
     ]
     how = f"tok:{'ascii' if ascii else 'unicode'}|stem:{'porter' if stem else 'no'}"
+    how += f"|split:{'sentences' if split else 'lines'}" if kind == "rougeLsum" else ""
     signature = f"{kind}|f1|{reference_count(texts)}|{how}|rouge-score:{version('rouge-score')}"
     return Score(statistics.fmean(values), signature, lambda: values)
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from raybench.metrics.texts import Score, Texts, language_by_script
+from raybench.metrics.texts import Score, Texts, language_for
 from raybench.spec.experiment import Metric
 
 LOSS = "loss"
@@ -31,8 +31,8 @@ def _bleu(about: str, tokenize: object, smooth: str) -> Row:
     return Row(about, "sacre:bleu", {"lowercase": False, "tokenize": tokenize, "smooth": smooth}, scale=100)
 
 
-def _rouge(function: str, about: str) -> Row:
-    return Row(f"{about}, F1 from 0 to 1", f"rouge:{function}", {"stem": True, "ascii": False})
+def _rouge(function: str, about: str, **options: bool) -> Row:
+    return Row(f"{about}, F1 from 0 to 1", f"rouge:{function}", {"stem": True, "ascii": False, **options})
 
 
 METRICS: dict[str, Row] = {
@@ -45,7 +45,7 @@ METRICS: dict[str, Row] = {
     "rouge1": _rouge("rouge1", "Shared words"),
     "rouge2": _rouge("rouge2", "Shared word pairs"),
     "rougeL": _rouge("rouge_l", "Longest common subsequence"),
-    "rougeLsum": _rouge("rouge_lsum", "Longest common subsequences by sentence"),
+    "rougeLsum": _rouge("rouge_lsum", "Longest common subsequences by sentence", split=True),
     "meteor": Row("NLTK's METEOR, from 0 to 1", "meteor:score", {"wordnet": bool}),
     "bertscore": Row("BERTScore's F1, from 0 to 1", "bertscore:score", {"model": str, "layer": int}, downloads=True),
 }
@@ -68,9 +68,8 @@ def maximizes(metric: Metric) -> bool:
 def score(metric: Metric, texts: Texts) -> Score:
     row = row_of(metric)
     assert len(texts.outputs) == len(texts.references)
-    language = texts.language or language_by_script([references[0] for references in texts.references])
     function = pkgutil.resolve_name(f"{__package__}.{row.function}")
-    result: Score = function(texts._replace(language=language), **(row.defaults | metric.options))
+    result: Score = function(texts._replace(language=language_for(texts)), **(row.defaults | metric.options))
     return result
 
 

@@ -7,7 +7,10 @@ import regex
 
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"  # scripts with no spaces
 
-_SENTENCE_END = regex.compile(r"(?<=[.!?।؟][\"'”’)]?)\s+|(?<=[。！？])")
+_SHORT = (
+    r"\p{L}|Mrs?|Ms|Drs?|Prof|St|Mt|[JS]r|Gen|Gov|Sen|Rep|Rev|Lt|Col|Sgt|Capt|No|Fig|Inc|Co|Corp|Ltd|vs|etc|al|bzw|Nr"
+)
+_SENTENCE_END = regex.compile(rf"(?<=(?:(?<!(?:^|[\s.(])(?:{_SHORT}))\.|[!?।؟])[\"'”’)]?)\s+|(?<=[。！？])")
 # Where nobody said the language, these are told by their script. Japanese has Han too, so it comes first.
 _SCRIPTS = {
     "ja": (r"\p{Hiragana}\p{Katakana}", 0.1),
@@ -40,11 +43,19 @@ class Score(NamedTuple):
 
 
 def by_sentence(text: str) -> str:
-    """A sentence on each line."""
-    return str(_SENTENCE_END.sub("\n", text))
+    """A sentence on each line. A text that has lines is taken to be so already."""
+    return text if "\n" in text else str(_SENTENCE_END.sub("\n", text))
 
 
-def language_by_script(texts: Sequence[str]) -> str | None:
+def language_for(texts: Texts) -> str | None:
+    """The stated one, unless its script calls for another's treatment, as Cantonese does for that of Chinese."""
+    by_script = _language_by_script([references[0] for references in texts.references])
+    return (
+        texts.language if texts.language and (texts.language in _SCRIPTS or by_script in (None, "und")) else by_script
+    )
+
+
+def _language_by_script(texts: Sequence[str]) -> str | None:
     text = "".join(texts)
     if not text.isascii():
         letters = len(regex.sub(r"\P{L}+", "", text))

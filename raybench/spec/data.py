@@ -27,7 +27,8 @@ def _texts(value: Any) -> Any:
     return [item.strip() for item in value.split(",")] if isinstance(value, str) else as_list(value)
 
 
-Names = Annotated[list[str], BeforeValidator(_texts), Field(min_length=1)]
+Name = Annotated[str, Field(min_length=1)]
+Names = Annotated[list[Name], BeforeValidator(_texts), Field(min_length=1)]
 
 
 class SplitFiles(Section):

@@ -14,7 +14,7 @@ from raybench.corpora.text import COMPRESSED, TextFile, plain_name
 from raybench.errors import BadInput
 
 _TAG = re.compile(r"\s*</?(doc|url|keywords|speaker|talkid|title|description|reviewer|translator)\b")
-_NO_CORPUS = re.compile(r"(^|/)(vocab|dict|readme|licen[cs]e)[^/]*$", re.IGNORECASE)
+_NO_CORPUS = re.compile(r"(^|/)(vocab|dict|readme|licen[cs]e)\b[^/]*$", re.IGNORECASE)
 
 Blank = tuple[str, str]  # a name, before and after the word that gives its side
 
@@ -23,14 +23,16 @@ def sides_of(files: Mapping[str, Path], wanted: str | None, side: str) -> dict[B
     """The files with a word in their name that is the wanted side, or a usual name for it. Exact words come alone."""
     found: dict[Blank, list[tuple[str, Path]]] = {}
     for name, path in files.items():
-        name = COMPRESSED.sub("", name)
+        name = re.sub(r"-(src|ref)(?=\.\w+\.sgm$)", "", COMPRESSED.sub("", name))
+        # In `europarl.de-en.de`, the direction isn't the side.
+        directions = [range(*match.span(1)) for match in languages.directions_in(name)][:1]
         spans = {
             match.span() for pattern in (languages.WORD, r"[^\W_]+", r"[^./]+") for match in re.finditer(pattern, name)
         }
         for start, end in [] if _NO_CORPUS.search(name) else sorted(spans):
             word = name[start:end]
-            if "-" in word and word != wanted and word.islower():
-                continue  # en-de is a direction, and no region
+            if (word != wanted and "-" in word and word.islower()) or any(start in span for span in directions):
+                continue
             if languages.matches(word, wanted) if wanted else word.lower() in fields.USUAL[side]:
                 found.setdefault((name[:start], name[end:]), []).append((word, path))
     return {blank: [entry for entry in entries if entry[0] == wanted] or entries for blank, entries in found.items()}
@@ -69,7 +71,7 @@ def _read(words: tuple[str, str], paths: tuple[Path, Path], wanted: Wanted, fact
     facts["source"], facts["target"] = words
     source, target = (TextFile(path, wanted, facts["warnings"]) for path in paths)
     name = plain_name(source.path).lower()
-    if name.endswith(".xml"):
+    if name.endswith((".xml", ".sgm")):
         return ((pair, None) for pair in _by_segment(source, target))
     return ((pair, None) for pair in (_untagged if ".tags." in name else _by_line)(source, target))
 

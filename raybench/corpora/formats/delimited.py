@@ -16,13 +16,14 @@ from raybench.corpora.text import TextFile, plain_name
 from raybench.errors import BadInput
 
 _SEPARATORS = "\t,;|"
+_BARS = " ||| "  # as word aligners have it
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 
 
 def records(path: Path, wanted: Wanted, warnings: list[str]) -> Records:
     text = TextFile(path, wanted, warnings)
     separator = _separator(list(islice(text, 500)), path, wanted)
-    rows = _rows(text, separator, path, quoted=separator != "\t" or _tabs_are_quoted(text))
+    rows = _rows(text, separator, path, quoted=_tabs_are_quoted(text) if separator == "\t" else separator != _BARS)
     return grid.records_of(rows, str(path), wanted, warnings)
 
 
@@ -47,6 +48,8 @@ def _rows(lines: Iterable[str], separator: str, path: Path, *, quoted: bool) -> 
 
 def _separator(head: list[str], path: Path, wanted: Wanted) -> str:
     """The one that gives a header. Or else the one that gives most rows the same width."""
+    if head and all(_BARS in line for line in head if line.strip()):
+        return _BARS
     widths: dict[str, int] = {}
     for separator in _SEPARATORS:
         rows: list[grid.Row] = []
@@ -71,25 +74,33 @@ def _tabs_are_quoted(text: TextFile) -> bool:
 
     It is read as quoted only if that explains every quote mark, swallows no row, and shows a need for quoting.
     """
-    needed = for_commas = bare_commas = bare = False
-    record = ""
-    for line in text:
-        if record or '"' in line:
-            record += line
-            if record.count('"') % 2:
-                record += "\n"
-                if len(record) > limits.LINE or record.count("\n") > 1000:
-                    return False
-                continue
-            line = _QUOTED.sub('"', record)
-            if re.search(r'[^\t]"|"[^\t]', line):
-                return False
-            for field in (match[1:-1] for match in _QUOTED.findall(record)):
-                if "\n" in field and "\t" in field:
-                    return False
-                needed |= bool(re.search(r'["\n\t]', field))
-                for_commas |= "," in field
-            record = ""
-        bare_commas |= "," in line
-        bare |= "\t" in line and bool(re.search(r'(^|\t)(?!\d*(\t|$))[^"]', line))
-    return not record and (needed or not bare or (for_commas and not bare_commas))
+    tabs = next((line.count("\t") for line in text if "\t" in line), 0)
+    needed = for_commas = bare_commas = bare_text = False
+    for record in _by_balanced_quotes(text):
+        outside = _QUOTED.sub('"', record)
+        lines = record.split("\n")
+        if record.count('"') % 2 or re.search(r'[^\t]"|"[^\t]', outside):
+            return False  # a mark that doesn't enclose a whole field
+        if lines[1:] and all(line.count("\t") == tabs for line in lines):
+            return False  # these are rows, not the lines of one field
+        inside = "".join(field[1:-1] for field in _QUOTED.findall(record))
+        needed |= bool(re.search(r'["\n\t]', inside))
+        for_commas |= "," in inside
+        bare_commas |= "," in outside
+        bare_text |= "\t" in outside and bool(re.search(r'(^|\t)(?!\d*(\t|$))[^"]', outside))
+    # Some programs quote all text, and Excel quotes whatever has a comma.
+    return needed or not bare_text or (for_commas and not bare_commas)
+
+
+def _by_balanced_quotes(lines: Iterable[str]) -> Iterator[str]:
+    """Joins lines while a quote mark is open, within reason."""
+    held: list[str] = []
+    marks = 0
+    for line in lines:
+        held.append(line)
+        marks += line.count('"')
+        if marks % 2 == 0 or len(held) > 1000:
+            yield "\n".join(held)
+            held, marks = [], 0
+    if held:
+        yield "\n".join(held)

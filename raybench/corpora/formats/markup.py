@@ -1,4 +1,4 @@
-"""TMX, and the XML of IWSLT's test sets. No entity is ever expanded or fetched."""
+"""TMX, and the XML and SGML of IWSLT's and WMT's test sets. No entity is ever expanded or fetched."""
 
 import io
 import re
@@ -59,18 +59,31 @@ def tmx_records(path: Path, wanted: Wanted, warnings: list[str]) -> Records:
 
 
 def segments(text: TextFile) -> dict[str, str]:
-    """By talk and number."""
+    """By document and number."""
+    found: dict[str, str] = {}
+    document = ""
+    for tag, name, content in _sgml(text) if ".sgm" in text.path.name else _xml(text):
+        if tag == "doc":
+            document = name
+        elif tag == "seg":
+            label = f"segment {name} of document {document}"
+            found[f"{label} ({len(found)})" if label in found else label] = content
+    if not found:
+        raise BadInput(f"{text.path} has no <seg> elements. Give IWSLT's XML, WMT's SGML, or a TMX file.")
+    return found
+
+
+def _xml(text: TextFile) -> Iterator[tuple[str, str, str]]:
     # The makers' files leave some ampersands bare.
     mended = re.sub(r"(?s)(<!\[CDATA\[.*?]]>)|&(?!#?\w+;)", lambda match: match[1] or "&amp;", text.whole())
-    found: dict[str, str] = {}
-    talk = ""
     with _parsing(text.path):
         for element in ElementTree.parse(io.StringIO(mended.lstrip())).iter():
-            if _name(element) == "doc":
-                talk = element.get("docid", "")
-            elif _name(element) == "seg":
-                label = f"segment {element.get('id')} of document {talk}"
-                found[f"{label} ({len(found)})" if label in found else label] = _text(element)
-    if not found:
-        raise BadInput(f"{text.path} has no <seg> elements. Give IWSLT's XML, or a TMX file.")
-    return found
+            tag = _name(element)
+            yield tag, element.get("docid") or element.get("id", ""), _text(element) if tag == "seg" else ""
+
+
+def _sgml(text: TextFile) -> Iterator[tuple[str, str, str]]:
+    """It is no XML: each segment is on one line, with its text as it is."""
+    for line in text:
+        if match := re.match(r'(?i)\s*<(doc|seg)\b[^>]*?\b(?:doc)?id="?([^">]*)[^>]*>(.*)', line):
+            yield match[1].lower(), match[2], match[3].rstrip().removesuffix("</seg>")

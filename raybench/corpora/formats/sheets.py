@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from raybench.corpora import limits
+from raybench.corpora import limits, splits
 from raybench.corpora.fields import Records
 from raybench.corpora.formats import grid
 from raybench.corpora.parts import Wanted
@@ -44,12 +44,13 @@ def _workbook(path: Path) -> Iterator[Any]:
 
 
 def with_pairs(path: Path, wanted: Wanted) -> list[str]:
-    """The sheets whose header names both sides. If there are none, those that hold a table."""
+    """The sheets whose header names both sides, or whose title names a split. Failing those, any with a table."""
     with _workbook(path) as book:
         heads = {sheet.title: list(islice((r for r in _rows(sheet) if grid.filled(r[1])), grid.HEAD)) for sheet in book}
     headed = [title for title, head in heads.items() if grid.header_at(head, wanted) is not None]
     tables = [title for title, head in heads.items() if any(grid.filled(cells) > 1 for _, cells in head)]
-    return headed or tables or list(heads)[:1]
+    named = [title for title in tables if title in headed or splits.named_in(title)] if headed else tables
+    return named or headed or list(heads)[:1]
 
 
 def records(title: str, path: Path, wanted: Wanted, warnings: list[str]) -> Records:
