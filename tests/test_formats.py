@@ -109,6 +109,7 @@ SAVED = {
         + "".join(f'<seg id="{n}">{line}</seg>\n' for n, line in enumerate(SIDES[side]))
         for role, side in (("src", "en"), ("ref", "de"))
     },
+    "language tags": {"a.csv": table([("src_lang", "tgt_lang", "src", "tgt"), *(("en", "de", *r) for r in ROWS)])},
     "raw tsv": {"a.tsv": raw([("eng_Latn", "deu_Latn"), *ROWS])},
     "quoted tsv": {"a.tsv": table([("en", "de"), *ROWS], delimiter="\t")},
     "tsv named txt": {"a.txt": raw(ROWS), "README.txt": "A\tnote."},

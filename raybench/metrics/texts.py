@@ -48,11 +48,10 @@ def by_sentence(text: str) -> str:
 
 
 def language_for(texts: Texts) -> str | None:
-    """The stated one, unless its script calls for another's treatment, as Cantonese does for that of Chinese."""
-    by_script = _language_by_script([references[0] for references in texts.references])
-    return (
-        texts.language if texts.language and (texts.language in _SCRIPTS or by_script in (None, "und")) else by_script
-    )
+    """The stated one. If that is unknown or rare, its script may call for another's treatment, as Cantonese's does."""
+    if texts.language and len(texts.language) == 2:
+        return texts.language
+    return _language_by_script([references[0] for references in texts.references]) or texts.language
 
 
 def _language_by_script(texts: Sequence[str]) -> str | None:

@@ -34,10 +34,13 @@ def header_at(head: Sequence[Row], wanted: Wanted) -> int | None:
         sources, targets = fields.both_candidates(labels, wanted)
         return bool(sources and targets and len({*sources, *targets}) > 1)
 
-    first = next((number for number, (_, cells) in enumerate(head) if names_both(cells)), None)
-    if first is not None and head[first + 1 :] and names_both(head[first + 1][1]):
-        return first + 1
-    return first
+    fitting = [number for number, (_, cells) in enumerate(head) if names_both(cells)]
+    if len({tuple(_labels(head[number][1])) for number in fitting}) > 2:  # pairs that are tagged with their languages
+        first = next(number for number, (_, cells) in enumerate(head) if filled(cells) > 1)
+        return first if _like_a_header(_labels(head[first][1])) else None
+    if fitting and fitting[0] + 1 in fitting and _like_a_header(_labels(head[fitting[0] + 1][1])):
+        return fitting[0] + 1
+    return fitting[0] if fitting else None
 
 
 def _like_a_header(labels: list[str]) -> bool:
