@@ -11,9 +11,11 @@ import transformers
 from torch import Tensor
 from torch.nn import functional
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
+from transformers.modeling_outputs import BaseModelOutput
 
 from raybench.corpora.dataset import Dataset
 from raybench.errors import BadSpec
+from raybench.models import decoding
 from raybench.models.contract import Ids, Output, Padded, Seq2Seq
 from raybench.spec.model import T5, Generate
 from raybench.spec.recipe import digest
@@ -117,13 +119,10 @@ class Pretrained(Seq2Seq):
 
     def generate(self, source: Padded, settings: Generate) -> list[Output]:
         assert settings.max_new_tokens is not None
-        rows = self.network.generate(
-            **self._inputs(source),
-            decoder_input_ids=torch.tensor([self._prompt] * len(source.ids), device=self.device),
-            max_new_tokens=min(settings.max_new_tokens, self._positions - len(self._prompt)),
-        )[:, len(self._prompt) :].tolist()
-        end = self.tokenizer.eos_token_id
-        return [Output(row[: row.index(end)], False) if end in row else Output(row, True) for row in rows]
+        most = min(settings.max_new_tokens, self._positions - len(self._prompt))
+        limits = source.ids.new_full((len(source.ids),), most)
+        stepper = Stepper(self.network, self._inputs(source), self._prompt, self.tokenizer.eos_token_id)
+        return decoding.decode(stepper, source, limits, settings)
 
     def save(self, folder: Path, settings: Generate) -> None:
         self.network.save_pretrained(folder)
@@ -133,6 +132,7 @@ class Pretrained(Seq2Seq):
             **self.network.generation_config.to_diff_dict(),
             forced_bos_token_id=self._prompt[1] if len(self._prompt) > 1 else None,
             max_new_tokens=(settings.max_new_tokens or 0) + len(self._prompt) - 1,
+            **_nearest_in_transformers(settings),
         ).save_pretrained(folder)
         (folder / "prefix.json").write_text(json.dumps(self.prefix), encoding="utf-8")
 
@@ -141,6 +141,39 @@ class Pretrained(Seq2Seq):
         section = T5.model_validate(spec)
         prefix = json.loads((folder / "prefix.json").read_text(encoding="utf-8"))
         return cls(section, *_open(section, str(folder), weights=True), prefix)
+
+
+class Stepper:
+    """Steps through the library's cache of keys and values. It has many heads, so it gives no one attention."""
+
+    def __init__(self, network: Any, inputs: dict[str, Tensor], prompt: Ids, end: int) -> None:
+        self.start, self.end = prompt[-1], end
+        self._network, self._mask = network, inputs["attention_mask"]
+        self._memory = network.get_encoder()(**inputs).last_hidden_state
+        self._cache: Any = None
+        for token in prompt[:-1]:
+            self.step(self._mask.new_full((len(self._mask),), token))
+
+    def step(self, tokens: Tensor) -> tuple[Tensor, None]:
+        result = self._network(
+            encoder_outputs=BaseModelOutput(self._memory),
+            attention_mask=self._mask,
+            decoder_input_ids=tokens[:, None],
+            cache=self._cache,
+            use_cache=True,
+        )
+        self._cache = result.cache
+        return result.logits[:, -1], None
+
+    def keep(self, rows: Tensor) -> None:
+        self._memory, self._mask = self._memory[rows], self._mask[rows]
+        self._cache.reorder_cache(rows)
+
+
+def _nearest_in_transformers(settings: Generate) -> dict[str, Any]:
+    if settings.method == "sample":
+        return {"do_sample": True, "temperature": settings.temperature, "top_k": 0}
+    return {"num_beams": settings.width, "length_penalty": settings.length_penalty} if settings.width > 1 else {}
 
 
 def _open(spec: T5, where: str, weights: bool) -> tuple[Any, Any]:

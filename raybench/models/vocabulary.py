@@ -1,28 +1,41 @@
-"""A word vocabulary whose tokens join back into the text that they came from."""
+"""Vocabularies: words or subwords, learned from the training split or read from a file."""
 
+import hashlib
+import io
 import json
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Literal
 
 import regex
 
 from raybench import cache
 from raybench.corpora.dataset import Pairs
+from raybench.errors import BadSpec
 from raybench.models.contract import Ids
+from raybench.spec.model import Lstm, VocabularyFile
 from raybench.spec.recipe import digest
+
+Side = Literal["source", "target"]
 
 SPECIALS = ["<pad>", "<unk>", "<s>", "</s>"]
 PAD, UNKNOWN, START, END = range(4)
+
+_GLANCE = 10_000  # pairs, which is enough to tell how a corpus is written
+_MOST_CHARACTERS = 50_000_000  # that subwords are learned from. SentencePiece holds them in memory
 
 # Marks the side on which a token touches its neighbour. Python counts it as white space, so no word holds it.
 _GLUE = "\x1f"
 
 # A word, or else one character: punctuation, or a letter of a script that is written without spaces.
 _PIECE = regex.compile(r"(?V1)([[\p{L}\p{M}\p{N}]--[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]]+)|(\X)")
+_PUNCTUATED = regex.compile(r"(\p{P}*)(.*?)(\p{P}*)")
 
 
 def tokenize(text: str) -> list[str]:
+    """Splits punctuation from words, in a way that `detokenize` undoes."""
     tokens = []
     for chunk in text.split():
         pieces = _PIECE.findall(chunk)
@@ -37,32 +50,186 @@ def detokenize(tokens: Iterable[str]) -> str:
     return " ".join(tokens).replace(f"{_GLUE} ", _GLUE).replace(f" {_GLUE}", "").replace(_GLUE, "")
 
 
-class Vocabulary:
-    def __init__(self, tokens: list[str]) -> None:
-        self.tokens = tokens
-        self._ids = {token: index for index, token in enumerate(tokens)}
+def comes_tokenized(texts: Iterable[str]) -> bool:
+    """Whether most of the final full stops stand apart."""
+    apart = [len(words[-1]) == 1 for text in texts if (words := text.split()) and words[-1][-1] in ".。"]
+    return 2 * sum(apart) > len(apart)
 
-    @classmethod
-    def build(cls, texts: Iterable[str], size: int) -> "Vocabulary":
-        counts = Counter(token for text in texts for token in tokenize(text))
-        return cls(SPECIALS + sorted(counts, key=lambda token: (-counts[token], token))[: size - len(SPECIALS)])
 
-    @classmethod
-    def of(cls, pairs: Pairs, side: str, size: int) -> "Vocabulary":
-        """Counted once, and then kept in the cache."""
-
-        def write(folder: Path) -> None:
-            tokens = cls.build((getattr(pair, side) for pair in pairs), size).tokens
-            (folder / "words.json").write_text(json.dumps(tokens), "utf-8")
-
-        folder = cache.built_once("vocabularies", digest("words", pairs.fingerprint, side, size), write)
-        return cls(json.loads((folder / "words.json").read_text("utf-8")))
+class Vocabulary(ABC):
+    def __init__(self, tokens: Iterable[str]) -> None:
+        self.tokens = list(dict.fromkeys([*SPECIALS, *tokens]))
+        # A "</s>" in a text is an unknown word, and not its end.
+        self._ids = {token: index for index, token in enumerate(self.tokens) if index > END}
 
     def __len__(self) -> int:
         return len(self.tokens)
 
+    @abstractmethod
+    def split(self, text: str) -> list[str]: ...
+
+    @abstractmethod
+    def join(self, tokens: list[str]) -> str: ...
+
+    @abstractmethod
+    def stored(self) -> tuple[str, bytes]:
+        """Its file's suffix, and that file's content, which is all that decides a text's ids."""
+
     def encode(self, text: str) -> Ids:
-        return [self._ids.get(token, UNKNOWN) for token in tokenize(text)]
+        return [self._ids.get(token, UNKNOWN) for token in self.split(text)]
+
+    def encode_source(self, text: str) -> Ids:
+        """A source is never written out again, so it may be read more loosely than a target."""
+        return self.encode(text)
 
     def decode(self, ids: Ids) -> str:
-        return detokenize(self.tokens[index] for index in ids if index not in (PAD, START, END))
+        return self.join([self.tokens[index] for index in ids if index not in (PAD, START, END)])
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.stored()[1]).hexdigest()
+
+    def save(self, folder: Path, side: Side) -> None:
+        suffix, content = self.stored()
+        (folder / f"{side}-vocabulary{suffix}").write_bytes(content)
+
+
+class Words(Vocabulary):
+    """Text that comes `tokenized` is split at its spaces alone, and written in the same way."""
+
+    def __init__(self, tokens: Iterable[str], tokenized: bool) -> None:
+        super().__init__(tokens)
+        self.tokenized = tokenized
+
+    @classmethod
+    def learn(cls, texts: Iterable[str], size: int, tokenized: bool = False) -> "Words":
+        chunks = Counter(chunk for text in texts for chunk in text.split())
+        counts: Counter[str] = Counter()
+        for chunk, count in chunks.items():
+            for token in [chunk] if tokenized else tokenize(chunk):
+                counts[token] += count
+        commonest = sorted(counts.keys() - SPECIALS, key=lambda token: (-counts[token], token))
+        return cls(commonest[: size - len(SPECIALS)], tokenized)
+
+    def split(self, text: str) -> list[str]:
+        if self.tokenized:
+            return text.split()
+        return [token for chunk in text.split() for token in ([chunk] if chunk in self._ids else tokenize(chunk))]
+
+    def join(self, tokens: list[str]) -> str:
+        return detokenize(tokens)
+
+    def encode_source(self, text: str) -> Ids:
+        """So that a model of tokenized, lower-cased text can be given raw text too."""
+        ids = []
+        for token in self.split(text):
+            if token in self._ids:
+                ids.append(self._ids[token])
+                continue
+            before, word, after = _PUNCTUATED.fullmatch(token).groups() if self.tokenized else ("", token, "")
+            parts = filter(None, [*before, word, *after])
+            ids += [self._ids.get(part) or self._ids.get(part.lower(), UNKNOWN) for part in parts]
+        return ids
+
+    def stored(self) -> tuple[str, bytes]:
+        return ".json", json.dumps({"tokenized": self.tokenized, "tokens": self.tokens}, ensure_ascii=False).encode()
+
+
+class Subwords(Vocabulary):
+    """A SentencePiece model. Its pieces are numbered anew, so that anyone's has our special tokens."""
+
+    def __init__(self, model: bytes) -> None:
+        from sentencepiece import SentencePieceProcessor
+
+        self._model, self._pieces = model, SentencePieceProcessor(model_proto=model)
+        pieces = self._pieces
+        usable = (i for i in range(len(pieces)) if not pieces.is_control(i) and not pieces.is_unknown(i))
+        super().__init__(map(pieces.id_to_piece, usable))
+
+    @classmethod
+    def learn(cls, texts: Iterable[str], size: int) -> "Subwords":
+        """Byte-pair encoding. Rare characters are spelled in bytes, and nothing is normalised, so no text is lost."""
+        from sentencepiece import SentencePieceTrainer
+
+        model = io.BytesIO()
+        try:
+            SentencePieceTrainer.train(
+                sentence_iterator=(" ".join(text.split()) for text in texts),
+                model_writer=model,
+                model_type="bpe",
+                vocab_size=size,
+                pad_id=3,  # so that the size counts all four special tokens
+                hard_vocab_limit=False,
+                byte_fallback=True,
+                normalization_rule_name="identity",
+                max_sentence_length=1 << 30,
+                num_threads=1,
+                minloglevel=2,
+            )
+        except RuntimeError as error:
+            if not (needed := regex.search(r"required_chars\. \d+ vs (\d+)", str(error))):
+                raise
+            raise BadSpec(
+                "model.vocabulary_size",
+                f"subwords need {needed[1]} tokens for this corpus's letters and bytes alone, so {size} is too few.",
+            ) from None
+        return cls(model.getvalue())
+
+    def split(self, text: str) -> list[str]:
+        pieces: list[str] = self._pieces.encode(" ".join(text.split()), out_type=str)
+        return pieces
+
+    def join(self, tokens: list[str]) -> str:
+        return " ".join(self._pieces.decode_pieces(tokens).split())  # a byte could be a line break
+
+    def stored(self) -> tuple[str, bytes]:
+        return ".model", self._model
+
+
+def load(folder: Path, side: Side) -> Vocabulary:
+    if (path := folder / f"{side}-vocabulary.model").exists():
+        return Subwords(path.read_bytes())
+    return Words(**json.loads(path.with_suffix(".json").read_bytes()))
+
+
+def vocabulary_for(spec: Lstm, train: Pairs, side: Side) -> Vocabulary:
+    """The spec's file, or else one that is learned from the training split, once, and kept in the cache."""
+
+    def texts(pairs: Pairs) -> Iterator[str]:
+        return (getattr(pair, side) for pair in pairs)
+
+    def learn(folder: Path) -> None:
+        glance = list(texts(train.sample(_GLANCE)))
+        if spec.vocabulary == "words":
+            Words.learn(texts(train), spec.vocabulary_size, comes_tokenized(glance)).save(folder, side)
+        else:
+            sample = train.sample(max(1, _MOST_CHARACTERS * len(glance) // sum(map(len, glance))))
+            Subwords.learn(texts(sample), spec.vocabulary_size).save(folder, side)
+
+    if file := spec.source_vocabulary if side == "source" else spec.target_vocabulary:
+        try:
+            return _from_file(file, list(texts(train.sample(_GLANCE))))
+        except ValueError as error:
+            raise BadSpec(f"model.{side}_vocabulary", f"{error}.") from None
+    key = digest(spec.vocabulary, spec.vocabulary_size, train.fingerprint, side)
+    return load(cache.built_once("vocabularies", key, learn), side)
+
+
+def _from_file(file: VocabularyFile, texts: list[str]) -> Vocabulary:
+    content = file.read()
+    try:
+        if content and file.path.endswith(".model"):
+            return Subwords(content)
+        lines = content.decode("utf-8-sig").splitlines()
+    except (RuntimeError, UnicodeDecodeError):
+        raise ValueError(
+            f"{file.path} is neither UTF-8 text with one token a line, nor a SentencePiece .model"
+        ) from None
+    words = dict.fromkeys(fields[0] for line in lines if (fields := line.split()))  # a count may follow
+    tokenized = comes_tokenized(texts)
+    used = {token for text in texts for token in (text.split() if tokenized else tokenize(text))}
+    if not used & words.keys():
+        raise ValueError(f"{file.path} has no word of the training split. Give a file with one token a line")
+    # In raw text, the file's punctuation also occurs joined to its neighbours.
+    joined = sorted(token for token in used if token.strip(_GLUE) in words)
+    return Words([*words, *joined], tokenized)

@@ -15,7 +15,7 @@ from raybench.spec import yaml
 from raybench.spec.base import Section
 from raybench.spec.data import SYNTHETIC
 from raybench.spec.experiment import Experiment
-from raybench.spec.model import FAMILIES
+from raybench.spec.model import FAMILIES, VOCABULARY_FILES
 
 Source = Experiment | Mapping[str, Any] | str | Path
 
@@ -82,6 +82,9 @@ def _anchor(document: dict[str, Any], folder: Path) -> None:
     for entry in optimizers if isinstance(optimizers, list) else [optimizers]:
         if isinstance(entry, dict) and ".py:" in str(entry.get("class")):
             entry["class"] = str(folder / Path(entry["class"]).expanduser())
+    for key in VOCABULARY_FILES:
+        if isinstance(model, dict) and isinstance(model.get(key), str):
+            model[key] = str(folder / Path(model[key]).expanduser())
     # These are a hub's names, unless there is such a folder.
     metrics = document.get("metrics")
     either = [(entry, key) for entry in (metrics if isinstance(metrics, list) else [metrics]) for key in _METRIC_FILES]

@@ -11,10 +11,11 @@ class Memory(NamedTuple):
     keys: Tensor  # (B, source tokens, H), computed once for all the steps
     bias: Tensor  # (B, source tokens): 0, or minus infinity at padding
 
+    def keep(self, rows: Tensor | slice) -> "Memory":
+        return Memory(self.values[rows], self.keys[rows], self.bias[rows])
 
-class Luong(nn.Module):
-    """Scores `q·k`."""
 
+class Attention(nn.Module):
     def __init__(self, units: int, width: int) -> None:
         super().__init__()
         self.key = nn.Linear(width, units, bias=False)
@@ -23,15 +24,23 @@ class Luong(nn.Module):
         return Memory(values, self.key(values), values.new_zeros(mask.shape).masked_fill(~mask, -torch.inf))
 
     def score(self, query: Tensor, keys: Tensor) -> Tensor:
-        return (keys * query[:, None]).sum(2)
+        """(B, source tokens), from a query of (B, H)."""
+        raise NotImplementedError
 
-    def forward(self, query: Tensor, memory: Memory) -> Tensor:
-        """The context, (B, width)."""
+    def forward(self, query: Tensor, memory: Memory) -> tuple[Tensor, Tensor]:
+        """The context, (B, width), and the weights, (B, source tokens)."""
         weights = (self.score(query, memory.keys) + memory.bias).softmax(1)
-        return (weights[:, :, None] * memory.values).sum(1)
+        return (weights[:, :, None] * memory.values).sum(1), weights
 
     def reset(self) -> None:
         """Sets the parameters that don't start uniform."""
+
+
+class Luong(Attention):
+    """Scores `q·k`."""
+
+    def score(self, query: Tensor, keys: Tensor) -> Tensor:
+        return (keys * query[:, None]).sum(2)
 
 
 class ScaledLuong(Luong):
@@ -41,11 +50,43 @@ class ScaledLuong(Luong):
         super().__init__(units, width)
         self.gain = nn.Parameter(torch.ones(()))
 
-    def score(self, query: Tensor, keys: Tensor) -> Tensor:
-        return self.gain * super().score(query, keys)
+    def remember(self, values: Tensor, mask: Tensor) -> Memory:
+        memory = super().remember(values, mask)
+        return memory._replace(keys=self.gain * memory.keys)  # once, and not at every step
 
     def reset(self) -> None:
         nn.init.ones_(self.gain)
 
 
-ATTENTIONS: dict[str, type[Luong]] = {"luong": Luong, "scaled_luong": ScaledLuong}
+class Bahdanau(Attention):
+    """Scores `v·tanh(k + W q)`."""
+
+    def __init__(self, units: int, width: int, *, bias: bool = False) -> None:
+        super().__init__(units, width)
+        self.query = nn.Linear(units, units, bias=bias)
+        self.vector = nn.Parameter(torch.ones(units))
+
+    def score(self, query: Tensor, keys: Tensor) -> Tensor:
+        return torch.tanh(keys + self.query(query)[:, None]) @ self.vector
+
+
+class NormedBahdanau(Bahdanau):
+    """Scores `g (v/‖v‖)·tanh(k + W q + b)`, with a learned g."""
+
+    def __init__(self, units: int, width: int) -> None:
+        super().__init__(units, width, bias=True)
+        self.gain = nn.Parameter(torch.ones(()))
+
+    def score(self, query: Tensor, keys: Tensor) -> Tensor:
+        return self.gain * self.vector.square().sum().rsqrt() * super().score(query, keys)
+
+    def reset(self) -> None:
+        nn.init.constant_(self.gain, len(self.vector) ** -0.5)
+
+
+ATTENTIONS: dict[str, type[Attention]] = {
+    "luong": Luong,
+    "scaled_luong": ScaledLuong,
+    "bahdanau": Bahdanau,
+    "normed_bahdanau": NormedBahdanau,
+}

@@ -1,39 +1,148 @@
-"""Decoders: one step at a time, from the last token's embedding to the vector that gives the logits."""
+"""Decoders: from the embeddings of the tokens so far to the vectors that give the next tokens' logits.
 
+`step` takes one token. `forward` is teacher forcing: it takes whole targets, longest first, and gives a vector for
+each real token, position by position. Only the layers whose input depends on their own attention go step by step there.
+"""
+
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from raybench.models.lstm.attention import Luong, Memory
-from raybench.models.lstm.encoders import State
+from raybench.models.lstm.attention import ATTENTIONS, Memory
+from raybench.models.lstm.encoders import Encoding
+from raybench.models.lstm.layers import Layer, Stack, State
+from raybench.spec.model import Lstm
 
 
 class Progress(NamedTuple):
+    """All that a decoder knows of its sentences, a row for each."""
+
     states: list[State]
-    output: Tensor  # (B, H)
+    memory: Memory | None = None
+    feed: Tensor | None = None  # what the last step's attention adds to the next input
+    attention: Tensor | None = None  # the last step's weights, (B, source tokens)
+
+    def keep(self, rows: Tensor | slice) -> "Progress":
+        states = [(h[rows], c[rows]) for h, c in self.states]
+        if self.memory is None or self.feed is None:
+            return Progress(states)
+        return Progress(states, self.memory.keep(rows), self.feed[rows])
+
+
+Step = Callable[[Tensor, Progress], tuple[Tensor, Progress]]
+
+
+def _unrolled(step: Step, embedded: Tensor, mask: Tensor, progress: Progress) -> Tensor:
+    """Takes a step at each position. The longest sentences come first, so the finished ones drop off the end."""
+    outputs = []
+    for inputs in real_tokens(embedded, mask).split(mask.sum(0).tolist()):
+        if len(inputs) < len(progress.states[0][0]):
+            progress = progress.keep(slice(len(inputs)))
+        output, progress = step(inputs, progress)
+        outputs.append(output)
+    return torch.cat(outputs)
+
+
+def real_tokens(padded: Tensor, mask: Tensor) -> Tensor:
+    """From (B, tokens, width) to (real tokens, width), position by position."""
+    return padded.transpose(0, 1)[mask.T]
+
+
+def _padded(real: Tensor, mask: Tensor) -> Tensor:
+    return real.new_zeros(*mask.T.shape, real.shape[1]).index_put((mask.T,), real).transpose(0, 1)
+
+
+class Plain(nn.Module):
+    """No attention: all that it knows of the source is in the states that it starts from (Sutskever et al. 2014)."""
+
+    def __init__(self, spec: Lstm) -> None:
+        super().__init__()
+        self.layers = Stack.of(spec.units, spec.units, spec.layers, spec.dropout, residual=spec.residual)
+
+    def start(self, encoding: Encoding, mask: Tensor) -> Progress:
+        return Progress(encoding.states)
+
+    def step(self, embedded: Tensor, progress: Progress) -> tuple[Tensor, Progress]:
+        output, states = self.layers.step(embedded, progress.states)
+        return output, Progress(states)
+
+    def forward(self, embedded: Tensor, mask: Tensor, progress: Progress) -> Tensor:
+        return real_tokens(self.layers(embedded, progress.states), mask)
 
 
 class Standard(nn.Module):
     """Input feeding: the stack reads `[embedding; a(t-1)]`, and `a = W [h; context]` is the output."""
 
-    def __init__(self, units: int, layers: int, dropout: float, attention: Luong, width: int) -> None:
+    def __init__(self, spec: Lstm, width: int) -> None:
         super().__init__()
-        self.dropout = nn.Dropout(dropout)
-        self.cells = nn.ModuleList(nn.LSTMCell(units if layer else 2 * units, units) for layer in range(layers))
-        self.attention = attention
-        self.mix = nn.Linear(units + width, units, bias=False)
+        self.layers = Stack.of(2 * spec.units, spec.units, spec.layers, spec.dropout, residual=spec.residual)
+        self.attention = ATTENTIONS[spec.attention](spec.units, width)
+        self.mix = nn.Linear(spec.units + width, spec.units, bias=False)
 
-    def start(self, states: list[State]) -> Progress:
-        return Progress(states, torch.zeros_like(states[0][0]))
+    def start(self, encoding: Encoding, mask: Tensor) -> Progress:
+        memory = self.attention.remember(encoding.memory, mask)
+        return Progress(encoding.states, memory, torch.zeros_like(encoding.states[0][0]))
 
-    def forward(self, embedded: Tensor, progress: Progress, memory: Memory) -> Progress:
-        h = torch.cat([embedded, progress.output], dim=1)
-        states = []
-        for cell, state in zip(self.cells, progress.states, strict=True):
-            h, c = cell(self.dropout(h), state)
-            states.append((h, c))
-        return Progress(states, self.mix(torch.cat([h, self.attention(h, memory)], dim=1)))
+    def step(self, embedded: Tensor, progress: Progress) -> tuple[Tensor, Progress]:
+        assert progress.feed is not None
+        h, states = self.layers.step(torch.cat([embedded, progress.feed], dim=1), progress.states)
+        context, weights = self.attention(h, progress.memory)
+        output = self.mix(torch.cat([h, context], dim=1))
+        return output, Progress(states, progress.memory, output, weights)
+
+    def forward(self, embedded: Tensor, mask: Tensor, progress: Progress) -> Tensor:
+        return _unrolled(self.step, embedded, mask, progress)
 
 
-DECODERS: dict[str, type[Standard]] = {"standard": Standard}
+class Gnmt(nn.Module):
+    """The bottom layer attends, and every layer reads the context (Wu et al. 2016).
+
+    The upper layers are residual. They read the last step's context, or in `gnmt_v2` this step's.
+    """
+
+    def __init__(self, spec: Lstm, width: int) -> None:
+        super().__init__()
+        units = spec.units
+        self.reads_new_context = spec.architecture == "gnmt_v2"
+        self.bottom = Layer(units + width, units, spec.dropout)
+        self.attention = ATTENTIONS[spec.attention](units, width)
+        self.upper = Stack(Layer(units + width, units, spec.dropout, residual=True) for _ in range(spec.layers - 1))
+
+    def start(self, encoding: Encoding, mask: Tensor) -> Progress:
+        memory = self.attention.remember(encoding.memory, mask)
+        return Progress(encoding.states, memory, torch.zeros_like(encoding.memory[:, 0]))
+
+    def _attend(self, embedded: Tensor, progress: Progress) -> tuple[Tensor, Progress]:
+        """The bottom layer's step. It gives what the upper layers read: `[its output; a context]`."""
+        assert progress.feed is not None
+        h, state = self.bottom.step(embedded, progress.states[0], progress.feed)
+        context, weights = self.attention(h, progress.memory)
+        passed_up = torch.cat([h, context if self.reads_new_context else progress.feed], dim=1)
+        return passed_up, Progress([state], progress.memory, context, weights)
+
+    def _apart(self, passed_up: Tensor) -> tuple[Tensor, Tensor]:
+        units = self.bottom.cell.hidden_size
+        return passed_up[..., :units], passed_up[..., units:]
+
+    def step(self, embedded: Tensor, progress: Progress) -> tuple[Tensor, Progress]:
+        passed_up, after = self._attend(embedded, progress)
+        output, context = self._apart(passed_up)
+        output, states = self.upper.step(output, progress.states[1:], context)
+        return output, after._replace(states=after.states + states)
+
+    def forward(self, embedded: Tensor, mask: Tensor, progress: Progress) -> Tensor:
+        passed_up = _unrolled(self._attend, embedded, mask, progress._replace(states=progress.states[:1]))
+        outputs, contexts = self._apart(_padded(passed_up, mask))
+        return real_tokens(self.upper(outputs, progress.states[1:], contexts), mask)
+
+
+Decoder = Plain | Standard | Gnmt
+
+_ARCHITECTURES: dict[str, type[Standard | Gnmt]] = {"standard": Standard, "gnmt": Gnmt, "gnmt_v2": Gnmt}
+
+
+def decoder_for(spec: Lstm, width: int) -> Decoder:
+    """`width` is the memory's."""
+    return Plain(spec) if spec.attention == "none" else _ARCHITECTURES[spec.architecture](spec, width)

@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from raybench.corpora.dataset import Dataset
+from raybench.models import decoding, vocabulary
 from raybench.models.contract import Example, Ids, Output, Padded, Seq2Seq
-from raybench.models.lstm.attention import ATTENTIONS, Memory
-from raybench.models.lstm.decoders import DECODERS, Progress
-from raybench.models.lstm.encoders import ENCODERS
-from raybench.models.vocabulary import END, START, UNKNOWN, Vocabulary
+from raybench.models.lstm.attention import Attention
+from raybench.models.lstm.decoders import Progress, decoder_for, real_tokens
+from raybench.models.lstm.encoders import ENCODERS, reverse
+from raybench.models.vocabulary import END, START, UNKNOWN, Vocabulary, vocabulary_for
 from raybench.spec.model import Generate, Lstm
 from raybench.spec.recipe import digest
 
@@ -35,9 +36,8 @@ class LstmSeq2Seq(Seq2Seq):
 
         self.source_embedding = nn.Embedding(len(sources), units)
         self.target_embedding = nn.Embedding(len(targets), units)
-        self.encoder = ENCODERS[spec.encoder](units, spec.layers, spec.dropout)
-        attention = ATTENTIONS[spec.attention](units, self.encoder.width)
-        self.decoder = DECODERS[spec.architecture](units, spec.layers, spec.dropout, attention, self.encoder.width)
+        self.encoder = ENCODERS[spec.encoder](spec)
+        self.decoder = decoder_for(spec, self.encoder.width)
         self.logits = nn.Linear(units, len(targets), bias=False)
         # A cell has one trained bias. PyTorch's second one holds the forget gate's constant +1.
         for name, parameter in self.named_parameters():
@@ -47,7 +47,7 @@ class LstmSeq2Seq(Seq2Seq):
     def create(cls, spec: dict[str, object], dataset: Dataset, *, weights: bool = True) -> Self:
         section = Lstm.model_validate(spec)
         train = dataset.splits["train"]
-        sources, targets = (Vocabulary.of(train, side, section.vocabulary_size) for side in ("source", "target"))
+        sources, targets = vocabulary_for(section, train, "source"), vocabulary_for(section, train, "target")
         with nullcontext() if weights else torch.device("meta"):
             return cls(section, sources, targets, dataset.task == "translation")
 
@@ -61,7 +61,9 @@ class LstmSeq2Seq(Seq2Seq):
                 parameter.copy_(torch.empty(parameter.shape).uniform_(-0.1, 0.1, generator=generator))
             if "bias_hh" in name:
                 parameter.chunk(4)[1].fill_(1)  # the gates are input, forget, cell, output
-        self.decoder.attention.reset()
+        for module in self.modules():
+            if isinstance(module, Attention):
+                module.reset()
 
     @property
     def output_weight(self) -> Tensor:
@@ -69,10 +71,10 @@ class LstmSeq2Seq(Seq2Seq):
 
     @property
     def tokenization(self) -> str:
-        return digest(self.sources.tokens, self.targets.tokens, self.most_tokens)
+        return digest(self.sources.fingerprint, self.targets.fingerprint, self.most_tokens)
 
     def encode_sources(self, texts: list[str]) -> list[Ids]:
-        return [self.sources.encode(text)[: self.spec.max_source_tokens] or [END] for text in texts]
+        return [self.sources.encode_source(text)[: self.spec.max_source_tokens] or [END] for text in texts]
 
     def encode_targets(self, texts: list[str]) -> list[Ids]:
         return [[*self.targets.encode(text)[: self.spec.max_target_tokens - 1], END] for text in texts]
@@ -86,34 +88,29 @@ class LstmSeq2Seq(Seq2Seq):
     def decode(self, ids: Ids) -> str:
         return self.targets.decode(ids)
 
-    def _read(self, source: Padded) -> tuple[Memory, Progress]:
-        encoding = self.encoder(self.source_embedding(source.ids), source.mask)
-        return self.decoder.attention.remember(encoding.memory, source.mask), self.decoder.start(encoding.states)
+    def read(self, source: Padded) -> Progress:
+        embedded = self.source_embedding(source.ids)
+        if self.spec.reverse_source:
+            embedded = reverse(embedded, source.mask)
+        return self.decoder.start(self.encoder(embedded, source.mask), source.mask)
+
+    def forward(self, source: Padded, target: Padded) -> Tensor:
+        """Teacher forcing, with the longest targets first. The logits of the real tokens, position by position."""
+        previous = functional.pad(target.ids[:, :-1], (1, 0), value=START)
+        logits: Tensor = self.logits(self.decoder(self.target_embedding(previous), target.mask, self.read(source)))
+        return logits
 
     def loss(self, source: Padded, target: Padded, smoothing: float = 0.0) -> Tensor:
-        memory, progress = self._read(source)
-        outputs = []
-        for embedded in self.target_embedding(functional.pad(target.ids[:, :-1], (1, 0), value=START)).unbind(1):
-            progress = self.decoder(embedded, progress, memory)
-            outputs.append(progress.output)
-        logits = self.logits(torch.stack(outputs, dim=1)[target.mask])
-        return functional.cross_entropy(logits, target.ids[target.mask], reduction="sum", label_smoothing=smoothing)
+        order = target.mask.sum(1).argsort(descending=True, stable=True)
+        source, target = (Padded(ids[order], mask[order]) for ids, mask in (source, target))
+        labels = real_tokens(target.ids, target.mask)
+        return functional.cross_entropy(self(source, target), labels, reduction="sum", label_smoothing=smoothing)
 
     def generate(self, source: Padded, settings: Generate) -> list[Output]:
         limits = 2 * source.mask.sum(1)
         if settings.max_new_tokens is not None:
             limits = torch.full_like(limits, settings.max_new_tokens)
-        memory, progress = self._read(source)
-        token = torch.full_like(limits, START)
-        finished = torch.zeros_like(limits, dtype=torch.bool)
-        tokens: list[Tensor] = []
-        while not finished.all():
-            progress = self.decoder(self.target_embedding(token), progress, memory)
-            token = self.logits(progress.output).argmax(1)
-            tokens.append(token)
-            finished |= (token == END) | (limits <= len(tokens))
-        rows = [row[:limit] for row, limit in zip(torch.stack(tokens, 1).tolist(), limits.tolist(), strict=True)]
-        return [Output(row[: row.index(END)], False) if END in row else Output(row, True) for row in rows]
+        return decoding.decode(Stepper(self, source), source, limits, settings)
 
     def room_for(self, longest: int) -> int | None:
         return None if self.translates else super().room_for(longest)  # None: twice each source's length
@@ -121,17 +118,29 @@ class LstmSeq2Seq(Seq2Seq):
     def save(self, folder: Path, settings: Generate) -> None:
         weights = {name: tensor.to("cpu", copy=True) for name, tensor in self.state_dict().items()}
         safetensors.torch.save_file(weights, folder / "model.safetensors")
-        text = {"translates": self.translates, "source": self.sources.tokens, "target": self.targets.tokens}
-        (folder / "vocabulary.json").write_text(json.dumps(text, ensure_ascii=False), encoding="utf-8")
+        self.sources.save(folder, "source")
+        self.targets.save(folder, "target")
+        (folder / "task.json").write_text(json.dumps({"translates": self.translates}), encoding="utf-8")
 
     @classmethod
     def load(cls, folder: Path, spec: dict[str, object]) -> Self:
-        text = json.loads((folder / "vocabulary.json").read_text(encoding="utf-8"))
+        task = json.loads((folder / "task.json").read_text(encoding="utf-8"))
         model = cls(
-            Lstm.model_validate(spec),
-            Vocabulary(text["source"]),
-            Vocabulary(text["target"]),
-            text["translates"],
+            Lstm.model_validate(spec), vocabulary.load(folder, "source"), vocabulary.load(folder, "target"), **task
         )
         model.load_state_dict(safetensors.torch.load_file(folder / "model.safetensors"))
         return model
+
+
+class Stepper:
+    start, end = START, END
+
+    def __init__(self, model: LstmSeq2Seq, source: Padded) -> None:
+        self._model, self._progress = model, model.read(source)
+
+    def step(self, tokens: Tensor) -> tuple[Tensor, Tensor | None]:
+        output, self._progress = self._model.decoder.step(self._model.target_embedding(tokens), self._progress)
+        return self._model.logits(output), self._progress.attention
+
+    def keep(self, rows: Tensor) -> None:
+        self._progress = self._progress.keep(rows)
