@@ -48,7 +48,7 @@ class Follower:
         if self.search is None:
             return self.planned.recipe
         winner = self.search.winner if self.search.done else None
-        return self.planned.recipe.with_params(winner.params) if winner else None
+        return self.planned.recipe_of(winner.params) if winner else None
 
     @property
     def steps_done(self) -> int:
@@ -59,7 +59,7 @@ class Follower:
         released = set()
         while self.search:
             for trial in self.search.ledger.trials[self._known :]:
-                recipe = self.planned.recipe.with_params(trial.params).with_length(trial.length)
+                recipe = self.planned.recipe_of(trial.params).with_length(trial.length)
                 self._unrecorded[trial] = Keyed(recipe, recipe.training, recipe.decoding)
                 if self.planned.decodes_again:
                     self.decodable.add(recipe.training)

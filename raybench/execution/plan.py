@@ -3,7 +3,8 @@
 import logging
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import NamedTuple
 
 from raybench.corpora.dataset import Dataset
@@ -14,11 +15,14 @@ from raybench.execution.survey import Survey, survey
 from raybench.optimizers.table import OPTIMIZERS
 from raybench.records.rows import Cell
 from raybench.search.grid import then_sweep, untuned
+from raybench.search.halving import possible_ends
 from raybench.search.ledger import Strategy
 from raybench.search.problem import Problem
 from raybench.search.table import STRATEGIES
-from raybench.spec.experiment import Experiment, Mode
+from raybench.spec.base import Params
+from raybench.spec.experiment import Experiment, Mode, Sweep
 from raybench.spec.recipe import Recipe
+from raybench.spec.space import OPTIMIZER, Space, joined, plain
 
 log = logging.getLogger(__name__)
 
@@ -39,11 +43,15 @@ class Planned:
     strategy: Strategy | None
     checkpoint_bytes: int = 0
     sweep_steps: int = 0
+    choices: dict[str, Recipe] = field(default_factory=dict)  # in a joint search, each optimizer's recipe
+
+    def recipe_of(self, params: Params) -> Recipe:
+        return (self.choices[str(params[OPTIMIZER])] if self.choices else self.recipe).with_params(params)
 
     @property
     def decodes_again(self) -> bool:
         """Whether its trials are likely to differ in decoding alone, which makes every checkpoint worth keeping."""
-        decoding = {key for key in self.problem.space if key.startswith("generate.")} if self.recipe.decoding else set()
+        decoding = {key for key in self.problem.space if plain(key).startswith("generate.") and self.recipe.decoding}
         continuous = any(math.isinf(values.size) for key, values in self.problem.space.items() if key not in decoding)
         return bool(decoding) and (self.cell.strategy == "grid" or not continuous)
 
@@ -63,8 +71,11 @@ def prepare(spec: Experiment) -> Prepared:
     contenders = spaces.contenders(spec)
     spec, corpora = checks.settle(spec)
     datasets = {(corpus.name, seed): corpus.draw(seed) for seed in spec.seeds for corpus in corpora}
-    for contender in contenders:
-        rehearsal.check_sections(contender, recipe_for(spec, next(iter(datasets.values())), contender, spec.seeds[0]))
+    dataset = next(iter(datasets.values()))
+    caveats = [rehearsal.check_sections(c, recipe_for(spec, dataset, c, spec.seeds[0])) for c in contenders]
+    for caveat in dict.fromkeys(chain(*caveats)):
+        log.warning(caveat)
+    spaces.check_decoding(spec, contenders)
     return Prepared(spec, datasets, contenders)
 
 
@@ -83,11 +94,12 @@ def make_plan(prepared: Prepared, *, weights: bool = True) -> Plan:
     for (name, seed), dataset in datasets.items():  # seed by seed, so that a run cut short has whole comparisons
         baseline = recipe_for(spec, dataset, contenders[0], seed, models).untrained()
         searches.append(Planned(Cell.untrained(name, seed), baseline, Problem({}, seed, [0], 0), None))
+        entrants = []
         for contender in contenders:
-            recipe = recipe_for(spec, dataset, contender, seed, models)
             checkpoint = int(models.sizes[name] * (1 + states[contender.key])) + 100_000  # and the file's header
-            for mode in spec.modes:
-                searches += _searches(spec, name, contender, mode, recipe, checkpoint)
+            entrants.append(_Entrant(contender, recipe_for(spec, dataset, contender, seed, models), checkpoint))
+        for team, mode in _teams(spec, entrants):
+            searches += _searches(spec, name, team, mode)
     for caveat in dict.fromkeys(_caveats(prepared, searches)):
         log.warning(caveat)
 
@@ -98,20 +110,56 @@ def make_plan(prepared: Prepared, *, weights: bool = True) -> Plan:
     return Plan(spec, datasets, contenders, models.sizes, fingerprints, searches)
 
 
-def _searches(
-    spec: Experiment, dataset: str, contender: Contender, mode: Mode, recipe: Recipe, checkpoint: int
-) -> Iterator[Planned]:
-    search, seed, sweep = spec.search, recipe.seed, contender.sweep
-    cell = Cell(dataset, contender.entry.name, mode, "none", seed)
+class _Entrant(NamedTuple):
+    contender: Contender
+    recipe: Recipe
+    checkpoint_bytes: int
+
+
+def _teams(spec: Experiment, entrants: list[_Entrant]) -> list[tuple[list[_Entrant], Mode]]:
+    """The optimizers that share a search, in each mode. Without `search.joint`, or untuned, each is alone."""
+    shared = [mode for mode in spec.modes if spec.search.joint and mode != "default"]
+    alone = [([entrant], mode) for entrant in entrants for mode in spec.modes if mode not in shared]
+    return alone + [(entrants, mode) for mode in shared]
+
+
+def _searches(spec: Experiment, dataset: str, team: list[_Entrant], mode: Mode) -> Iterator[Planned]:
+    search, first = spec.search, team[0].recipe
+    contenders = {entrant.contender.entry.name: entrant.contender for entrant in team}
+    budget = first.steps if mode == "default" else math.floor(search.budget * first.steps + 1e-9)
+    space = _space(contenders, mode)
+    problem = Problem(
+        space, first.seed, first.grid, budget, search.eta, search.parallel, search.first_rung, first.can_exist
+    )
+    # A training is shared, so it is tested wherever any trial could end, whichever search comes to it first.
+    tested = {"tested": frozenset(possible_ends(problem) if search.test_trials else ())}
+    recipes = {entrant.contender.entry.name: entrant.recipe.model_copy(update=tested) for entrant in team}
+    planned = Planned(
+        Cell(dataset, "+".join(contenders), mode, "none", first.seed),
+        next(iter(recipes.values())),
+        problem,
+        untuned,
+        max(entrant.checkpoint_bytes for entrant in team),
+        choices=recipes if len(team) > 1 else {},
+    )
     if mode == "default":
-        yield Planned(cell, recipe, Problem({}, seed, recipe.grid, recipe.steps), untuned, checkpoint)
+        yield planned
         return
-    budget = math.floor(search.budget * recipe.steps + 1e-9)
-    problem = Problem(contender.space(mode), seed, recipe.grid, budget, search.eta, search.parallel, search.first_rung)
+
+    def sweep_for(params: Params) -> Sweep | None:
+        return contenders[str(params.get(OPTIMIZER, planned.cell.optimizer))].sweep
+
+    points = max(contender.sweep.points if contender.sweep else 0 for contender in contenders.values())
     for name in spec.strategies:
-        strategy = then_sweep(STRATEGIES[name].strategy, sweep) if sweep else STRATEGIES[name].strategy
-        sweep_steps = sweep.points * recipe.steps if sweep else 0
-        yield Planned(cell._replace(strategy=name), recipe, problem, strategy, checkpoint, sweep_steps)
+        strategy = then_sweep(STRATEGIES[name].strategy, sweep_for)
+        yield replace(
+            planned, cell=planned.cell._replace(strategy=name), strategy=strategy, sweep_steps=points * first.steps
+        )
+
+
+def _space(contenders: dict[str, Contender], mode: Mode) -> Space:
+    each = {name: contender.space(mode) for name, contender in contenders.items()}
+    return joined(each) if len(each) > 1 else next(iter(each.values()))
 
 
 def _caveats(prepared: Prepared, searches: list[Planned]) -> Iterator[str]:
@@ -121,10 +169,10 @@ def _caveats(prepared: Prepared, searches: list[Planned]) -> Iterator[str]:
         cell = planned.cell
         if cell.strategy in STRATEGIES and (caveat := STRATEGIES[cell.strategy].caveat(planned.problem)):
             yield caveat
-        if cell.optimizer in full_batch and cell.seed == spec.seeds[0]:
+        for name in sorted(full_batch & {cell.optimizer, *planned.choices}) if cell.seed == spec.seeds[0] else []:
             batches = len(prepared.datasets[cell.dataset, cell.seed].splits["train"]) / spec.train.batch_size
             yield (
-                f"Each step of {cell.optimizer} reads all of {cell.dataset}'s training split, which is {batches:,.0f} "
+                f"Each step of {name} reads all of {cell.dataset}'s training split, which is {batches:,.0f} "
                 "batches. It is charged as one step, so its scores are not at equal compute."
             )
 

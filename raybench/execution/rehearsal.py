@@ -11,6 +11,7 @@ from raybench.execution.spaces import Contender
 from raybench.optimizers.table import OPTIMIZERS
 from raybench.spec.base import Params, Value
 from raybench.spec.loading import explain
+from raybench.spec.model import Impossible
 from raybench.spec.recipe import Recipe
 from raybench.spec.space import Range
 from raybench.training.schedules import SCHEDULES
@@ -23,26 +24,41 @@ def landmarks(values: Range) -> list[Value]:
     return [*values.values, values.bounds[0] + 1 if values.scale == "int" else values.at(1 / math.pi)]
 
 
-def check_sections(contender: Contender, recipe: Recipe) -> None:
-    """The model's keys depend on one another, so they are tried in every combination."""
+def check_sections(contender: Contender, recipe: Recipe) -> Iterator[str]:
+    """The model's keys depend on one another, so they are tried in every combination. Yields what to warn of."""
     keys = [key for key in contender.whole_space if "." in key]
     together = [key for key in keys if key.startswith("model.")]
     for group in filter(None, [together, *([key] for key in keys if key not in together)]):
-        for values in itertools.product(*(landmarks(contender.whole_space[key]) for key in group)):
-            params = dict(zip(group, values, strict=True))
-            try:
-                train = recipe.with_params(params).train
-            except ValidationError as error:
-                cause = explain(error)
-                where = contender.where(cause.key if cause.key in group else group[0])
-                drawn = ", ".join(f"{key} = {value!r}" for key, value in params.items())
-                whole = " Use int or choice for whole numbers." if "fractional" in cause.problem else ""
-                raise BadSpec(where, f"a trial could draw {drawn}: {cause.problem}{whole}") from None
-            if train.schedule not in SCHEDULES:
-                raise BadSpec(contender.where("train.schedule"), unknown("schedule", train.schedule, SCHEDULES))
-            if (train.warmup_steps or 0) > recipe.steps > 0:
-                problem = f"a training has only {recipe.steps} steps. Warm up for fewer."
-                raise BadSpec(contender.where("train.warmup_steps"), problem)
+        axes = {key: landmarks(contender.whole_space[key]) for key in group}
+        points = [dict(zip(group, values, strict=True)) for values in itertools.product(*axes.values())]
+        tried = [(params, _obstacle(contender, recipe, params)) for params in points]
+        if all(obstacle for _, obstacle in tried):
+            raise BadSpec(contender.where(group[0]), f"no model of this space can exist: {tried[0][1]}")
+        for key in (name for name in group if contender.whole_space[name].scale == "choice"):
+            for value in axes[key]:
+                obstacles = [obstacle for params, obstacle in tried if params[key] == value]
+                if all(obstacles):
+                    yield f"No trial will have {key} = {value}: {obstacles[0]}"
+
+
+def _obstacle(contender: Contender, recipe: Recipe, params: Params) -> str | None:
+    """Why these values can't go together, if they can't. One that is bad by itself is refused."""
+    try:
+        train = recipe.with_params(params).train
+    except ValidationError as error:
+        cause = explain(error)
+        if isinstance(error.errors()[0].get("ctx", {}).get("error"), Impossible):
+            return cause.problem
+        where = contender.where(cause.key if cause.key in params else next(iter(params)))
+        drawn = ", ".join(f"{key} = {value!r}" for key, value in params.items())
+        whole = " Use int or choice for whole numbers." if "fractional" in cause.problem else ""
+        raise BadSpec(where, f"a trial could draw {drawn}: {cause.problem}{whole}") from None
+    if train.schedule not in SCHEDULES:
+        raise BadSpec(contender.where("train.schedule"), unknown("schedule", train.schedule, SCHEDULES))
+    if (train.warmup_steps or 0) > recipe.steps > 0:
+        problem = f"a training has only {recipe.steps} steps. Warm up for fewer."
+        raise BadSpec(contender.where("train.warmup_steps"), problem)
+    return None
 
 
 def check_optimizer(contender: Contender, *, untuned: bool) -> float:

@@ -8,13 +8,14 @@ from raybench.optimizers import own
 from raybench.optimizers.table import OPTIMIZERS, Method, method_of
 from raybench.spec.base import Params, Value
 from raybench.spec.experiment import Experiment, Mode, Optimizer, Sweep, Train
-from raybench.spec.model import Generate
+from raybench.spec.model import METHOD_KEYS, VOCABULARY_FILES, Generate
 from raybench.spec.space import Range, Space
 
 # These set what a budget means, or which other keys exist.
-_UNSEARCHABLE = ("train.steps", "train.epochs", "train.evals", "model.family", "model.tokenizer")
+_FIXED = ("train.steps", "train.epochs", "train.evals", "model.family", "model.tokenizer")
+_UNSEARCHABLE = (*_FIXED, *(f"model.{key}" for key in VOCABULARY_FILES))
 # These decide which tokens the loss is measured on.
-_CHANGES_THE_LOSS = ("model.vocabulary_size", "model.max_target_tokens")
+_CHANGES_THE_LOSS = ("model.vocabulary", "model.vocabulary_size", "model.max_target_tokens")
 
 log = logging.getLogger(__name__)
 
@@ -112,6 +113,23 @@ def _check_key(spec: Experiment, where: str, key: str, kind: str, valid: list[st
         raise BadSpec(
             where, "this changes what the loss is measured on. Set search.objective to a metric such as bleu."
         )
+
+
+def check_decoding(spec: Experiment, entries: list[Contender]) -> None:
+    """Warns of `generate` keys that nothing will read."""
+    searched = {key for contender in entries for mode in spec.modes for key in contender.space(mode)}
+    if "generate.method" not in searched:
+        idle = spec.generate.idle | {
+            key: method
+            for method, keys in METHOD_KEYS.items()
+            for key in keys
+            if f"generate.{key}" in searched and method != spec.generate.method
+        }
+        for key, method in idle.items():
+            log.warning("generate.%s has no effect unless generate.method is %s.", key, method)
+    attends = getattr(spec.model, "attention", "none") != "none" or "model.attention" in searched
+    if not attends and (spec.generate.coverage_penalty or "generate.coverage_penalty" in searched):
+        log.warning("generate.coverage_penalty has no effect, since it needs an LSTM with attention.")
 
 
 def check_modes(spec: Experiment, entries: list[Contender]) -> None:

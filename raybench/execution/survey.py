@@ -1,12 +1,18 @@
 """Loads the spec's models once, before Ray starts: that downloads them, proves them, and gives their sizes."""
 
+import itertools
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
+
+from pydantic import ValidationError
 
 from raybench.corpora.dataset import Dataset
 from raybench.execution.spaces import Contender
-from raybench.spec.base import Params
+from raybench.spec.base import Value
 from raybench.spec.experiment import Experiment
 from raybench.spec.model import T5, Model
+from raybench.spec.space import Range, Space
 
 
 class Survey(NamedTuple):
@@ -19,26 +25,12 @@ def survey(
 ) -> Survey:
     from raybench.models.table import create
 
-    def changed(model: Model, values: Params) -> Model:
-        return model.model_validate(model.model_dump() | values)
-
     def size(model: Model, dataset: Dataset) -> int:
         return 4 * sum(parameter.numel() for parameter in create(model, dataset, weights=False).parameters())
 
     found = Survey({}, {})
-    spaces = [
-        {
-            key.removeprefix("model."): values
-            for key, values in contender.whole_space.items()
-            if key.startswith("model.")
-        }
-        for contender in (contenders if "full" in spec.modes else [])
-    ]
-    # The largest model of a space has each number at its highest, and the largest of each choice.
-    models = [spec.model]
-    for space in filter(None, spaces):
-        highest = {key: values.values[-1] for key, values in space.items()}
-        models += [changed(spec.model, highest | {key: value}) for key in space for value in space[key].values]
+    searched = contenders if "full" in spec.modes else []
+    models = [spec.model, *(model for contender in searched for model in _large(spec.model, contender.whole_space))]
     models = list({model.model_dump_json(): model for model in models}.values())
 
     for (name, seed), dataset in datasets.items():
@@ -48,3 +40,17 @@ def survey(
                 if weights and isinstance(model, T5) and model.pretrained not in found.fingerprints:
                     found.fingerprints[model.pretrained] = create(model, dataset).fingerprint()
     return found
+
+
+def _large(model: Model, space: Space) -> Iterator[Model]:
+    """The space's largest model is among these: every choice, with each number at its highest that can exist."""
+
+    def highest(values: Range) -> list[Value]:
+        if values.scale == "choice":
+            return values.values
+        return [values.bounds[1], values.bounds[1] - 1] if values.scale == "int" else [values.bounds[1]]
+
+    axes = {key.removeprefix("model."): highest(values) for key, values in space.items() if key.startswith("model.")}
+    for values in itertools.product(*axes.values()):
+        with suppress(ValidationError):
+            yield model.model_validate(model.model_dump() | dict(zip(axes, values, strict=True)))

@@ -2,11 +2,15 @@
 
 import itertools
 import math
+from collections.abc import Callable, Iterator
 
 from raybench.search.ledger import Ledger, Strategy, Waits
-from raybench.search.problem import Problem
-from raybench.spec.base import Params
+from raybench.search.problem import Problem, of_model
+from raybench.spec.base import Params, Value
 from raybench.spec.experiment import Sweep
+from raybench.spec.space import OPTIMIZER, counts_for, plain
+
+Axes = dict[str, list[Value]]
 
 
 def _train_all(ledger: Ledger, configurations: list[Params]) -> Waits:
@@ -23,9 +27,27 @@ def untuned(ledger: Ledger) -> Waits:
 def grid(ledger: Ledger) -> Waits:
     """Each range is cut into equal cells on its scale, and tried at their centres."""
     problem = ledger.problem
-    axes = [problem.lattice(key, count) for key, count in shape(problem).items()]
-    points = [dict(zip(problem.space, values, strict=True)) for values in itertools.product(*axes)]
-    yield from _train_all(ledger, points)
+    points = [point for axes in _axes(problem, shape(problem)) for point in _points(problem, axes)]
+    yield from _train_all(ledger, points or [problem.draw(0)])
+
+
+def _axes(problem: Problem, counts: dict[str, int]) -> Iterator[Axes]:
+    """In a joint search, each optimizer has a grid of its own."""
+    axes = {key: problem.lattice(key, count) for key, count in counts.items()}
+    if OPTIMIZER not in axes:
+        yield axes
+    for name in axes.get(OPTIMIZER, []):
+        yield {key: axis for key, axis in axes.items() if counts_for(key, name)} | {OPTIMIZER: [name]}
+
+
+def _points(problem: Problem, axes: Axes) -> list[Params]:
+    points = (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
+    return list(filter(problem.allows, points))
+
+
+def _size(problem: Problem, axes: Axes) -> int:
+    linked = {key: axis for key, axis in axes.items() if of_model(key) or key == OPTIMIZER}
+    return max(1, len(_points(problem, linked))) * math.prod(len(axes[key]) for key in axes.keys() - linked)
 
 
 def shape(problem: Problem) -> dict[str, int]:
@@ -33,11 +55,15 @@ def shape(problem: Problem) -> dict[str, int]:
     space, counts = problem.space, dict.fromkeys(problem.space, 1)
 
     def can_grow(key: str) -> bool:
-        grown = math.prod(counts.values()) // counts[key] * (counts[key] + 1)
-        return counts[key] < space[key].size and grown * problem.full <= problem.budget
+        # An endless range needs a bound, since the keys of an optimizer that the grid leaves out cost nothing.
+        if counts[key] >= (problem.budget // problem.full if math.isinf(space[key].size) else space[key].size):
+            return False
+        grown = _axes(problem, counts | {key: counts[key] + 1})
+        return sum(_size(problem, axes) for axes in grown) * problem.full <= problem.budget
 
     def turn(key: str) -> tuple[bool, float, bool]:
-        return space[key].scale != "choice", counts[key] / (2 if key == "lr" else 1), key != "lr"
+        rate = plain(key) == "lr"
+        return space[key].scale != "choice", counts[key] / (2 if rate else 1), not rate
 
     while growing := list(filter(can_grow, space)):
         counts[min(growing, key=turn)] += 1
@@ -53,12 +79,12 @@ def grid_caveat(problem: Problem) -> str | None:
     return f"The budget is too small for the grid to cover {', '.join(short)}." if short else None
 
 
-def then_sweep(strategy: Strategy, sweep: Sweep) -> Strategy:
+def then_sweep(strategy: Strategy, sweep_for: Callable[[Params], Sweep | None]) -> Strategy:
     """Afterwards, trains the winner at evenly spaced rates, ends included. That is charged apart from the budget."""
 
     def swept(ledger: Ledger) -> Waits:
         yield from strategy(ledger)
-        if winner := ledger.winner:
+        if (winner := ledger.winner) and (sweep := sweep_for(winner.params)):
             ledger.begin_sweep(sweep.points * ledger.problem.full)
             rates = [sweep.lr.at(point / (sweep.points - 1)) for point in range(sweep.points)]
             yield from _train_all(ledger, [winner.params | {"lr": rate} for rate in rates])

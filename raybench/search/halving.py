@@ -68,14 +68,22 @@ def restart_halving(ledger: Ledger) -> Waits:
             chosen = [trial.params for trial in sorted(trials, key=lambda trial: trial.rank) if not trial.broken]
 
 
+def possible_ends(problem: Problem) -> set[int]:
+    """Every step at which some strategy may end a sound trial."""
+    return {*problem.rungs, *_round_lengths(problem)}
+
+
+def _round_lengths(problem: Problem) -> list[int]:
+    most = min(max(3, len(problem.grid).bit_length()), problem.full.bit_length())
+    return [problem.full // 2**halvings for halvings in reversed(range(most))]
+
+
 def _rounds(problem: Problem, budget: int) -> tuple[int, list[int]]:
     """A round of the study costs two full trainings. A large budget widens the rounds before it makes them tiny."""
-    most = min(max(3, len(problem.grid).bit_length()), problem.full.bit_length())
-    count = max(1, min(budget // (2 * problem.full), most))
-    lengths = [problem.full // 2**halvings for halvings in reversed(range(count))]
+    lengths = _round_lengths(problem)[-max(1, budget // (2 * problem.full)) :]
 
     def price(width: int) -> int:
-        return sum(size * length for size, length in zip(sizes(width, count, 2), lengths, strict=True))
+        return sum(size * length for size, length in zip(sizes(width, len(lengths), 2), lengths, strict=True))
 
     return _widest(price, budget), lengths
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from raybench.records.rows import Status
 from raybench.search.problem import Problem
 from raybench.spec.base import Params
+from raybench.spec.space import in_effect
 
 
 @dataclass(eq=False)
@@ -63,7 +64,7 @@ class Ledger:
         self.balance, self._sweeping = budget, True
 
     def new(self, params: Params, length: int | None = None) -> Trial:
-        self.trials.append(Trial(len(self.trials), params, length or self.problem.full, self._sweeping))
+        self.trials.append(Trial(len(self.trials), in_effect(params), length or self.problem.full, self._sweeping))
         return self.trials[-1]
 
     def train(self, trial: Trial, stops: Sequence[int], goes_on: Callable[[Trial], bool] | None = None) -> None:

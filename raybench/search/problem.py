@@ -1,11 +1,12 @@
 """What a strategy is given: a space, a budget, and the steps at which a trial can be judged."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
 from raybench.spec.base import Params, Value
-from raybench.spec.space import Space
+from raybench.spec.space import Space, in_effect, plain
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,8 @@ class Problem:
     eta: int = 3
     parallel: int = 1
     first_rung: int = 1  # as an evaluation's number
+    # Some of a model's values can't go together. At least one combination can.
+    can_exist: Callable[[Params], bool] = lambda params: True
 
     @property
     def full(self) -> int:
@@ -39,9 +42,23 @@ class Problem:
         """The seed's random configuration with this number.
 
         Each key has a stream of its own. So all searches with one seed meet the same luck: they try the same
-        rates whatever else they tune, and optimizers with different ranges try the same quantiles.
+        rates whatever else they tune, and optimizers with different ranges try the same quantiles. A model that
+        can't exist is drawn again, so those that can keep their odds.
         """
-        return {key: values.at(quantile(self.seed, number, key)) for key, values in self.space.items()}
+        params = {key: values.at(quantile(self.seed, number, plain(key))) for key, values in self.space.items()}
+        attempt = 0
+        while not self.allows(params):
+            attempt += 1
+            for key in filter(of_model, self.space):
+                params[key] = self.space[key].at(quantile(self.seed, number, f"{plain(key)} {attempt}"))
+        return params
+
+    def allows(self, params: Params) -> bool:
+        return self.can_exist(in_effect(params))
+
+
+def of_model(key: str) -> bool:
+    return plain(key).startswith("model.")
 
 
 def quantile(seed: int, number: int, key: str) -> float:

@@ -11,6 +11,8 @@ from raybench.spec.space import Range
 # What a sampler is told of a diverged trial. Optuna would drop a NaN, and HyperOpt would be drawn to it.
 PENALTY = 1e30
 
+_MOST_REFUSALS = 20
+
 
 class Sampler:
     """Draws from the seed's stream, and learns nothing."""
@@ -48,6 +50,7 @@ class _Learner(Sampler):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
         self._start = [problem.draw(number) for number in range(random_start(problem))]
+        self._names: dict[int, str] = {}  # under which the searcher knows each open trial that it chose
         self._searcher = self._create([{key: params[key] for key in problem.space} for params in self._start])
 
     def _create(self, start: list[Params]) -> Any:
@@ -57,13 +60,30 @@ class _Learner(Sampler):
         return suggested  # type: ignore[no-any-return]
 
     def ask(self, number: int) -> Params:
-        suggestion = self._searcher.suggest(str(number))
-        if number < len(self._start):
-            return self._start[number]
-        return {key: self._read(values, suggestion[key]) for key, values in self.problem.space.items()}
+        """A model that can't exist is reported as the worst of results, at no charge, and another is asked for."""
+        for attempt in range(_MOST_REFUSALS):
+            name = self._names[number] = f"{number} {attempt}"
+            suggestion = self._searcher.suggest(name)
+            if number < len(self._start):
+                return self._start[number]
+            params = {key: self._read(values, suggestion[key]) for key, values in self.problem.space.items()}
+            if self.problem.allows(params):
+                return params
+            self._tell_broken(self._names.pop(number))
+        return self.problem.draw(number)
 
     def tell(self, trial: Trial) -> None:
-        self._searcher.on_trial_complete(str(trial.number), {"loss": min(trial.loss, PENALTY)})
+        if name := self._names.pop(trial.number, None):
+            if trial.broken:
+                self._tell_broken(name)
+            else:
+                self._tell(name, trial)
+
+    def _tell(self, name: str, trial: Trial) -> None:
+        self._searcher.on_trial_complete(name, {"loss": min(trial.loss, PENALTY)})
+
+    def _tell_broken(self, name: str) -> None:
+        self._searcher.on_trial_complete(name, {"loss": PENALTY})
 
 
 class Tpe(_Learner):
@@ -92,13 +112,18 @@ class Tpe(_Learner):
 class PrunedTpe(Tpe):
     """Losses at different rungs can't be compared. Optuna ranks a pruned trial by its rung, and only then its loss."""
 
-    def tell(self, trial: Trial) -> None:
+    def _tell(self, name: str, trial: Trial) -> None:
         if trial.status == "completed":
-            super().tell(trial)
-            return
-        rung, loss = (0, PENALTY) if trial.broken else (trial.step, trial.loss)
-        self._searcher.on_trial_result(str(trial.number), {"loss": loss, "training_iteration": rung})
-        self._searcher.on_trial_complete(str(trial.number))
+            super()._tell(name, trial)
+        else:
+            self._tell_pruned(name, trial.step, trial.loss)
+
+    def _tell_broken(self, name: str) -> None:
+        self._tell_pruned(name, 0, PENALTY)
+
+    def _tell_pruned(self, name: str, rung: int, loss: float) -> None:
+        self._searcher.on_trial_result(name, {"loss": loss, "training_iteration": rung})
+        self._searcher.on_trial_complete(name)
 
 
 class HyperOpt(_Learner):

@@ -4,11 +4,12 @@ import hashlib
 import json
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from raybench.spec.base import Params
 from raybench.spec.experiment import Metric, Train
-from raybench.spec.model import T5, Generate, Model
+from raybench.spec.model import T5, Generate, Lstm, Model
+from raybench.spec.space import OPTIMIZER
 
 
 def digest(*parts: Any) -> str:
@@ -38,6 +39,7 @@ class Recipe(BaseModel):
     generate: Generate
     objective: str
     metrics: list[Metric]
+    tested: frozenset[int] = frozenset()  # the steps at which the objective is taken on test too. It decides nothing
 
     @property
     def grid(self) -> list[int]:
@@ -54,17 +56,23 @@ class Recipe(BaseModel):
         length = None if self.train.schedule == "constant" else self.length
         train = _stated(self.train, "steps", "epochs", "evals")
         weights = self.weights.get(self.model.pretrained, "") if isinstance(self.model, T5) else ""
-        model = [self.model.family, weights, _stated(self.model, "pretrained")]
+        files = self.model.vocabulary_files if isinstance(self.model, Lstm) else {}
+        stated = _stated(self.model, "pretrained") | {key: file.fingerprint for key, file in files.items()}
+        model = [self.model.family, weights, stated]
         return digest(self.data, model, self.optimizer, self.hyperparameters, self.seed, train, length)
+
+    @property
+    def _generate(self) -> dict[str, Any]:
+        return _stated(self.generate, *self.generate.idle)
 
     @property
     def decoding(self) -> str:
         """What else the objective depends on. The loss depends on nothing else."""
-        return "" if self.objective == "loss" else digest(_stated(self.generate))
+        return "" if self.objective == "loss" else digest(self._generate)
 
     @property
     def final(self) -> str:
-        scoring = [_stated(self.generate), [metric.model_dump(mode="json") for metric in self.metrics]]
+        scoring = [self._generate, [metric.model_dump(mode="json") for metric in self.metrics]]
         return digest(self.training, self.length, scoring)
 
     def untrained(self) -> Self:
@@ -80,5 +88,14 @@ class Recipe(BaseModel):
         document = self.model_dump()
         for key, value in params.items():
             section, _, name = key.rpartition(".")
-            document[section or "hyperparameters"][name] = value
+            if key != OPTIMIZER:  # that one chose the recipe
+                document[section or "hyperparameters"][name] = value
         return self.model_validate(document)
+
+    def can_exist(self, params: Params) -> bool:
+        """Whether a trial's values for the model go together."""
+        values = {key.removeprefix("model."): value for key, value in params.items() if key.startswith("model.")}
+        try:
+            return not values or bool(self.model.model_validate(self.model.model_dump() | values))
+        except ValidationError:
+            return False

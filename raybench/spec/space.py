@@ -5,7 +5,7 @@ from typing import Any, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, model_serializer, model_validator
 
-from raybench.spec.base import Many, Value, refuse_unknown
+from raybench.spec.base import Many, Params, Value, refuse_unknown
 
 Scale = Literal["log", "linear", "int", "choice"]
 
@@ -80,6 +80,31 @@ class Range(BaseModel):
 
 
 Space = dict[str, Range]
+
+# In a joint search, this key chooses one of the spec's optimizers, and `sgd:lr` counts only where sgd is chosen.
+OPTIMIZER = "optimizer"
+
+
+def joined(spaces: dict[str, Space]) -> Space:
+    """One space from each optimizer's. A key stays as it is if all give it the same range."""
+    space = {OPTIMIZER: Range.model_validate({"choice": list(spaces)})}
+    for name, own in spaces.items():
+        for key, values in own.items():
+            space[key if all(other.get(key) == values for other in spaces.values()) else f"{name}:{key}"] = values
+    return space
+
+
+def plain(key: str) -> str:
+    return key.rpartition(":")[2]
+
+
+def counts_for(key: str, optimizer: Value) -> bool:
+    return key.rpartition(":")[0] in ("", optimizer)
+
+
+def in_effect(params: Params) -> Params:
+    """The values that count, under their plain keys."""
+    return {plain(key): value for key, value in params.items() if counts_for(key, params.get(OPTIMIZER))}
 
 
 def log(low: float, high: float) -> Range:

@@ -123,6 +123,7 @@ class Training:
             if LOSS in scores:
                 self._validation_losses[self.step] = scores[LOSS]
             diverged = self.recipe.objective == LOSS and self._too_high(scores[LOSS])
+        seconds = time.perf_counter() - started
         return Evaluation(
             training=self.recipe.training,
             decoding=self.recipe.decoding,
@@ -131,9 +132,16 @@ class Training:
             diverged=diverged,
             train_loss=train_loss if math.isfinite(train_loss or 0) else None,
             scores={} if diverged else {name: value for name, value in scores.items() if math.isfinite(value)},
+            test=self._test() if self.step in self.recipe.tested and not diverged else {},
             train_seconds=self._seconds,
-            eval_seconds=time.perf_counter() - started,
+            eval_seconds=seconds,
         )
+
+    def _test(self) -> dict[str, float]:
+        objective = [metric for metric in self.recipe.metrics if metric.name == self.recipe.objective]
+        with evaluating(self.optimizer, self.parameters):
+            scored, _ = self.bench.score("test", objective, self.recipe.generate)
+        return {name: score.value for name, score in scored.items() if math.isfinite(score.value)}
 
     def _too_high(self, loss: float | None) -> bool:
         limit = DIVERGED_AT * math.log(self.model.vocabulary_size)

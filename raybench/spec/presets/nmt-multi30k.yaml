@@ -1,0 +1,28 @@
+# The NMT study of Agnihotri 2019 on Multi30k German-English, sized for an hour or two on two cores.
+name: nmt-multi30k
+data: {name: multi30k-tokenized, source: de, target: en, limit: {validation: 300}}
+model: {family: lstm, units: 96, layers: 2, dropout: 0.2, vocabulary_size: 3000}
+optimizers:
+  - name: sgd
+    space: {lr: {log: [0.1, 2]}}
+    sweep: {lr: {linear: [0.25, 1]}, points: 4}
+  - name: adam
+    fixed: {beta1: 0.9, beta2: 0.999, eps: 1e-8}
+    space: {lr: {log: [1e-3, 2e-2]}}
+    sweep: {lr: {linear: [2.5e-3, 1e-2]}, points: 4}
+modes: [full]
+strategies: [restart_halving, random, successive_halving, hyperband]
+train: {steps: 1200, batch_size: 48, evals: 4}
+search:
+  joint: true
+  budget: 6  # for restart_halving: 8 configurations at 300 steps, 4 at 600 and 2 at 1,200
+  eta: 2
+  objective: bleu_tokenized
+  test_trials: true
+  space:
+    model.attention: {choice: [luong, scaled_luong, bahdanau, normed_bahdanau]}
+    model.architecture: {choice: [standard, gnmt, gnmt_v2]}
+    model.encoder: {choice: [uni, bi, gnmt]}
+    generate.method: {choice: [sample, greedy, beam]}
+metrics: [bleu_tokenized]
+generate: {beam_width: 10}
