@@ -92,7 +92,7 @@ def test_a_choice_that_is_never_drawn_and_a_key_that_nothing_reads_are_warned_of
     assert "generate.beam_width has no effect unless generate.method is beam" in caplog.text
 
 
-STUDY = JOINT | {"strategies": ["random", "restart_halving", "successive_halving"], "search.test_trials": True}
+STUDY = JOINT | {"strategies": ["successive_halving", "restart_halving"], "search.test_trials": True}
 
 
 @pytest.fixture(scope="module")

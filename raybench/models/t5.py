@@ -11,7 +11,6 @@ import transformers
 from torch import Tensor
 from torch.nn import functional
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
-from transformers.modeling_outputs import BaseModelOutput
 
 from raybench.corpora.dataset import Dataset
 from raybench.errors import BadSpec
@@ -149,14 +148,14 @@ class Stepper:
     def __init__(self, network: Any, inputs: dict[str, Tensor], prompt: Ids, end: int) -> None:
         self.start, self.end = prompt[-1], end
         self._network, self._mask = network, inputs["attention_mask"]
-        self._memory = network.get_encoder()(**inputs).last_hidden_state
+        self._encoded = network.get_encoder()(**inputs)
         self._cache: Any = None
         for token in prompt[:-1]:
             self.step(self._mask.new_full((len(self._mask),), token))
 
     def step(self, tokens: Tensor) -> tuple[Tensor, None]:
         result = self._network(
-            encoder_outputs=BaseModelOutput(self._memory),
+            encoder_outputs=self._encoded,
             attention_mask=self._mask,
             decoder_input_ids=tokens[:, None],
             cache=self._cache,
@@ -166,7 +165,7 @@ class Stepper:
         return result.logits[:, -1], None
 
     def keep(self, rows: Tensor) -> None:
-        self._memory, self._mask = self._memory[rows], self._mask[rows]
+        self._encoded.last_hidden_state, self._mask = self._encoded.last_hidden_state[rows], self._mask[rows]
         self._cache.reorder_cache(rows)
 
 
