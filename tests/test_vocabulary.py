@@ -145,7 +145,7 @@ def test_a_saved_gnmt_with_subwords_translates_in_a_new_process(tmp_path):
     gnmt = {"layers": 2, "encoder": "gnmt", "architecture": "gnmt_v2", "attention": "normed_bahdanau"}
     bench, recipe = trained(TINY["model"] | gnmt | {"vocabulary": "subwords"})
     settings = recipe.generate.model_copy(update={"method": "beam", "beam_width": 3, "length_penalty": 2.0})
-    models.save(bench.model, recipe.model, settings, [], tmp_path)
+    models.save(bench.model, recipe.model, settings, bench.dataset.directions, tmp_path)
     texts = [pair.source for pair in bench.dataset.splits["test"]]
     expected = [output.text for output in generate(bench.model, bench.model.encode_sources(texts), settings, CPU)]
     command = [sys.executable, "-m", "raybench", "generate", tmp_path]
