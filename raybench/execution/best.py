@@ -12,6 +12,7 @@ from raybench.records.rows import Search
 from raybench.spec.experiment import Experiment, Tracking
 from raybench.spec.loading import to_yaml
 from raybench.spec.recipe import Recipe
+from raybench.spec.report import Report
 from raybench.spec.space import OPTIMIZER
 
 ORIGIN = "origin.json"
@@ -80,5 +81,6 @@ class BestModels:
                 "generate": recipe.generate,
                 "resources": spec.resources.model_copy(update={"threads": start.threads}),
                 "tracking": Tracking(),
+                "report": Report(),
             }
         )

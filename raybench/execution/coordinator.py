@@ -1,7 +1,7 @@
 """Turns what all the searches want into jobs, so that nothing is trained twice, and records what comes back."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from raybench.errors import RaybenchError
 from raybench.execution.best import BestModels
@@ -10,6 +10,7 @@ from raybench.execution.plan import Plan
 from raybench.execution.shelf import Shelf
 from raybench.records.folder import write_whole
 from raybench.records.results import Journal
+from raybench.records.rows import Underway
 from raybench.search.ledger import Trial
 from raybench.spec.recipe import Recipe
 from raybench.training.jobs import Job, Report
@@ -47,16 +48,30 @@ class Coordinator:
     def _job_for(self, follower: Follower) -> Job | None:
         for trial, keyed in follower.wanted():
             if keyed.training not in self.advanced:
-                if follower.planned.cell.mode == "default":
-                    return self._final(keyed.recipe)  # its one trial must win, so the final answers it too
+                self._announce(follower, trial, keyed)
+                if follower.planned.cell.mode == "default":  # its one trial must win, so the final answers it too
+                    return self._final(keyed.recipe, report=keyed.recipe.grid)
                 return self._segment(follower, trial, keyed)
         final = follower.final()
         return self._final(final) if final and final.training not in self.advanced else None
 
-    def _final(self, recipe: Recipe) -> Job:
+    def _announce(self, follower: Follower, trial: Trial, keyed: Keyed) -> None:
+        self.journal.add(
+            Underway(
+                cell=follower.planned.cell,
+                number=trial.number,
+                training=keyed.training,
+                decoding=keyed.decoding,
+                params=keyed.recipe.hyperparameters | trial.params,
+                until=trial.stops[0],
+            )
+        )
+
+    def _final(self, recipe: Recipe, report: Sequence[int] = ()) -> Job:
+        """Its evaluations at the steps in `report` are sent as they come, and not only at its end."""
         self.advanced[recipe.training] = 0
         save = self._models.aside(recipe.final) if recipe.length else None
-        return Job(recipe=recipe, final=True, save=save)
+        return Job(recipe=recipe, final=True, evaluate=list(report), save=save)
 
     def _segment(self, follower: Follower, trial: Trial, keyed: Keyed) -> Job:
         recipe, training, stop = keyed.recipe, keyed.training, trial.stops[0]

@@ -13,7 +13,7 @@ class Job(BaseModel):
 
     recipe: Recipe
     final: bool = False
-    evaluate: list[int] = Field(default_factory=list)  # a segment's steps to score. It ends at the last
+    evaluate: list[int] = Field(default_factory=list)  # the steps to report scores at. A segment ends at the last
     recorded: int = 0  # how far the journal knows this training: steps up to here are rebuilt, not new
     start: int = 0
     resume: Path | None = None  # the checkpoint at `start`. If it can't be read, the training is rebuilt

@@ -96,7 +96,12 @@ class Worker:
     def _final(self, job: Job, outbox: Outbox) -> dict[str, int]:
         self._paused = None
         recipe, bench = job.recipe, self._bench_for(job.recipe)
-        final, outputs = run_final(bench, recipe, on_step=outbox.on_step)
+
+        def on_evaluation(evaluation: Evaluation) -> None:
+            if evaluation.step in job.evaluate:
+                outbox.add(evaluation)
+
+        final, outputs = run_final(bench, recipe, on_step=outbox.on_step, on_evaluation=on_evaluation)
         if job.save and final.test and self.place.rank == 0:
             models.save(bench.model, recipe.model, bench.with_room(recipe.generate), bench.dataset.directions, job.save)
         outbox.report.final, outbox.report.outputs = final, outputs
