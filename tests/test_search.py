@@ -248,7 +248,7 @@ def test_a_sweep_is_charged_apart_and_changes_only_the_rate():
     sweep = Sweep(lr={"log": [1e-4, 1e-2]}, points=3)
     plain, swept = (
         play("asha", problem(3)),
-        play(grid.then_sweep(STRATEGIES["asha"].strategy, lambda _: sweep), problem(3)),
+        play(grid.then_sweep(STRATEGIES["asha"].strategy, sweep), problem(3)),
     )
     assert story(swept)[:-3] == story(plain)
     assert [params for params, *_ in story(swept)[-3:]] == [

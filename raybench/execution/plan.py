@@ -19,7 +19,7 @@ from raybench.search.halving import possible_ends
 from raybench.search.ledger import Strategy
 from raybench.search.problem import Problem
 from raybench.search.table import STRATEGIES
-from raybench.spec.base import Params
+from raybench.spec.base import Params, Value
 from raybench.spec.experiment import Experiment, Mode, Sweep
 from raybench.spec.recipe import Recipe
 from raybench.spec.space import OPTIMIZER, Space, joined, plain
@@ -145,16 +145,13 @@ def _searches(spec: Experiment, dataset: str, team: list[_Entrant], mode: Mode) 
     if mode == "default":
         yield planned
         return
-
-    def sweep_for(params: Params) -> Sweep | None:
-        return contenders[str(params.get(OPTIMIZER, planned.cell.optimizer))].sweep
-
-    points = max(contender.sweep.points if contender.sweep else 0 for contender in contenders.values())
+    sweeps: dict[Value, Sweep] = {name: contender.sweep for name, contender in contenders.items() if contender.sweep}
+    sweep_steps = first.steps * max((sweep.points for sweep in sweeps.values()), default=0)
     for name in spec.strategies:
-        strategy = then_sweep(STRATEGIES[name].strategy, sweep_for)
-        yield replace(
-            planned, cell=planned.cell._replace(strategy=name), strategy=strategy, sweep_steps=points * first.steps
-        )
+        strategy = STRATEGIES[name].strategy
+        if sweeps:
+            strategy = then_sweep(strategy, sweeps if planned.choices else sweeps[planned.cell.optimizer])
+        yield replace(planned, cell=planned.cell._replace(strategy=name), strategy=strategy, sweep_steps=sweep_steps)
 
 
 def _space(contenders: dict[str, Contender], mode: Mode) -> Space:

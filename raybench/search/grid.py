@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 
 from raybench.search.ledger import Ledger, Strategy, Waits
 from raybench.search.problem import Problem, of_model
@@ -79,8 +79,14 @@ def grid_caveat(problem: Problem) -> str | None:
     return f"The budget is too small for the grid to cover {', '.join(short)}." if short else None
 
 
-def then_sweep(strategy: Strategy, sweep_for: Callable[[Params], Sweep | None]) -> Strategy:
-    """Afterwards, trains the winner at evenly spaced rates, ends included. That is charged apart from the budget."""
+def then_sweep(strategy: Strategy, sweeps: Sweep | Mapping[Value, Sweep]) -> Strategy:
+    """Afterwards, trains the winner at evenly spaced rates, ends included. That is charged apart from the budget.
+
+    In a joint search, each optimizer may have a sweep of its own.
+    """
+
+    def sweep_for(params: Params) -> Sweep | None:
+        return sweeps if isinstance(sweeps, Sweep) else sweeps.get(params[OPTIMIZER])
 
     def swept(ledger: Ledger) -> Waits:
         yield from strategy(ledger)
