@@ -5,6 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import TINY, bench_and_recipe, command, run_in_process
 from scipy.stats import chisquare
 from test_search import noise, play, story
@@ -97,6 +98,7 @@ STUDY = JOINT | {"strategies": ["successive_halving", "restart_halving"], "searc
 
 @pytest.fixture(scope="module")
 def study(tmp_path_factory):
+    torch.set_num_threads(1)  # as in the tests that repeat its trainings bit for bit
     return run_in_process(tmp_path_factory.mktemp("study"), STUDY, lanes=2)
 
 
