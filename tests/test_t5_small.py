@@ -4,7 +4,9 @@ import io
 import json
 
 import pytest
-from helpers import command
+from helpers import bench_and_recipe, command
+
+from raybench.training.loop import Training
 
 
 def test_untrained_t5_small_has_its_known_scores_on_flores(corpora, tmp_path):
@@ -31,3 +33,26 @@ def test_evaluate_and_generate_take_a_hub_models_name(tmp_path, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("\nThe house is wonderful.\n"))
     assert command("generate", "google-t5/t5-small", *sides).out == "\nDas Haus ist wunderbar.\n"
     assert json.loads(scores) == {"chrf": 100}
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        {"name": "cnn_dailymail"},
+        {"name": "xsum", "splits": {"train": "validation"}},
+        {"name": "samsum"},
+        {"name": "iwslt2017", "target": "de,fr,ro", "splits": {"train": "dev2010", "test": "tst2010"}},
+        {"name": "flores200", "target": "de,fr,ro"},
+    ],
+    ids=lambda data: data["name"],
+)
+def test_it_learns_from_each_corpus_of_the_optimizer_study(corpora, data):
+    [folder] = corpora.glob(f"{data['name']}*")
+    data = data | {"path": folder, "limit": {"train": 1, "validation": 1, "test": 1}}
+    model = {"family": "t5", "max_source_tokens": 48, "max_target_tokens": 16, "dropout": 0}
+    overrides = {"data": data, "model": model, "optimizers": {"name": "sgd", "fixed": {"lr": 0.003}}}
+    bench, recipe = bench_and_recipe(overrides)
+    training = Training(bench, recipe)
+    before = bench.loss("train")
+    training.advance(2)
+    assert bench.loss("train") < before

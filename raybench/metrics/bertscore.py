@@ -17,7 +17,7 @@ _CHUNK = 256  # pairs whose embeddings are held at once
 
 
 @cache
-def _scorer(model: str, layer: int) -> Any:
+def _scorer(model: str, layer: int, prefix_space: bool) -> Any:
     transformers.logging.disable_progress_bar()
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # it lists the pretraining head's weights, which aren't needed
@@ -28,18 +28,20 @@ def _scorer(model: str, layer: int) -> Any:
             scorer = BERTScorer(model_type=model, num_layers=layer)
     finally:
         transformers.logging.set_verbosity(verbosity)
+    if prefix_space:  # the library asks for it at each call, which transformers 5 ignores
+        scorer._tokenizer = transformers.AutoTokenizer.from_pretrained(model, add_prefix_space=True)
     if scorer._tokenizer.model_max_length > 10**6:  # none is stated, and the stand-in overflows
         scorer._tokenizer.model_max_length = min(512, getattr(scorer._model.config, "max_position_embeddings", 512))
     return scorer
 
 
-def score(texts: Texts, model: str | None, layer: int | None) -> Score:
+def score(texts: Texts, model: str | None, layer: int | None, prefix_space: bool) -> Score:
     model = model or lang2model[texts.language or "en"]
     # The library's table of best layers knows the older models by their names without an owner.
     layer = model2layers.get(model, model2layers.get(Path(model).name)) if layer is None else layer
     if layer is None:
         raise ValueError(f"bert-score knows no best layer for {model}. Add `layer`")
-    scorer = _scorer(model, layer)
+    scorer = _scorer(model, layer, prefix_space)
 
     values = [0.0] * len(texts.outputs)  # an empty output crashes the library
     filled = [index for index, output in enumerate(texts.outputs) if output.strip()]
@@ -51,5 +53,6 @@ def score(texts: Texts, model: str | None, layer: int | None) -> Score:
         for index, value in zip(chunk, scores.nan_to_num(0).tolist(), strict=True):
             values[index] = value
     versions = f"bert-score:{version('bert-score')}|transformers:{transformers.__version__}"
-    signature = f"bertscore|f1|{reference_count(texts)}|model:{model}|layer:{layer}|idf:no|rescaled:no|{versions}"
+    how = f"model:{model}|layer:{layer}|space:{'yes' if prefix_space else 'no'}|idf:no|rescaled:no"
+    signature = f"bertscore|f1|{reference_count(texts)}|{how}|{versions}"
     return Score(statistics.fmean(values), signature, lambda: values)

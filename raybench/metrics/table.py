@@ -47,7 +47,12 @@ METRICS: dict[str, Row] = {
     "rougeL": _rouge("rouge_l", "Longest common subsequence"),
     "rougeLsum": _rouge("rouge_lsum", "Longest common subsequences by sentence", split=True),
     "meteor": Row("NLTK's METEOR, from 0 to 1", "meteor:score", {"wordnet": bool}),
-    "bertscore": Row("BERTScore's F1, from 0 to 1", "bertscore:score", {"model": str, "layer": int}, downloads=True),
+    "bertscore": Row(
+        "BERTScore's F1, from 0 to 1",
+        "bertscore:score",
+        {"model": str, "layer": int, "prefix_space": False},
+        downloads=True,
+    ),
 }
 # A metric that has this option is one of the `evaluate` library's, and may have any name.
 EVALUATE = "evaluate"
