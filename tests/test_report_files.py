@@ -15,11 +15,12 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from helpers import command, read_csv
+from helpers import command, read_csv, run_in_process
 from markdown_it import MarkdownIt
 from simulated import simulate
 
 from raybench.records.results import load_results
+from raybench.report.canvas import Plot
 from raybench.report.evidence import Evidence
 from raybench.report.writing import write_report
 
@@ -183,6 +184,31 @@ def test_half_finished_and_wholly_diverged_experiments_get_a_page(tmp_path):
         assert outcome.status == 0 and words in outcome.out.splitlines()[0]
         assert words in (folder / "report/index.html").read_text()
         assert read_csv(folder / "report/verdicts.csv") == []
+
+
+def test_a_joint_search_is_one_rival_whose_trials_name_their_optimizers(tmp_path, monkeypatch):
+    monkeypatch.setattr("raybench.report.canvas.finish", lambda _, *about: Plot(*about, "<svg/>", b""))  # for speed
+    sweep = {"lr": {"log": [0.01, 0.1]}, "points": 2}
+    search = {
+        "joint": True,
+        "budget": 6,
+        "test_trials": True,
+        "space": {"model.attention": {"choice": "luong,bahdanau"}},
+    }
+    spec = {"optimizers": "sgd,adam", "modes": "default,full", "strategies": "restart_halving,hyperband"}
+    results = run_in_process(
+        tmp_path, spec | {"search": search | {"sweep": sweep}, "train.steps": 4, "metrics": "loss"}
+    )
+    chosen = results.best("synthetic-en-de")[0].params["optimizer"]
+    assert command("report", tmp_path).out.startswith(f"Use {chosen}, with everything tuned")
+    table = read_csv(one(tmp_path, "report/tables/rounds*.csv"))
+    trials = [t for t in results.trials if (t.cell.strategy, t.stage) == ("restart_halving", "search")]
+    assert [(row["optimizer"], float(row["test loss"])) for row in table] == [
+        (trial.params["optimizer"], results.curve(trial)[-1].test["loss"]) for trial in trials
+    ]
+    assert {"optimizer", "lr", "model.attention"} <= {
+        row["key"] for row in read_csv(one(tmp_path, "report/tables/hyper*.csv"))
+    }
 
 
 def test_a_report_removes_its_own_stale_files_and_no_others(tmp_path):

@@ -62,6 +62,26 @@ def test_mlflow_ends_level_with_the_journal_whatever_came_between(tmp_path, monk
         assert named[names.final(search.cell)].data.metrics["test_bleu"] == results.final_of(search).test["bleu"]
 
 
+def test_a_trials_curve_is_there_while_it_trains(tmp_path):
+    def curve(run):
+        return sorted((point.step, point.value) for point in client.get_metric_history(run.info.run_id, "train_loss"))
+
+    spec = {"strategies": "random", "search.budget": 1}
+    results = run_in_process(tmp_path, spec)
+    lines = results.folder.journal.read_bytes().splitlines(keepends=True)
+    begun = next(index for index, line in enumerate(lines) if b'"kind":"underway"' in line)
+    results.folder.journal.write_bytes(b"".join(lines[:begun]))
+    live = Mirror(Results(results.folder), embedded_uri(results.folder))
+    client, expected = live.client, [(e.step, e.train_loss) for e in results.curve(results.trials[0])]
+
+    for end, status, steps in [(begun + 3, "running", 2), (begun + 6, "running", 5), (len(lines), "completed", 9)]:
+        results.folder.journal.write_bytes(b"".join(lines[:end]))
+        live.catch_up()
+        [run] = runs_of(client, "tags.kind = 'trial'")
+        assert (run.data.tags["status"], curve(run)) == (status, expected[:steps])
+        assert float(run.data.params["lr"]) == results.trials[0].params["lr"]
+
+
 @contextmanager
 def mlflow_server(folder, database):
     with socket.create_server(("127.0.0.1", 0)) as probe:

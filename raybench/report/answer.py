@@ -10,6 +10,7 @@ from raybench.report.statistics import MOST_SEEDS
 from raybench.report.table import shown, spread
 from raybench.report.text import counted, listed, value
 from raybench.report.verdicts import Comparison, scopes, strategy_arms
+from raybench.spec.space import OPTIMIZER
 
 _LINKS = {
     "better": "better than",
@@ -56,12 +57,13 @@ def _progress(evidence: Evidence) -> Iterator[str]:
         yield f"This experiment is not finished: {waiting} of its {len(cells)} searches have no result yet."
 
 
-def _how(evidence: Evidence, arm: Arm) -> str:
+def _how(evidence: Evidence, arm: Arm, chosen: object = None) -> str:
+    """`chosen` is the optimizer that a joint search came to."""
     if arm.mode == "default":
         return f"{arm.optimizer}, untuned"
     swept = any(search.swept for d in evidence.datasets for search in evidence.searches(d, arm).values())
     what, how = "its rate" if arm.mode == "basic" else "everything", arm.strategy + " and the rate sweep" * swept
-    return f"{arm.optimizer}, with {what} tuned by {how}"
+    return f"{chosen or arm.optimizer}, with {what} tuned by {how}"
 
 
 def _recommendation(evidence: Evidence, dataset: str, *, brief: bool = False) -> str:
@@ -73,7 +75,8 @@ def _recommendation(evidence: Evidence, dataset: str, *, brief: bool = False) ->
             return f"Nothing can be recommended: all {counted(len(trials), 'trial')} {ends}."
         return "Nothing can be recommended yet: no search has given a model."
     seed = max(validation, key=lambda seed: evidence.sign * validation[seed])
-    params, metric = evidence.searches(dataset, arm)[seed].params, evidence.metric
+    params, metric = dict(evidence.searches(dataset, arm)[seed].params), evidence.metric
+    how = _how(evidence, arm, params.pop(OPTIMIZER, None))
 
     def score(arm: Arm, metric: str) -> str:
         return shown(spread(evidence.scores(dataset, arm, metric).values(), evidence.form(metric)))
@@ -84,11 +87,11 @@ def _recommendation(evidence: Evidence, dataset: str, *, brief: bool = False) ->
         scores += f", {change} of {abs(fmean(gains)):{evidence.form(metric)}} on the untrained model"
     if brief:
         tuned = {key: params[key] for key in evidence.space(arm.optimizer, arm.mode) if key in params}
-        return f"use {_how(evidence, arm)}{f' ({_settings(tuned)})' * bool(tuned)}. Test {scores}."
+        return f"use {how}{f' ({_settings(tuned)})' * bool(tuned)}. Test {scores}."
     if other := next((name for name in evidence.start.metrics if name != metric), None):
         scores += f"; its {other} is {score(arm, other)}, against {score(BASELINE, other)} untrained"
     whose = f" (the best of {len(validation)} seeds' winners)" * (len(validation) > 1 and arm.mode != "default")
-    return f"Use {_how(evidence, arm)}. It leads on validation, with {_settings(params)}{whose}. Its test {scores}."
+    return f"Use {how}. It leads on validation, with {_settings(params)}{whose}. Its test {scores}."
 
 
 def _settings(params: Params) -> str:

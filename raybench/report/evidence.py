@@ -10,7 +10,7 @@ from raybench.records.results import Records
 from raybench.records.rows import UNTRAINED, Cell, Final, Search, Trial
 from raybench.spec.experiment import Mode
 from raybench.spec.report import Report
-from raybench.spec.space import Range, Space
+from raybench.spec.space import OPTIMIZER, Range, Space
 
 # The default margins: about 1% of perplexity, and half a point out of 100.
 LOSS_MARGIN = 0.01
@@ -112,7 +112,7 @@ class Evidence:
         """What the mode tunes. A joint search has the keys of all its optimizers, and the widest of their ranges."""
         spaces = self.start.spaces
         entries = [optimizer] if optimizer in spaces else [name for name in optimizer.split("+") if name in spaces]
-        space: Space = {} if len(entries) == 1 else {"optimizer": Range.model_validate({"choice": entries})}
+        space: Space = {} if len(entries) == 1 else {OPTIMIZER: Range.model_validate({"choice": entries})}
         for key in distinct(key for entry in entries for key in spaces[entry]):
             if mode == "full" or (mode, key) == ("basic", "lr"):
                 space[key] = _widest([Range.model_validate(spaces[e][key]) for e in entries if key in spaces[e]])

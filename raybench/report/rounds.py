@@ -7,6 +7,7 @@ from raybench.records.rows import Cell, Trial
 from raybench.report.evidence import Evidence, distinct
 from raybench.report.table import Entry, Number, Table, number
 from raybench.report.text import form_of
+from raybench.spec.space import OPTIMIZER
 
 _ABOUT = (
     "Each row is one training with one seed, so there is no spread. Validation decides. "
@@ -54,7 +55,7 @@ def _table(
     cells = [cell for arm in evidence.arms_of(dataset) for cell in evidence.cells(dataset, arm)]
     found = [entry for cell in cells for entry in listed(cell, records.trials_of(cell))]
     spaces = [evidence.space(*names) for names in distinct(trial.cell[1:3] for trial, _, _ in found)]
-    keys = [key for key in distinct(key for space in spaces for key in space) if key != "optimizer"]
+    keys = [key for key in distinct(key for space in spaces for key in space) if key != OPTIMIZER]
 
     rows: list[list[Entry]] = []
     for trial, before, fate in found:

@@ -12,6 +12,7 @@ from raybench.report.table import SPREAD, Entry, Number, Table, mean, number, sp
 from raybench.report.text import form_of
 from raybench.report.verdicts import Comparison
 from raybench.spec.base import Value
+from raybench.spec.space import OPTIMIZER
 
 _SEEDS = "Seeds counts those that gave a model, out of those planned."
 
@@ -74,9 +75,14 @@ def hyperparameters(evidence: Evidence, dataset: str) -> Table:
     rows: list[list[Entry]] = []
     for arm in compared_arms(evidence, dataset):
         winners = [search.params for search in evidence.searches(dataset, arm).values() if search.winner is not None]
-        for key, searched in evidence.space(arm.optimizer, arm.mode).items():
-            if values := [params[key] for params in winners if key in params]:
-                rows.append([*arm[:2], key, str(searched), len(values), *_summarised(values)])
+        joint = evidence.space(arm.optimizer, arm.mode).get(OPTIMIZER)
+        if joint and winners:
+            rows.append([*arm[:2], OPTIMIZER, str(joint), len(winners), *_summarised([p[OPTIMIZER] for p in winners])])
+        for entry in map(str, joint.values if joint else [arm.optimizer]):  # SGD's rate and Adam's make no mean
+            own = [params for params in winners if params.get(OPTIMIZER, entry) == entry]
+            for key, searched in evidence.space(entry, arm.mode).items():
+                if values := [params[key] for params in own if key in params]:
+                    rows.append([entry, arm.mode, key, str(searched), len(values), *_summarised(values)])
     about = f"The winners' values: {SPREAD}, and their extremes. A choice shows how often each value won."
     return Table(
         "hyperparameters",
