@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+import torch
 from helpers import bench_and_recipe, command, read_csv, run_in_process
 
 import raybench
@@ -29,6 +30,7 @@ def total(results, column):
 
 @pytest.fixture(scope="module")
 def reference(tmp_path_factory):
+    torch.set_num_threads(1)  # as in the tests that repeat it bit for bit
     return run_in_process(tmp_path_factory.mktemp("reference"), WIDE)
 
 
