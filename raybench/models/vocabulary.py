@@ -171,7 +171,7 @@ class Subwords(Vocabulary):
                 raise
             raise BadSpec(
                 "model.vocabulary_size",
-                f"subwords need {needed[1]} tokens for this corpus's letters and bytes alone, so {size} is too few.",
+                f"subwords need {needed[1]} tokens for this corpus's letters and bytes alone. Give well over that.",
             ) from None
         return cls(model.getvalue())
 
