@@ -50,7 +50,7 @@ def misfits(model: "Seq2Seq", family: str, dataset: Dataset) -> Iterator[str]:
             if family == "t5":
                 remedy = f"It lacks {_unspellable(model, own)}. Use a model that knows the language."
             else:
-                remedy = "Use subwords, a larger model.vocabulary_size, or more training pairs."
+                remedy = "Set model.vocabulary to subwords, or raise model.vocabulary_size."
             yield f"the model's vocabulary can't spell {share:.1%} of the {side} tokens. {remedy}"
     training = list(map(Example, *(rows[: len(samples["train"])] for rows in sides)))
     if training and (share := sum(model.cut_for_training(one) != one for one in training) / len(training)) >= TRUNCATED:

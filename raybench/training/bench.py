@@ -85,7 +85,7 @@ def generate(model: Seq2Seq, sources: list[Ids], settings: Generate, place: Plac
     waiting = list(place.share(sorted(range(len(sources)), key=lambda index: -len(sources[index]))))
     done: dict[int, Text] = {}
     while len(done) < len(waiting):
-        size = max(1, place.most_tokens // len(sources[waiting[len(done)]]))
+        size = max(1, place.most_tokens // (len(sources[waiting[len(done)]]) * settings.width))
         indices = waiting[len(done) : len(done) + size]
         outputs = model.generate(Padded.of([sources[index] for index in indices], place.device), settings)
         for index, output in zip(indices, outputs, strict=True):
