@@ -129,6 +129,20 @@ def test_an_optimizer_cannot_win_on_the_seeds_that_it_survived():
     assert rows(tables.scores(evidence, DATA))[1]["seeds"] == "3 of 4"
 
 
+def test_searches_that_agreed_by_luck_are_not_found_equivalent():
+    spec = ONE | {"strategies": ["random", "successive_halving"]}
+    comparison = found(evidence_of(spec, lambda *_: 1.0), "random", "successive_halving")  # a tie goes to trial 0
+    assert (comparison.verdict, comparison.note) == ("undecided", "same configuration in 4 of 4")
+
+
+def test_more_seeds_are_not_promised_where_a_lost_seed_bars_the_verdict():
+    def law(cell, params, share):
+        return {1: math.inf, 2: 1.0, 3: 1.9, 4: 1.5}[cell.seed] if cell.optimizer == "adam" else 2.0
+
+    comparison = found(evidence_of(ONE | {"optimizers": ["adam", "sgd"], "modes": ["default"]}, law), "adam", "sgd")
+    assert comparison.interval.high > 0 and (comparison.verdict, comparison.more_seeds) == ("undecided", None)
+
+
 def test_tables_hold_the_mean_and_the_sample_deviation(usual):
     [row] = [r for r in rows(tables.scores(usual, DATA)) if (r["optimizer"], r["mode"]) == ("adam", "basic")]
     bleu = scores_of(usual, "adam", "basic", "random", metric="bleu")

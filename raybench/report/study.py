@@ -115,7 +115,8 @@ def claims(evidence: Evidence) -> Table:
 
 
 def _agrees(evidence: Evidence, comparison: Comparison, agreeing: set[str]) -> bool | None:
-    if comparison.verdict == "undecided" and comparison.interval and not any(comparison.lost):
+    is_measured = not any(comparison.lost) and comparison.same < comparison.searches
+    if comparison.verdict == "undecided" and comparison.interval and is_measured:
         # "No better" is one-sided: it holds once a gain beyond the margin is ruled out.
         gain = comparison.interval if evidence.sign > 0 else -comparison.interval
         return True if agreeing == _NOT_AHEAD and gain.high < evidence.margin else None

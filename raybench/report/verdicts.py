@@ -6,6 +6,7 @@ from itertools import combinations, pairwise
 from statistics import fmean
 from typing import NamedTuple
 
+from raybench.records.rows import Search
 from raybench.report.evidence import Arm, Evidence
 from raybench.report.statistics import Interval, Verdict, judge, more_seeds, paired_interval
 
@@ -112,28 +113,31 @@ def _compare(evidence: Evidence, question: str, scope: str, contrast: Contrast, 
     # Where the two sides never both gave a model, there is nothing to wait for. Elsewhere a seed needs all its scores.
     gaps = {m: found for m in meetings if (found := _gaps(evidence, *m)) or _is_awaited(evidence, *m)}
     seeds = [seed for seed in evidence.seeds if gaps and all(seed in found for found in gaps.values())]
-    same = sum(
-        evidence.searches(dataset, a)[seed].final == evidence.searches(dataset, b)[seed].final
-        for dataset, a, b in gaps
-        for seed in seeds
-    )
+    pairs = [(evidence.searches(d, a)[seed], evidence.searches(d, b)[seed]) for d, a, b in gaps for seed in seeds]
+    same = sum(first.final == second.final for first, second in pairs)
     lost_a = {(d, i, seed) for i, (d, a, _) in enumerate(meetings) for seed in evidence.lost(d, a)}
     lost_b = {(d, i, seed) for i, (d, _, b) in enumerate(meetings) for seed in evidence.lost(d, b)}
     lost = len(lost_a), len(lost_b)
-    comparison = Comparison(
-        question, scope, contrast, len(seeds), searches=len(seeds) * len(gaps), same=same, lost=lost
-    )
+    comparison = Comparison(question, scope, contrast, len(seeds), searches=len(pairs), same=same, lost=lost)
     if len(seeds) < 2:
         return comparison
 
     differences = [fmean(found[seed] for found in gaps.values()) for seed in seeds]
     interval = paired_interval(differences, family)
     verdict = judge(interval if evidence.sign > 0 else -interval, evidence.margin)
-    more = more_seeds(differences, evidence.margin, family) if verdict == "undecided" else None
+    can_be_decided = verdict == "undecided" and lost_a == lost_b
+    more = more_seeds(differences, evidence.margin, family) if can_be_decided else None
     # The seeds that are left flatter a side that lost the others. It can be found worse on them, and nothing more.
     if (lost_a - lost_b and verdict != "worse") or (lost_b - lost_a and verdict != "better"):
         verdict = "undecided"
+    # A few seeds on which different searches happened to agree say nothing of the seeds on which they wouldn't.
+    if same == len(pairs) and any(_tried(evidence, first) != _tried(evidence, second) for first, second in pairs):
+        verdict = "undecided"
     return replace(comparison, interval=interval, verdict=verdict, more_seeds=more)
+
+
+def _tried(evidence: Evidence, search: Search) -> set[tuple[str, str, int]]:
+    return {(trial.training, trial.decoding, trial.steps) for trial in evidence.records.trials_of(search.cell)}
 
 
 def _gaps(evidence: Evidence, dataset: str, a: Arm, b: Arm) -> dict[int, float]:
