@@ -15,6 +15,7 @@ from raybench.records.rows import Cell, Final
 from raybench.report import formats, ranks, rounds, study, tables, tuning
 from raybench.report.answer import opening
 from raybench.report.evidence import Evidence
+from raybench.report.merging import merge
 from raybench.report.spending import finishers
 from raybench.report.verdicts import verdicts
 from raybench.report.warnings import warnings
@@ -141,6 +142,21 @@ def test_more_seeds_are_not_promised_where_a_lost_seed_bars_the_verdict():
 
     comparison = found(evidence_of(ONE | {"optimizers": ["adam", "sgd"], "modes": ["default"]}, law), "adam", "sgd")
     assert comparison.interval.high > 0 and (comparison.verdict, comparison.more_seeds) == ("undecided", None)
+
+
+def test_the_mean_over_datasets_says_what_it_hides():
+    def law(cell, params, share):
+        return 1 + ((cell.optimizer, cell.dataset) in [("sgd", "a"), ("adam", "b")]) + 1e-4 * (cell.optimizer == "sgd")
+
+    spec = ONE | {"data": [{"name": "a"}, {"name": "b"}], "optimizers": ["sgd", "adam"], "modes": ["default"]}
+    evidence = evidence_of(spec, law)
+    comparison = found(evidence, "sgd", "adam", "all")
+    assert (comparison.verdict, comparison.note) == ("equivalent", "better on b; worse on a")
+    assert "adam leads on validation. On test it is equivalent to sgd (better on a; worse on b)" in said(evidence)
+
+    parts = {"one": spec | {"data": {"name": "a"}}, "other": spec | {"optimizers": ["adam"]}}
+    merged = Evidence(merge({name: Records(simulated_rows(part, law)) for name, part in parts.items()}))
+    assert found(merged, "sgd", "adam", "all").note == "not counting b"
 
 
 def test_tables_hold_the_mean_and_the_sample_deviation(usual):

@@ -107,7 +107,8 @@ def _overall(evidence: Evidence) -> str:
     arm = min(evidence.arms, key=lambda arm: fmean(ranks[str(arm)] for ranks in found))
     return (
         f"Over {counted(len(found), 'dataset')}, use {_how(evidence, arm)}. On validation its average rank is "
-        f"{fmean(ranks[str(arm)] for ranks in found):.1f} of {len(options)}."
+        f"{fmean(ranks[str(arm)] for ranks in found):.1f} of {len(options)}. "
+        "The verdicts below are on the mean over the datasets."
     )
 
 
@@ -161,11 +162,10 @@ def _named(found: list[tuple[str, Comparison]]) -> str:
 
 
 def _remark(comparison: Comparison, in_full: bool) -> str:
-    if comparison.same == comparison.searches > 0:
-        return "the same configuration was chosen"
-    remarks = [comparison.note] * any(comparison.lost)
+    alike = comparison.same == comparison.searches > 0
+    remarks = ["the same configuration was chosen"] * alike + comparison.caveats
     if more := comparison.more_seeds:
         remarks.append(f"about {counted(more, 'more seed')} would decide" if in_full else f"about {more}")
-    elif comparison.verdict == "undecided" and not remarks:
+    elif comparison.verdict == "undecided" and not alike and not any(comparison.lost):
         remarks.append(f"not even {MOST_SEEDS:,} seeds would decide")
     return "; ".join(remarks)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from raybench.records.rows import Search
 from raybench.report.evidence import Arm, Evidence
 from raybench.report.statistics import Interval, Verdict, judge, more_seeds, paired_interval
+from raybench.report.text import listed
 
 QUESTIONS = ("optimizer", "mode", "strategy")
 _MIRRORED: dict[Verdict | None, Verdict] = {"better": "worse", "worse": "better"}
@@ -35,6 +36,8 @@ class Comparison:
     searches: int = 0  # the pairs of them that were compared
     same: int = 0  # those pairs that chose one configuration
     lost: tuple[int, int] = (0, 0)  # each side's searches that gave no model
+    left_out: tuple[str, ...] = ()  # datasets in question on which the two sides never met
+    contrary: tuple[tuple[str, Verdict], ...] = ()  # datasets whose own verdicts a mean over datasets would hide
 
     def mirrored(self) -> "Comparison":
         """The same, seen from b."""
@@ -45,13 +48,25 @@ class Comparison:
             interval=-self.interval if self.interval else None,
             verdict=_MIRRORED.get(self.verdict, self.verdict),
             lost=self.lost[::-1],
+            contrary=tuple((dataset, _MIRRORED[verdict]) for dataset, verdict in self.contrary),
         )
 
     @property
     def note(self) -> str:
-        notes = [f"same configuration in {self.same} of {self.searches}"] * bool(self.same)
+        return "; ".join([f"same configuration in {self.same} of {self.searches}"] * bool(self.same) + self.caveats)
+
+    @property
+    def caveats(self) -> list[str]:
         sides = zip(self.contrast[:2], self.lost, strict=True)
-        return "; ".join(notes + [f"{side} gave no model in {count}" for side, count in sides if count])
+        return [
+            *(f"{side} gave no model in {count}" for side, count in sides if count),
+            *[f"not counting {listed(self.left_out)}"] * bool(self.left_out),
+            *(
+                f"{verdict} on {listed(names)}"
+                for verdict in ("better", "worse")
+                if (names := [dataset for dataset, own in self.contrary if own == verdict])
+            ),
+        ]
 
 
 def scopes(evidence: Evidence) -> dict[str, list[str]]:
@@ -63,12 +78,23 @@ def scopes(evidence: Evidence) -> dict[str, list[str]]:
 
 def verdicts(evidence: Evidence, questions: Sequence[str] = QUESTIONS) -> list[Comparison]:
     contrasts = {"optimizer": _optimizers, "mode": _modes, "strategy": _strategies}
-    return [
+    found = [
         comparison
         for scope in scopes(evidence)
         for question in questions
         for comparison in compare(evidence, question, scope, list(contrasts[question](evidence)))
     ]
+    return [each if each.dataset in evidence.datasets else _with_contrary(each, found) for each in found]
+
+
+def _with_contrary(overall: Comparison, found: list[Comparison]) -> Comparison:
+    """A gain on one dataset and a setback on another can cancel in the mean."""
+    contrary = tuple(
+        (each.dataset, each.verdict)
+        for each in found
+        if each.contrast == overall.contrast and each.verdict in ("better", "worse") and each.verdict != overall.verdict
+    )
+    return replace(overall, contrary=contrary)
 
 
 def optimizer_contrast(evidence: Evidence, a: str, b: str, mode: str | None = None) -> Contrast:
@@ -118,7 +144,10 @@ def _compare(evidence: Evidence, question: str, scope: str, contrast: Contrast, 
     lost_a = {(d, i, seed) for i, (d, a, _) in enumerate(meetings) for seed in evidence.lost(d, a)}
     lost_b = {(d, i, seed) for i, (d, _, b) in enumerate(meetings) for seed in evidence.lost(d, b)}
     lost = len(lost_a), len(lost_b)
-    comparison = Comparison(question, scope, contrast, len(seeds), searches=len(pairs), same=same, lost=lost)
+    left_out = tuple(d for d in scopes(evidence)[scope] if gaps and not any(d == met for met, _, _ in gaps))
+    comparison = Comparison(
+        question, scope, contrast, len(seeds), searches=len(pairs), same=same, lost=lost, left_out=left_out
+    )
     if len(seeds) < 2:
         return comparison
 
