@@ -308,6 +308,18 @@ def test_the_optimizer_studys_claims(losses, expected):
     assert [row["verdict"] for row in rows(study.claims(evidence))] == expected
 
 
+@pytest.mark.parametrize(
+    ("gap", "expected"), [(0.003, "supported in part"), (0.009, "undecided"), (0.02, "contradicted")]
+)
+def test_a_tie_is_ruled_out_only_beyond_the_margin_and_borne_out_only_for_those_tried(gap, expected):
+    def law(cell, params, share):
+        return 1 + (gap + 0.002 * (-1) ** cell.seed) * (cell.optimizer == "adam")
+
+    evidence = evidence_of(STUDY | {"optimizers": ["adam", "adamw"], "modes": ["basic"]}, law)
+    assert found(evidence, "adam", "adamw", "samsum").verdict == ("equivalent" if gap < 0.005 else "worse")
+    assert rows(study.claims(evidence))[1]["verdict"] == expected
+
+
 def test_published_figures_stand_beside_ours_only_in_that_study(usual):
     evidence = evidence_of(STUDY | {"modes": ["basic"]})
     table = {(r["metric"], r["optimizer"]): r for r in rows(study.published(evidence, "samsum"))}

@@ -26,6 +26,7 @@ _AHEAD, _LEVEL, _NOT_AHEAD = {"better"}, {"equivalent"}, {"equivalent", "worse"}
 class Claim(NamedTuple):
     words: str
     needs: list[tuple[Contrast, set[str]]]  # each comparison, and the verdicts that agree with the claim
+    optimizers: tuple[str, ...]  # all that it speaks of
 
 
 @cache
@@ -61,8 +62,8 @@ def published(evidence: Evidence, dataset: str) -> Table:
         f"Test scores. Ours are {SPREAD}, searched by {evidence.strategy}. The published ones are from Poulos 2024, "
         "with T5-small and 4 seeds, and their ± is as printed, which has more than one meaning there. That study's "
         "loss counts labels padded to 512 tokens, which taught SGD to give empty outputs. Its outputs stop at 21 "
-        "tokens, and its rates at 0.001, where most of its winners lie. So the two columns agree only under its "
-        "protocol."
+        "tokens, and its rates at 0.001, where most of its winners lie. It translates English into German, French "
+        "and Romanian with one model. So the two columns agree only under its protocol."
     )
     header = ["metric", "optimizer", "mode", "seeds", "ours", "published", "its table", "caveat"]
     return Table("published", dataset, "Beside Poulos 2024", header, rows, about, evidence.signatures(metrics, dataset))
@@ -77,19 +78,23 @@ def _claims(evidence: Evidence) -> Iterator[Claim]:
     yield Claim(
         "The rate is enough",
         [(mode_contrast(evidence, name, "full", "basic"), _NOT_AHEAD) for name in adaptive if both],
+        ADAPTIVE,
     )
     yield Claim(
         "Adaptive ones tie",
         [(optimizer_contrast(evidence, a, b, tuned), _LEVEL) for a, b in combinations(adaptive, 2)],
+        ADAPTIVE,
     )
     yield Claim(
         "They beat SGD and SGDM",
         [(optimizer_contrast(evidence, a, b, tuned), _AHEAD) for a, b in product(adaptive, plain)],
+        ADAPTIVE + PLAIN,
     )
     modes = {"basic": _NOT_AHEAD, "full": _AHEAD} if both and len(plain) == 2 else {}
     yield Claim(
         "Momentum needs tuning",
         [(optimizer_contrast(evidence, "sgdm", "sgd", mode), agreeing) for mode, agreeing in modes.items()],
+        PLAIN,
     )
 
 
@@ -98,7 +103,9 @@ def claims(evidence: Evidence) -> Table:
     for (index, claim), scope in product(enumerate(_claims(evidence), 1), scopes(evidence)):
         found = compare(evidence, "claim", scope, [contrast for contrast, _ in claim.needs])
         agrees = [_agrees(evidence, one, agreeing) for one, (_, agreeing) in zip(found, claim.needs, strict=True)]
-        verdict = "contradicted" if False in agrees else "supported" if all(agrees) else "undecided"
+        is_whole = set(claim.optimizers) <= set(evidence.optimizers) and not any(one.left_out for one in found)
+        supported = "supported" if is_whole else "supported in part"
+        verdict = "contradicted" if False in agrees else supported if all(agrees) else "undecided"
         seeds = min((one.seeds for one in found), default=0)
         rows.append(
             [f"{index}. {claim.words}", scope, seeds, verdict if found else "not tested", _grounds(found, agrees)]
@@ -107,20 +114,27 @@ def claims(evidence: Evidence) -> Table:
         "The claims are: (1) for adaptive optimizers, tuning the rate is as good as tuning everything; (2) tuned "
         "adaptive optimizers tie; (3) they beat SGD and SGDM; (4) SGDM beats SGD only once its momentum is tuned. "
         f"Each is judged on test {evidence.metric}, by its own family of paired intervals, with a margin of "
-        f"{evidence.margin:g}. It is supported if every comparison agrees with it, and contradicted if any disagrees. "
-        "It is not tested where the experiment lacks its optimizers or modes."
+        f"{evidence.margin:g}. It is supported if every comparison agrees with it, and contradicted if any rules it "
+        "out: a tie, only by a gap that is surely beyond the margin. Where the experiment lacks its optimizers or "
+        "modes, it is supported in part at most, or not tested. A row for all datasets is on their mean."
     )
     header, signatures = ["claim", "dataset", "seeds", "verdict", "grounds"], evidence.signatures([evidence.metric])
     return Table("claims", None, "The claims of Poulos 2024", header, rows * is_the_study(evidence), about, signatures)
 
 
 def _agrees(evidence: Evidence, comparison: Comparison, agreeing: set[str]) -> bool | None:
-    is_measured = not any(comparison.lost) and comparison.same < comparison.searches
-    if comparison.verdict == "undecided" and comparison.interval and is_measured:
+    """None where the comparison neither bears the claim out nor rules it out."""
+    if comparison.interval is None:
+        return None
+    if comparison.verdict in agreeing:
+        return True
+    gain, margin = comparison.interval if evidence.sign > 0 else -comparison.interval, evidence.margin
+    if comparison.verdict == "undecided":
         # "No better" is one-sided: it holds once a gain beyond the margin is ruled out.
-        gain = comparison.interval if evidence.sign > 0 else -comparison.interval
-        return True if agreeing == _NOT_AHEAD and gain.high < evidence.margin else None
-    return None if comparison.verdict in (None, "undecided") else comparison.verdict in agreeing
+        is_measured = not any(comparison.lost) and comparison.same < comparison.searches
+        return True if agreeing == _NOT_AHEAD and is_measured and gain.high < margin else None
+    # A gap that is real may still lie within the margin, and more seeds would then find a tie.
+    return False if agreeing == _AHEAD or gain.low > margin or gain.high < -margin else None
 
 
 def _grounds(comparisons: list[Comparison], agrees: list[bool | None]) -> str:
@@ -128,5 +142,7 @@ def _grounds(comparisons: list[Comparison], agrees: list[bool | None]) -> str:
     for comparison, agreed in zip(comparisons, agrees, strict=True):
         (a, b), *_ = comparison.contrast.pairs
         found = "no better" if agreed and comparison.verdict == "undecided" else comparison.verdict or "too few seeds"
+        if agreed is None and found in ("better", "worse"):
+            found += ", perhaps within the margin"
         names.setdefault(found, []).append(f"{a.optimizer} {a.mode} vs {b.mode if a.mode != b.mode else b.optimizer}")
     return "; ".join(f"{found}: {', '.join(own)}" for found, own in names.items())
