@@ -159,6 +159,16 @@ def test_the_mean_over_datasets_says_what_it_hides():
     assert found(merged, "sgd", "adam", "all").note == "not counting b"
 
 
+def test_a_winner_that_peaked_early_is_shown_at_both_steps():
+    evidence = evidence_of(ONE | {"seeds": [1]}, lambda cell, params, share: 1 + share)
+    search = evidence.records.search(Cell(DATA, "adam", "basic", "random", 1))
+    final = evidence.records.final_of(search)
+    evidence.records.finals[final.key] = final.model_copy(update={"best_step": 3, "validation": {"loss": 0.5}})
+    [row] = rows(tables.strategies(evidence, DATA))
+    assert (row["objective mean"], row["validation loss mean"]) == ("2.0", "0.5")
+    assert ", stopped at step 3 of 9. " in said(evidence)
+
+
 def test_tables_hold_the_mean_and_the_sample_deviation(usual):
     [row] = [r for r in rows(tables.scores(usual, DATA)) if (r["optimizer"], r["mode"]) == ("adam", "basic")]
     bleu = scores_of(usual, "adam", "basic", "random", metric="bleu")

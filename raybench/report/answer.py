@@ -91,6 +91,9 @@ def _recommendation(evidence: Evidence, dataset: str, *, brief: bool = False) ->
     if other := next((name for name in evidence.start.metrics if name != metric), None):
         scores += f"; its {other} is {score(arm, other)}, against {score(BASELINE, other)} untrained"
     whose = f" (the best of {len(validation)} seeds' winners)" * (len(validation) > 1 and arm.mode != "default")
+    final = evidence.finals(dataset, arm)[seed]
+    if final.best_step is not None and final.best_step < (last := final.curve[-1].step):
+        whose += f", stopped at step {final.best_step:,} of {last:,}"
     return f"Use {how}. It leads on validation, with {_settings(params)}{whose}. Its test {scores}."
 
 

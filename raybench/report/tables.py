@@ -121,12 +121,13 @@ def strategies(evidence: Evidence, dataset: str) -> Table:
         f"Each search may spend {evidence.start.spec['search']['budget']:g} full trainings. A seed's value is its mean "
         f"over the optimizers, and scores are {SPREAD}. Only seeds on which every search gave a model count. "
         "Steps to winner is what a search had spent when it finished its best trial. Seconds are of training and "
-        "evaluation, shared or not."
+        f"evaluation, shared or not. The objective is the winner's validation {objective} at its last step. The other "
+        "two scores are from its best checkpoint, and the recommendation follows the one on validation."
     )
     if any(search.swept for search in evidence.records.searches):
-        about += " The test score is from after the rate sweep, and all else from before it."
+        about += " Those two are from after the rate sweep, and all else from before it."
     header = ["mode", "strategy", "optimizers", "seeds", "trials", "steps", "steps to winner", "seconds"]
-    header += [f"validation {objective}", f"test {metric}"]
+    header += ["objective", f"validation {metric}", f"test {metric}"]
     signatures = evidence.signatures([objective, metric], dataset)
     return Table("strategies", dataset, "Strategies at equal budget", header, rows, about, signatures)
 
@@ -138,13 +139,15 @@ def _strategy(evidence: Evidence, dataset: str, arms: list[Arm], seeds: list[int
         done = [(evidence.records.badness(t.objective or 0), spent) for spent, t in finishers(evidence, search.cell)]
         loss, spent = min(done)
         costs = len(trials), search.charged, spent, sum(trial.seconds for trial in trials)
-        return *costs, evidence.records.badness(loss), evidence.scores(dataset, arm)[seed]
+        tested = (evidence.scores(dataset, arm, split=split)[seed] for split in ("validation", "test"))
+        return *costs, evidence.records.badness(loss), *tested
 
     by_seed = [list(map(fmean, zip(*(measured(arm, seed) for arm in arms), strict=True))) for seed in seeds]
-    trials, steps, to_winner, seconds, validation, test = zip(*by_seed, strict=True)
+    trials, steps, to_winner, seconds, objective, validation, test = zip(*by_seed, strict=True)
     return [
         *(mean(trials, ",.1f"), mean(steps, ",.0f"), mean(to_winner, ",.0f"), mean(seconds, ",.1f")),
-        *(spread(validation, evidence.form(evidence.start.objective)), spread(test, evidence.form(evidence.metric))),
+        spread(objective, evidence.form(evidence.start.objective)),
+        *(spread(validation, evidence.form(evidence.metric)), spread(test, evidence.form(evidence.metric))),
     ]
 
 

@@ -154,5 +154,5 @@ def _swept(evidence: Evidence, dataset: str) -> Iterator[str]:
     if len(evidence.strategies) > 1 and (arms := _arms_with(evidence, dataset, by_sweep)):
         yield (
             f"The sweep, not the strategy, found winners for {arms}. "
-            "Compare the strategies by the validation column of their table, which is from before the sweep."
+            "Compare the strategies by the objective column of their table, which is from before the sweep."
         )
