@@ -169,6 +169,16 @@ def test_a_winner_that_peaked_early_is_shown_at_both_steps():
     assert ", stopped at step 3 of 9. " in said(evidence)
 
 
+def test_a_search_merged_without_the_primary_metric_is_not_ranked_last():
+    spec = ONE | {"optimizers": ["sgd", "adam"], "modes": ["default"], "report": {"metric": "bleu"}}
+    bare = spec | {"optimizers": ["adam"], "seeds": [3, 4], "metrics": ["loss"], "report": {}}
+    parts = [spec | {"seeds": [1, 2]}, spec | {"optimizers": ["sgd"], "seeds": [3, 4]}, bare]
+    evidence = Evidence(merge({str(n): Records(simulated_rows(part)) for n, part in enumerate(parts)}))
+    assert said(evidence).startswith("Use adam") and "Not scored by bleu" in warnings(evidence)[0]
+    assert [row["average mean"] for row in rows(ranks.optimizers(evidence))] == ["2.0", "1.0"]
+    assert rows(tables.scores(evidence, DATA))[-1]["seeds"] == "2 of 4"
+
+
 def test_tables_hold_the_mean_and_the_sample_deviation(usual):
     [row] = [r for r in rows(tables.scores(usual, DATA)) if (r["optimizer"], r["mode"]) == ("adam", "basic")]
     bleu = scores_of(usual, "adam", "basic", "random", metric="bleu")

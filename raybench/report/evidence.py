@@ -82,8 +82,14 @@ class Evidence:
         return self._cells.get((dataset, arm), [])
 
     def searches(self, dataset: str, arm: Arm) -> dict[int, Search]:
-        """Those that have finished, by seed."""
-        return {cell.seed: search for cell in self.cells(dataset, arm) if (search := self.records.search(cell))}
+        """Those that have finished, by seed. One that was scored without the primary metric has yet to."""
+        found = (search for cell in self.cells(dataset, arm) if (search := self.records.search(cell)))
+        return {search.cell.seed: search for search in found if not self.lacks(search, self.metric)}
+
+    def lacks(self, search: Search, metric: str) -> bool:
+        """Experiments that are merged need not have the same metrics."""
+        final = self.records.final_of(search)
+        return bool(final and final.test and metric not in final.test)
 
     def finals(self, dataset: str, arm: Arm) -> dict[int, Final]:
         """Those that were tested, by seed."""

@@ -43,6 +43,12 @@ def _missing(evidence: Evidence) -> Iterator[str]:
         yield f"Missing cells: {listed(waiting, 3)}. Unless the run is still going, its command resumes it."
     if absent := [str(cell) for cell in cells if cell not in planned]:
         yield f"Missing cells, which none of these experiments planned: {listed(absent, 3)}."
+    for metric in evidence.start.metrics:
+        if unscored := [str(search.cell) for search in evidence.records.searches if evidence.lacks(search, metric)]:
+            yield (
+                f"Not scored by {metric}: {listed(unscored, 3)}. Its figures are from the other searches, whatever "
+                "a table's seeds column says. Add it to that experiment's metrics, and run it again."
+            )
 
 
 def _short_tpe(evidence: Evidence) -> Iterator[str]:
