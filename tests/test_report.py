@@ -12,7 +12,7 @@ from simulated import UNTRAINED_LOSS, simulated_rows, usual_law
 
 from raybench.records.results import Records
 from raybench.records.rows import Cell, Final
-from raybench.report import formats, ranks, rounds, study, tables, tuning
+from raybench.report import canvas, formats, ranks, rounds, study, tables, tuning
 from raybench.report.answer import opening
 from raybench.report.evidence import Evidence
 from raybench.report.merging import merge
@@ -219,6 +219,12 @@ def test_the_rounds_and_the_sweep_of_the_nmt_study():
     assert max(table[12:], key=lambda row: float(row["validation bleu"]))["outcome"] == "winner"
     assert float(first[0]["test bleu"]) == pytest.approx(float(first[0]["validation bleu"]) * math.exp(-0.1))
     assert [float(row["lr"]) for row in rows(rounds.sweep(evidence, DATA))] == pytest.approx(np.linspace(1e-3, 5e-3, 5))
+
+
+def test_a_line_of_one_point_shows_its_spread():
+    _, [axes] = canvas.panels([""], "", "", {})
+    canvas.band(axes, [5], [[1], [2], [3]], {"color": "black"})
+    assert axes.collections[-1].get_segments()[0].tolist() == [[5, 1], [5, 3]]
 
 
 def test_expected_best_reads_random_search_alone(usual):

@@ -122,6 +122,8 @@ def band(axes: Axes, x: Any, rows: Any, look: Look, *, steps: bool = False) -> N
         deviation = rows.std(axis=0, ddof=1)
         shade = {"color": look["color"], "alpha": 0.15, "linewidth": 0}
         axes.fill_between(x, mean - deviation, mean + deviation, step="post" if steps else None, **shade)
+        if len(mean) == 1:  # its band has no width
+            axes.vlines(x, mean - deviation, mean + deviation, color=look["color"], alpha=0.3, linewidth=3)
 
 
 def logarithmic(axis: Axis, low: float, high: float) -> None:

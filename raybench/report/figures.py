@@ -76,7 +76,7 @@ def best_so_far(evidence: Evidence, dataset: str) -> Iterator[Plot]:
     ):
         return
     looks, objective = canvas.strategy_looks(evidence.strategies), evidence.start.objective
-    columns = max(3, min(5, len(evidence.optimizers)))
+    columns = max(2, min(5, len(distinct(optimizer for optimizer, _ in places))))  # so that each mode has a row
     titles, y = [" ".join(place) for place in places], f"best validation {objective}"
     figure, found = canvas.panels(titles, "full trainings", y, looks, most_columns=columns, share_y=False)
     for arm, line in lines.items():
@@ -85,8 +85,9 @@ def best_so_far(evidence: Evidence, dataset: str) -> Iterator[Plot]:
         axes.set_xlim(0, 1.04 * evidence.start.spec["search"]["budget"])
         _objective_scale(evidence, [axes])
     about = (
-        "The best full-length trial so far, against the compute charged. A line starts once every seed has one, "
-        f"which for a halving strategy can be at its very end. Each panel has its own scale. {_BAND}"
+        "The best full-length trial so far, against the compute charged. A line starts once every seed with a "
+        "winner has one, which for a halving strategy can be at its very end. Each panel has its own scale. "
+        f"{_BAND}"
     )
     yield canvas.finish(figure, "best_so_far", dataset, "Best so far against compute", about)
 
