@@ -179,6 +179,15 @@ def test_a_search_merged_without_the_primary_metric_is_not_ranked_last():
     assert rows(tables.scores(evidence, DATA))[-1]["seeds"] == "2 of 4"
 
 
+def test_a_dataset_without_any_model_is_not_counted_or_waited_for():
+    def law(cell, params, share):
+        return math.inf if cell.dataset == "b" and share == 1 else params["lr"]
+
+    spec = ONE | {"data": [{"name": "a"}, {"name": "b"}], "strategies": ["successive_halving"], "seeds": [1]}
+    words = said(evidence_of(spec, law))
+    assert words.startswith("Over 1 of the 2 datasets") and "b: Nothing can be recommended: no search gave" in words
+
+
 def test_tables_hold_the_mean_and_the_sample_deviation(usual):
     [row] = [r for r in rows(tables.scores(usual, DATA)) if (r["optimizer"], r["mode"]) == ("adam", "basic")]
     bleu = scores_of(usual, "adam", "basic", "random", metric="bleu")

@@ -45,6 +45,8 @@ def answer(evidence: Evidence, scope: str, comparisons: list[Comparison]) -> lis
     def asked(question: str) -> list[Comparison]:
         return [comparison for comparison in own if comparison.question == question]
 
+    if own and len(datasets) > 1:
+        sentences[0] += " The verdicts that follow are on the mean over the datasets."
     sentences += _optimizer(evidence, datasets, asked("optimizer"))
     sentences += _modes(asked("mode"))
     sentences += _strategy(evidence, datasets, asked("strategy"))
@@ -73,6 +75,8 @@ def _recommendation(evidence: Evidence, dataset: str, *, brief: bool = False) ->
         if trials and all(trial.objective is None for trial in trials):
             ends = " or ".join(distinct(trial.status for trial in trials))
             return f"Nothing can be recommended: all {counted(len(trials), 'trial')} {ends}."
+        if all(evidence.records.search(cell) for arm in evidence.arms for cell in evidence.cells(dataset, arm)):
+            return f"Nothing can be recommended: no search gave a model with a score in {evidence.metric}."
         return "Nothing can be recommended yet: no search has given a model."
     seed = max(validation, key=lambda seed: evidence.sign * validation[seed])
     params, metric = dict(evidence.searches(dataset, arm)[seed].params), evidence.metric
@@ -108,10 +112,10 @@ def _overall(evidence: Evidence) -> str:
     if not found:
         return "No dataset has a seed on which every search has finished and one gave a model, so none leads overall."
     arm = min(evidence.arms, key=lambda arm: fmean(ranks[str(arm)] for ranks in found))
+    some = f"{len(found)} of the " * (len(found) < len(evidence.datasets))
     return (
-        f"Over {counted(len(found), 'dataset')}, use {_how(evidence, arm)}. On validation its average rank is "
-        f"{fmean(ranks[str(arm)] for ranks in found):.1f} of {len(options)}. "
-        "The verdicts below are on the mean over the datasets."
+        f"Over {some}{len(evidence.datasets)} datasets, use {_how(evidence, arm)}. On validation its average rank is "
+        f"{fmean(ranks[str(arm)] for ranks in found):.1f} of {len(options)}."
     )
 
 
