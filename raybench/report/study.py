@@ -141,8 +141,10 @@ def _grounds(comparisons: list[Comparison], agrees: list[bool | None]) -> str:
     names: dict[str, list[str]] = {}
     for comparison, agreed in zip(comparisons, agrees, strict=True):
         (a, b), *_ = comparison.contrast.pairs
-        found = "no better" if agreed and comparison.verdict == "undecided" else comparison.verdict or "too few seeds"
-        if agreed is None and found in ("better", "worse"):
+        found: str = comparison.verdict or "too few seeds"
+        if agreed and found == "undecided":
+            found = "no better"
+        elif agreed is None and found in ("better", "worse"):
             found += ", perhaps within the margin"
         names.setdefault(found, []).append(f"{a.optimizer} {a.mode} vs {b.mode if a.mode != b.mode else b.optimizer}")
     return "; ".join(f"{found}: {', '.join(own)}" for found, own in names.items())
