@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+from dataclasses import replace
 from statistics import fmean, stdev
 
 import numpy as np
@@ -234,6 +235,11 @@ def test_a_line_of_one_point_shows_its_spread():
     _, [axes] = canvas.panels([""], "", "", {})
     canvas.band(axes, [5], [[1], [2], [3]], {"color": "black"})
     assert axes.collections[-1].get_segments()[0].tolist() == [[5, 1], [5, 3]]
+
+
+def test_a_long_note_leaves_room_for_the_other_columns_in_latex(usual):
+    comparison = replace(found(usual, "sgd", "adam"), left_out=("a dataset with a very long name",))
+    assert r"p{0.18\linewidth}}" in formats.latex(tables.verdicts(usual, DATA, [comparison]))
 
 
 def test_expected_best_reads_random_search_alone(usual):

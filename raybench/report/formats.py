@@ -9,6 +9,7 @@ from raybench.report.table import Entry, Number, Spread, Table, shown
 
 _ROWS_PER_FLOAT = 30  # a LaTeX float can't break across pages
 _PROSE = 36  # characters, from which a LaTeX column wraps
+_FEW_COLUMNS = 8
 
 _TEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -87,7 +88,8 @@ def _float(table: Table, rows: list[list[Entry]], continued: bool) -> str:
         return "  " + " & ".join(map(_tex_entry, entries)) + r" \\"
 
     wraps = [max(len(shown(row[i])) for row in table.rows) > _PROSE for i in range(len(table.header))]
-    paragraph = rf"p{{{0.35 / max(1, sum(wraps)):.2f}\linewidth}}"
+    room = 0.35 if len(table.header) <= _FEW_COLUMNS else 0.18  # of the line, for the columns that wrap
+    paragraph = rf"p{{{room / max(1, sum(wraps)):.2f}\linewidth}}"
     columns = "".join(paragraph if wrap else "lr"[right] for wrap, right in zip(wraps, table.numeric, strict=True))
     notes = r"\par ".join(map(escape_tex, [table.about, *table.signatures]))
     lines = [
