@@ -78,6 +78,7 @@ def weights(model):
 
 def run_in_process(out, overrides, *, lanes=1, order=0, stop_after=None, watch=lambda job: None):
     """A whole experiment without Ray. Up to `lanes` jobs are out, and come back in an order drawn from `order`."""
+    torch.set_num_threads(1)  # as a worker has. A module's fixture runs before the one that sees to this
     plan = make_plan(prepare(loading.load(TINY, overrides)))
     datasets = {dataset.fingerprint: dataset for dataset in plan.datasets.values()}
     workers = [Worker(CPU, datasets.__getitem__, slot) for slot in range(lanes)]
