@@ -12,6 +12,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """Ray's tests take longest, so they start first, and the rest run beside them."""
+    items.sort(key=lambda item: item.path.name != "test_ray.py")
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        os.nice(19)  # Ray lowers its workers' priority, and the other tests would starve them
+
+
 @pytest.fixture(scope="session")
 def corpora():
     """The folder of real corpora that docs/development.md describes."""

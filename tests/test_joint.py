@@ -12,6 +12,7 @@ from test_search import noise, play, story
 
 import raybench
 from raybench.execution.plan import make_plan, prepare
+from raybench.search.search import Search
 from raybench.search.table import STRATEGIES
 from raybench.spec import loading
 from raybench.training.loop import Training
@@ -176,3 +177,17 @@ def test_the_script_runs_the_study_as_published(monkeypatch):
 @pytest.mark.parametrize("preset", ["nmt-iwslt15", "nmt-wmt", "nmt-multi30k"])
 def test_by_default_sgd_reaches_1(monkeypatch, preset):
     assert script(monkeypatch, "--preset", preset)[0].problem.space["sgd:lr"].bounds[1] >= 1
+
+
+@pytest.mark.parametrize("budget", [2, 6, 10])
+def test_a_grid_over_depths_spends_its_budget_on_those_that_can_exist(budget):
+    overrides = {"model.encoder": "bi", "model.layers": 2, "optimizers": "sgd", "modes": "full", "strategies": "grid"}
+    overrides |= {"search.budget": budget, "search.space": {"model.layers": {"int": [2, 8]}}}
+    planned = make_plan(prepare(loading.load(TINY, overrides))).searches[1]
+    depths = [trial.params["model.layers"] for trial in Search(planned.strategy, planned.problem).ledger.trials]
+    assert len(depths) > budget / 2 and all(depth % 2 == 0 for depth in depths)
+
+
+def test_setting_a_searched_key_fixes_it():
+    spec = loading.load("nmt-iwslt15", {"model.attention": "luong", "generate.method": "beam"})
+    assert set(spec.search.space) == {"model.architecture", "model.encoder"}

@@ -136,9 +136,9 @@ def test_a_local_run_connects_to_nothing_but_loopback(two_slots):
 
 def test_a_run_is_quiet_and_leaves_nothing_outside_its_folder(two_slots):
     assert two_slots.stdout.startswith("Use ")
-    assert all(re.match(r"Training on 2 slots| *\d+% ", line) for line in two_slots.stderr.splitlines()), (
-        two_slots.stderr
-    )
+    assert all(
+        re.match(r"Warning: .*budget|Training on 2 slots| *\d+% ", line) for line in two_slots.stderr.splitlines()
+    ), two_slots.stderr
     home = two_slots.root / "home"
     caches = {".cache", ".cache/raybench", ".cache/matplotlib", ".config", ".config/matplotlib"}
     assert {path.relative_to(home).as_posix() for path in [*home.glob("*"), *home.glob("*/*")]} <= caches

@@ -64,7 +64,8 @@ def _open(where: str, card: dict[str, Any] | None, spec: Experiment, dataset: Da
     from raybench.training.devices import Place
 
     for key in spec.generate.idle:
-        log.warning("generate.%s has no effect with the method %s.", key, spec.generate.method)
+        if not card or card["generate"].get(key) != getattr(spec.generate, key):
+            log.warning("generate.%s has no effect with the method %s.", key, spec.generate.method)
     machine = machines.this_machine(spec.resources)
     torch.set_num_threads(spec.resources.threads or machine.cpus)
     place = Place(torch.device(machines.device_for(spec.resources, machine)), spec.resources.micro_batch_tokens)

@@ -148,7 +148,7 @@ class Subwords(Vocabulary):
 
     @classmethod
     def learn(cls, texts: Iterable[str], size: int) -> "Subwords":
-        """Byte-pair encoding. Rare characters are spelled in bytes, and nothing is normalised, so no text is lost."""
+        """Byte-pair encoding. Rare characters are spelled in bytes, and only white space is normalised."""
         from sentencepiece import SentencePieceTrainer
 
         model = io.BytesIO()

@@ -35,8 +35,18 @@ class Problem:
         return [self.grid[number - 1] for number in sorted(numbers) if number >= min(self.first_rung, evaluations)]
 
     def lattice(self, key: str, count: int) -> list[Value]:
-        """The centres of `count` equal cells of a key's range."""
-        return [self.space[key].at((index + 0.5) / count) for index in range(count)]
+        """The centres of `count` equal cells of a key's range. A depth that no model can have gives way to the next."""
+        values = self.space[key]
+        centres = [values.at((index + 0.5) / count) for index in range(count)]
+        if not (of_model(key) and values.scale == "int"):
+            return centres
+        others, (low, high) = [self.draw(number) for number in range(16)], values.bounds
+
+        def nearest(centre: int) -> int:
+            near = (value for value in (centre, centre + 1, centre - 1) if low <= value <= high)
+            return next((value for value in near if any(self.allows(p | {key: value}) for p in others)), centre)
+
+        return list(dict.fromkeys(nearest(centre) for centre in centres if isinstance(centre, int)))
 
     def draw(self, number: int) -> Params:
         """The seed's random configuration with this number.

@@ -147,7 +147,7 @@ class Generate(Section):
     temperature: float = Field(1.0, gt=0)
     seed: int = Field(0, ge=0, lt=2**32)
     beam_width: int = Field(10, gt=0, le=10_000)
-    length_penalty: NonNegativeFloat = 0.0
+    length_penalty: float = Field(0.0, ge=0, le=20)
     coverage_penalty: NonNegativeFloat = 0.0
 
     @property

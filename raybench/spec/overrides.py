@@ -43,11 +43,15 @@ def apply(document: dict[str, Any], key: str, value: Any) -> None:
 
 
 def _drop_overruled_ranges(document: dict[str, Any], path: list[str]) -> None:
-    """An override comes last, so an optimizer's own range gives way to a new shared one, or to a fixed value."""
+    """An override comes last, so a range gives way to a fixed value, and an optimizer's own to a new shared one."""
     entries = document.get("optimizers")
-    for entry in entries if isinstance(entries, list) else [entries]:
+    for entry in [*(entries if isinstance(entries, list) else [entries]), document.get("search")]:
         if isinstance(entry, dict) and isinstance(entry.get("space"), dict):
-            if path[:2] == ["search", "space"] and path[2:]:
+            if path[0] in ("model", "train", "generate"):
+                entry["space"].pop(".".join(path), None)
+            elif entry is document.get("search"):
+                continue
+            elif path[:2] == ["search", "space"] and path[2:]:
                 entry["space"].pop(path[2], None)
             elif path[-2:-1] == ["fixed"] and isinstance(entry.get("fixed"), dict) and path[-1] in entry["fixed"]:
                 entry["space"].pop(path[-1], None)

@@ -12,6 +12,7 @@ optimizers:
     sweep: {lr: {linear: [2.5e-3, 1e-2]}, points: 4}
 modes: [full]
 strategies: [restart_halving, random, successive_halving, hyperband]
+seeds: [6]  # its first 8 draws hold every choice. Those of seed 1 have no beam search
 train: {steps: 1200, batch_size: 48, evals: 4}
 search:
   joint: true

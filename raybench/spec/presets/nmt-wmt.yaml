@@ -21,6 +21,7 @@ optimizers:
     sweep: {lr: {linear: [3e-4, 3e-3]}, points: 10}
 modes: [full]
 strategies: [restart_halving, random, successive_halving, hyperband]
+seeds: [6]  # its first 8 draws hold every choice. Those of seed 1 have no beam search
 train: {steps: 122000, batch_size: 128, evals: 8, schedule: luong10}
 search:
   joint: true
