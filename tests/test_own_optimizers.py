@@ -7,7 +7,15 @@ from own_optimizer import write_signum
 
 import raybench
 from raybench.errors import BadInput
+from raybench.optimizers import own
 from raybench.spec import loading, yaml
+
+
+def test_a_neighbour_of_the_same_name_in_another_folder_is_not_mistaken_for_this_ones(tmp_path):
+    entries = [write_signum(tmp_path / name) for name in ("one", "other")]
+    with (tmp_path / "other/sign_rule.py").open("a") as file:
+        file.write("\nSCALE = 2")
+    assert len({own.register(entry["class"], []) for entry in entries}) == 2
 
 
 def test_a_class_in_a_file_joins_the_contest_and_is_never_mixed_with_its_next_version(tmp_path):

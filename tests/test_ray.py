@@ -33,7 +33,7 @@ SPEC = {
     "optimizers": [{"name": "sgd", "space": {"lr": {"log": [1e-1, 1e4]}}}, "adam"],
     "modes": ["default", "full"],
     "strategies": list(STRATEGIES),
-    "train.steps": 18,
+    "train.steps": 9,
 }
 RAYBENCH = [sys.executable, "-m", "raybench"]
 
@@ -150,7 +150,7 @@ def test_no_search_overspends(two_slots):
     trials = read_csv(two_slots.out / "trials.csv")
     for result in read_csv(two_slots.out / "results.csv"):
         own = [t for t in trials if all(t[key] == result[key] for key in ("optimizer", "mode", "strategy", "seed"))]
-        assert sum(int(trial["steps"]) for trial in own) == int(result["steps_charged"]) <= 3 * 18
+        assert sum(int(trial["steps"]) for trial in own) == int(result["steps_charged"]) <= 3 * 9
 
 
 def test_mlflow_has_each_run_once_and_none_left_running(two_slots):
@@ -237,6 +237,7 @@ def test_the_ui_serves_the_runs_on_loopback(two_slots):
 
 def test_one_run_has_every_optimizer_through_the_python_api(tmp_path):
     spec = {"optimizers": list(OPTIMIZERS), "strategies": "asha", "search.budget": 1, "data.limit.train": 24}
+    spec |= {"resources.slots": 1, "train.steps": 3}
     script = f"import raybench; raybench.run(raybench.Experiment(**{TINY}), 'out', overrides={spec})"
     with running(sys.executable, "-c", script, cwd=tmp_path) as process:
         assert process.wait(300) == 0

@@ -7,7 +7,7 @@ inverts subject and verb; and a subordinate clause puts its verb last.
 
 import random
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple, TypeVar
 
 from raybench.corpora import fields
@@ -138,6 +138,7 @@ def generate() -> dict[Split, list[Pair]]:
     return {split: [next(shuffled) for _ in range(SIZES[split])] for split in SPLITS}
 
 
+@cache
 def parts() -> list[Part]:
     def part(split: Split, pairs: list[Pair]) -> Part:
         records = [("", {"en": pair.source, "de": pair.target}) for pair in pairs]

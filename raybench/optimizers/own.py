@@ -54,6 +54,9 @@ def _load(reference: str) -> object:
     file = Path(where) if where.endswith(".py") else None
     if file and not file.is_file():
         raise ValueError(f"there is no file {file}. A path in a spec is relative to that file")
+    for known, loaded in LOCAL_MODULES.items():  # an earlier experiment's, with the name of one beside this file
+        if file and (beside := file.with_name(f"{known}.py")).is_file() and str(beside) != loaded.__file__:
+            sys.modules.pop(known, None)
     try:
         with _importing_from(file.absolute().parent if file else Path.cwd()):
             if file is None:
