@@ -9,7 +9,7 @@ import joblib
 import psutil
 
 from raybench.errors import BadSpec
-from raybench.spec.experiment import Resources
+from raybench.spec.resources import Resources
 
 WORKER_BYTES = 15 * 10**8  # the libraries, the activations and the slot's share of Ray
 COPIES_OF_WEIGHTS = 6  # the weights, their gradients, two moments, the initial ones and the best

@@ -1,12 +1,13 @@
 """The shape of the pool."""
 
 from dataclasses import dataclass
-from typing import Literal
+
+from raybench.spec.resources import Device
 
 
 @dataclass(frozen=True)
 class Shape:
-    device: Literal["cpu", "cuda"]
+    device: Device
     slots: int
     workers: int  # in each slot
     threads: int  # of each worker

@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     BaseModel,
     BeforeValidator,
-    ByteSize,
     ConfigDict,
     Field,
     NonNegativeFloat,
@@ -21,6 +20,7 @@ from raybench.spec.base import Many, Params, Section
 from raybench.spec.data import NAME, SYNTHETIC, Data
 from raybench.spec.model import Generate, Lstm, Model
 from raybench.spec.report import Report
+from raybench.spec.resources import Resources
 from raybench.spec.space import Range, Space
 
 Mode = Literal["default", "basic", "full"]
@@ -88,6 +88,7 @@ class Train(Section):
     patience: PositiveInt = 1
     clip: NonNegativeFloat | None = None
     label_smoothing: float = Field(0.0, ge=0, lt=1)
+    loss_on_padding: bool = False
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
@@ -106,34 +107,6 @@ class Search(Section):
     sweep: Sweep | None = None
     joint: bool = False
     test_trials: bool = False
-
-
-class Resources(Section):
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    slots: PositiveInt | Literal["auto"] = "auto"
-    workers: PositiveInt = 1
-    threads: PositiveInt | None = None
-    micro_batch_tokens: PositiveInt | None = None
-    disk: ByteSize = ByteSize(20 * 10**9)
-
-    @field_validator("slots", mode="wrap")
-    @classmethod
-    def _number_or_auto(cls, value: Any, validate: Any) -> Any:
-        try:
-            return validate(value)
-        except ValueError:
-            raise ValueError(f"use auto, or a whole number from 1 up, not {value!r}") from None
-
-    @field_validator("disk", mode="before")
-    @classmethod
-    def _has_a_unit(cls, disk: Any) -> Any:
-        if type(disk) in (int, float) and 0 < disk < 10**6:
-            raise ValueError(f"give a unit, as in {disk}GB")
-        return disk
-
-    @field_serializer("disk")
-    def _readable(self, disk: ByteSize) -> str:
-        return f"{disk // 10**9}GB" if disk % 10**9 == 0 else f"{int(disk)}B"
 
 
 class Tracking(Section):

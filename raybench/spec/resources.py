@@ -1,0 +1,61 @@
+"""Where and how an experiment runs. None of this is part of a result's key."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, ByteSize, PlainSerializer, PositiveInt, field_serializer, field_validator
+
+from raybench.spec.base import Section
+
+Device = Literal["cpu", "cuda", "tpu"]
+
+_SECONDS_IN = {"d": 86400, "h": 3600, "min": 60, "m": 60, "s": 1}
+
+
+def _seconds(text: Any) -> float:
+    found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?(d|h|min|m|s)", str(text))
+    if not found or not float(found[1]):
+        raise ValueError(f"write a time with its unit, as in 90s, 10min, 6h or 2d, not {text!r}")
+    return float(found[1]) * _SECONDS_IN[found[2]]
+
+
+def as_time(seconds: float) -> str:
+    unit = next((unit for unit, size in _SECONDS_IN.items() if seconds % size == 0), "s")
+    return f"{seconds / _SECONDS_IN[unit]:f}".rstrip("0").rstrip(".") + unit
+
+
+Seconds = Annotated[float, BeforeValidator(_seconds), PlainSerializer(as_time)]
+
+
+class Resources(Section):
+    device: Literal["auto", Device] = "auto"
+    slots: PositiveInt | Literal["auto"] = "auto"
+    workers: PositiveInt = 1
+    threads: PositiveInt | None = None
+    slots_per_gpu: PositiveInt = 1
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    micro_batch_tokens: PositiveInt | None = None
+    disk: ByteSize = ByteSize(20 * 10**9)
+    storage: str | None = None
+    checkpoint_every: Seconds = 600
+    hang_after: Seconds = 1800
+    time_limit: Seconds | None = None
+
+    @field_validator("slots", mode="wrap")
+    @classmethod
+    def _number_or_auto(cls, value: Any, validate: Any) -> Any:
+        try:
+            return validate(value)
+        except ValueError:
+            raise ValueError(f"use auto, or a whole number from 1 up, not {value!r}") from None
+
+    @field_validator("disk", mode="before")
+    @classmethod
+    def _has_a_unit(cls, disk: Any) -> Any:
+        if type(disk) in (int, float) and 0 < disk < 10**6:
+            raise ValueError(f"give a unit, as in {disk}GB")
+        return disk
+
+    @field_serializer("disk")
+    def _readable(self, disk: ByteSize) -> str:
+        return f"{disk // 10**9}GB" if disk % 10**9 == 0 else f"{int(disk)}B"
