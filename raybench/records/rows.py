@@ -66,6 +66,7 @@ class Start(_Row):
     fingerprints: dict[str, str]
     versions: dict[str, str]
     device: str
+    precision: str = "auto"  # as the spec asks. What that comes to on a worker is in `Work.device`
     slots: int
     workers: int
     threads: int
@@ -183,11 +184,18 @@ class Work(_Row):
     slot: int
     started: float
     ended: float
+    node: str = ""
+    device: str = ""  # such as the card's name and the precision. Like `versions`, only in a worker's first job
+    versions: dict[str, str] = Field(default_factory=dict)  # the worker's own torch and transformers
 
 
 class Failure(_Row):
+    """A job raised. That fails the trials of its training, unless `decoding` or `final` narrows it."""
+
     kind: Literal["failure"] = "failure"
     training: str
+    decoding: str = ""  # it raised in decoding, so only the trials with this decoding fail
+    final: str = ""  # it raised in this final, which alone fails
     traceback: str
 
 
