@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-xla lint
 
 install: .venv/installed
 
@@ -15,6 +15,15 @@ demo: install
 
 test: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+# torch-xla needs an older torch, so it has an environment of its own.
+.venv-xla/installed: pyproject.toml constraints-xla.txt
+	$(PYTHON) -m venv .venv-xla
+	.venv-xla/bin/python -m pip install --quiet --no-compile --constraint constraints-xla.txt --editable '.[xla]' pytest pytest-xdist
+	touch $@
+
+test-xla: .venv-xla/installed
+	.venv-xla/bin/python -m pytest tests/xla --numprocesses 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .
