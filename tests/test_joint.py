@@ -10,7 +10,6 @@ from helpers import TINY, bench_and_recipe, command, run_in_process
 from scipy.stats import chisquare
 from test_search import noise, play, story
 
-import raybench
 from raybench.execution.plan import make_plan, prepare
 from raybench.search.search import Search
 from raybench.search.table import STRATEGIES
@@ -142,9 +141,10 @@ def test_test_scores_change_no_decision(study, tmp_path):
 def script(monkeypatch, *arguments):
     """The searches that the study's script asks for, on the synthetic corpus and with a narrow model."""
     asked = []
-    monkeypatch.setattr(raybench, "main", lambda spec, overrides, argv: asked.append((spec, overrides)))
+    monkeypatch.setattr("raybench.cli.commands.run", lambda given: asked.append((given.spec, given.overrides)))
     monkeypatch.setattr("sys.argv", ["nmt_search.py", *arguments])
-    runpy.run_path(str(Path(__file__).parent.parent / "experiments/nmt_search.py"), run_name="__main__")
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_path(str(Path(__file__).parent.parent / "experiments/nmt_search.py"), run_name="__main__")
     [(spec, overrides)] = asked
     small = {"data": TINY["data"], "model.units": 8}
     return make_plan(prepare(loading.load(spec, overrides | small)), weights=False).searches[1:]

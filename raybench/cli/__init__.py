@@ -7,13 +7,15 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from raybench.cli.arguments import experiment_parser, parser
+from raybench.cli import scripts
+from raybench.cli.arguments import parser
 from raybench.errors import BadInput, RaybenchError
 
 if TYPE_CHECKING:
     import argparse
 
     from raybench.spec.loading import Source
+    from raybench.spec.variants import Variant
 
 DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 
@@ -37,15 +39,26 @@ def console() -> NoReturn:
     sys.exit(execute(parser().parse_args()))
 
 
-def main(spec: "Source", overrides: Mapping[str, Any] | None = None, argv: Sequence[str] | None = None) -> NoReturn:
-    """Makes a script behave as `raybench run SPEC`: it takes --out, --set and --dry-run, and exits.
+def main(
+    spec: "Source | list[str]",
+    overrides: Mapping[str, Any] | None = None,
+    argv: Sequence[str] | None = None,
+    *,
+    variants: Sequence["Variant"] = (),
+) -> NoReturn:
+    """Makes a script behave as `raybench run SPEC`: it takes --out, --set, --time-limit and --dry-run, and exits.
 
-    `overrides` maps dotted keys to values. The command line's come after them.
+    `overrides` maps dotted keys to values. Each of `variants` is a flag, whose changes come after them, and before
+    those of --set. A list of presets for `spec` adds --preset, with the first as its default.
     """
     speak_utf8()
-    arguments = experiment_parser().parse_args(argv)
-    arguments.command, arguments.spec, arguments.overrides = "run", spec, overrides or {}
-    sys.exit(execute(arguments))
+    arguments = scripts.parse(spec, variants, argv)
+
+    def run() -> int:
+        arguments.command, arguments.overrides, arguments.set = "run", scripts.changes(arguments, overrides or {}), []
+        return _handle(arguments) or DONE
+
+    sys.exit(guarded(run, resumable=True))
 
 
 def speak_utf8() -> None:
@@ -56,11 +69,12 @@ def speak_utf8() -> None:
 
 
 def execute(arguments: "argparse.Namespace") -> int:
-    def handle() -> int | None:
-        status: int | None = pkgutil.resolve_name(f"{__name__}.{_HANDLERS[arguments.command]}")(arguments)
-        return status
+    return guarded(lambda: _handle(arguments), resumable=arguments.command == "run")
 
-    return guarded(handle, resumable=arguments.command == "run")
+
+def _handle(arguments: "argparse.Namespace") -> int | None:
+    status: int | None = pkgutil.resolve_name(f"{__name__}.{_HANDLERS[arguments.command]}")(arguments)
+    return status
 
 
 def guarded(work: Callable[[], int | None], *, resumable: bool = False) -> int:

@@ -27,10 +27,17 @@ def _add_scoring(command: argparse.ArgumentParser, example: str) -> None:
     command.add_argument("--json", action="store_true", help="print the scores as JSON")
 
 
-def experiment_parser(command: argparse.ArgumentParser | None = None) -> argparse.ArgumentParser:
-    command = command or argparse.ArgumentParser(description="Runs this experiment, or resumes it.")
+def experiment_parser(command: argparse.ArgumentParser) -> argparse.ArgumentParser:
     command.add_argument("--out", type=Path, metavar="DIR", help="the results folder (default: results/NAME)")
     _add_set(command)
+    command.add_argument(
+        "--time-limit",
+        action="append",
+        dest="set",
+        type="resources.time_limit={}".format,
+        metavar="TIME",
+        help="save and stop after this long, such as 6h; the same command resumes",
+    )
     command.add_argument("--dry-run", action="store_true", help="print the searches and their cost, and stop")
     command.set_defaults(overrides={})
     return command

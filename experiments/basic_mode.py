@@ -1,0 +1,15 @@
+"""The optimizer study of Poulos 2024, in basic mode: which optimizer is best when only its rate is tuned?
+
+python experiments/basic_mode.py --dry-run
+python experiments/basic_mode.py --smoke
+ray submit cluster/tpu.yaml experiments/basic_mode.py
+"""
+
+import raybench
+
+if __name__ == "__main__":
+    raybench.main(
+        "optimizer-study",
+        {"name": "basic-mode", "modes": ["basic"]},
+        variants=[raybench.SMOKE, raybench.AS_PUBLISHED],
+    )
