@@ -59,14 +59,14 @@ def _train(
         import torch
 
         from raybench.training.bench import Bench
-        from raybench.training.devices import Place
+        from raybench.training.devices import open_place
         from raybench.training.finals import run_final
 
         torch.set_num_threads(resources.threads or machine.cpus)
         recipe = recipe_for(spec, dataset, contender, seed)
         if trial:
             recipe = recipe.with_params(trial.params).with_length(trial.length)
-        place = Place(torch.device(machines.device_for(resources, machine)), resources.micro_batch_tokens)
+        place = open_place(machines.device_for(resources, machine), resources)
         bench = Bench(recipe.model, dataset, place)
 
     if trial:

@@ -61,16 +61,16 @@ def _open(where: str, card: dict[str, Any] | None, spec: Experiment, dataset: Da
     import torch
 
     from raybench.models import table as models
-    from raybench.training.devices import Place
+    from raybench.training.devices import open_place
 
     for key in spec.generate.idle:
         if not card or card["generate"].get(key) != getattr(spec.generate, key):
             log.warning("generate.%s has no effect with the method %s.", key, spec.generate.method)
     machine = machines.this_machine(spec.resources)
     torch.set_num_threads(spec.resources.threads or machine.cpus)
-    place = Place(torch.device(machines.device_for(spec.resources, machine)), spec.resources.micro_batch_tokens)
+    place = open_place(machines.device_for(spec.resources, machine), spec.resources)
     model = models.load(Path(where).expanduser())[0] if card else models.create(spec.model, dataset)
-    return model.to(place.device), place
+    return place.adopt(model), place
 
 
 def _as_trained(card: dict[str, Any], source: str | None, target: str | None) -> Direction:

@@ -31,6 +31,18 @@ def build(method: Method, hyperparameters: Params, weights: Sequence[Tensor], ma
     return optimizer
 
 
+def step_at(optimizer: Optimizer, share: float) -> None:
+    """A step at this share of the rate. Between steps the optimizer holds the recipe's own rate."""
+    rates = [(group, group["lr"]) for group in optimizer.param_groups if "lr" in group and share != 1]
+    for group, rate in rates:
+        group["lr"] = rate * share
+    try:
+        optimizer.step()
+    finally:
+        for group, rate in rates:
+            group["lr"] = rate
+
+
 def _averages(optimizer: Optimizer) -> bool:
     """Schedule-free optimizers train at one point, and are to be evaluated at another."""
     return hasattr(optimizer, "eval") and hasattr(optimizer, "train")

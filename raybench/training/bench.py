@@ -13,8 +13,8 @@ from raybench.models import table as models
 from raybench.models.contract import Example, Ids, Padded, Seq2Seq
 from raybench.spec.experiment import Metric
 from raybench.spec.model import Generate, Model
-from raybench.training.batches import micro_batches
 from raybench.training.devices import Place
+from raybench.training.memory import Allowance
 from raybench.training.tokens import Examples
 
 
@@ -27,19 +27,20 @@ class Bench:
     def __init__(self, spec: Model, dataset: Dataset, place: Place, model: Seq2Seq | None = None) -> None:
         """`model` is a saved one, in place of the spec's."""
         self.spec, self.dataset, self.place = spec, dataset, place
-        self.model = (model or models.create(spec, dataset)).to(place.device)
+        self.model = place.adopt(model or models.create(spec, dataset))
         self.examples = {s: Examples(self.model, dataset.splits[s], for_training=s == "train") for s in SPLITS}
         # The test split decides nothing, not even the length of the outputs, unless it is all that there is.
         longest = max(self.examples[split].longest_target for split in SPLITS if split != "test")
         self._room = self.model.room_for(longest or self.examples["test"].longest_target)
+        self._evaluation, self._decoding = Allowance(place, "evaluation"), Allowance(place, "decoding")
 
-    def pieces(self, batch: Sequence[Example]) -> Iterator[tuple[Padded, Padded]]:
+    def pieces(self, batch: Sequence[Example], allowance: Allowance | None = None) -> Iterator[tuple[Padded, Padded]]:
         """This worker's share of a batch, as padded micro-batches of sources and targets."""
-        place = self.place
-        overhead = place.overhead(self.model.micro_batch_overhead)
-        for piece in micro_batches(place.share(batch), overhead, place.most_tokens):
-            sources, targets = zip(*piece, strict=True)
-            yield Padded.of(sources, place.device), Padded.of(targets, place.device)
+        place, allowance = self.place, allowance or self._evaluation
+        for piece in place.cut(self.model, place.share(batch), allowance.tokens):
+            allowance.trying(*zip(*piece, strict=True))
+            yield place.pad(piece)
+            place.on_progress()
 
     def with_room(self, settings: Generate) -> Generate:
         return settings.model_copy(update={"max_new_tokens": settings.max_new_tokens or self._room})
@@ -48,8 +49,15 @@ class Bench:
     def loss(self, split: Split) -> float:
         self.model.eval()
         examples = list(self.examples[split])
-        total = sum(self.model.loss(source, target).item() for source, target in self.pieces(examples))
-        return float(sum(self.place.gather(total))) / sum(len(example.target) for example in examples)
+        total = self._evaluation.fit(lambda: self._summed_loss(examples))
+        return sum(self.place.gather(total)) / sum(len(example.target) for example in examples)
+
+    def _summed_loss(self, examples: Sequence[Example]) -> float:
+        total = torch.zeros((), dtype=torch.float64, device=self.place.device)
+        for source, target in self.pieces(examples):
+            total += self.model.loss(source, target)
+            self.place.end_piece(total)
+        return total.item()
 
     def score(self, split: Split, metrics: Sequence[Metric], settings: Generate) -> tuple[dict[str, Score], list[Text]]:
         """The scores, and the outputs if any needed them. References are the raw text, never decoded labels."""
@@ -57,7 +65,7 @@ class Bench:
         groups: dict[str, Texts] = {}
         if any(metric.name != LOSS for metric in metrics):
             sources = [example.source for example in self.examples[split]]
-            outputs = generate(self.model, sources, self.with_room(settings), self.place)
+            outputs = generate(self.model, sources, self.with_room(settings), self.place, self._decoding)
             groups = _by_direction(self.dataset.splits[split], outputs)
         scores = {
             metric.name: Score(self.loss(split), LOSS_SIGNATURE)
@@ -79,16 +87,24 @@ def _by_direction(pairs: Pairs, outputs: list[Text]) -> dict[str, Texts]:
 
 
 @torch.no_grad()
-def generate(model: Seq2Seq, sources: list[Ids], settings: Generate, place: Place) -> list[Text]:
+def generate(
+    model: Seq2Seq, sources: list[Ids], settings: Generate, place: Place, allowance: Allowance | None = None
+) -> list[Text]:
     """Decodes in batches of like length, and returns the outputs in the sources' order."""
     model.eval()
+    allowed = allowance or Allowance(place, "decoding")
     waiting = list(place.share(sorted(range(len(sources)), key=lambda index: -len(sources[index]))))
     done: dict[int, Text] = {}
-    while len(done) < len(waiting):
-        size = max(1, place.most_tokens // (len(sources[waiting[len(done)]]) * settings.width))
+
+    def decode_next() -> None:
+        size = max(1, allowed.tokens // (len(sources[waiting[len(done)]]) * settings.width))
         indices = waiting[len(done) : len(done) + size]
-        outputs = model.generate(Padded.of([sources[index] for index in indices], place.device), settings)
-        for index, output in zip(indices, outputs, strict=True):
+        allowed.trying(rows := [sources[index] for index in indices], copies=settings.width)
+        for index, output in zip(indices, place.decode(model, rows, settings), strict=True):
             done[index] = Text(model.decode(output.ids), output.capped)
+
+    while len(done) < len(waiting):
+        allowed.fit(decode_next)
+        place.on_progress()
     everyones = {index: text for part in place.gather(done) for index, text in part.items()}
     return [everyones[index] for index in range(len(sources))]

@@ -5,11 +5,13 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import astuple
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from raybench.metrics.table import LOSS
-from raybench.optimizers.build import build, evaluating, held_by
+from raybench.models.contract import Example
+from raybench.optimizers.build import evaluating, held_by
 from raybench.optimizers.table import method_of
 from raybench.records.rows import Evaluation
 from raybench.spec.base import Params
@@ -18,6 +20,7 @@ from raybench.spec.recipe import Recipe, digest
 from raybench.training import checkpoints
 from raybench.training.batches import batch_at
 from raybench.training.bench import Bench
+from raybench.training.memory import Allowance, too_large
 from raybench.training.schedules import PLATEAU, Plateau, share_of_rate
 
 # A loss this many times that of guessing uniformly, ln(vocabulary size), counts as diverged.
@@ -32,17 +35,18 @@ class Training:
     """
 
     def __init__(self, bench: Bench, recipe: Recipe) -> None:
-        self.bench, self.recipe, self.model = bench, recipe, bench.model
+        self.bench, self.recipe, self.model, self.place = bench, recipe, bench.model, bench.place
         self.model.reset(recipe.seed)
         self.parameters = self.model.trainable()
         method = method_of(recipe.optimizer)
-        self.optimizer = build(method, recipe.hyperparameters, self.parameters, self.model.hidden_matrices())
+        self.optimizer = self.place.optimizer(method, recipe.hyperparameters, self.model)
+        self._allowance = Allowance(self.place, "training")
         self._batch_size = len(bench.examples["train"]) if method.full_batch else recipe.train.batch_size
         self._plateau = Plateau()
         self._validation_losses: dict[int, float] = {}
         self._grid = set(recipe.grid)
         self.step = 0
-        self.tokens = 0  # target tokens trained on by this object
+        self.tokens = 0  # target tokens trained on since step 0
         self._start_interval()
 
     def _start_interval(self) -> None:
@@ -55,6 +59,7 @@ class Training:
         self.model.train()
         while self.step < until:
             if self.step in self._grid:
+                self._catch_up()
                 self._start_interval()
                 if self.recipe.train.schedule == PLATEAU:
                     self._watch_for_plateau()
@@ -64,6 +69,12 @@ class Training:
             self.step += 1
             on_step(self.step)
 
+    def _catch_up(self) -> None:
+        """An accelerator lags behind the host. The time that it needs to finish the steps so far is training time."""
+        started = time.perf_counter()
+        self.place.wait()
+        self._seconds += time.perf_counter() - started
+
     def _watch_for_plateau(self) -> None:
         if self.step not in self._validation_losses:
             with evaluating(self.optimizer, self.parameters):
@@ -72,19 +83,12 @@ class Training:
         self._plateau.observe(self._validation_losses[self.step], self.recipe.train.patience)
 
     def _update(self) -> None:
-        bench, recipe, train = self.bench, self.recipe, self.recipe.train
-        batch = batch_at(bench.examples["train"], self._batch_size, recipe.seed, self.step)
+        recipe, train = self.recipe, self.recipe.train
+        batch = batch_at(self.bench.examples["train"], self._batch_size, recipe.seed, self.step)
         tokens = sum(len(example.target) for example in batch)
-        torch.manual_seed(int(digest(recipe.seed, self.step, bench.place.rank), 16))
-
-        # Every piece is divided by the whole batch's count, so their gradients add up to the batch's.
         count = len(batch) if self.model.loss_per_sentence else tokens
-        self.model.zero_grad()
-        for source, target in bench.pieces(batch):
-            loss = self.model.loss(source, target, train.label_smoothing)
-            (loss / count).backward()
-            self._loss += loss.detach()
-        bench.place.add_up_gradients(self.parameters)
+        self._loss = self._allowance.fit(lambda: self._backward(batch, count))
+        self.place.add_up_gradients(self.parameters)
         if train.clip:
             torch.nn.utils.clip_grad_norm_(self.parameters, train.clip)
 
@@ -92,28 +96,41 @@ class Training:
         self._interval_tokens += tokens
         self._step_at(share_of_rate(train, self.step, recipe.length) + train.raise_by * self._plateau.raises)
 
+    def _backward(self, batch: Sequence[Example], count: int) -> torch.Tensor:
+        """Leaves the gradients of this worker's share, and returns the interval's loss with the share's added.
+
+        Every piece is divided by the whole batch's count, so the gradients of all pieces and workers add up to its.
+        """
+        self.place.seed(int(digest(self.recipe.seed, self.step, self.place.rank), 16))
+        self.model.zero_grad()
+        total = self._loss
+        for source, target in self.bench.pieces(batch, self._allowance):
+            with self.place.training_precision(self.model):
+                loss = self.model.loss(source, target, self.recipe.train.label_smoothing)
+            (loss / count).backward()
+            total = total + loss.detach()
+            self.place.end_piece(total)
+        return total
+
     def _step_at(self, share: float) -> None:
-        """Between steps the optimizer holds the recipe's own rate."""
-        rates = [(group, group["lr"]) for group in self.optimizer.param_groups if "lr" in group and share != 1]
-        for group, rate in rates:
-            group["lr"] = rate * share
         try:
-            self.optimizer.step()
+            self.place.update(self.optimizer, share)
+        except torch.OutOfMemoryError:  # no micro-batch is held now, so a smaller one wouldn't help
+            raise too_large(self.place, f"a step of {self.recipe.optimizer}") from None
         except (ArithmeticError, RuntimeError):
             # Some optimizers choke on the numbers of a diverged training. That is no fault of theirs.
             gradients = [p.grad for p in self.parameters if p.grad is not None]
             if not self._too_high(self._loss.item() / self._interval_tokens) and _finite(gradients):
                 raise
             self._loss.fill_(math.nan)
-        for group, rate in rates:
-            group["lr"] = rate
 
     def evaluate(self, metrics: Sequence[Metric]) -> Evaluation:
         """Scores the validation split, unless the training has diverged. It changes nothing that training uses."""
+        self._catch_up()
         started = time.perf_counter()
         train_loss = None
         if self._interval_tokens:
-            train_loss = sum(self.bench.place.gather(self._loss.item())) / self._interval_tokens
+            train_loss = sum(self.place.gather(self._loss.item())) / self._interval_tokens
         scores: dict[str, float] = {}
         diverged = self._too_high(train_loss) or not _finite(self.parameters)
         if not diverged:
@@ -155,33 +172,41 @@ class Training:
     def held(self) -> Params:
         return held_by(self.optimizer, self.recipe.hyperparameters)
 
-    def save(self, path: Path) -> None:
-        interval_loss = sum(self.bench.place.gather(self._loss.item()))
-        if self.bench.place.rank == 0:
-            state = {
-                "step": self.step,
-                "weights": dict(self.model.named_parameters()),  # tied weights appear once
-                "optimizer": self.optimizer.state_dict(),
-                "plateau": astuple(self._plateau),
-                "interval": [interval_loss, self._interval_tokens, self._seconds],
-            }
-            checkpoints.save(state, path)
+    def state(self) -> dict[str, Any]:
+        """All that `restore` needs. Every worker must call it. The tensors are the live ones: save them at once."""
+        self._catch_up()
+        return {
+            "step": self.step,
+            "tokens": self.tokens,
+            "weights": dict(self.model.named_parameters()),  # tied weights appear once
+            "optimizer": self.optimizer.state_dict(),
+            "plateau": astuple(self._plateau),
+            "interval": [self.place.gather(self._loss.item()), self._interval_tokens, self._seconds],
+        }
 
     @torch.no_grad()
-    def resume(self, path: Path) -> None:
-        """Stays at step 0 if the checkpoint can't be read."""
-        state = checkpoints.load(path)
-        if not all(self.bench.place.gather(state is not None)):
-            return
-        assert state is not None
-        self.step = state["step"]
+    def restore(self, state: dict[str, Any]) -> None:
+        """The state may come from another kind of device, or another number of workers."""
+        self.step, self.tokens = state["step"], state["tokens"]
         for name, parameter in self.model.named_parameters():
             parameter.copy_(state["weights"][name])
         self.optimizer.load_state_dict(state["optimizer"])
         self._plateau = Plateau(*state["plateau"])
-        interval_loss, self._interval_tokens, self._seconds = state["interval"]
-        self._loss.fill_(interval_loss if self.bench.place.rank == 0 else 0)
+        self._validation_losses.clear()
+        losses, self._interval_tokens, self._seconds = state["interval"]
+        self._loss.fill_(sum(self.place.share(losses)))
+
+    def save(self, path: Path) -> None:
+        state = self.state()
+        if self.place.rank == 0:
+            checkpoints.save(state, path)
+
+    def resume(self, path: Path) -> None:
+        """Stays at step 0 if the checkpoint can't be read."""
+        state = checkpoints.load(path)
+        if all(self.place.gather(state is not None)) and state is not None:
+            self.restore(state)
 
 
 def _finite(tensors: Sequence[torch.Tensor]) -> bool:
-    return all(tensor.detach().square().sum().isfinite() for tensor in tensors)
+    return not tensors or bool(torch.stack([tensor.detach().square().sum() for tensor in tensors]).isfinite().all())

@@ -1,0 +1,85 @@
+"""Where a training runs. `Place` itself is the CPU, and other devices override what they do differently."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Self
+
+import joblib
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from raybench.errors import BadSpec
+from raybench.models.contract import Example, Ids, Output, Padded, Seq2Seq
+from raybench.optimizers.build import build, step_at
+from raybench.optimizers.table import Method
+from raybench.spec.base import Params
+from raybench.spec.model import Generate
+from raybench.spec.resources import Resources
+from raybench.training.batches import micro_batches
+from raybench.training.devices.team import Team
+
+
+class Place(Team):
+    usual_tokens = 4096  # the default of `resources.micro_batch_tokens`
+
+    def __init__(
+        self, device: torch.device, micro_batch_tokens: int | None = None, rank: int = 0, workers: int = 1
+    ) -> None:
+        super().__init__(rank, workers)
+        self.device = device
+        self.most_tokens = micro_batch_tokens or self.usual_tokens  # in one micro-batch, padding included
+        self.on_progress: Callable[[], None] = lambda: None  # called after each micro-batch, trained or decoded
+
+    @classmethod
+    def count(cls) -> int:
+        return int(joblib.cpu_count())  # unlike os.cpu_count, it minds affinity and container limits
+
+    @classmethod
+    def open(cls, resources: Resources, rank: int, workers: int) -> Self:
+        if resources.precision == "bf16":
+            raise BadSpec("resources.precision", "bf16 needs an accelerator, and this runs on a CPU. Use auto or fp32.")
+        return cls(torch.device("cpu"), resources.micro_batch_tokens, rank, workers)
+
+    def describe(self) -> str:
+        return "CPU, fp32"
+
+    def adopt(self, model: Seq2Seq) -> Seq2Seq:
+        """Moves the model here. Weights that were tied stay tied."""
+        return model.to(self.device)
+
+    def cut(self, model: Seq2Seq, examples: Sequence[Example], most_tokens: int) -> list[list[Example]]:
+        """Into micro-batches."""
+        return micro_batches(examples, model.micro_batch_overhead, most_tokens)
+
+    def pad(self, piece: Sequence[Example]) -> tuple[Padded, Padded]:
+        """A micro-batch's sources and targets, on the device."""
+        sources, targets = zip(*piece, strict=True)
+        return Padded.of(sources, self.device), Padded.of(targets, self.device)
+
+    def decode(self, model: Seq2Seq, sources: Sequence[Ids], settings: Generate) -> list[Output]:
+        return model.generate(Padded.of(sources, self.device), settings)
+
+    def seed(self, seed: int) -> None:
+        """Decides the step's dropout masks. `seed` has 64 bits."""
+        torch.default_generator.manual_seed(seed)
+
+    def training_precision(self, model: Seq2Seq) -> AbstractContextManager[object]:
+        """Surrounds a training step's forward pass. Evaluation is always in 32 bits."""
+        return nullcontext()
+
+    def optimizer(self, method: Method, hyperparameters: Params, model: Seq2Seq) -> Optimizer:
+        return build(method, hyperparameters, model.trainable(), model.hidden_matrices())
+
+    def update(self, optimizer: Optimizer, share_of_rate: float) -> None:
+        """The optimizer's step, which ends a training step."""
+        step_at(optimizer, share_of_rate)
+
+    def end_piece(self, total: Tensor) -> None:
+        """A micro-batch's loss has been added to `total`, and in training its gradients to the weights'."""
+
+    def wait(self) -> None:
+        """Returns when the device has done all that it was asked to."""
+
+    def release(self) -> None:
+        """Gives back the memory that is cached but unused."""
