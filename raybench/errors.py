@@ -3,9 +3,14 @@
 import difflib
 from collections.abc import Iterable
 
+from raybench.redaction import redact
+
 
 class RaybenchError(Exception):
     """Something failed, and the message says enough without a traceback."""
+
+    def __init__(self, *parts: object) -> None:
+        super().__init__(*(redact(part) if isinstance(part, str) else part for part in parts))
 
 
 class BadInput(RaybenchError):
@@ -17,8 +22,7 @@ class BadSpec(BadInput):
 
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(key, problem)
-        self.key = key
-        self.problem = problem
+        self.key, self.problem = redact(key), redact(problem)
 
     def __str__(self) -> str:
         return f"{self.key}: {self.problem}" if self.key else self.problem

@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from raybench.errors import BadInput, BadSpec, unknown
+from raybench.redaction import without_secrets
 from raybench.spec import overrides as overriding
 from raybench.spec import yaml
 from raybench.spec.base import Section
@@ -152,10 +153,11 @@ def _locate(key: str, origin: str, lines: dict[str, int], overrides: Mapping[str
 
 
 def to_document(experiment: Experiment) -> dict[str, Any]:
-    """The spec with every key, less any password in its tracking URI."""
+    """The spec with every key, less any password or token in its URIs."""
     document = experiment.model_dump(mode="json")
-    if uri := experiment.tracking.uri:
-        document["tracking"]["uri"] = re.sub(r"(?<=://)[^/]*@", "", uri)
+    for section, key in (("tracking", "uri"), ("resources", "storage")):
+        if "://" in (uri := document[section][key] or ""):
+            document[section][key] = without_secrets(uri)
     return document
 
 
