@@ -143,13 +143,6 @@ def test_a_final_is_tested_at_its_best_validation_checkpoint():
     assert final.test["loss"] == bench.loss("test")
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_gpu_matches_the_cpu_without_dropout(model):
-    overrides = {"model": model | {"dropout": 0}}
-    on_cpu, on_gpu = (run_final(*bench_and_recipe(overrides, Place(torch.device(d))))[0] for d in ("cpu", "cuda"))
-    assert on_gpu.test["loss"] == pytest.approx(on_cpu.test["loss"], rel=1e-2)
-
-
 def test_warm_ups_default_to_a_tenth():
     assert [share_of_rate(Train(schedule="warmup"), step, 40) for step in (0, 3, 39)] == [0.25, 1, 1]
     assert [share_of_rate(Train(schedule="inverse_sqrt"), step, 40) for step in (1, 3, 15)] == [0.5, 1, 0.5]

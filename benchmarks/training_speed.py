@@ -1,0 +1,70 @@
+"""Target tokens a second in training, and the seconds that an evaluation takes, for a spec's first recipe.
+
+    python benchmarks/training_speed.py SPEC [KEY=VALUE ...] [--seconds 5] [--trials 1]
+
+With several trials, each is a process of its own, and all train at once on one device.
+"""
+
+import argparse
+import itertools
+import multiprocessing
+import time
+from concurrent.futures import ProcessPoolExecutor
+from threading import Barrier
+
+import torch
+
+from raybench.execution.plan import prepare, recipe_for
+from raybench.spec import loading, overrides
+from raybench.training import devices
+from raybench.training.bench import Bench
+from raybench.training.loop import Training
+
+WARM_UP_STEPS = 10
+
+
+def trial(source: str, settings: list[str], seconds: float, together: Barrier) -> tuple[str, float, float, float]:
+    spec, datasets, contenders = prepare(loading.load(source, overrides.parse(settings)))
+    torch.set_num_threads(spec.resources.threads or 1)
+    kind = spec.resources.device
+    place = devices.open_place(("cuda" if devices.count("cuda") else "cpu") if kind == "auto" else kind, spec.resources)
+    dataset = next(iter(datasets.values()))
+    recipe = recipe_for(spec, dataset, contenders[0], spec.seeds[0])
+    training = Training(Bench(recipe.model, dataset, place), recipe)
+    training.advance(WARM_UP_STEPS)
+    place.wait()
+    together.wait()
+
+    started, tokens = time.perf_counter(), training.tokens
+    for step in itertools.count(training.step + 1):
+        training.advance(step)
+        if time.perf_counter() - started > seconds:
+            break
+    place.wait()
+    speed = (training.tokens - tokens) / (time.perf_counter() - started)
+    peak = torch.cuda.max_memory_allocated() / 1e9 if place.device.type == "cuda" else float("nan")
+    together.wait()
+    return place.describe(), speed, peak, training.evaluate(recipe.metrics[:1]).eval_seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("spec")
+    parser.add_argument("settings", nargs="*")
+    parser.add_argument("--seconds", type=float, default=5)
+    parser.add_argument("--trials", type=int, default=1)
+    arguments = parser.parse_args()
+    settings = [*arguments.settings, f"resources.slots_per_gpu={arguments.trials}"]
+    context = multiprocessing.get_context("fork")  # nothing has touched the device yet
+    with context.Manager() as manager, ProcessPoolExecutor(arguments.trials, context) as pool:
+        work = trial, arguments.spec, settings, arguments.seconds, manager.Barrier(arguments.trials, timeout=600)
+        running = [pool.submit(*work) for _ in range(arguments.trials)]
+        names, speeds, peaks, evaluations = zip(*(future.result() for future in running), strict=True)
+    print(
+        f"{names[0]}, {arguments.trials} at once: {sum(speeds):,.0f} target tokens a second in all, "
+        f"{max(peaks):.1f} GB each on the card, {max(evaluations):.2f} s for the validation loss"
+    )
+
+
+if __name__ == "__main__":
+    main()

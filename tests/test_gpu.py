@@ -1,0 +1,231 @@
+"""CUDA, against the CPU and against plain versions of itself. Every test skips without a GPU."""
+
+import pytest
+import torch
+from helpers import bench_and_recipe, command
+from teams import UNEVEN, in_team, outcome
+from torch import distributed
+
+from raybench.errors import BadSpec
+from raybench.optimizers.table import OPTIMIZERS
+from raybench.spec.model import Generate
+from raybench.spec.resources import Resources
+from raybench.training import checkpoints
+from raybench.training.devices import open_place
+from raybench.training.loop import Training
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+PRECISIONS = ["fp32", "bf16"]
+LSTM = {"family": "lstm", "units": 16, "layers": 2, "encoder": "bi", "attention": "scaled_luong"}
+FUSED = [name for name, method in OPTIMIZERS.items() if method.constants.get("fused")]
+
+
+def gpu(precision="fp32", rank=0, workers=1, **resources):
+    if precision == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        pytest.skip("the card has no bf16")
+    return open_place("cuda", Resources(precision=precision, **resources), rank, workers)
+
+
+@pytest.fixture(autouse=True)
+def whole_card():
+    yield
+    torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def allow(more_bytes):
+    """torch's allocator then fails as it does on a full card."""
+    torch.cuda.empty_cache()
+    total = torch.cuda.get_device_properties().total_memory
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + more_bytes) / total)
+
+
+def first_gradient(bench, recipe):
+    training = Training(bench, recipe)
+    training.advance(1)
+    return torch.cat([parameter.grad.flatten().cpu() for parameter in training.parameters])
+
+
+def distance(found, reference):
+    return float((found - reference).norm() / reference.norm())
+
+
+def test_fp32_gives_the_cpus_training(model):
+    overrides = UNEVEN | {"model": model | {"dropout": 0}}
+    on_gpu, on_cpu = outcome(*bench_and_recipe(overrides, gpu())), outcome(*bench_and_recipe(overrides))
+    torch.testing.assert_close(on_gpu, on_cpu, rtol=1e-4, atol=1e-5)
+
+
+def test_fp32_is_not_tf32():
+    overrides = {"model": LSTM | {"units": 256, "dropout": 0}, "train.batch_size": 64}
+    on_cpu = first_gradient(*bench_and_recipe(overrides))
+    assert distance(first_gradient(*bench_and_recipe(overrides, gpu())), on_cpu) < 1e-5  # TF32 is at about 3e-4
+
+
+def test_bf16_is_close_and_leaves_weights_state_and_evaluation_in_fp32(model):
+    overrides = {"model": model | {"dropout": 0}}
+    (exact, _), (rounded, recipe) = (bench_and_recipe(overrides, gpu(precision)) for precision in PRECISIONS)
+    assert 1e-5 < distance(first_gradient(rounded, recipe), first_gradient(exact, recipe)) < 5e-2
+
+    kinds = set()
+    for module in rounded.model.modules():
+        module.register_forward_hook(lambda module, inputs, output: kinds.add(getattr(output, "dtype", None)))
+    training = Training(rounded, recipe)
+    training.advance(3)
+    assert kinds - {None} == {torch.float32, torch.bfloat16}
+    assert {tensor.dtype for tensor in checkpoints.flatten(training.state())[1].values()} == {torch.float32}
+    kinds.clear()
+    training.evaluate(recipe.metrics)
+    assert kinds - {None} == {torch.float32}
+
+
+def test_a_step_has_the_dropout_masks_of_its_seed(model):
+    bench, recipe = bench_and_recipe({"model": model | {"dropout": 0.3}}, gpu())
+    first = first_gradient(bench, recipe)
+    torch.manual_seed(12345)
+    assert distance(first_gradient(bench, recipe), first) < 1e-5
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_a_fused_optimizer_equals_the_plain_one(name):
+    bench, recipe = bench_and_recipe({"optimizers": name, "model.dropout": 0, "train.schedule": "linear"}, gpu())
+
+    def trained(fused):
+        training = Training(bench, recipe.with_params({"lr": 0.01}))
+        assert training.optimizer.defaults["fused"]
+        training.optimizer.param_groups[0].update(fused=fused, foreach=False)
+        training.advance(5)
+        return training.evaluated_weights()
+
+    torch.testing.assert_close(trained(True), trained(False), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_every_optimizer_learns_and_its_checkpoint_goes_on_on_either_device(name, model, tmp_path):
+    overrides = {"data.limit.train": 24, "model": model | {"dropout": 0}, "optimizers": name, "train.steps": 40}
+    bench, recipe = bench_and_recipe(overrides, gpu("auto"))
+    recipe = recipe.with_params({"lr": OPTIMIZERS[name].space["lr"].at(0.5 if name == "prodigy" else 0.7)})
+
+    def loss_at(training, step):
+        training.advance(step)
+        return training.evaluate(recipe.metrics[:1]).scores["loss"]
+
+    training = Training(bench, recipe)
+    untrained, *later = (loss_at(training, step) for step in (0, 12, 24, 36))
+    assert min(later) < untrained - 0.02
+
+    checkpoints.save(training.state(), tmp_path / "paused")
+    expected = loss_at(training, 37)
+    for other in bench_and_recipe(overrides)[0], bench:
+        resumed = Training(other, recipe)
+        resumed.restore(checkpoints.load(tmp_path / "paused"))
+        assert loss_at(resumed, 36) == pytest.approx(later[-1], rel=1e-4)
+        assert loss_at(resumed, 37) == pytest.approx(expected, rel=2e-2)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("family", ["t5", "standard", "gnmt"])
+def test_a_step_never_waits_for_the_card(family, precision, tiny_t5):
+    model = {"family": "t5", "pretrained": str(tiny_t5)} if family == "t5" else LSTM | {"architecture": family}
+    overrides = {"model": model, "train": {"steps": 9, "batch_size": 8, "evals": 1, "schedule": "linear"}}
+    training = Training(*bench_and_recipe(overrides, gpu(precision, micro_batch_tokens=100)))
+    training.advance(1)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        training.advance(4)
+        with pytest.raises(RuntimeError, match="synchronizing"):
+            training.parameters[0].sum().item()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_the_time_that_the_card_lags_behind_counts_as_training():
+    bench, recipe = bench_and_recipe({"train.evals": 1}, gpu())
+    training = Training(bench, recipe)
+    training.advance(2)
+    before = training.evaluate([]).train_seconds
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    torch.cuda._sleep(2 * 10**9)  # cycles
+    end.record()
+    assert training.evaluate([]).train_seconds - before > start.elapsed_time(end) / 1000 / 2
+
+
+def test_a_full_card_gives_the_same_gradient_loss_and_outputs(caplog):
+    overrides = {
+        "model": LSTM | {"units": 512, "attention": "bahdanau", "dropout": 0},
+        "data.limit": {"train": 1000, "validation": 200, "test": 1},
+        "train.batch_size": 1000,
+        "optimizers": "sgd",
+    }
+    bench, recipe = bench_and_recipe(overrides, gpu(micro_batch_tokens=10**6))
+
+    def work():
+        gradient = first_gradient(bench, recipe)
+        _, outputs = bench.score("validation", recipe.metrics, Generate(method="beam", beam_width=20, max_new_tokens=4))
+        return gradient, bench.loss("train"), outputs
+
+    gradient, loss, outputs = work()
+    assert not caplog.messages
+    allow(100 * 2**20)
+    cramped_gradient, cramped_loss, cramped_outputs = work()
+    assert distance(cramped_gradient, gradient) < 1e-5 and cramped_loss == pytest.approx(loss, rel=1e-6)
+    assert sum(one != other for one, other in zip(cramped_outputs, outputs, strict=True)) <= 2  # ties, by rounding
+    for name in ("training", "evaluation", "decoding"):
+        assert f"Out of memory in {name}." in caplog.text
+
+
+def test_a_card_without_room_for_one_example_is_refused():
+    training = Training(*bench_and_recipe({"model.units": 2048}, gpu()))
+    allow(0)
+    with pytest.raises(BadSpec, match=r"one example.*slots_per_gpu"):
+        training.advance(1)
+
+
+def test_a_trial_that_shares_a_card_keeps_to_its_part():
+    total = torch.cuda.get_device_properties().total_memory
+    gpu(slots_per_gpu=4)
+    torch.empty(total // 8, dtype=torch.uint8, device="cuda")
+    with pytest.raises(torch.OutOfMemoryError):
+        torch.empty(total // 4, dtype=torch.uint8, device="cuda")
+
+
+def member(rank, workers, models):
+    place = gpu("fp32", rank, workers)
+    return [outcome(*bench_and_recipe(UNEVEN | {"model": model}, place)) for model in models]
+
+
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+def test_two_workers_give_the_training_of_one(backend, tiny_t5, tmp_path):
+    if backend == "nccl" and torch.cuda.device_count() < 2:
+        pytest.skip("NCCL needs a card for each worker")
+    models = [LSTM | {"dropout": 0}, {"family": "t5", "pretrained": str(tiny_t5), "dropout": 0}]
+    first, second = in_team(tmp_path, member, 2, models, backend=backend)
+    torch.testing.assert_close(first, member(0, 1, models), rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+def test_nccl_carries_the_gradients_and_nothing_waits_for_the_card(tmp_path, monkeypatch):
+    """One card allows only a group of one, so the place is told of a second worker, which adds nothing."""
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        monkeypatch.setenv(name, "lo")
+    distributed.init_process_group("nccl", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        place = gpu(workers=2)
+        weight, unused = (torch.nn.Parameter(torch.ones(3, device="cuda")) for _ in range(2))
+        (2 * weight).sum().backward()
+        place.add_up_gradients([weight, unused])  # the first makes NCCL's communicator
+        torch.cuda.set_sync_debug_mode("error")
+        place.add_up_gradients([weight, unused])
+        assert place.agree(True)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+        distributed.destroy_process_group()
+    assert (weight.grad.tolist(), unused.grad) == ([2, 2, 2], None)
+
+
+def test_the_command_trains_on_the_gpu_by_default():
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    assert command("train", "quickstart", "--set", "train.steps=10").status == 0
+    assert torch.cuda.max_memory_allocated() > before
