@@ -25,6 +25,10 @@ class Download(NamedTuple):
         return self.url.rpartition("/")[2]
 
 
+def is_cached(download: Download) -> bool:
+    return (cache.root() / "downloads" / digest(download)).is_dir()
+
+
 def fetch(downloads: list[Download]) -> list[Path]:
     paths = []
     for download in downloads:

@@ -15,6 +15,13 @@ class Hub(NamedTuple):
     revision: str | None = None
 
 
+def is_cached(hub: Hub) -> bool:
+    import datasets
+
+    folder = Path(datasets.config.HF_DATASETS_CACHE) / hub.name.replace("/", "___")
+    return any(folder.glob(f"{hub.config or '*'}/*/*/dataset_info.json"))
+
+
 def parts(hub: Hub) -> list[Part]:
     import datasets
 

@@ -1,7 +1,7 @@
 """The corpora that are known by name: where each comes from, and what the spec needn't say."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from raybench.corpora import grammar
 from raybench.corpora.downloads import Download
@@ -18,6 +18,8 @@ class Named:
     sides: tuple[str, str]  # the default direction
     origins: dict[str, Origin]  # by the language that goes with English, in either direction. "" serves every one
     prefer: tuple[str, ...] = ()  # patterns that choose among a local copy's files, where several could be a split
+    # The makers' counts of train, validation and test pairs, by origin. They price a corpus before it is downloaded.
+    sizes: dict[str, tuple[int, int, int]] = field(default_factory=dict)
 
 
 def _github(repository: str, path: str, sha256: str | None = None, commit: str = "HEAD") -> Download:
@@ -64,7 +66,8 @@ def _multi30k(about: str, form: str) -> Named:
         for name, sha256 in _MULTI30K_SUMS.items()
         if name.startswith(form)
     ]
-    return Named(about, ("de", "en"), {"de": downloads}, ("*task1/*", f"*{form}/*", "*test_2016_flickr*"))
+    prefer = ("*task1/*", f"*{form}/*", "*test_2016_flickr*")
+    return Named(about, ("de", "en"), {"de": downloads}, prefer, {"de": (29_000, 1014, 1000)})
 
 
 CORPORA: dict[str, Named] = {
@@ -73,18 +76,44 @@ CORPORA: dict[str, Named] = {
         "News and its highlights (Hermann et al. 2015; See et al. 2017)",
         ("article", "highlights"),
         {"": Hub("abisee/cnn_dailymail", "3.0.0")},
+        sizes={"": (287_113, 13_368, 11_490)},
     ),
     "xsum": Named(
-        "BBC news in one sentence (Narayan et al. 2018)", ("document", "summary"), {"": Hub("EdinburghNLP/xsum")}
+        "BBC news in one sentence (Narayan et al. 2018)",
+        ("document", "summary"),
+        {"": Hub("EdinburghNLP/xsum")},
+        sizes={"": (204_045, 11_332, 11_334)},
     ),
-    "samsum": Named("Chats and their summaries (Gliwa et al. 2019)", ("dialogue", "summary"), {"": [_SAMSUM]}),
-    "flores200": Named("2,009 sentences in 200 languages (NLLB Team et al. 2022)", ("en", "de"), {"": [_FLORES]}),
+    "samsum": Named(
+        "Chats and their summaries (Gliwa et al. 2019)",
+        ("dialogue", "summary"),
+        {"": [_SAMSUM]},
+        sizes={"": (14_732, 818, 819)},
+    ),
+    "flores200": Named(
+        "2,009 sentences in 200 languages (NLLB Team et al. 2022)",
+        ("en", "de"),
+        {"": [_FLORES]},
+        sizes={"": (1607, 201, 201)},  # as a seed cuts it
+    ),
     "iwslt2017": Named(
-        "TED talks: English with de, fr or ro (Cettolo et al. 2017)", ("en", "de"), _IWSLT2017, ("*en-??/*",)
+        "TED talks: English with de, fr or ro (Cettolo et al. 2017)",
+        ("en", "de"),
+        _IWSLT2017,
+        ("*en-??/*",),
+        {"de": (206_112, 888, 8079), "fr": (232_825, 890, 8597), "ro": (220_538, 914, 1678)},
     ),
-    "iwslt15": Named("TED talks, tokenized: English with vi (Luong and Manning 2015)", ("en", "vi"), {"vi": _IWSLT15}),
+    "iwslt15": Named(
+        "TED talks, tokenized: English with vi (Luong and Manning 2015)",
+        ("en", "vi"),
+        {"vi": _IWSLT15},
+        sizes={"vi": (133_317, 1553, 1268)},
+    ),
     "wmt16": Named(
-        "4.5 million pairs: English with de (Bojar et al. 2016)", ("de", "en"), {"de": Hub("wmt/wmt16", "de-en")}
+        "4.5 million pairs: English with de (Bojar et al. 2016)",
+        ("de", "en"),
+        {"de": Hub("wmt/wmt16", "de-en")},
+        sizes={"de": (4_548_885, 2169, 2999)},
     ),
     "multi30k": _multi30k("Image captions: English with de (Elliott et al. 2016)", "raw"),
     "multi30k-tokenized": _multi30k("The same, in lower case and tokenized", "tok"),

@@ -36,7 +36,7 @@ def read(data: Data, *, to_score: bool) -> list[Reading]:
         raise BadSpec("name", f"{unknown('corpus', data.name, named.CORPORA)} For files of your own, set data.path.")
     if data.language and not languages.identify(data.language):
         raise BadSpec("language", f"{data.language!r} is no language. Give a code such as de.")
-    sides, readings = _sides(data, row), []
+    sides, readings = sides_of(data, row), []
     for source, target in sides:
         wanted = Wanted(source, target, data.references, data.target_lists, data.columns, data.encoding, len(sides) > 1)
         parts = _stored(data, row, wanted, to_score)
@@ -51,7 +51,7 @@ def read(data: Data, *, to_score: bool) -> list[Reading]:
     return readings
 
 
-def _sides(data: Data, row: named.Named | None) -> list[tuple[str | None, str | None]]:
+def sides_of(data: Data, row: named.Named | None) -> list[tuple[str | None, str | None]]:
     sources, targets = ([side] if isinstance(side, str | None) else side for side in (data.source, data.target))
     named_for = re.search(r"-([a-z]{2})-([a-z]{2})$", data.name or "")
     if row and named_for and data.name not in named.CORPORA:
@@ -77,16 +77,21 @@ def _codes(wanted: Wanted) -> list[str]:
     return [language.code for language in found if language]
 
 
+def origin_key(data: Data, row: named.Named, wanted: Wanted) -> str:
+    for key in row.origins:
+        if not key or {*_codes(wanted)} == {"en", key}:
+            return key
+    problem = f"{data.name} has English with {', '.join(row.origins)}, not {wanted.source} with {wanted.target}."
+    raise BadSpec("target", problem)
+
+
 def _parts(data: Data, row: named.Named | None, wanted: Wanted) -> files.Found:
     if data.path:
         return files.find([data.path], wanted, everywhere=data.splits.given)
     if data.hub:
         return files.Found(hub.parts(hub.Hub(data.hub, data.config, data.revision)))
     assert row is not None
-    origin = next((origin for key, origin in row.origins.items() if not key or {*_codes(wanted)} == {"en", key}), None)
-    if origin is None:
-        problem = f"{data.name} has English with {', '.join(row.origins)}, not {wanted.source} with {wanted.target}."
-        raise BadSpec("target", problem)
+    origin = row.origins[origin_key(data, row, wanted)]
     if isinstance(origin, hub.Hub):
         return files.Found(hub.parts(origin))
     if callable(origin):

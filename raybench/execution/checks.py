@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection
 from itertools import chain
 
-from raybench.corpora import faults
+from raybench.corpora import faults, unseen
 from raybench.corpora.corpus import Corpus, read_corpus
 from raybench.errors import BadSpec, unknown
 from raybench.execution import scoring
@@ -19,11 +19,13 @@ DEFAULT_EPOCHS = 3
 log = logging.getLogger(__name__)
 
 
-def settle(spec: Experiment) -> tuple[Experiment, list[Corpus]]:
+def settle(spec: Experiment, *, download: bool = True) -> tuple[Experiment, list[Corpus]]:
+    """Without `download`, what would have to be fetched is taken on trust, and the result can only be priced."""
     _check_names(spec)
     scoring.check_names(spec.metrics or [], spec.search.objective)
-    corpora = read_corpora(spec)
-    metrics = scoring.settle(spec.metrics, spec.search.objective, corpora)
+    # An LSTM's size depends on the text, through its vocabulary.
+    corpora = read_corpora(spec, download=download or not isinstance(spec.model, T5))
+    metrics = scoring.settle(spec.metrics, spec.search.objective, corpora, download=download)
     spec.report.check([metric.name for metric in metrics], spec.modes, spec.strategies)
     train = spec.train.model_copy(
         update={
@@ -45,17 +47,23 @@ def _check_names(spec: Experiment) -> None:
     check("train.schedule", "schedule", spec.train.schedule, SCHEDULES)
 
 
-def read_corpora(spec: Experiment, *, to_score: bool = False, prefixed: bool = True) -> list[Corpus]:
+def read_corpora(
+    spec: Experiment, *, to_score: bool = False, prefixed: bool = True, download: bool = True
+) -> list[Corpus]:
     """Warns of their faults too. `prefixed` says whether the model will take its prefix from them."""
     corpora: dict[str, Corpus] = {}
     for index, data in enumerate(spec.data):
         try:
-            corpus = read_corpus(data, to_score=to_score)
+            stand_in = None if download else unseen.stand_in(data)
+            corpus = stand_in or read_corpus(data, to_score=to_score)
         except BadSpec as error:
             raise BadSpec(f"data.{index}.{error.key}", error.problem) from None
         if corpus.name.lower() in corpora:
             raise BadSpec(f"data.{index}", f"two corpora are called {corpus.name}. Give each its own name.")
         corpora[corpus.name.lower()] = corpus
+        if stand_in:
+            log.info("%s isn't downloaded yet, so it is priced at its published size.", corpus.name)
+            continue
         if corpus.dropped:
             log.warning("%s: pairs left out because one side is empty: %d.", corpus.name, corpus.dropped)
         warn(corpus.name, chain(faults.leaks(corpus), faults.misalignments(corpus)))

@@ -1,5 +1,6 @@
 """Checks the spec's metrics, and proves each on two sentences, so that none first fails after hours of training."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,8 @@ from raybench.spec.experiment import Metric
 
 _REFERENCES = ["The old ferry leaves the harbour at noon.", "She has never seen so much snow in April."]
 _WRONG = ["Seven green lamps", "Why not ask him?"]
+
+log = logging.getLogger(__name__)
 
 
 def expand(metric: Metric) -> Metric:
@@ -52,7 +55,9 @@ def check_names(metrics: Sequence[Metric], objective: str = LOSS) -> None:
         raise BadSpec("search.objective", f"{unknown('metric', objective, names)} List one of your own in `metrics`.")
 
 
-def settle(metrics: Sequence[Metric] | None, objective: str, corpora: Sequence[Corpus]) -> list[Metric]:
+def settle(
+    metrics: Sequence[Metric] | None, objective: str, corpora: Sequence[Corpus], *, download: bool = True
+) -> list[Metric]:
     """The loss, the spec's metrics or else the usual ones for the task, and the objective, with all their options."""
     usual = [Metric(name=name) for corpus in corpora for name in USUAL[str(corpus.data.task)]]
     listed = usual if metrics is None else list(map(expand, metrics))
@@ -61,6 +66,10 @@ def settle(metrics: Sequence[Metric] | None, objective: str, corpora: Sequence[C
     languages = {direction.target for corpus in corpora for direction in corpus.directions}
     settled = []
     for metric in chosen.values():
+        if not download and row_of(metric).downloads:
+            log.info("%s isn't tried until the run starts, since that loads its model.", metric.name)
+            settled.append(Metric(name=metric.name, **(row_of(metric).defaults | metric.options)))
+            continue
         with blamed_on(listed.index(metric) if metric in listed else None, metric):
             settled.append(_proven(metric, languages, metric.name == objective))
     return settled
