@@ -8,6 +8,8 @@ from contextlib import ExitStack, contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
+from raybench.redaction import redact
+
 LINE_EVERY_SECONDS = 20  # where there is no terminal to draw a bar on
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -26,7 +28,7 @@ class _Handler(logging.Handler):
         if share is None or share >= 1:
             self.flush()
         if share is None:
-            console.print(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+            console.print(("Warning: " if record.levelno >= logging.WARNING else "") + redact(record.getMessage()))
         elif share < 1:
             self._show = self._show or self._bar.enter_context(progress_bar())
             self._show(share, record.getMessage())

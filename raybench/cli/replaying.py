@@ -7,9 +7,10 @@ from raybench.cli import display
 from raybench.errors import BadInput, unknown
 from raybench.records.folder import Folder
 from raybench.records.results import load_results
+from raybench.records.written import check_free
 from raybench.replay.reading import read_tasks
 from raybench.replay.study import replay
-from raybench.replay.writing import describe, write_files
+from raybench.replay.writing import FILES, describe, write_files
 from raybench.search.table import STRATEGIES
 from raybench.spec import loading, overrides
 
@@ -36,9 +37,12 @@ def replay_command(arguments: Namespace) -> None:
     if folder.journal.exists():  # the experiment's own settings are the ones to try first
         own = loading.load(load_results(folder.root).start.spec)
         settings |= own.model_dump(include={"search", "train"})
-        out = out or folder.report / "replay"
+        if not out:
+            folder.check_contained()
+            out = folder.report / "replay"
     try:
         if out:
+            check_free(FILES, out)
             out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise BadInput(f"can't write to {out}: {error.strerror}. Give another --out.") from None

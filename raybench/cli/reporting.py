@@ -1,6 +1,7 @@
 """`raybench report`, and what the scripts in analysis/ share with it."""
 
 import argparse
+import re
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -13,11 +14,12 @@ from raybench.cli.arguments import report_parser
 from raybench.errors import BadInput, BadSpec
 from raybench.records.results import Records, Results, load_results
 from raybench.records.tables import write_tables
+from raybench.records.written import write_files
 from raybench.report import formats
 from raybench.report.evidence import Evidence
 from raybench.report.merging import merge
 from raybench.report.table import Table
-from raybench.report.writing import check_free, files_of, write_files, write_report
+from raybench.report.writing import files_of, write_report
 from raybench.spec import loading, overrides
 from raybench.spec.report import Report
 
@@ -30,7 +32,6 @@ Parts = Callable[[Evidence], Iterable["Table | Plot"]]
 def report(arguments: argparse.Namespace) -> None:
     evidence = _evidence(arguments)
     folder = _folder(arguments, evidence)
-    check_free(folder)
     print(write_report(evidence, folder))
     if isinstance(evidence.records, Results) and not arguments.out:
         write_tables(evidence.records)
@@ -46,7 +47,7 @@ def analyse(parts: Parts, about: str | None) -> NoReturn:
     def write() -> None:
         evidence = _evidence(arguments)
         made, folder = list(parts(evidence)), _folder(arguments, evidence)
-        write_files(files := files_of(made), folder)
+        write_files(files := files_of(made), folder, "analysis")
         for table in made:
             if isinstance(table, Table) and table.rows:
                 print(f"{table.caption}:\n{formats.grid(table)}\n{table.about}\n")
@@ -92,5 +93,6 @@ def _folder(arguments: argparse.Namespace, evidence: Evidence) -> Path:
     if arguments.out:
         return Path(arguments.out)
     if isinstance(evidence.records, Results):
+        evidence.records.folder.check_contained()
         return evidence.records.folder.report
-    return Path("reports", Path(evidence.start.name.replace(" + ", "+")[:120]).name)
+    return Path("reports", re.sub(r"^\W|[^\w .+-]", "_", evidence.start.name.replace(" + ", "+")[:120]))

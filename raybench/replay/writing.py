@@ -6,6 +6,7 @@ from pathlib import Path
 
 from raybench.records.folder import write_whole
 from raybench.records.tables import write_csv
+from raybench.records.written import writing
 from raybench.replay import matching, safety
 from raybench.replay.figure import draw
 from raybench.replay.simulation import Outcome, speedup
@@ -14,6 +15,7 @@ from raybench.report.text import table
 from raybench.spec.experiment import Search
 
 FEW_CURVES = 40
+FILES = ("replay.md", "strategies.csv", "best_so_far.csv", "safety.csv", "best_so_far.svg", "best_so_far.png")
 
 
 def describe(findings: list[Finding], settings: Search) -> str:
@@ -123,6 +125,11 @@ def _overview(findings: list[Finding]) -> str:
 
 
 def write_files(findings: list[Finding], settings: Search, folder: Path) -> None:
+    with writing(FILES, folder, "replay"):
+        _write(findings, settings, folder)
+
+
+def _write(findings: list[Finding], settings: Search, folder: Path) -> None:
     write_whole(folder / "replay.md", describe(findings, settings) + "\n")
     each = [(f, name, outcome) for f in findings for name, outcome in f.outcomes.items()]
     write_csv(

@@ -1,15 +1,13 @@
 """Writes the whole report, or chosen tables and figures, into a folder."""
 
 import gc
-import json
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from raybench.errors import BadInput
-from raybench.records.folder import write_whole
 from raybench.records.tables import csv_text
+from raybench.records.written import write_files
 from raybench.report import formats, ranks, rounds, study, summary, tables
 from raybench.report.evidence import Evidence
 from raybench.report.page import page
@@ -19,8 +17,6 @@ from raybench.report.warnings import warnings
 
 if TYPE_CHECKING:
     from raybench.report.canvas import Plot
-
-WRITTEN = ".written.json"  # the files of the last report, so that the next removes its own stale ones and no others
 
 Files = dict[str, str | bytes]  # by their path within the folder
 
@@ -35,28 +31,8 @@ def write_report(evidence: Evidence, folder: Path, *, figures: bool = True) -> s
     files["verdicts.csv"] = _verdicts_csv(evidence, comparisons)
     files["summary.md"] = summary.markdown(evidence, comparisons, cautions, built)
     files["index.html"] = page(evidence, comparisons, cautions, built, plots)
-
-    before = _written(folder)
-    write_files({WRITTEN: json.dumps(sorted(before | files.keys())), **files}, folder)
-    for stale in before - files.keys():
-        (folder / stale).unlink(missing_ok=True)
-    write_files({WRITTEN: json.dumps(sorted(files))}, folder)
+    write_files(files, folder, "report", replacing=True)
     return summary.plain(evidence, comparisons, cautions)
-
-
-def check_free(folder: Path) -> None:
-    """Refuses a folder in which a report would replace someone else's files."""
-    theirs = [name for name in ("index.html", "summary.md", "verdicts.csv") if (folder / name).exists()]
-    if theirs and not (folder / WRITTEN).exists():
-        raise BadInput(f"{folder / theirs[0]} is not from a raybench report. Give --out another folder.")
-
-
-def _written(folder: Path) -> set[str]:
-    try:
-        names = json.loads((folder / WRITTEN).read_text("utf-8"))
-        return {name for name in names if re.fullmatch(r"(tables|figures)/[\w+-]+\.\w+", name)}
-    except (OSError, ValueError, TypeError):
-        return set()
 
 
 def _tables(evidence: Evidence, comparisons: list[Comparison]) -> Iterator[Table]:
@@ -109,11 +85,3 @@ def files_of(parts: Iterable["Table | Plot"]) -> Files:
             writers = {"md": formats.markdown, "csv": formats.csv, "tex": formats.latex}
             files |= {f"tables/{stem}.{suffix}": write(part) for suffix, write in writers.items()}
     return files
-
-
-def write_files(files: Files, folder: Path) -> None:
-    try:
-        for name, content in files.items():
-            write_whole(folder / name, content)
-    except OSError as error:
-        raise BadInput(f"can't write to {folder}: {error.strerror}. Give another --out.") from None

@@ -11,8 +11,8 @@ from pydantic import ValidationError
 
 from raybench.errors import BadInput, BadSpec, unknown
 from raybench.redaction import without_secrets
+from raybench.spec import limits, yaml
 from raybench.spec import overrides as overriding
-from raybench.spec import yaml
 from raybench.spec.base import Section
 from raybench.spec.data import SYNTHETIC
 from raybench.spec.experiment import Experiment
@@ -32,6 +32,7 @@ def opened(source: Source, overrides: Mapping[str, Any] | None = None) -> Iterat
     document, origin, lines = _read(source)
     try:
         for key, value in overrides.items():
+            limits.check_document(value)
             overriding.apply(document, key, copy.deepcopy(value))
         yield validate(document)
     except BadSpec as error:
@@ -45,18 +46,22 @@ def load(source: Source, overrides: Mapping[str, Any] | None = None) -> Experime
 
 
 def validate(document: dict[str, Any]) -> Experiment:
+    limits.check_document(document)
     if isinstance(data := document.get("data"), dict) and data.keys() == {"limit"}:
         document = document | {"data": {"name": SYNTHETIC} | data}  # a limit on the default corpus
     try:
-        return Experiment.model_validate(document)
+        experiment = Experiment.model_validate(document)
     except ValidationError as error:
         raise explain(error) from None
+    limits.check_amounts(experiment)
+    return experiment
 
 
 def _read(source: Source) -> tuple[dict[str, Any], str, dict[str, int]]:
     if isinstance(source, Experiment):
         return source.model_dump(), "", {}
     if isinstance(source, Mapping):
+        limits.check_document(source)
         return copy.deepcopy(dict(source)), "", {}
     path = Path(source).expanduser()
     if not path.is_file():

@@ -3,7 +3,7 @@
 from typing import Any
 
 from raybench.errors import BadInput, BadSpec, unknown
-from raybench.spec import yaml
+from raybench.spec import limits, yaml
 from raybench.spec.base import as_list
 from raybench.spec.model import family_of
 
@@ -29,6 +29,8 @@ def parse(assignments: list[str]) -> dict[str, Any]:
 def apply(document: dict[str, Any], key: str, value: Any) -> None:
     """Sets a dotted key. In a list, a name or an index picks one entry, and any other key goes to all."""
     path = key.split(".")
+    if len(path) > limits.DEPTH:
+        raise BadSpec("", f"the key {key[:40]}… is nested more than {limits.DEPTH} deep.")
     if path[0] in _LISTS_OF_NAMES and len(path) > 1:
         entries = as_list(document.get(path[0], "adam" if path[0] == "optimizers" else []))
         document[path[0]] = [{"name": entry} if isinstance(entry, str) else entry for entry in entries]

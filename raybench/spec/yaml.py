@@ -6,10 +6,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, MappingNode, Node, SequenceNode
+from ruamel.yaml import YAML, MappingNode, Node, SequenceNode, events
 from ruamel.yaml.error import YAMLError
 
 from raybench.errors import BadInput
+from raybench.spec import limits
+
+# What the library raises for a key that is a list, or a tag that doesn't fit its value, is not its own error.
+_INVALID = (YAMLError, ValueError, TypeError, LookupError, AttributeError, AssertionError)
 
 
 def _yaml() -> YAML:
@@ -23,20 +27,52 @@ def _yaml() -> YAML:
 def read(path: Path) -> tuple[Any, dict[str, int]]:
     """A file's value, and the line of each dotted key in it."""
     try:
-        raw = path.read_bytes()
+        with path.open("rb") as file:
+            raw = file.read(limits.BYTES + 1)
+        if len(raw) > limits.BYTES:
+            raise limits.TooLarge(f"is over {limits.BYTES:,} bytes")
         text = raw.decode("utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
-        return _yaml().load(text), dict(_lines(_yaml().compose(text)))
+        return _load(text), dict(_lines(_yaml().compose(text)))
     except OSError as error:
         raise BadInput(f"{path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise BadInput(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.") from None
-    except RecursionError:
-        raise BadInput(f"{path}: this YAML is nested too deeply, or contains itself.") from None
-    except (YAMLError, ValueError) as error:
+    except limits.TooLarge as error:
+        raise BadInput(f"{path}: the spec {error}. Make it smaller.") from None
+    except _INVALID as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{path}, line {mark.line + 1}" if mark else str(path)
         raise BadInput(f"{where}: this is not valid YAML: {getattr(error, 'problem', error)}.") from None
+
+
+def _load(text: str) -> Any:
+    limits.check_size(characters=len(text))
+    _measure(text)
+    return _yaml().load(text)
+
+
+def _measure(text: str) -> None:
+    """Counts what the text would expand to, without building it."""
+    nodes = characters = 0
+    opened: list[tuple[str | None, int, int]] = []  # each collection's anchor, and the counts before it
+    anchored: dict[str | None, tuple[int, int]] = {}
+    for event in _yaml().parse(text):
+        if isinstance(event, events.CollectionStartEvent):
+            opened.append((event.anchor, nodes, characters))
+            nodes += 1
+        elif isinstance(event, events.CollectionEndEvent):
+            anchor, nodes_before, characters_before = opened.pop()
+            anchored[anchor] = nodes - nodes_before, characters - characters_before
+        elif isinstance(event, events.ScalarEvent):
+            anchored[event.anchor] = 1, len(event.value)
+            nodes, characters = nodes + 1, characters + len(event.value)
+        elif isinstance(event, events.AliasEvent):
+            if any(anchor == event.anchor for anchor, *_ in opened):
+                limits.check_size(depth=limits.DEPTH + 1)
+            more_nodes, more_characters = anchored.get(event.anchor, (1, 0))
+            nodes, characters = nodes + more_nodes, characters + more_characters
+        limits.check_size(len(opened), nodes, characters)
 
 
 def _lines(node: Node | None, prefix: str = "") -> Iterator[tuple[str, int]]:
@@ -55,8 +91,10 @@ def parse_value(text: str) -> Any:
     """A command line's value. Only brackets and braces make a collection, so `summarize: ` stays text."""
     bracketed = text.lstrip().startswith(("[", "{"))
     try:
-        value = _yaml().load(text)
-    except (YAMLError, ValueError) as error:
+        value = _load(text)
+    except limits.TooLarge as error:
+        raise ValueError(f"this value {error}") from None
+    except _INVALID as error:
         if bracketed:
             raise ValueError(f"{text!r} is not valid YAML: {getattr(error, 'problem', error)}") from None
         return text

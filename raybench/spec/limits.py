@@ -1,0 +1,89 @@
+"""How large a spec may be. No real one comes near, and one that is past them could hang whatever reads it."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from raybench.errors import BadSpec
+
+if TYPE_CHECKING:
+    from raybench.spec.experiment import Experiment
+
+BYTES = 250_000  # of a file, and characters of all its text once aliases are expanded
+VALUES = 10_000  # keys too
+DEPTH = 20
+SEARCHES = 10_000
+MODELS = 1_000  # each is built once, to find the largest
+MOST = {
+    "data": 100,
+    "optimizers": 100,
+    "seeds": 1_000,
+    "metrics": 100,
+    "train.steps": 10**9,
+    "train.epochs": 10**5,
+    "train.batch_size": 10**6,
+    "train.evals": 1_000,
+    "search.budget": 10**5,
+    "search.eta": 1_000,
+    "search.parallel": 10_000,
+    "search.sweep.points": 1_000,
+}
+
+
+class TooLarge(ValueError):
+    """Its message completes the words "the spec"."""
+
+
+def check_size(depth: int = 0, values: int = 0, characters: int = 0) -> None:
+    if depth > DEPTH:
+        raise TooLarge(f"is nested more than {DEPTH} deep, or contains itself")
+    if values > VALUES:
+        raise TooLarge(f"has more than {VALUES:,} values, with each alias counted in full")
+    if characters > BYTES:
+        raise TooLarge(f"has more than {BYTES:,} characters, with each alias counted in full")
+
+
+def check_document(document: Any) -> None:
+    """Python values can share their parts as aliases do, so this gives up as soon as it knows."""
+    waiting, values, characters = [(document, 0)], 1, 0
+    try:
+        while waiting:
+            value, depth = waiting.pop()
+            parts = list(value.values()) if isinstance(value, Mapping) else value
+            if isinstance(parts, list | tuple | set | range):
+                values += len(parts[: VALUES + 1] if isinstance(parts, range) else parts)
+                check_size(depth + 1, values)
+                waiting += [(part, depth + 1) for part in parts]
+            elif isinstance(value, str):
+                values, characters = values + value.count(","), characters + len(value)  # `a,b` may be a list
+                check_size(depth, values, characters)
+    except TooLarge as error:
+        raise BadSpec("", f"the spec {error}. Make it smaller.") from None
+
+
+def check_amounts(spec: "Experiment") -> None:
+    for key, amount, most in _amounts(spec):
+        if amount > most:
+            raise BadSpec(key, f"this is past the limit of {most:,}. Give fewer.")
+    per_optimizer = sum(1 if mode == "default" else len(spec.strategies) for mode in spec.modes)
+    if (searches := len(spec.data) * len(spec.optimizers) * per_optimizer * len(spec.seeds)) > SEARCHES:
+        raise BadSpec(
+            "",
+            f"data × optimizers × modes × strategies × seeds make {searches:,} searches, past the limit of "
+            f"{SEARCHES:,}. Run them as several experiments, which `raybench report` merges.",
+        )
+    for entry in spec.optimizers:
+        ranges = [values for key, values in (spec.search.space | entry.space).items() if key.startswith("model.")]
+        if math.prod(values.size for values in ranges if values.scale == "choice") > MODELS:
+            raise BadSpec("search.space", f"its choices make more models than the limit of {MODELS:,}. Give fewer.")
+
+
+def _amounts(spec: "Experiment") -> Iterator[tuple[str, float, int]]:
+    for key, most in MOST.items():
+        value: Any = spec
+        for name in key.split("."):
+            value = getattr(value, name, None)
+        yield key, len(value) if isinstance(value, list) else value or 0, most
+    for index, entry in enumerate(spec.optimizers):
+        if entry.sweep:
+            yield f"optimizers.{index}.sweep.points", entry.sweep.points, MOST["search.sweep.points"]
