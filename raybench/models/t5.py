@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer, Gener
 
 from raybench.corpora.dataset import Dataset
 from raybench.errors import BadSpec
-from raybench.models import decoding
+from raybench.models import decoding, vetting
 from raybench.models.contract import Ids, Output, Padded, Seq2Seq
 from raybench.spec.model import T5, Generate
 from raybench.spec.recipe import digest
@@ -176,6 +176,7 @@ def _nearest_in_transformers(settings: Generate) -> dict[str, Any]:
 
 
 def _open(spec: T5, where: str, weights: bool) -> tuple[Any, Any]:
+    vetting.check_folder(where)
     transformers.logging.disable_progress_bar()
     try:
         config = AutoConfig.from_pretrained(where, trust_remote_code=False)
@@ -188,10 +189,13 @@ def _open(spec: T5, where: str, weights: bool) -> tuple[Any, Any]:
             raise BadSpec("model.tokenizer", f"{where} is multilingual. Give its own codes as src_lang and tgt_lang.")
         if not weights:
             with torch.device("meta"):
-                return AutoModelForSeq2SeqLM.from_config(config), tokenizer
+                return AutoModelForSeq2SeqLM.from_config(config, trust_remote_code=False), tokenizer
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)  # any weight that the checkpoint lacks is then the same on every worker
-            return AutoModelForSeq2SeqLM.from_pretrained(where, config=config, dtype=torch.float32), tokenizer
+            no_code: dict[str, Any] = {"use_safetensors": True, "trust_remote_code": False}
+            return AutoModelForSeq2SeqLM.from_pretrained(
+                where, config=config, dtype=torch.float32, **no_code
+            ), tokenizer
     except (OSError, ValueError) as error:
         raise BadSpec(
             "model.pretrained",

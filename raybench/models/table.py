@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from raybench.corpora.dataset import Dataset, Direction
-from raybench.errors import BadInput
+from raybench.models import vetting
 from raybench.models.contract import Seq2Seq
 from raybench.spec.model import Generate, Model
 
@@ -34,14 +34,7 @@ def save(model: Seq2Seq, spec: Model, settings: Generate, directions: list[Direc
 
 
 def read_card(folder: Path) -> dict[str, Any]:
-    if not (folder / CARD).is_file():
-        raise BadInput(f"{folder} is not a saved model: it has no {CARD}. Give a folder in a run's models/.")
-    card: dict[str, Any] = json.loads((folder / CARD).read_text(encoding="utf-8"))
-    if card["format"] > FORMAT:
-        raise BadInput(
-            f"{folder} has format {card['format']}, and this raybench reads up to {FORMAT}. Upgrade raybench."
-        )
-    return card
+    return vetting.read_card(folder / CARD, FORMAT)
 
 
 def load(folder: Path) -> tuple[Seq2Seq, Generate]:
