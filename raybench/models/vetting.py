@@ -58,7 +58,7 @@ def read_card(path: Path, newest: int) -> dict[str, Any]:
         # Its vocabularies are in the folder. The paths only say where they came from.
         card["model"] = {key: value for key, value in card["model"].items() if key not in VOCABULARY_FILES}
         FAMILIES[card["model"]["family"]].model_validate(card["model"])
-        if not isinstance(card["generate"], dict) or {len(direction) for direction in card["directions"]} != {3}:
+        if not isinstance(card["generate"], dict) or any(len(direction) != 3 for direction in card["directions"]):
             raise ValueError
     except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
         raise BadInput(f"{path} is damaged, or is not from raybench. Copy the folder again.") from None
