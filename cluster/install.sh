@@ -37,14 +37,18 @@ PYTHON
   "$env/python/bin/python" -m venv "$env/venv"
 fi
 
+# torch-xla links Python's library, and looks for it on the loader's path. ssh must not find Python's OpenSSL there.
+mkdir -p "$env/lib" && ln -sf "$env"/python/lib/libpython3.*.so.* "$env/lib/"
+
 # A build leaves files in its folder, and the head would send those on to every worker.
 cp -r "$source" "$scratch/source"
 "$uv" pip install --python "$env/venv/bin/python" --constraint "$source/$constraints" \
   --reinstall-package raybench "$scratch/source[$extras]"
 
 # Ray runs every command, and so the script of `ray submit`, in a shell that has read ~/.bashrc.
-for variable in RAY_AUTH_MODE=token "$@"; do
-  printf 'export %q\n' "$variable"
-done >"$env/activate"
-echo '. ~/raybench-env/venv/bin/activate' >>"$env/activate"
+{
+  printf 'export %q\n' RAY_AUTH_MODE=token "$@"
+  echo 'export LD_LIBRARY_PATH=~/raybench-env/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}'
+  echo '. ~/raybench-env/venv/bin/activate'
+} >"$env/activate"
 grep -qsxF '. ~/raybench-env/activate' ~/.bashrc || printf '\n. ~/raybench-env/activate\n' >>~/.bashrc

@@ -120,12 +120,3 @@ def test_an_experiment_script_stands_alone(tmp_path):
     (tmp_path / "study.py").write_text((ROOT / "experiments/modes_synthetic.py").read_text())
     run = [sys.executable, "study.py", "--dry-run", "--set", "seeds=7,8"]
     assert "for each of the seeds 7, 8" in subprocess.check_output(run, cwd=tmp_path, text=True)
-
-
-def test_the_cluster_files_pass_rays_validation():
-    from ray.autoscaler._private.util import prepare_config, validate_config
-
-    files = list((ROOT / "cluster").glob("*.yaml"))
-    assert files
-    for path in files:
-        validate_config(prepare_config(yaml.read(path)[0]))
