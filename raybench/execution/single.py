@@ -10,7 +10,7 @@ from raybench.execution.plan import prepare, recipe_for
 from raybench.execution.rehearsal import check_optimizer
 from raybench.records import rows
 from raybench.records.results import load_results
-from raybench.spec import loading
+from raybench.spec import loading, stored
 
 OnStep = Callable[[int, int], None]  # the step, and the last step
 OnEvaluation = Callable[[rows.Evaluation], None]
@@ -32,6 +32,7 @@ def train_trial(
     if trial_id not in trials:
         hint = unknown("trial", trial_id, trials).partition(" Choose from")[0]
         raise BadInput(f"{folder}: {hint} The ids are in the trial column of trials.csv.")
+    stored.refuse_code(results.start.spec, overrides, folder)
     overrides = {"resources.threads": results.start.threads, "resources.workers": 1, **overrides}
     return _train(results.start.spec, overrides, trials[trial_id], on_step, on_evaluation)
 
@@ -51,8 +52,10 @@ def _train(
         [dataset] = datasets.values()
         name = trial and trial.params.get("optimizer", trial.cell.optimizer)
         contender = next(c for c in contenders if name in (None, c.entry.name))
-        resources = spec.resources.model_copy(update={"slots": 1, "workers": 1})
-        machine = machines.this_machine(resources)
+        machine = machines.this_machine(spec.resources)
+        device = machines.device_for(spec.resources, machine)
+        workers = spec.resources.workers if device == "tpu" else 1  # one process drives all of a trial's chips
+        resources = spec.resources.model_copy(update={"slots": 1, "workers": workers, "slots_per_gpu": 1})
         machines.most_slots(resources, machine)
         check_optimizer(contender, untuned=trial is None)
 
@@ -66,14 +69,14 @@ def _train(
         recipe = recipe_for(spec, dataset, contender, seed)
         if trial:
             recipe = recipe.with_params(trial.params).with_length(trial.length)
-        place = open_place(machines.device_for(resources, machine), resources)
+        place = open_place(device, resources)
         bench = Bench(recipe.model, dataset, place)
 
     if trial:
         recipe = recipe.model_copy(
             update={"weights": {getattr(recipe.model, "pretrained", ""): bench.model.fingerprint()}}
         )
-        if recipe.training != trial.training and all(key.startswith("resources.") for key in overrides):
+        if recipe.training != trial.training and all(map(stored.changes_no_result, overrides)):
             raise BadInput(
                 f"the data, the pretrained model or the optimizer's code has changed since {trial.id} ran. Restore it."
             )
