@@ -1,6 +1,8 @@
 """The errors that users see. Each message names what is wrong, where, and what to do about it."""
 
 import difflib
+import errno
+import os
 from collections.abc import Iterable
 
 from raybench.redaction import redact
@@ -26,6 +28,24 @@ class BadSpec(BadInput):
 
     def __str__(self) -> str:
         return f"{self.key}: {self.problem}" if self.key else self.problem
+
+
+class NewerFormat(BadInput):
+    def __init__(self, what: object, found: int, known: int) -> None:
+        super().__init__(f"{what} has format {found}, and this raybench reads up to {known}. Upgrade raybench.")
+
+
+class TimeUp(RaybenchError):
+    """`resources.time_limit` has stopped a run, which can be resumed."""
+
+
+def is_disk_full(error: BaseException | None) -> bool:
+    """By the words, since libraries in other languages pass on nothing else."""
+    while error is not None:
+        if any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
 
 
 def unknown(kind: str, name: object, valid: Iterable[str]) -> str:

@@ -17,8 +17,11 @@ from raybench.records.folder import Folder
 from raybench.records.tables import write_tables
 from raybench.runtime.shape import Shape
 from raybench.spec import loading
+from raybench.storage.disks import Directory
+from raybench.storage.inputs import Inputs
 from raybench.training.bench import Bench
 from raybench.training.devices import Place
+from raybench.training.jobs import Reply
 from raybench.training.worker import Worker
 
 CPU = Place(torch.device("cpu"))
@@ -76,30 +79,47 @@ def weights(model):
     return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
 
 
-def run_in_process(out, overrides, *, lanes=1, order=0, stop_after=None, watch=lambda job: None):
-    """A whole experiment without Ray. Up to `lanes` jobs are out, and come back in an order drawn from `order`."""
+class Killed(BaseException):
+    pass
+
+
+def run_in_process(out, overrides, *, lanes=1, order=0, stop_after=None, watch=lambda job: None, hear=None):
+    """A whole experiment without Ray. Up to `lanes` jobs are out, and come back in an order drawn from `order`.
+
+    `hear` is given each job and report before the coordinator is. It may raise `Killed`.
+    """
     torch.set_num_threads(1)  # as a worker has. A module's fixture runs before the one that sees to this
     plan = make_plan(prepare(loading.load(TINY, overrides)))
-    datasets = {dataset.fingerprint: dataset for dataset in plan.datasets.values()}
-    workers = [Worker(CPU, datasets.__getitem__, slot) for slot in range(lanes)]
+    inputs = Inputs({dataset.fingerprint: dataset for dataset in plan.datasets.values()})
+    folder, every = Folder(out), plan.spec.resources.checkpoint_every
+    workers = [Worker(CPU, inputs, Directory(folder.checkpoints), every, slot) for slot in range(lanes)]
     dice, jobs, served = random.Random(order), [], 0
-    with (folder := Folder(out)).claimed():
-        journal = begin(plan, Shape("cpu", lanes, 1, 1, None), folder)
+
+    def send(report):
+        if hear:
+            hear(job, report)
+        if report.last:
+            watch(job)
+            if served == stop_after:  # as in a kill: the checkpoint is written, and the news is lost
+                raise Killed
+        return Reply(save=coordinator.receive(job, report))
+
+    with folder.claimed():
+        journal = begin(plan, Shape("cpu", lanes, 1, 1), folder)
         coordinator = Coordinator(plan, journal, lambda coordinator: None)
         while True:
             while len(jobs) < lanes and (job := coordinator.next_job()):
                 jobs.append(job)
             if not jobs:
                 break
-            job, reports = jobs.pop(dice.randrange(len(jobs))), []
-            dice.choice(workers).serve(job, reports.append)
-            watch(job)
-            if served == stop_after:  # as in a kill: the checkpoint is written, and the news is lost
+            job = jobs.pop(dice.randrange(len(jobs)))
+            try:
+                dice.choice(workers).serve(job, send)
+            except Killed:
                 return journal
-            for report in reports:
-                coordinator.receive(job, report)
             served += 1
-        coordinator.shelf.clear()
+        assert coordinator.finished
+        coordinator.close()
         write_tables(journal)
     return journal
 

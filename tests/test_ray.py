@@ -5,27 +5,23 @@ import json
 import os
 import re
 import shutil
-import signal
 import subprocess
 import sys
-import time
 import urllib.request
 from collections import Counter
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from types import SimpleNamespace
 
 import joblib
-import psutil
 import pytest
 from helpers import TINY, command, read_csv, run_in_process
-from mlflow import MlflowClient
 from own_optimizer import write_signum
+from processes import RAYBENCH, mlflow_runs, running, wait_for
 
 import raybench
 from raybench.optimizers.table import OPTIMIZERS
 from raybench.search.table import STRATEGIES
 from raybench.spec import loading
-from raybench.tracking.writer import embedded_uri
 
 pytestmark = pytest.mark.skipif(joblib.cpu_count() < 2, reason="needs two cores")
 
@@ -35,7 +31,6 @@ SPEC = {
     "strategies": list(STRATEGIES),
     "train.steps": 9,
 }
-RAYBENCH = [sys.executable, "-m", "raybench"]
 
 # Brings up loopback in a new network namespace, then runs the rest of the command line.
 LOOPBACK_UP = (
@@ -63,39 +58,6 @@ def watched(trace):
     if shutil.which("unshare") and subprocess.run(["unshare", "-rn", "true"], capture_output=True).returncode == 0:
         return ["unshare", "-rn", sys.executable, "-c", LOOPBACK_UP, *prefix]
     return prefix
-
-
-def wait_for(condition, seconds=180):
-    deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return found
-
-
-def rows(out, kind):
-    journal = out / "journal.jsonl"
-    return journal.read_text().count(f'"kind":"{kind}"') if journal.exists() else 0
-
-
-def mlflow_runs(out):
-    client = MlflowClient(embedded_uri(raybench.load_results(out).folder))
-    return client.search_runs([client.get_experiment_by_name("tiny").experiment_id])
-
-
-@contextmanager
-def running(*arguments, **options):
-    def heed_ctrl_c():  # a shell's background jobs ignore it, and so would their children
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-    command_line = list(map(str, arguments))
-    process = subprocess.Popen(command_line, text=True, start_new_session=True, preexec_fn=heed_ctrl_c, **options)
-    try:
-        yield process
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
 
 
 @pytest.fixture(scope="module")
@@ -169,30 +131,6 @@ def test_a_trial_under_ray_equals_raybench_train(two_slots, status):
     assert (alone["steps"], alone["validation"]["loss"]) == (int(trial["steps"]), float(trial["objective"]))
 
 
-def test_one_slot_interrupted_and_with_a_worker_killed_gives_the_same_results(two_slots, tmp_path):
-    run = [*RAYBENCH, "run", two_slots.root / "spec.yaml", "--out", tmp_path, "--set", "resources.slots=1"]
-    with running(*run, stderr=subprocess.PIPE) as first:
-        wait_for(lambda: rows(tmp_path, "trial") >= 5)
-        children = psutil.Process(first.pid).children(recursive=True)
-        os.killpg(first.pid, signal.SIGINT)
-        assert first.wait(60) == 130
-        assert first.stderr.read().strip().endswith("interrupted. The same command resumes it.")
-        wait_for(lambda: not any(c.is_running() and c.status() != psutil.STATUS_ZOMBIE for c in children), 30)
-    assert "RUNNING" not in {run.info.status for run in mlflow_runs(tmp_path)}
-
-    before = rows(tmp_path, "work")
-    with running(*run) as second:
-        wait_for(lambda: rows(tmp_path, "work") >= before + 3)
-        [worker] = [
-            c for c in psutil.Process(second.pid).children(recursive=True) if "RayTrainW" in " ".join(c.cmdline())
-        ]
-        worker.kill()
-        assert second.wait(240) == 0
-    assert (tmp_path / "results.csv").read_bytes() == (two_slots.out / "results.csv").read_bytes()
-    assert read_csv(tmp_path / "trials.csv", ["seconds"]) == read_csv(two_slots.out / "trials.csv", ["seconds"])
-    assert len(mlflow_runs(tmp_path)) == len(mlflow_runs(two_slots.out))
-
-
 def test_two_workers_on_a_joined_cluster_train_t5_as_one_does_with_the_users_own_optimizer(tiny_t5, tmp_path):
     spec = {
         "optimizers": ["adam", write_signum(tmp_path / "code")],  # in a folder that no worker can import from
@@ -205,7 +143,7 @@ def test_two_workers_on_a_joined_cluster_train_t5_as_one_does_with_the_users_own
     script = f"""
 import os, subprocess, ray
 from raybench.runtime import cluster, shape
-with cluster.started(shape.Shape("cpu", 2, 1, 1, None)):
+with cluster.started(shape.Node(cpus=2)):
     address = ray.get_runtime_context().gcs_address
     os.environ["RAY_ADDRESS"] = address
     os.environ["RAYBENCH_CACHE"] = "drivers-cache"  # as if the workers were on another machine

@@ -7,9 +7,9 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from raybench.cli import scripts
+from raybench.cli import scripts, stopping
 from raybench.cli.arguments import parser
-from raybench.errors import BadInput, RaybenchError
+from raybench.errors import BadInput, RaybenchError, TimeUp
 
 if TYPE_CHECKING:
     import argparse
@@ -56,6 +56,7 @@ def main(
 
     def run() -> int:
         arguments.command, arguments.overrides, arguments.set = "run", scripts.changes(arguments, overrides or {}), []
+        arguments.shows_cost = True
         return _handle(arguments) or DONE
 
     sys.exit(guarded(run, resumable=True))
@@ -80,16 +81,19 @@ def _handle(arguments: "argparse.Namespace") -> int | None:
 def guarded(work: Callable[[], int | None], *, resumable: bool = False) -> int:
     """Does the work with its messages shown, and turns what may go wrong into a line and an exit status."""
     try:
-        from raybench.cli import display
+        with stopping.on_any_signal():
+            from raybench.cli import display
 
-        with display.messages():
-            return work() or DONE
+            with display.messages():
+                return work() or DONE
+    except TimeUp as error:
+        print(f"raybench: {error}{stopping.how_to_resume()}", file=sys.stderr)
+        return INTERRUPTED
     except RaybenchError as error:
         print(f"raybench: {error}", file=sys.stderr)
         return BAD_INPUT if isinstance(error, BadInput) else FAILED
     except KeyboardInterrupt:
-        resume = " The same command resumes it." if resumable else ""
-        print(f"\nraybench: interrupted.{resume}", file=sys.stderr)
+        print(f"\nraybench: interrupted.{stopping.how_to_resume() if resumable else ''}", file=sys.stderr)
         return INTERRUPTED
     except BrokenPipeError:  # as in `raybench list | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -39,7 +39,7 @@ def experiment_parser(command: argparse.ArgumentParser) -> argparse.ArgumentPars
         help="save and stop after this long, such as 6h; the same command resumes",
     )
     command.add_argument("--dry-run", action="store_true", help="print the searches and their cost, and stop")
-    command.set_defaults(overrides={})
+    command.set_defaults(overrides={}, shows_cost=False)
     return command
 
 

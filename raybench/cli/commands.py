@@ -9,7 +9,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from raybench.cli import display
+from raybench.cli import display, stopping
 from raybench.errors import BadInput, RaybenchError
 from raybench.records.results import Results, load_results
 from raybench.records.rows import Evaluation, Scores
@@ -25,9 +25,9 @@ OWN_FILES = "raybench run t5-small --set data.path=corpus/ --set data.source=en 
 
 def run(arguments: Namespace) -> None:
     changes: dict[str, Any] = {**arguments.overrides, **overrides.parse(arguments.set)}
-    if arguments.dry_run:
-        from raybench.cli.pricing import price
+    from raybench.cli.pricing import cost_of, price
 
+    if arguments.dry_run:
         price(arguments.spec, changes, arguments.out)
         return
     from raybench.execution.run import run as run_experiment
@@ -38,12 +38,13 @@ def run(arguments: Namespace) -> None:
             arguments.spec,
             arguments.out,
             overrides=changes,
+            on_plan=lambda plan: display.console.print(f"{cost_of(plan)}\n") if arguments.shows_cost else None,
             on_progress=lambda p: show(p.share, _describe(p)),
         )
     print(f"{summary(results)}\n\n{_what_next(results)}")
     if results.failures:
         raise RaybenchError(
-            f"{len(results.failures)} trainings failed, and the same command tries them again. The first:\n"
+            f"{len(results.failures)} jobs failed, and the same command tries them again. The first:\n"
             + next(iter(results.failures.values())).traceback
         )
 
@@ -62,10 +63,7 @@ def _what_next(results: Results) -> str:
     def shown(path: Path) -> str:
         return shlex.quote(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))
 
-    # `make demo` runs this from an environment that isn't activated.
-    script = Path(sys.argv[0]).absolute()
-    on_path = script.name != "raybench" or str(script.parent) in os.get_exec_path()
-    command = "raybench" if on_path else shown(script)
+    command = shlex.join(stopping.program()) if Path(sys.argv[0]).name == "raybench" else "raybench"
 
     folder = results.folder
     lines = {"Report": shown(folder.report / "index.html"), "Results": shown(folder.root)}

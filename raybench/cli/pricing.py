@@ -20,9 +20,11 @@ from raybench.tracking.writer import choose_uri
 def price(source: loading.Source, overrides: Mapping[str, Any], out: Path | None) -> None:
     """Prints the price first, so that a spec that is too big for this machine can be priced on it."""
     with loading.opened(source, overrides) as experiment:
-        plan = make_plan(prepare(experiment), weights=False)
-        spec, folder = plan.spec, folder_for(plan.spec, out)
-        print(_searches(plan))
+        folder = folder_for(experiment, out)
+        # Only the corpora themselves can show whether they are those of a journal.
+        plan = make_plan(prepare(experiment, download=folder.journal.exists()), weights=False)
+        spec = plan.spec
+        print(_searches(plan), cost_of(plan), sep="\n\n")
 
         folder.check_usable()
         choose_uri(spec.tracking.uri, folder)
@@ -59,19 +61,20 @@ def _searches(plan: Plan) -> str:
         ]
         for cost in first
     ]
+    header = ["dataset", "optimizer", "mode", "strategy", "tunes", "trials", "steps"]
+    return "\n".join([*lines, "", table(header, rows, left=5)])
+
+
+def cost_of(plan: Plan) -> str:
+    searches, seeds = costs(plan), plan.spec.seeds
     charged = sum(cost.planned.problem.budget for cost in searches)
     finals = sum(cost.planned.problem.full for cost in searches)
     swept = sum(cost.planned.sweep_steps for cost in searches)
     sweeps = f", {swept:,} for sweeps" if swept else ""
-    return "\n".join(
-        [
-            *lines,
-            "",
-            table(["dataset", "optimizer", "mode", "strategy", "tunes", "trials", "steps"], rows, left=5),
-            "",
-            f"Searches:  {len(searches)}, the rows above for each of the seeds {', '.join(map(str, spec.seeds))}",
-            f"Steps:     at most {charged:,} for searches{sweeps} and {finals:,} for finals. What is shared runs once",
-        ]
+    each = f"{len(searches) // len(seeds)} for each of the seeds {', '.join(map(str, seeds))}"
+    return (
+        f"Searches:  {len(searches)}: {each}, with about {sum(cost.trials for cost in searches):,} trials in all\n"
+        f"Steps:     at most {charged:,} for searches{sweeps} and {finals:,} for finals. What is shared runs once"
     )
 
 

@@ -1,11 +1,17 @@
 """Keeps each dataset's best model, with a spec that trains it again."""
 
 import json
+import logging
 import shutil
+import zipfile
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from raybench.execution.plan import Plan
+from raybench.errors import RaybenchError, is_disk_full
+from raybench.execution.plan import Plan, Planned
 from raybench.records.folder import write_whole
 from raybench.records.results import Results
 from raybench.records.rows import Search
@@ -14,51 +20,83 @@ from raybench.spec.loading import to_yaml
 from raybench.spec.recipe import Recipe
 from raybench.spec.report import Report
 from raybench.spec.space import OPTIMIZER
+from raybench.storage.copy import ORIGIN
+from raybench.storage.disks import Store
+from raybench.training.jobs import model_name
 
-ORIGIN = "origin.json"
+log = logging.getLogger(__name__)
 
 
 class BestModels:
-    """Every final saves its model aside. Once it is in the journal, the model is kept or deleted."""
+    """Every final saves its model beside the checkpoints. Once it is in the journal, the model is kept or deleted."""
 
-    def __init__(self, plan: Plan, results: Results) -> None:
-        self._spec, self._results, self._folder = plan.spec, results, results.folder
+    def __init__(self, plan: Plan, results: Results, store: Store) -> None:
+        self._spec, self._results, self._folder, self._store = plan.spec, results, results.folder, store
         self._searches = {planned.cell: planned for planned in plan.searches}
+        self._unreadable: Counter[str] = Counter()  # by final
+        for data in plan.spec.data:
+            self._finish_swap(str(data.name))
 
-    def aside(self, final: str) -> Path:
-        return self._folder.checkpoints / f"model-{final}"
-
-    def missing(self) -> Iterator[tuple[Search, Recipe]]:
+    def missing(self) -> Iterator[tuple[Planned, Recipe]]:
         """Each dataset's best search, unless its model is the one kept."""
         for data in self._spec.data:
             best = self._results.best(str(data.name))
-            origin = self._folder.models / str(data.name) / ORIGIN
-            if best and not (origin.exists() and json.loads(origin.read_text("utf-8"))["final"] == best[1].key):
-                yield best[0], self._searches[best[0].cell].recipe_of(best[0].params)
+            if best and _origin(self._folder.models / str(data.name)).get("final") != best[1].key:
+                yield (planned := self._searches[best[0].cell]), planned.recipe_of(best[0].params)
 
     def judge(self, final: str) -> None:
-        if (aside := self.aside(final)).exists():
-            missing = next(((search, recipe) for search, recipe in self.missing() if search.final == final), None)
-            if missing:
-                self._keep(final, *missing)
-            else:
-                shutil.rmtree(aside)
+        for planned, recipe in list(self.missing()):
+            if recipe.final == final:
+                try:
+                    self._keep(planned, recipe)
+                except (OSError, zipfile.BadZipFile) as error:
+                    self._unreadable[final] += 1
+                    if is_disk_full(error):
+                        raise
+                    if self._unreadable[final] > 1:
+                        raise RaybenchError(f"can't keep the best model: {error}. The same command resumes.") from None
+                    log.warning("The best model so far could not be kept, and is trained again: %s.", error)
+        with suppress(OSError):
+            self._store.delete(model_name(final))
 
-    def _keep(self, final: str, search: Search, recipe: Recipe) -> None:
-        aside = self.aside(final)
-        result = self._results.finals[final]
-        origin = search.cell._asdict() | {"params": search.params, "final": final}
+    def _places(self, dataset: str) -> tuple[Path, Path, Path]:
+        """Of the model that is kept, of one on its way in, and of one on its way out."""
+        aside = self._folder.checkpoints
+        return self._folder.models / dataset, aside / f"{dataset}.next-model", aside / f"{dataset}.last-model"
+
+    def _keep(self, planned: Planned, recipe: Recipe) -> None:
+        search, result = self._results.search(planned.cell), self._results.finals[recipe.final]
+        assert search is not None
+        kept, new, old = self._places(planned.cell.dataset)
+        shutil.rmtree(new, ignore_errors=True)
+        with self._store.reading(model_name(result.key)) as path, zipfile.ZipFile(path) as archive:
+            archive.extractall(new)
+        write_whole(new / "spec.yaml", to_yaml(self._spec_of(search, recipe)))
+        origin = search.cell._asdict() | {"params": search.params, "final": result.key}
         origin |= result.model_dump(include={"best_step", "validation", "test", "signatures"})
-        write_whole(aside / "spec.yaml", to_yaml(self._spec_of(search, recipe)))
-        write_whole(aside / ORIGIN, json.dumps(origin, indent=2) + "\n")
+        origin["files"] = sorted(path.name for path in new.iterdir())
+        write_whole(new / ORIGIN, json.dumps(origin, indent=2) + "\n")
 
-        kept, old = self._folder.models / search.cell.dataset, self.aside("replaced")
         kept.parent.mkdir(exist_ok=True)
         if kept.exists():
-            shutil.rmtree(old, ignore_errors=True)
             kept.rename(old)
-        aside.rename(kept)
-        shutil.rmtree(old, ignore_errors=True)
+        new.rename(kept)
+        self._finish_swap(planned.cell.dataset)
+
+    def _finish_swap(self, dataset: str) -> None:
+        """Deletes the last model, and moves what the user has put beside it to the next. A kill may cut this short."""
+        kept, new, old = self._places(dataset)
+        if old.exists() and not kept.exists():
+            old.rename(kept)
+        elif old.exists():
+            ours = _origin(old).get("files", [])
+            for path in [path for path in old.iterdir() if path.name != ORIGIN]:
+                if path.name in ours:
+                    shutil.rmtree(path) if path.is_dir() else path.unlink()
+                else:
+                    path.rename(kept / (f"{path.name}.earlier" if (kept / path.name).exists() else path.name))
+            shutil.rmtree(old)
+        shutil.rmtree(new, ignore_errors=True)
 
     def _spec_of(self, search: Search, recipe: Recipe) -> Experiment:
         spec, start, cell = self._spec, self._results.start, search.cell
@@ -79,8 +117,17 @@ class BestModels:
                     update={"space": {}, "sweep": None, "joint": False, "test_trials": False}
                 ),
                 "generate": recipe.generate,
-                "resources": spec.resources.model_copy(update={"threads": start.threads}),
+                "resources": spec.resources.model_copy(
+                    update={"threads": start.threads, "storage": None, "time_limit": None}
+                ),
                 "tracking": Tracking(),
                 "report": Report(),
             }
         )
+
+
+def _origin(model: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((model / ORIGIN).read_text("utf-8")))
+    except (OSError, ValueError):
+        return {}

@@ -27,15 +27,19 @@ class Follower:
         self.search = Search(planned.strategy, planned.problem) if planned.strategy else None
         self.finished = False
         self._unrecorded: dict[Trial, Keyed] = {}
-        self._known = 0
+        self._known = self._recorded_steps = 0
         self.decodable: set[str] = set()  # the trainings that a later trial may only decode anew
 
     def wanted(self) -> list[tuple[Trial, Keyed]]:
         return [(trial, keyed) for trial, keyed in self._unrecorded.items() if trial.stops]
 
-    def trainings(self) -> set[str]:
-        """Those that this search may still continue."""
-        return {keyed.training for keyed in self._unrecorded.values()}
+    def may_continue(self, key: str) -> bool:
+        """Whether this search may still need a training's checkpoint, or a final's."""
+        final = self.final()
+        if final and key == final.final:
+            return True
+        is_its_final = self.planned.cell.mode == "default"
+        return any(key == k.training or (is_its_final and key == k.recipe.final) for k in self._unrecorded.values())
 
     def checkpoint_pays(self, trial: Trial, keyed: Keyed) -> bool:
         """Whether anything could go on from the trial's next stop. A restart can, if its schedule is the same."""
@@ -52,7 +56,7 @@ class Follower:
 
     @property
     def steps_done(self) -> int:
-        return sum(trial.step for trial in self.search.ledger.trials) if self.search else 0
+        return self._recorded_steps + sum(trial.step for trial in self._unrecorded)
 
     def catch_up(self) -> set[str]:
         """Returns the trainings that the search has let go of."""
@@ -69,6 +73,7 @@ class Follower:
         for trial in [trial for trial in self._unrecorded if trial.status]:
             keyed = self._unrecorded.pop(trial)
             self._record_trial(trial, keyed)
+            self._recorded_steps += trial.step
             released.add(keyed.training)
         if self.search is None or self.search.done:
             self._record_search()
@@ -85,7 +90,7 @@ class Follower:
             if (evaluation.step, evaluation.decoding) == (stop, keyed.decoding):
                 search.report(trial, journal.badness(evaluation.scores[keyed.recipe.objective]))
                 return True
-        if keyed.training in journal.failures:
+        if journal.has_failed(keyed.training, keyed.decoding):
             reached = {evaluation.step for evaluation in known}
             search.report_end(trial, "failed", next((step for step in steps if step not in reached), stop))
             return True
@@ -120,7 +125,7 @@ class Follower:
     def _record_search(self) -> None:
         journal, cell, final = self._journal, self.planned.cell, self.final()
         result = journal.finals.get(final.final) if final else None
-        if final and result is None and final.training not in journal.failures:
+        if final and result is None and final.final not in journal.failures:
             return
         row = rows.Search(cell=cell, final=result.key if result else None)
         if self.search:

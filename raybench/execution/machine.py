@@ -2,81 +2,89 @@
 
 import math
 import shutil
+from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Literal, NamedTuple
 
 import joblib
 import psutil
 
 from raybench.errors import BadSpec
-from raybench.spec.resources import Resources
+from raybench.runtime.shape import Machine, Node, Shape
+from raybench.spec.resources import Device, Resources
 
 WORKER_BYTES = 15 * 10**8  # the libraries, the activations and the slot's share of Ray
+MOST_THREADS = 16  # beside an accelerator
 COPIES_OF_WEIGHTS = 6  # the weights, their gradients, two moments, the initial ones and the best
 
 
-class Machine(NamedTuple):
-    label: str
-    cpus: int
-    gpus: int
-    memory: int  # bytes
-
-
 def this_machine(resources: Resources) -> Machine:
-    gpus = 0
-    if resources.device != "cpu":
-        import torch
+    def count(kind: Device) -> int:
+        if resources.device not in (kind, "auto") or (kind == "tpu" and not find_spec("torch_xla")):
+            return 0
+        from raybench.training import devices  # torch takes seconds to import
 
-        gpus = torch.cuda.device_count()
+        return devices.count(kind)
+
     # Unlike os.cpu_count, joblib minds affinity and container limits.
-    return Machine("this machine", joblib.cpu_count(), gpus, psutil.virtual_memory().total)
+    node = Node(joblib.cpu_count(), count("cuda"), count("tpu"), psutil.virtual_memory().total)
+    return Machine("this machine", [node])
 
 
-def device_for(resources: Resources, machine: Machine) -> Literal["cpu", "cuda"]:
-    if resources.device == "cuda" and not machine.gpus:
+def device_for(resources: Resources, machine: Machine) -> Device:
+    if resources.device == "auto":
+        return "tpu" if machine.tpus else "cuda" if machine.gpus else "cpu"
+    if resources.device == "cuda" and not (machine.gpus or machine.open_ended):
         raise BadSpec("resources.device", f"{machine.label} has no GPU that torch can use. Use auto or cpu.")
-    return "cuda" if machine.gpus and resources.device != "cpu" else "cpu"
+    if resources.device == "tpu" and not (machine.tpus or machine.open_ended):
+        remedy = "Use auto or cpu" if find_spec("torch_xla") else "In raybench's folder, run pip install '.[tpu]'"
+        raise BadSpec("resources.device", f"{machine.label} has no TPU that torch-xla can use. {remedy}.")
+    return resources.device
+
+
+def least_shape(resources: Resources, machine: Machine) -> Shape:
+    """With the fewest slots that the spec allows. Refuses resources that the machine can never have."""
+    device = device_for(resources, machine)
+    slots = 1 if resources.slots == "auto" else resources.slots
+    shape = Shape(device, slots, resources.workers, resources.threads or 1, resources.slots_per_gpu)
+    if resources.threads is None and device != "cpu":
+        shape = replace(shape, threads=_share_of_cpus(shape, machine))
+    if device == "cpu" and resources.precision == "bf16":
+        raise BadSpec("resources.precision", "bf16 needs an accelerator, and this runs on a CPU. Use auto or fp32.")
+    if device == "tpu" and shape.workers not in (1, 2, 4, 8):
+        raise BadSpec("resources.workers", f"a trial takes 1, 2, 4 or 8 chips of one TPU host, not {shape.workers}.")
+    if (most := shape.room(machine.nodes)) < slots and not machine.open_ended:
+        key = "slots" if most else "workers" if shape.workers > 1 else "threads"
+        remedy = f"Ask for at most {most}" if most else "Ask for fewer, or add machines"
+        raise BadSpec(f"resources.{key}", f"{shape} would need {shape.needs}, and {machine} at most. {remedy}.")
+    return shape
+
+
+def _share_of_cpus(shape: Shape, machine: Machine) -> int:
+    """The chip waits while the host tokenizes and scores, so each process gets its share of the host."""
+    shares = [node.cpus // processes for node in machine.nodes if (processes := shape.by_devices(node))]
+    return max(1, min(MOST_THREADS, min(shares, default=1)))
 
 
 def most_slots(resources: Resources, machine: Machine) -> int:
-    """Refuses resources that the machine doesn't have."""
-    slots = 1 if resources.slots == "auto" else resources.slots
-    workers, threads = resources.workers, resources.threads or 1
-    key = "resources.slots" if slots > 1 else "resources.workers" if workers > 1 else "resources.threads"
-    if slots * workers * threads > machine.cpus:
-        raise BadSpec(
-            key,
-            f"{slots} slots × {workers} workers × {threads} threads need {slots * workers * threads} CPUs, "
-            f"and {machine.label} has {machine.cpus}. Ask for fewer.",
-        )
-    if device_for(resources, machine) == "cpu":
-        return machine.cpus // (workers * threads)
-    if slots * workers > machine.gpus:
-        raise BadSpec(
-            key,
-            f"{slots} slots × {workers} workers need {slots * workers} GPUs, and {machine.label} has "
-            f"{machine.gpus}. Ask for fewer, or set resources.device to cpu.",
-        )
-    return min(machine.gpus // workers, machine.cpus // (workers * threads))
+    return least_shape(resources, machine).room(machine.nodes)
 
 
 def slots_for(resources: Resources, machine: Machine, model_bytes: int, useful: float) -> int:
     """`auto` takes as many as the processors, the memory and the amount of work allow."""
-    most = most_slots(resources, machine)
-    on_cpu = device_for(resources, machine) == "cpu"
-    least = 1 if resources.slots == "auto" else resources.slots
-    needed = least * resources.workers * model_bytes * (3 if on_cpu else 1)  # even plain SGD keeps that many copies
-    if needed > machine.memory:
+    shape = least_shape(resources, machine)
+    on_cpu, processes = shape.device == "cpu", shape.slots * shape.processes
+    needed = processes * model_bytes * (3 if on_cpu else 1)  # even plain SGD keeps that many copies
+    if needed > machine.memory and not machine.open_ended:
         raise BadSpec(
-            "resources.slots" if least > 1 else "model",
-            f"{least * resources.workers} × this model need at least {needed / 1e9:.0f} GB of memory to train, and "
+            "resources.slots" if shape.slots > 1 else "model",
+            f"{processes} × this model need at least {needed / 1e9:.0f} GB of memory to train, and "
             f"{machine.label} has {machine.memory / 1e9:.0f} GB. Use a smaller model, or fewer slots or workers.",
         )
     if resources.slots != "auto":
         return resources.slots
-    copies = COPIES_OF_WEIGHTS if on_cpu else 2
-    in_memory = machine.memory // (resources.workers * (WORKER_BYTES + copies * model_bytes))
-    return max(1, min(most, in_memory, math.ceil(useful)))
+    each = WORKER_BYTES + (COPIES_OF_WEIGHTS if on_cpu else 2) * model_bytes
+    return max(1, min(shape.room(machine.nodes, each), math.ceil(useful)))
 
 
 def check_disk(folder: Path, needed: int) -> None:
@@ -84,6 +92,6 @@ def check_disk(folder: Path, needed: int) -> None:
     if needed > (free := shutil.disk_usage(existing).free):
         raise BadSpec(
             "resources.disk",
-            f"checkpoints and models need {needed / 1e9:.1f} GB, and {existing} has {free / 1e9:.1f} GB free. "
+            f"checkpoints and models need {needed / 1e9:.3g} GB, and {existing} has {free / 1e9:.3g} GB free. "
             "Lower this cap, which costs some training again, or give --out another disk.",
         )

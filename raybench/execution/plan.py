@@ -66,10 +66,10 @@ class Plan:
     searches: list[Planned]
 
 
-def prepare(spec: Experiment) -> Prepared:
+def prepare(spec: Experiment, *, download: bool = True) -> Prepared:
     """The checks that need no model, so that most mistakes are found within a second or two."""
     contenders = spaces.contenders(spec)
-    spec, corpora = checks.settle(spec)
+    spec, corpora = checks.settle(spec, download=download)
     datasets = {(corpus.name, seed): corpus.draw(seed) for seed in spec.seeds for corpus in corpora}
     dataset = next(iter(datasets.values()))
     caveats = [rehearsal.check_sections(c, recipe_for(spec, dataset, c, spec.seeds[0])) for c in contenders]

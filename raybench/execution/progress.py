@@ -38,7 +38,7 @@ class Meter:
     def __call__(self, coordinator: Coordinator) -> None:
         journal, active = coordinator.journal, coordinator.active
         unfinished = [*coordinator.waiting, *(follower.planned for follower in active)]
-        under_way = sum(follower.steps_done for follower in active) + sum(coordinator.advanced.values())
+        under_way = sum(follower.steps_done for follower in active) + sum(out.added for out in coordinator.out.values())
         done = self._total - sum(map(_steps, unfinished)) + under_way
         self._done = done = min(max(done, self._done), self._total)
 

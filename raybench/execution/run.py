@@ -1,31 +1,34 @@
 """Runs an experiment, or resumes it."""
 
 import logging
-import tempfile
+import math
 import time
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from raybench.errors import BadInput
+from raybench.errors import BadInput, BadSpec, RaybenchError, TimeUp, is_disk_full
 from raybench.execution import machine as machines
-from raybench.execution.coordinator import Coordinator
 from raybench.execution.cost import disk_needed
+from raybench.execution.driving import Site, drive
 from raybench.execution.plan import Plan, make_plan, prepare
-from raybench.execution.progress import Meter, Progress
+from raybench.execution.progress import Progress
 from raybench.execution.start import start_row
 from raybench.records.folder import Folder, write_whole
 from raybench.records.results import Journal, Results
 from raybench.records.tables import write_tables
-from raybench.runtime import cluster
-from raybench.runtime.shape import Shape
+from raybench.redaction import redact, without_secrets
+from raybench.runtime import cluster, nodes
+from raybench.runtime.shape import Machine, Shape
 from raybench.spec import loading
 from raybench.spec.changes import conflicts
 from raybench.spec.experiment import Experiment
+from raybench.spec.resources import as_time
+from raybench.storage.copy import Copy
+from raybench.storage.disks import open_store
 from raybench.tracking import writer
-
-TABLES_EVERY_SECONDS = 30
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +38,7 @@ def run(
     out: str | Path | None = None,
     *,
     overrides: Mapping[str, Any] | None = None,
+    on_plan: Callable[[Plan], None] = lambda plan: None,
     on_progress: Callable[[Progress], None] = lambda progress: None,
 ) -> Results:
     """Runs a spec: an `Experiment`, a dict, a YAML file or a preset's name.
@@ -42,29 +46,40 @@ def run(
     `out` is the results folder, `results/<name>` by default. What it already holds is not trained again.
     `overrides` maps dotted keys to values, as `--set` does.
     """
+    started = time.monotonic()
     with ExitStack() as stack:
         with loading.opened(spec, overrides) as experiment:
-            folder = folder_for(experiment, out)
+            folder, resources = folder_for(experiment, out), experiment.resources
+            stack.enter_context(_minding_the_disk(folder))
             folder.check_usable()
             uri = writer.choose_uri(experiment.tracking.uri, folder)
-            address = cluster.find_cluster()
-            prepared = prepare(experiment)
-            if address is None:
-                machine = machines.this_machine(experiment.resources)
-                machines.most_slots(experiment.resources, machine)  # refused before any model is loaded
-            plan = make_plan(prepared)
-            if address is None:
-                shape = fit(plan, machine, folder)
-            stack.enter_context(folder.claimed())
-            stack.enter_context(cluster.logging_to(folder.logs / "ray.log"))
-            if address is not None:
+            if address := cluster.find_cluster():  # its machines cost money, so it is asked before any corpus is read
+                log_to = stack.enter_context(cluster.logging_aside(uri, resources.storage))
                 stack.enter_context(cluster.joined(address))
-                shape = fit(plan, machines.Machine(f"the cluster at {address}", *cluster.resources()), folder)
+                machines.least_shape(resources, machine := nodes.whole_cluster(address))
+            prepared = prepare(experiment)
+            if not address:
+                machines.least_shape(resources, machine := machines.this_machine(resources))
+            plan = make_plan(prepared)
+            shape = fit(plan, machine, folder)
+            if not address:  # Ray Train takes seconds to import, which no bad spec should wait for
+                log_to = stack.enter_context(cluster.logging_aside(uri, resources.storage))
+            stack.enter_context(folder.claimed())
+            log_to(folder.logs / "ray.log")
+            with _reaching(resources.storage):
+                copy = _restored(folder, resources.storage) if resources.storage else None
+                journal = begin(plan, shape, folder)
+                if copy:
+                    copy.update()
 
-        journal = begin(plan, shape, folder)
+        on_plan(plan)
+        if copy:
+            stack.enter_context(copy.kept_level())
         stack.enter_context(writer.following(folder, uri))
         stack.push(lambda error, *_: _write_views(journal, error))
-        _carry_out(plan, journal, shape, on_progress, start_ray=address is None)
+        site = Site(shape, machine, copy, _slots_on(address, plan, shape) if address else None)
+        if not drive(plan, journal, site, started + (resources.time_limit or math.inf), on_progress):
+            raise TimeUp(f"the time limit of {as_time(resources.time_limit or 0)} is reached, and all is saved.")
     return journal
 
 
@@ -72,14 +87,63 @@ def folder_for(spec: Experiment, out: str | Path | None) -> Folder:
     return Folder(out or Path("results") / spec.name)
 
 
-def fit(plan: Plan, machine: machines.Machine, folder: Folder) -> Shape:
-    resources = plan.spec.resources
-    useful = sum(planned.problem.budget / planned.problem.full for planned in plan.searches if planned.strategy)
-    slots = machines.slots_for(resources, machine, max(plan.model_bytes.values()), useful)
+def fit(plan: Plan, machine: Machine, folder: Folder) -> Shape:
+    shape = replace(machines.least_shape(plan.spec.resources, machine), slots=_slots(plan, machine))
+    checkpoints, models = disk_needed(plan, shape.slots)
     held = sum(path.stat().st_size for path in folder.checkpoints.glob("*.safetensors"))
-    machines.check_disk(folder.root, sum(disk_needed(plan, slots)) - held)
-    device = machines.device_for(resources, machine)
-    return Shape(device, slots, resources.workers, resources.threads or 1, resources.micro_batch_tokens)
+    machines.check_disk(
+        folder.root, sum(plan.model_bytes.values()) if plan.spec.resources.storage else checkpoints + models - held
+    )
+    return shape
+
+
+def _slots(plan: Plan, machine: Machine) -> int:
+    useful = sum(planned.problem.budget / planned.problem.full for planned in plan.searches if planned.strategy)
+    return machines.slots_for(plan.spec.resources, machine, max(plan.model_bytes.values()), useful)
+
+
+def _slots_on(address: str, plan: Plan, shape: Shape) -> Callable[[], int]:
+    """Nodes may join a cluster at any time. The kind of slot stays what it was at the start."""
+    resources = plan.spec.resources.model_copy(update={"device": shape.device, "threads": shape.threads})
+    settled = replace(plan, spec=plan.spec.model_copy(update={"resources": resources}))
+
+    def wanted() -> int:
+        with suppress(BadSpec):  # it has lost the nodes that it had, and they may come back
+            return _slots(settled, nodes.whole_cluster(address))
+        return shape.slots
+
+    return wanted
+
+
+def _restored(folder: Folder, storage: str) -> Copy:
+    copy = Copy(folder, open_store(storage), without_secrets(storage))
+    copy.restore()
+    return copy
+
+
+@contextmanager
+def _reaching(storage: str | None) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        if storage is None or is_disk_full(error):
+            raise
+        problem = f"can't use {storage}: {error}. Check its name, and this machine's right to write there."
+        raise BadSpec("resources.storage", redact(problem, storage)) from None
+
+
+@contextmanager
+def _minding_the_disk(folder: Folder) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, RaybenchError) or not is_disk_full(error):
+            raise
+        where = getattr(error, "filename", None) or folder.root
+        raise RaybenchError(
+            f"the run stopped: the disk is full at {where}. Make room, or lower resources.disk. "
+            "The same command resumes it."
+        ) from None
 
 
 def begin(plan: Plan, shape: Shape, folder: Folder) -> Journal:
@@ -107,37 +171,11 @@ def check_resumable(plan: Plan, results: Results) -> None:
 
 
 def _write_views(results: Results, error: type[BaseException] | None) -> None:
-    """After Ctrl-C or a failure, nobody should have to wait for figures."""
+    """After Ctrl-C nobody should have to wait for a report, nor after a failure for its figures."""
     from raybench.report.evidence import Evidence  # imported late, so that a bad spec is refused sooner
     from raybench.report.writing import write_report
 
-    write_tables(results)
-    write_report(Evidence(results), results.folder.report, figures=error is None)
-
-
-def _carry_out(
-    plan: Plan, journal: Journal, shape: Shape, on_progress: Callable[[Progress], None], *, start_ray: bool
-) -> None:
-    meter, written_at = Meter(plan, on_progress), time.monotonic()
-
-    def on_change(coordinator: Coordinator) -> None:
-        nonlocal written_at
-        meter(coordinator)
-        if time.monotonic() - written_at > TABLES_EVERY_SECONDS:
-            write_tables(journal)
-            written_at = time.monotonic()
-
-    coordinator = Coordinator(plan, journal, on_change)
-    if first := coordinator.next_job():  # a finished experiment needs no Ray
-        from raybench.runtime.pool import warm_pool
-        from raybench.runtime.tuner import tune_until_done
-
-        log.info("Training on %s. Results go to %s.", shape, journal.folder.root)
-        datasets = {dataset.fingerprint: dataset for dataset in plan.datasets.values()}
-        with ExitStack() as stack:
-            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".ray-", dir=journal.folder.logs)))
-            if start_ray:
-                stack.enter_context(cluster.started(shape))
-            broker = stack.enter_context(warm_pool(shape, datasets, journal.folder.journal, scratch))
-            tune_until_done(coordinator, first, broker, shape.lanes, scratch)
-    coordinator.shelf.clear()
+    with suppress(*([OSError] if error else [])):  # the first error is the one to tell of
+        write_tables(results)
+        if error is not KeyboardInterrupt:
+            write_report(Evidence(results), results.folder.report, figures=error in (None, TimeUp))

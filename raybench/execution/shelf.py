@@ -1,65 +1,81 @@
 """Which checkpoints are kept. They only save time: a dropped one is trained again, uncharged."""
 
-import shutil
+import re
+from collections import defaultdict
 from collections.abc import Callable, Collection
-from pathlib import Path
+from contextlib import suppress
+
+from raybench.storage.disks import Store
+from raybench.training.jobs import checkpoint_name
+
+_CHECKPOINT = re.compile(r"([0-9a-f]{16})-(\d+)\.safetensors")
+_MODEL = re.compile(r"model-([0-9a-f]{16})\.zip")
 
 
 class Shelf:
-    def __init__(self, folder: Path, capacity: int) -> None:
-        self.folder, self._capacity = folder, capacity
-        self._sizes: dict[tuple[str, int], int] = {}  # by training and step, with those still being written
-        folder.mkdir(exist_ok=True)
-        for path in folder.glob("*-*.partial"):
-            path.unlink()
-        for path in folder.glob("*-*.safetensors"):
-            training, _, step = path.stem.partition("-")
-            self._sizes[training, int(step)] = path.stat().st_size
+    """A key is a training's, or a final's. Files with other names than raybench's are left alone."""
 
-    def path(self, training: str, step: int) -> Path:
-        return self.folder / f"{training}-{step}.safetensors"
+    def __init__(self, store: Store, capacity: int) -> None:
+        self.store, self._capacity = store, capacity
+        self._sizes: dict[str, dict[int, int]] = defaultdict(dict)  # by key and step, with those still being written
+        self._reserved: set[tuple[str, int]] = set()
+        self.models: list[str] = []  # the finals whose model was found waiting
+        for name in filter(_is_ours, store.unfinished()):
+            store.delete(name)
+        for name, size in store.sizes().items():
+            if found := _CHECKPOINT.fullmatch(name):
+                self._sizes[found[1]][int(found[2])] = size
+            elif found := _MODEL.fullmatch(name):
+                self.models.append(found[1])
 
-    def steps(self, training: str) -> list[int]:
-        return sorted(step for name, step in self._sizes if name == training)
+    @property
+    def keys(self) -> set[str]:
+        return set(self._sizes)
+
+    def steps(self, key: str) -> list[int]:
+        return sorted(self._sizes.get(key, ()))
 
     def reserve(
-        self,
-        training: str,
-        step: int,
-        size: int,
-        in_use: Collection[str],
-        badness: Callable[[str, int], float],
-    ) -> Path | None:
-        """Makes room by dropping the shortest, and of those the worst. None if there can't be room."""
-        droppable = [entry for entry in self._sizes if entry[0] not in in_use]
-        excess = sum(self._sizes.values()) - self._sizes.get((training, step), 0) + size - self._capacity
-        if excess > sum(self._sizes[entry] for entry in droppable):
-            return None
+        self, key: str, step: int, size: int, in_use: Collection[str], badness: Callable[[str, int], float]
+    ) -> bool:
+        """Makes room by dropping the shortest, and of those the worst. False if there can't be room."""
+        excess = sum(sum(sizes.values()) for sizes in self._sizes.values()) + size - self._capacity
         if excess > 0:
-            for entry in sorted(droppable, key=lambda entry: (entry[1], -badness(*entry))):
-                excess -= self._sizes[entry]
+            droppable = {(k, s): held for k in self._sizes.keys() - in_use for s, held in self._sizes[k].items()}
+            if excess > sum(droppable.values()):
+                return False
+            for entry in sorted(droppable, key=lambda entry: (entry[1], -badness(*entry), entry[0])):
                 self.drop(*entry)
-                if excess <= 0:
+                if (excess := excess - droppable[entry]) <= 0:
                     break
-        self._sizes[training, step] = size
-        return self.path(training, step)
+        self._sizes[key][step] = size
+        self._reserved.add((key, step))
+        return True
 
-    def settle(self, training: str, step: int) -> None:
-        """Replaces a reservation's estimate by what was written, if anything was."""
-        path = self.path(training, step)
-        if path.exists():
-            self._sizes[training, step] = path.stat().st_size
-        else:
-            del self._sizes[training, step]
+    def settle(self, key: str, step: int | None = None) -> None:
+        """Replaces a reservation's estimate by what was written, if anything was. With no step: all of the key's."""
+        for entry in [entry for entry in self._reserved if entry[0] == key and step in (None, entry[1])]:
+            self._reserved.remove(entry)
+            size = None
+            with suppress(OSError):
+                size = self.store.size(checkpoint_name(*entry))
+            if size is None:
+                self.drop(*entry)
+            else:
+                self._sizes[key][entry[1]] = size
 
-    def drop(self, training: str, step: int) -> None:
-        self.path(training, step).unlink(missing_ok=True)
-        del self._sizes[training, step]
+    def drop(self, key: str, step: int) -> None:
+        with suppress(OSError):  # storage is out of reach. `clear` tries again
+            self.store.delete(checkpoint_name(key, step))
+        del self._sizes[key][step]
+        if not self._sizes[key]:
+            del self._sizes[key]
 
     def clear(self) -> None:
-        for entry in list(self._sizes):
-            self.drop(*entry)
-        for staged in self.folder.glob("model-*"):
-            shutil.rmtree(staged)
-        if not any(self.folder.iterdir()):
-            self.folder.rmdir()
+        with suppress(OSError):
+            for name in filter(_is_ours, [*self.store.sizes(), *self.store.unfinished()]):
+                self.store.delete(name)
+
+
+def _is_ours(name: str) -> bool:
+    return bool(_CHECKPOINT.fullmatch(name) or _MODEL.fullmatch(name))

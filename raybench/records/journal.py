@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from raybench.errors import BadInput
+from raybench.errors import BadInput, NewerFormat
 from raybench.records.rows import FORMAT, ROW, Row
 
 
@@ -31,7 +31,7 @@ class Reader:
 def parse(line: bytes, number: int, origin: Path | str) -> Row:
     try:
         if number == 1 and (version := json.loads(line)["format"]) > FORMAT:
-            raise BadInput(f"{origin} has format {version}, and this raybench reads up to {FORMAT}. Upgrade raybench.")
+            raise NewerFormat(origin, version, FORMAT)
         return ROW.validate_json(line)
     except (ValueError, KeyError, TypeError):
         raise BadInput(
@@ -40,9 +40,9 @@ def parse(line: bytes, number: int, origin: Path | str) -> Row:
         ) from None
 
 
-def append(path: Path, row: Row) -> None:
-    """The row is on the disk when this returns."""
+def append(path: Path, *rows: Row) -> None:
+    """The rows are on the disk when this returns."""
     with path.open("ab") as file:
-        file.write(row.model_dump_json().encode() + b"\n")
+        file.write(b"".join(row.model_dump_json().encode() + b"\n" for row in rows))
         file.flush()
         os.fsync(file.fileno())

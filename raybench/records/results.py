@@ -37,7 +37,8 @@ class Records:
         self.starts: list[Start] = []
         self.finals: dict[str, Final] = {}
         self.work: list[Work] = []
-        self.failures: dict[str, Failure] = {}  # by training, since the last start
+        self.failures: dict[str, Failure] = {}  # by what they fail, since the last start
+        self.begun: set[Cell] = set()  # the searches that have had a job
         self.underway: dict[str, Underway] = {}  # by training: its latest job since the last start
         self.leaders: dict[str, float] = {}  # by dataset: the best objective of a full-length trial
         self._evaluations: dict[str, dict[tuple[str, int], Evaluation]] = defaultdict(dict)
@@ -56,6 +57,7 @@ class Records:
                 self._forget_failures()
             case Underway():
                 self.underway[row.training] = row
+                self.begun.add(row.cell)
             case Evaluation():
                 self._evaluations[row.training].setdefault((row.decoding, row.step), row)
             case Final():
@@ -65,6 +67,7 @@ class Records:
                         self._index(evaluation)
             case Trial():
                 self._trials[row.cell][row.number] = row
+                self.begun.add(row.cell)
                 if row.status == "completed" and row.objective is not None:
                     leader = self.leaders.get(row.cell.dataset, row.objective)
                     self.leaders[row.cell.dataset] = min(leader, row.objective, key=self.badness)
@@ -73,7 +76,7 @@ class Records:
             case Work():
                 self.work.append(row)
             case Failure():
-                self.failures[row.training] = row
+                self.failures[row.final or row.training + row.decoding] = row
 
     def _forget_failures(self) -> None:
         """A new start tries failed trials again, and their searches may then decide otherwise."""
@@ -103,10 +106,6 @@ class Records:
         return self.starts[-1]
 
     @property
-    def has_evaluations(self) -> bool:
-        return bool(self._evaluations)
-
-    @property
     def has_findings(self) -> bool:
         return bool(self._evaluations or self.finals)
 
@@ -128,6 +127,9 @@ class Records:
 
     def trials_of(self, cell: Cell) -> list[Trial]:
         return [trial for _, trial in sorted(self._trials[cell].items())]
+
+    def has_failed(self, training: str, decoding: str) -> bool:
+        return training in self.failures or training + decoding in self.failures
 
     def final_of(self, search: Search) -> Final | None:
         return self.finals.get(search.final or "")
@@ -203,9 +205,10 @@ class Journal(Results):
         if not self.id:
             self.add(Header(id=uuid.uuid4().hex))
 
-    def add(self, row: Row) -> None:
-        journal.append(self.folder.journal, row)
-        self.refresh()
+    def add(self, *rows: Row) -> None:
+        if rows:
+            journal.append(self.folder.journal, *rows)
+            self.refresh()
 
 
 def load_results(path: str | Path) -> Results:

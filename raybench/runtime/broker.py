@@ -1,31 +1,48 @@
 """The actor between Tune's trials, which bring jobs, and Train's workers, which take them."""
 
 import asyncio
+import itertools
+import time
 from collections import Counter, defaultdict
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-from raybench.records.rows import Failure
-from raybench.training.jobs import Job, Report
+import ray
 
-PIECE_BYTES = 2**24
-ATTEMPTS = 3  # at a job whose worker dies
+from raybench.spec.resources import as_time
+from raybench.training.jobs import Job, Reply, Report
+
 POLL_SECONDS = 20  # well under the time that a slot's other ranks will wait for its first
+FALSE_STARTS = 5  # of one slot, in a row, before the run stops
+PATIENCE_WHILE_PREPARING = 10  # times `hang_after`
 
 
-class PoolClosed(Exception):
-    """No worker will serve another job. The message says why."""
+class Dismissed(Exception):
+    """This worker is to serve no more jobs, or none is. The message says why."""
+
+
+@dataclass
+class Shift:
+    """One life of a slot's workers."""
+
+    slot: int
+    leader: Any  # the first worker's actor
+    ticket: int | None = None  # of the job that it holds
+    deadline: float = 0  # for its next report
 
 
 class Broker:
-    def __init__(self, datasets: dict[str, Any], cache: Path) -> None:
-        self._cache = cache
-        self._datasets = datasets  # object references, by fingerprint
-        self._queue: list[tuple[str, Job]] = []  # each job with the ticket of the trial that brought it
-        self._held: dict[int, tuple[str, Job]] = {}  # by slot
-        self._reports: dict[str, list[Report]] = defaultdict(list)  # by ticket
-        self._attempts: Counter[str] = Counter()
+    def __init__(self, briefing: Any, hang_after: float) -> None:
+        self._briefing, self._hang_after = briefing, hang_after
+        self._queue: list[tuple[int, Job]] = []  # each job with the ticket of the trial that brought it
+        self._shifts: dict[int, Shift] = {}  # by number. A worker that was given up for lost finds its own gone
+        self._numbers = itertools.count()
+        self._reports: dict[int, list[Report]] = defaultdict(list)  # by ticket
+        self._answers: dict[int, bool] = {}  # by ticket
         self._errors: dict[int, str] = {}  # by slot
+        self._starts: Counter[int] = Counter()  # by slot: those that failed since it was last ready
+        self._pausing = False
         self._closed: str | None = None
         self._changed = asyncio.Condition()
 
@@ -33,64 +50,47 @@ class Broker:
         async with self._changed:
             self._changed.notify_all()
 
-    async def news(self, ticket: str, job: Job | None = None) -> list[Report]:
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        async with self._changed:
+            await self._changed.wait_for(lambda: condition() or self._closed is not None)
+
+    # For Tune's trials, and the driver.
+
+    async def news(self, ticket: int, job: Job | None = None) -> list[Report]:
         """Queues the job, if one is given, and waits for reports on it."""
         if job is not None:
+            if self._pausing:
+                return [Report(last=True)]
             self._queue.append((ticket, job))
             await self._announce()
-        async with self._changed:
-            await self._changed.wait_for(lambda: ticket in self._reports or self._closed is not None)
+        await self._until(lambda: ticket in self._reports)
         if ticket not in self._reports:
-            raise PoolClosed(self._closed)
+            raise Dismissed(self._closed)
         return self._reports.pop(ticket)
 
-    async def dismiss(self, ticket: str) -> None:
+    async def dismiss(self, ticket: int) -> None:
         """Ends a wait for `news` that had no job."""
         self._reports[ticket] = []
         await self._announce()
 
-    async def take(self, slot: int) -> Job | None:
-        """The next job, or None if none came for a while."""
-        if lost := self._held.pop(slot, None):  # the slot died with it, and has been started again
-            await self._retry(*lost, self._errors.pop(slot, "The worker died, perhaps for want of memory.\n"))
-        try:
-            async with asyncio.timeout(POLL_SECONDS), self._changed:
-                await self._changed.wait_for(lambda: bool(self._queue) or self._closed is not None)
-        except TimeoutError:
-            return None
-        if self._closed is not None:
-            raise PoolClosed(self._closed)
-        self._held[slot] = self._queue.pop(0)
-        return self._held[slot][1]
-
-    async def _retry(self, ticket: str, job: Job, cause: str) -> None:
-        self._attempts[ticket] += 1
-        if self._attempts[ticket] < ATTEMPTS:
-            self._queue.insert(0, (ticket, job))
-        else:
-            self._reports[ticket].append(Report(failure=Failure(training=job.recipe.training, traceback=cause)))
+    async def answer(self, ticket: int, has_room: bool) -> None:
+        self._answers[ticket] = has_room
         await self._announce()
 
-    async def post(self, slot: int, report: Report) -> None:
-        if self._closed is not None:
-            raise PoolClosed(self._closed)
-        self._reports[self._held[slot][0]].append(report)
-        if report.last:
-            del self._held[slot]
+    async def pause(self) -> None:
+        self._pausing = True
+        while self._queue:
+            self._reports[self._queue.pop()[0]].append(Report(last=True))
         await self._announce()
 
-    async def blame(self, slot: int, traceback: str) -> None:
-        """Keeps the first error of a slot that is about to die. Its other ranks then fail for want of that one."""
-        self._errors.setdefault(slot, traceback)
-
-    async def dataset(self, fingerprint: str) -> Any:
-        return self._datasets[fingerprint]
-
-    async def cached(self, name: str, offset: int) -> bytes:
-        """A piece of a file in the driver's cache, for a worker on another machine."""
-        with (self._cache / name).open("rb") as file:
-            file.seek(offset)
-            return file.read(PIECE_BYTES)
+    async def inspect(self) -> int:
+        """Ends the slots that hang, and gives the number that are ready."""
+        for shift in list(self._shifts.values()):
+            if shift.ticket is not None and time.monotonic() > shift.deadline:
+                cause = f"A worker made no progress for {as_time(self._hang_after)}, which is resources.hang_after"
+                await self.lose(shift.slot, cause)
+                ray.kill(shift.leader)  # Ray Train then starts the whole slot again
+        return len(self._shifts)
 
     async def close(self, reason: str) -> None:
         self._closed = self._closed or reason
@@ -98,3 +98,63 @@ class Broker:
 
     async def why_closed(self) -> str | None:
         return self._closed
+
+    # For Train's controllers.
+
+    async def lose(self, slot: int, cause: str) -> None:
+        cause = self._errors.pop(slot, cause)
+        numbers = [number for number, shift in self._shifts.items() if shift.slot == slot]
+        for shift in map(self._shifts.pop, numbers):
+            if shift.ticket is not None:
+                self._reports[shift.ticket].append(Report(last=True, lost=cause))
+        self._starts[slot] += not numbers
+        if self._starts[slot] >= FALSE_STARTS:
+            await self.close(f"slot {slot} failed to start {FALSE_STARTS} times in a row. The last time: {cause}")
+        await self._announce()
+
+    # For Train's workers.
+
+    async def briefing(self) -> Any:
+        return self._briefing
+
+    async def enrol(self, slot: int, leader: Any) -> int:
+        """Gives the number of the new shift."""
+        await self.lose(slot, "A worker was lost with its controller")
+        self._starts[slot] = 0
+        self._shifts[number := next(self._numbers)] = Shift(slot, leader)
+        return number
+
+    def _shift(self, number: int) -> Shift:
+        if self._closed is not None or number not in self._shifts:
+            raise Dismissed(self._closed)
+        return self._shifts[number]
+
+    async def take(self, number: int) -> Job | None:
+        """The next job, or None if none came for a while."""
+        try:
+            async with asyncio.timeout(POLL_SECONDS):
+                await self._until(lambda: bool(self._queue) or number not in self._shifts)
+        except TimeoutError:
+            return None
+        shift = self._shift(number)
+        shift.ticket, job = self._queue.pop(0)
+        shift.deadline = time.monotonic() + self._hang_after
+        return job
+
+    async def post(self, number: int, report: Report) -> Reply:
+        shift = self._shift(number)
+        ticket = shift.ticket
+        assert ticket is not None
+        self._reports[ticket].append(report)
+        if report.last:
+            shift.ticket = None
+        shift.deadline = float("inf")  # while it waits for the driver
+        await self._announce()
+        if report.asks_to_save:
+            await self._until(lambda: ticket in self._answers)
+        shift.deadline = time.monotonic() + self._hang_after * (PATIENCE_WHILE_PREPARING if report.preparing else 1)
+        return Reply(save=self._answers.pop(ticket, False), pause=self._pausing)
+
+    async def blame(self, slot: int, traceback: str) -> None:
+        """Keeps the first error of a slot that is about to die. Its other ranks then fail for want of that one."""
+        self._errors.setdefault(slot, traceback)

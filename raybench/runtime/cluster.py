@@ -1,23 +1,29 @@
 """Joins the Ray cluster that this runs on, or starts a local Ray that talks to nothing but loopback."""
 
+import io
 import logging
 import os
 import secrets
+import signal
 import site
 import socket
+import sys
 import tempfile
+import threading
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import ray
-from ray._private import ray_constants, services, worker
+from ray._private import ray_constants, services, utils, worker
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+from ray.job_config import JobConfig
 
 from raybench.errors import BadInput
-from raybench.runtime.shape import Shape
+from raybench.redaction import redact
+from raybench.runtime.shape import Node
 
 log = logging.getLogger("ray.raybench")
 
@@ -38,7 +44,7 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
 
 @contextmanager
 def _replaced(module: object, name: str, value: object) -> Iterator[None]:
-    """For the two things that Ray has no setting for."""
+    """For the few things that Ray has no setting for."""
     before = getattr(module, name)
     setattr(module, name, value)
     try:
@@ -54,6 +60,11 @@ def find_cluster() -> str | None:
     if address := os.environ.get("RAY_ADDRESS"):
         if address == "local":
             return None
+        if address.startswith(("ray://", "http")):
+            raise BadInput(
+                f"RAY_ADDRESS={address}: raybench has to run on one of the cluster's nodes. "
+                "Use `ray submit` or `ray job submit`, or set RAY_ADDRESS=local to run here."
+            )
         if not _answers(address):
             raise BadInput(f"no Ray cluster answers at RAY_ADDRESS={address}. Start it, or unset the variable.")
         return address
@@ -65,7 +76,7 @@ def _answers(address: str) -> bool:
     """Ray itself would retry a dead address for minutes."""
     if address == "auto":
         return bool(services.find_gcs_addresses() or services.find_bootstrap_address(None))
-    host, _, port = address.removeprefix("ray://").rpartition(":")
+    host, _, port = address.rpartition(":")
     try:
         socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
     except (OSError, ValueError):
@@ -73,34 +84,55 @@ def _answers(address: str) -> bool:
     return True
 
 
+class _Job(JobConfig):
+    """Ray lets the workers import from the current directory, even if the driver can't. It may be a stranger's."""
+
+    def _serialize(self) -> Any:
+        own = {str(Path(entry).absolute()) for entry in sys.path}
+        self._py_driver_sys_path = [entry for entry in self._py_driver_sys_path if entry in own]
+        return super()._serialize()
+
+
+def _connect(address: str, **options: Any) -> Any:
+    """Ray would take SIGTERM for itself, and exit with no word of how to resume."""
+    on_sigterm, in_main = signal.getsignal(signal.SIGTERM), threading.current_thread() is threading.main_thread()
+    try:
+        with _replaced(utils, "set_sigterm_handler", lambda handler: None):
+            return ray.init(address, configure_logging=False, job_config=_Job(), **options)
+    finally:
+        if in_main and on_sigterm is not None:  # Ray's core sets one too, which Python doesn't know of
+            signal.signal(signal.SIGTERM, on_sigterm)
+
+
 @contextmanager
 def joined(address: str) -> Iterator[None]:
     if ray.is_initialized():  # the caller's own, which stays up
         yield
         return
-    ray.init(address, configure_logging=False)
     try:
+        _connect(address)
         yield
     finally:
         ray.shutdown()
 
 
-def resources() -> tuple[int, int, int]:
-    """The joined cluster's CPUs, GPUs and bytes of memory."""
-    totals = ray.cluster_resources()
-    return int(totals.get("CPU", 0)), int(totals.get("GPU", 0)), int(totals.get("memory", 0))
-
-
-@contextmanager
-def started(shape: Shape) -> Iterator[None]:
-    """A Ray of our own, which ends with the block."""
-    quiet = {
+def quiet_environment() -> dict[str, str]:
+    return {
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray then takes 127.0.0.1, and doesn't probe for its address
         "RAY_AUTH_TOKEN": secrets.token_hex(32),  # or Ray would write one into the user's home
         "GLOO_SOCKET_IFNAME": socket.if_indextoname(1),  # loopback
     }
+
+
+@contextmanager
+def started(machine: Node) -> Iterator[None]:
+    """A Ray of our own, which ends with the block."""
+    quiet = quiet_environment()
+    if machine.tpus and os.environ.get("PJRT_DEVICE") == "CPU":  # pretended chips, of which no cloud has metadata
+        quiet |= {"TPU_NAME": "local", "TPU_WORKER_ID": "0", "TPU_SKIP_MDS_QUERY": "1"}
+        quiet |= {"TPU_ACCELERATOR_TYPE": "v4-8", "TPU_TOPOLOGY": "2x2x1"}
     with (
         tempfile.TemporaryDirectory(prefix="raybench-home-") as home,
         environment(quiet),
@@ -113,12 +145,12 @@ def started(shape: Shape) -> Iterator[None]:
         AuthenticationTokenLoader.instance().reset_cache()
         try:
             with environment({"HOME": home, "PYTHONUSERBASE": site.getuserbase()}):
-                context: Any = ray.init(
+                context = _connect(
                     "local",
-                    num_cpus=shape.slots * shape.workers * shape.threads,
-                    num_gpus=shape.slots * shape.workers if shape.device == "cuda" else 0,
+                    num_cpus=machine.cpus,
+                    num_gpus=machine.gpus,
+                    resources={"TPU": machine.tpus},
                     include_dashboard=False,
-                    configure_logging=False,
                     runtime_env={"env_vars": for_workers},
                 )
             log.info("The logs of Ray's processes are in %s/logs", context.address_info["session_dir"])
@@ -129,12 +161,15 @@ def started(shape: Shape) -> Iterator[None]:
 
 
 @contextmanager
-def logging_to(path: Path) -> Iterator[None]:
-    """Sends Ray's log messages and warnings, and what its workers print, to a file."""
+def logging_aside(*uris: str | None) -> Iterator[Callable[[Path], None]]:
+    """Keeps Ray's messages and warnings, and what its workers print, off the terminal, and the secrets of `uris` out.
+
+    It yields a function that names their file. Until that is called, they wait in memory.
+    """
     import ray.train  # these two give their loggers handlers when they are imported
     import ray.tune  # noqa: F401
 
-    handler = logging.FileHandler(path, encoding="utf-8")
+    handler = _LogFile(uris)
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     loggers = [logging.getLogger(name) for name in ("ray", "ray.tune", "ray.train", "ray.data")]
     before = [(logger.handlers, logger.propagate) for logger in loggers]
@@ -145,11 +180,28 @@ def logging_to(path: Path) -> Iterator[None]:
     try:
         with warnings.catch_warnings(), _replaced(worker, "print_to_stdstream", _log_output):
             warnings.showwarning = lambda message, *_, **__: log.warning("%s", message)
-            yield
+            yield handler.open
     finally:
         for logger, (handlers, propagate) in zip(loggers, before, strict=True):
             logger.handlers, logger.propagate = handlers, propagate
-        handler.close()
+        with suppress(OSError):
+            handler.stream.close()
+
+
+class _LogFile(logging.StreamHandler[Any]):
+    def __init__(self, uris: tuple[str | None, ...]) -> None:
+        super().__init__(io.StringIO())
+        self._uris = uris
+
+    def open(self, path: Path) -> None:
+        early, self.stream = self.stream.getvalue(), path.open("a", encoding="utf-8")
+        self.stream.write(early)
+
+    def format(self, record: logging.LogRecord) -> str:
+        return redact(super().format(record), *self._uris)
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk is reported once, by whatever else meets it."""
 
 
 def _log_output(output: dict[str, Any], ignore_prefix: bool) -> None:

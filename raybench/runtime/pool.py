@@ -1,121 +1,153 @@
-"""The warm pool: one long-lived Ray Train worker group for each slot.
+"""The warm pool: as many slots as are wanted and can be had, from one moment to the next."""
 
-A `TorchTrainer` takes many seconds to start, so each is started once, and its workers serve job after job.
-"""
-
-import socket
+import logging
 import sys
 import threading
 import time
-import traceback
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
-import ray.train
-import torch
 from ray.exceptions import RayError
-from ray.train.torch import TorchTrainer, get_device
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from raybench import cache
-from raybench.corpora import store
 from raybench.corpora.dataset import Dataset
 from raybench.optimizers.own import LOCAL_MODULES
 from raybench.optimizers.table import OWN
-from raybench.runtime.backend import FileRendezvous
-from raybench.runtime.broker import Broker, PoolClosed
+from raybench.runtime import nodes, slots
+from raybench.runtime.broker import Broker
 from raybench.runtime.cluster import environment
-from raybench.runtime.shape import Shape
-from raybench.training.devices import Place
-from raybench.training.jobs import Report
-from raybench.training.worker import Worker
+from raybench.runtime.relay import Porter
+from raybench.runtime.serving import Briefing
+from raybench.runtime.shape import Machine, Shape
+from raybench.spec.recipe import Recipe
+from raybench.spec.resources import Resources
+from raybench.storage import inputs
+from raybench.storage.disks import Directory, Store
 
-RESTARTS = 8  # of one slot, before the run stops
-CLOSING_SECONDS = 5
+CLOSING_SECONDS = 3
+LOOK_EVERY_SECONDS = 1
+REMIND_EVERY_SECONDS = 120  # of slots that are still not ready
 
-_TRAIN_SETTINGS = {
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",  # also how long the end of a run waits for its workers
-    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "600",  # many workers may import torch at once
-    "RAY_TRAIN_METRICS_ENABLED": "0",
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # a process for each slot; the broker retries a lost job anyway
-}
-
-
-class _LeanTrainer(TorchTrainer):
-    """Starts two processes fewer, each of which costs a slot seconds of imports.
-
-    Ray Data isn't used, and the placement group is freed when the driver disconnects in any case.
-    """
-
-    def _create_default_callbacks(self) -> list[Any]:
-        callbacks = super()._create_default_callbacks()  # type: ignore[misc]
-        return [
-            callback
-            for callback in callbacks
-            if type(callback).__name__ not in ("DatasetsCallback", "PlacementGroupCleanerCallback")
-        ]
+log = logging.getLogger(__name__)
 
 
-@contextmanager
-def warm_pool(shape: Shape, datasets: Mapping[str, Dataset], shared: Path, scratch: Path) -> Iterator[str]:
-    """Starts the slots, and yields their broker's name at once. Every worker must be able to see `shared`."""
-    name = f"raybench-{uuid.uuid4().hex}"
-    references = {fingerprint: ray.put(dataset) for fingerprint, dataset in datasets.items()}
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)  # it reads our cache
-    actor = ray.remote(Broker).options(name=name, num_cpus=0, scheduling_strategy=here)
-    broker: Any = actor.remote(references, cache.root())
+class Needs(NamedTuple):
+    """What the jobs will read and write."""
 
-    optimizers = _pack_own_optimizers()
-
-    def keep_slot(slot: int) -> None:
-        try:
-            _LeanTrainer(
-                _serve,
-                train_loop_config={
-                    "broker": name,
-                    "slot": slot,
-                    "shape": shape,
-                    "shared": shared,
-                    "optimizers": optimizers,
-                },
-                torch_config=FileRendezvous("nccl" if shape.device == "cuda" else "gloo", folder=str(scratch)),
-                scaling_config=ray.train.ScalingConfig(
-                    num_workers=shape.workers,
-                    use_gpu=shape.device == "cuda",
-                    resources_per_worker={"CPU": shape.threads},
-                ),
-                run_config=ray.train.RunConfig(
-                    name=f"slot-{slot}",
-                    storage_path=str(scratch),
-                    failure_config=ray.train.FailureConfig(max_failures=RESTARTS),
-                ),
-            ).fit()
-        except Exception as error:
-            if not closing.is_set():  # or the trials would wait for ever
-                with suppress(RayError):
-                    broker.close.remote(f"slot {slot} can't be kept running: {error}")
-
-    closing = threading.Event()
-    threads = [threading.Thread(target=keep_slot, args=(slot,), daemon=True) for slot in range(shape.slots)]
-    with environment(_TRAIN_SETTINGS):
-        for thread in threads:
-            thread.start()
-        try:
-            yield name
-        finally:
-            closing.set()
-            broker.close.remote("the run has ended")
-            deadline = time.monotonic() + CLOSING_SECONDS
-            for thread in threads:
-                thread.join(max(0, deadline - time.monotonic()))
+    resources: Resources
+    datasets: Mapping[str, Dataset]  # by fingerprint
+    recipes: Sequence[Recipe]  # between them, they name every file
+    checkpoints: Store
+    copy: Store | None
 
 
-def _pack_own_optimizers() -> bytes:
+class Pool:
+    def __init__(self, shape: Shape, needs: Needs, scratch: Path, wanted: Callable[[], int] | None) -> None:
+        """On a cluster, `wanted` gives the number of slots to ask for now. It is None on a Ray of our own."""
+        self.shape, self._scratch, self._wanted = shape, scratch, wanted
+        self.name = f"raybench-{uuid.uuid4().hex}"
+        self.lanes = 1  # jobs out at once: one more than the slots that fit, so that one that finishes finds another
+        self._threads: list[threading.Thread] = []
+        self._closing = threading.Event()
+        self._said, self._said_at = (0, False), time.monotonic()
+
+        home = ray.get_runtime_context().get_node_id()
+        here = {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(home, soft=False)}
+        parcels, porter = {}, None
+        if wanted:
+            parcels = inputs.parcels(needs.recipes)
+            files = inputs.corpus_files(needs.datasets.values()) | inputs.parcel_files(parcels.values())
+            checkpoints = needs.checkpoints.root if isinstance(needs.checkpoints, Directory) else scratch
+            porter = ray.remote(Porter).options(**here).remote(files, checkpoints)
+        briefing = Briefing(
+            shape,
+            needs.resources,
+            needs.datasets,
+            _own_optimizers(),
+            needs.checkpoints,
+            needs.copy,
+            home,
+            parcels,
+            porter,
+        )
+        self._porter: Any = porter
+        # In a list, Ray passes on the reference and not the object, and the broker needs none of its imports.
+        actor = ray.remote(Broker).options(name=self.name, **here)
+        self.broker: Any = actor.remote([ray.put(briefing)], needs.resources.hang_after)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Starts the slots, and waits for none."""
+        with environment(slots.SETTINGS):
+            try:
+                self._grow()
+                (watch := threading.Thread(target=self._watch, daemon=True)).start()
+                yield
+                self._closing.set()
+                watch.join()
+            finally:
+                self._close()
+
+    def _grow(self) -> int:
+        """Gives the number of slots that fit on the nodes that are there."""
+        wanted = self._wanted() if self._wanted else self.shape.slots
+        while len(self._threads) < wanted:
+            self._threads.append(threading.Thread(target=self._keep, args=(len(self._threads),), daemon=True))
+            self._threads[-1].start()
+        fitting = min(len(self._threads), self.shape.room(nodes.present())) if self._wanted else wanted
+        self.lanes = max(self.lanes, fitting + 1)
+        return fitting
+
+    def _keep(self, slot: int) -> None:
+        while not self._closing.is_set():
+            try:
+                slots.keep_slot(slot, self.shape, self.name, self._scratch)
+                return
+            except Exception as error:  # the controller itself has failed. The broker stops the run if that goes on
+                if self._closing.is_set():
+                    return
+                try:
+                    ray.get(self.broker.lose.remote(slot, str(error)))
+                except RayError:
+                    return
+
+    def _watch(self) -> None:
+        with suppress(RayError):  # the Tuner hears of that too
+            while not self._closing.wait(LOOK_EVERY_SECONDS):
+                ready = ray.get(self.broker.inspect.remote())
+                if self._wanted and not self._closing.is_set():
+                    self._tell(ready, self._grow())
+
+    def _tell(self, ready: int, fitting: int) -> None:
+        wanted, long_ago = len(self._threads), time.monotonic() - self._said_at > REMIND_EVERY_SECONDS
+        if (state := (ready, fitting < wanted)) == self._said and not (ready < wanted and long_ago):
+            return
+        count = f"{ready} of {wanted} slots {'is' if ready == 1 else 'are'} ready"
+        if ready < wanted and (fitting < wanted or state == self._said):
+            now, free = Machine("the cluster now", nodes.present()), ray.available_resources()
+            unused = ", ".join(f"{free.get(name, 0):g} {name}" for name in self.shape.request)
+            each = replace(self.shape, slots=1).needs
+            log.info("Waiting for machines: %s. Each needs %s, and %s (free: %s).", count, each, now, unused)
+        elif ready != self._said[0]:
+            log.info("%s.", count)
+        self._said, self._said_at = state, time.monotonic()
+
+    def _close(self) -> None:
+        self._closing.set()
+        self.broker.close.remote("the run has ended")
+        deadline = time.monotonic() + CLOSING_SECONDS
+        for thread in self._threads:
+            thread.join(max(0, deadline - time.monotonic()))
+        for actor in filter(None, (self.broker, self._porter)):  # the caller's own Ray may live on
+            ray.kill(actor)
+
+
+def _own_optimizers() -> bytes:
     """Classes from the user's files travel with their code, since other machines don't have those files."""
     modules = [module for name, module in LOCAL_MODULES.items() if sys.modules.get(name) is module]
     for module in modules:
@@ -125,53 +157,3 @@ def _pack_own_optimizers() -> bytes:
     finally:
         for module in modules:
             ray.cloudpickle.unregister_pickle_by_value(module)
-
-
-def _dataset(broker: Any, fingerprint: str) -> Dataset:
-    """Its text is copied into this machine's cache, unless it is already there."""
-
-    def copy(key: str, folder: Path) -> None:
-        for name in store.FILES:
-            with (folder / name).open("wb") as file:
-                while piece := ray.get(broker.cached.remote(f"{store.KIND}/{key}/{name}", file.tell())):
-                    file.write(piece)
-
-    dataset: Dataset = ray.get(ray.get(broker.dataset.remote(fingerprint)))
-    for one in dataset.stores:
-        cache.built_once(store.KIND, one.key, partial(copy, one.key))
-    return dataset
-
-
-def _serve(config: dict[str, Any]) -> None:
-    """What every Train worker runs. The first of a slot speaks to the broker for all."""
-    broker: Any = ray.get_actor(config["broker"])
-    slot, shape = config["slot"], config["shape"]
-    if not config["shared"].exists():
-        problem = f"{socket.gethostname()} can't see {config['shared']}. Put --out on a disk that all nodes share"
-        ray.get(broker.close.remote(problem))
-        return
-    OWN.update(ray.cloudpickle.loads(config["optimizers"]))
-    torch.set_num_threads(shape.threads)
-    context = ray.train.get_context()
-    place = Place(get_device(), shape.micro_batch_tokens, context.get_world_rank(), context.get_world_size())
-    worker = Worker(place, partial(_dataset, broker), slot)
-
-    def send(report: Report) -> None:
-        if place.rank == 0:
-            ray.get(broker.post.remote(slot, report))
-
-    def take() -> Any:
-        try:
-            return ray.get(broker.take.remote(slot)) if place.rank == 0 else None
-        except PoolClosed:
-            return PoolClosed
-
-    try:
-        while (job := place.gather(take())[0]) is not PoolClosed:
-            if job is not None:
-                worker.serve(job, send)
-    except PoolClosed:
-        return
-    except Exception:
-        ray.get(broker.blame.remote(slot, traceback.format_exc()))
-        raise

@@ -129,7 +129,7 @@ class Experiment(Section):
     search: Search = Search()
     metrics: Many[Annotated[Metric, BeforeValidator(_named)]] | None = None
     generate: Generate = Generate()
-    resources: Resources = Resources()
+    resources: Resources = Field(default_factory=dict)  # type: ignore[assignment]  # it reads the environment
     tracking: Tracking = Tracking()
     report: Report = Report()
 

@@ -1,9 +1,19 @@
 """Where and how an experiment runs. None of this is part of a result's key."""
 
+import os
 import re
-from typing import Annotated, Any, Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ByteSize, PlainSerializer, PositiveInt, field_serializer, field_validator
+from pydantic import (
+    BeforeValidator,
+    ByteSize,
+    PlainSerializer,
+    PositiveInt,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
 from raybench.spec.base import Section
 
@@ -40,6 +50,26 @@ class Resources(Section):
     checkpoint_every: Seconds = 600
     hang_after: Seconds = 1800
     time_limit: Seconds | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_environment(cls, value: Any) -> Any:
+        """A cluster file sets these two for every run on its machines."""
+        usual = {key: text for key in ("disk", "storage") if (text := os.environ.get(f"RAYBENCH_{key.upper()}"))}
+        return usual | (value or {}) if isinstance(value, dict | None) else value
+
+    @model_validator(mode="after")
+    def _whole_cards_for_teams(self) -> Self:
+        if self.workers > 1 and self.slots_per_gpu > 1:
+            raise ValueError("a trial with several workers needs whole cards. Set workers or slots_per_gpu to 1")
+        return self
+
+    @field_validator("storage")
+    @classmethod
+    def _bucket_or_folder(cls, storage: str | None) -> str | None:
+        if storage is None or re.match(r"(gs|s3)://[^/]", storage) or Path(storage).is_absolute():
+            return storage
+        raise ValueError(f"give gs://BUCKET/…, s3://BUCKET/… or a folder's whole path, not {storage!r}")
 
     @field_validator("slots", mode="wrap")
     @classmethod

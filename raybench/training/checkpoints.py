@@ -2,13 +2,17 @@
 
 import json
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import safetensors
 import safetensors.torch
 import torch
+import xxhash
 from torch import Tensor
+
+from raybench.errors import NewerFormat
 
 FORMAT = 1
 
@@ -32,40 +36,49 @@ def flatten(state: Any) -> tuple[Any, dict[str, Tensor]]:
     return encode(state), tensors
 
 
+def _checksum(outline: str, tensors: Mapping[str, Tensor]) -> str:
+    """safetensors notices a file that is cut short, but not one whose blocks were never written."""
+    checksum = xxhash.xxh3_64(outline.encode())
+    for name in sorted(tensors):
+        checksum.update(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
+    return checksum.hexdigest()
+
+
 def save(state: Any, path: Path) -> None:
     outline, tensors = flatten(state)
-    metadata = {"format": str(FORMAT), "state": json.dumps(outline)}
-    storages = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())
+    storages = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values() if tensor.is_cpu)
     for name, tensor in tensors.items():  # safetensors refuses two names for one memory
-        shared = storages[tensor.untyped_storage().data_ptr()] > 1
+        shared = tensor.is_cpu and storages[tensor.untyped_storage().data_ptr()] > 1
         tensors[name] = tensor.to("cpu", copy=shared).contiguous()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(".partial")
-    safetensors.torch.save_file(tensors, partial, metadata)
-    partial.replace(path)
+    text = json.dumps(outline)
+    metadata = {"format": str(FORMAT), "state": text, "checksum": _checksum(text, tensors)}
+    safetensors.torch.save_file(tensors, path, metadata)
 
 
 def load(path: Path) -> Any | None:
-    """None if the file is missing, torn or of another format: a checkpoint can always be trained again."""
+    """None if the file is missing or torn: a checkpoint can always be trained again."""
     try:
         with safetensors.safe_open(path, framework="pt") as file:
             metadata = file.metadata() or {}
-            if metadata.get("format") != str(FORMAT):
-                return None
-
-            def decode(value: Any) -> Any:
-                match value:
-                    case {"tensor": name, "strides": strides}:
-                        stored = file.get_tensor(name)
-                        return torch.empty_strided(stored.shape, strides, dtype=stored.dtype).copy_(stored)
-                    case {"dict": items}:
-                        return {key: decode(item) for key, item in items}
-                    case {"list": items}:
-                        return list(map(decode, items))
-                    case {"tuple": items}:
-                        return tuple(map(decode, items))
-                return value
-
-            return decode(json.loads(metadata["state"]))
-    except (OSError, safetensors.SafetensorError):
+            if (version := int(metadata["format"])) > FORMAT:
+                raise NewerFormat("a checkpoint", version, FORMAT)
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
+        if _checksum(metadata["state"], tensors) != metadata["checksum"]:
+            return None
+    except (OSError, KeyError, ValueError, safetensors.SafetensorError):
         return None
+
+    def decode(value: Any) -> Any:
+        match value:
+            case {"tensor": name, "strides": strides}:
+                stored = tensors.pop(name)
+                return torch.empty_strided(stored.shape, strides, dtype=stored.dtype).copy_(stored)
+            case {"dict": items}:
+                return {key: decode(item) for key, item in items}
+            case {"list": items}:
+                return list(map(decode, items))
+            case {"tuple": items}:
+                return tuple(map(decode, items))
+        return value
+
+    return decode(json.loads(metadata["state"]))

@@ -1,6 +1,7 @@
 """A final: a whole training with every metric, scored on test at its best validation checkpoint."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -11,52 +12,78 @@ from raybench.spec.recipe import Recipe
 from raybench.training.bench import Bench, Text
 from raybench.training.loop import Training
 
+OnStep = Callable[[int], None]
+OnEvaluation = Callable[[Evaluation], None]
+
 
 def run_final(
     bench: Bench,
     recipe: Recipe,
     *,
     until: int | None = None,
-    on_step: Callable[[int], None] = lambda step: None,
-    on_evaluation: Callable[[Evaluation], None] = lambda evaluation: None,
+    on_step: OnStep = lambda step: None,
+    on_evaluation: OnEvaluation = lambda evaluation: None,
 ) -> tuple[Final, list[Output]]:
-    """Returns the result and the test outputs, and leaves the tested weights in the bench's model.
+    return Finalist(bench, recipe).run(recipe.length if until is None else until, on_step, on_evaluation)
 
-    A recipe of length 0 scores the untrained model.
-    """
-    training = Training(bench, recipe)
-    sign = -1 if any(maximizes(metric) for metric in recipe.metrics if metric.name == recipe.objective) else 1
-    curve: list[Evaluation] = []
-    best: Evaluation | None = None
-    best_weights: list[torch.Tensor] = []
-    for step in recipe.evaluations(recipe.length if until is None else until):
-        training.advance(step, on_step)
-        curve.append(evaluation := training.evaluate(recipe.metrics))
-        on_evaluation(evaluation)
-        if evaluation.diverged:
-            return Final(key=recipe.final, curve=curve, optimizer=training.held()), []
-        if best is None or sign * evaluation.scores[recipe.objective] < sign * best.scores[recipe.objective]:
-            best, best_weights = evaluation, training.evaluated_weights()
 
-    assert best is not None
-    for parameter, weight in zip(training.parameters, best_weights, strict=True):
-        parameter.detach().copy_(weight)
-    test, texts = bench.score("test", recipe.metrics, recipe.generate)
-    outputs = outputs_of(bench, test, texts)
-    seconds = sum(evaluation.train_seconds for evaluation in curve)
-    final = Final(
-        key=recipe.final,
-        curve=curve,
-        best_step=best.step,
-        validation=best.scores,
-        test={name: score.value for name, score in test.items()},
-        signatures={name: score.signature for name, score in test.items()},
-        empty_share=sum(not output.output for output in outputs) / len(outputs) if outputs else None,
-        capped_share=sum(output.capped for output in outputs) / len(outputs) if outputs else None,
-        optimizer=training.held() if training.step else {},
-        target_tokens_per_second=training.tokens / seconds if seconds else 0.0,
-    )
-    return final, outputs
+class Finalist:
+    """A training, with its curve and its best weights so far. A recipe of length 0 scores the untrained model."""
+
+    def __init__(self, bench: Bench, recipe: Recipe) -> None:
+        self.bench, self.recipe, self.training = bench, recipe, Training(bench, recipe)
+        self._sign = -1 if any(maximizes(m) for m in recipe.metrics if m.name == recipe.objective) else 1
+        self._curve: list[Evaluation] = []
+        self._best_weights: list[torch.Tensor] = []
+
+    def state(self) -> dict[str, Any]:
+        curve = [evaluation.model_dump_json() for evaluation in self._curve]
+        return self.training.state() | {"curve": curve, "best_weights": self._best_weights}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.training.restore(state)
+        self._curve, self._best_weights = (
+            list(map(Evaluation.model_validate_json, state["curve"])),
+            state["best_weights"],
+        )
+
+    @property
+    def _best(self) -> Evaluation:
+        return min(self._curve, key=lambda evaluation: self._sign * evaluation.scores[self.recipe.objective])
+
+    def run(self, until: int, on_step: OnStep, on_evaluation: OnEvaluation) -> tuple[Final, list[Output]]:
+        """Returns the result and the test outputs, and leaves the tested weights in the bench's model."""
+        training, recipe, curve = self.training, self.recipe, self._curve
+        for step in recipe.evaluations(until)[len(curve) :]:
+            training.advance(step, on_step)
+            curve.append(evaluation := training.evaluate(recipe.metrics))
+            on_evaluation(evaluation)
+            if evaluation.diverged:
+                return Final(key=recipe.final, curve=curve, optimizer=training.held()), []
+            if evaluation is self._best:
+                self._best_weights = training.evaluated_weights()
+        return self._test()
+
+    def _test(self) -> tuple[Final, list[Output]]:
+        training, recipe, best = self.training, self.recipe, self._best
+        for parameter, weight in zip(training.parameters, self._best_weights, strict=True):
+            parameter.detach().copy_(weight)
+        test, texts = self.bench.score("test", recipe.metrics, recipe.generate)
+        outputs = outputs_of(self.bench, test, texts)
+        seconds = sum(evaluation.train_seconds for evaluation in self._curve)
+        final = Final(
+            key=recipe.final,
+            curve=self._curve,
+            best_step=best.step,
+            validation=best.scores,
+            test={name: score.value for name, score in test.items()},
+            signatures={name: score.signature for name, score in test.items()},
+            empty_share=sum(not output.output for output in outputs) / len(outputs) if outputs else None,
+            capped_share=sum(output.capped for output in outputs) / len(outputs) if outputs else None,
+            optimizer=training.held() if training.step else {},
+            target_tokens_per_second=training.tokens / seconds if seconds else 0.0,
+        )
+        return final, outputs
 
 
 def outputs_of(bench: Bench, scores: dict[str, Score], texts: list[Text]) -> list[Output]:

@@ -1,11 +1,19 @@
 """What a slot is asked to do, and what it reports. Passing these around needs no torch."""
 
-from pathlib import Path
+from typing import NamedTuple
 
 from pydantic import BaseModel, Field
 
 from raybench.records.rows import Evaluation, Failure, Final, Output, Work
 from raybench.spec.recipe import Recipe
+
+
+def checkpoint_name(key: str, step: int) -> str:
+    return f"{key}-{step}.safetensors"
+
+
+def model_name(final: str) -> str:
+    return f"model-{final}.zip"
 
 
 class Job(BaseModel):
@@ -15,21 +23,41 @@ class Job(BaseModel):
     final: bool = False
     evaluate: list[int] = Field(default_factory=list)  # the steps to report scores at. A segment ends at the last
     recorded: int = 0  # how far the journal knows this training: steps up to here are rebuilt, not new
-    start: int = 0
-    resume: Path | None = None  # the checkpoint at `start`. If it can't be read, the training is rebuilt
-    save: Path | None = None  # for a segment's checkpoint, or a final's model
+    start: int = 0  # the step of the checkpoint to go on from. If it can't be read, the training is rebuilt
+    save: bool = False  # at its end: a segment's checkpoint, or a final's model
+
+    @property
+    def key(self) -> str:
+        """Names its checkpoints. A final's also hold its curve and its best weights, so they are its own."""
+        return self.recipe.final if self.final else self.recipe.training
+
+    def failure(self, traceback: str, *, in_training: bool = False) -> Failure:
+        """It fails no more than it must: other decodings, and the trials of a final, may well succeed."""
+        recipe = self.recipe
+        if self.final:
+            return Failure(training=recipe.training, final=recipe.final, traceback=traceback)
+        return Failure(training=recipe.training, decoding="" if in_training else recipe.decoding, traceback=traceback)
 
 
 class Report(BaseModel):
-    """News of a job. Its last report has `work` or `failure`."""
+    """News of a job."""
 
     step: int = 0
     evaluations: list[Evaluation] = Field(default_factory=list)
+    preparing: bool = False  # it is about to load a model and tokenize, which is long and silent
+    asks_to_save: bool = False  # a checkpoint is due at `step`, and the worker waits for a reply
+    saved: bool = False  # that checkpoint is written
+    warnings: list[str] = Field(default_factory=list)
+
+    last: bool = False  # with none of what follows, the job was paused before it began
+    work: Work | None = None
     final: Final | None = None
     outputs: list[Output] = Field(default_factory=list)
-    work: Work | None = None
     failure: Failure | None = None
+    lost: str | None = None  # why, through no fault of the job's that is known. It may be tried again
+    halt: str | None = None  # why the whole run must stop
 
-    @property
-    def last(self) -> bool:
-        return self.work is not None or self.failure is not None
+
+class Reply(NamedTuple):
+    save: bool = False  # there is room for the checkpoint that was asked for
+    pause: bool = False  # the run's time is up

@@ -1,108 +1,138 @@
 """Serves jobs, one after another, on a bench that stays warm."""
 
+import socket
 import time
 import traceback
-from collections.abc import Callable
+from importlib.metadata import version
+from typing import Any
 
-from raybench.corpora.dataset import Dataset
+import torch
+
+from raybench.errors import NewerFormat, is_disk_full
 from raybench.models import table as models
-from raybench.records.rows import Evaluation, Failure, Work
+from raybench.records.rows import Evaluation, Work
 from raybench.spec.recipe import Recipe
+from raybench.storage.disks import Disk
+from raybench.storage.inputs import Inputs
 from raybench.training.bench import Bench
 from raybench.training.devices import Place
-from raybench.training.finals import run_final
-from raybench.training.jobs import Job, Report
+from raybench.training.finals import Finalist
+from raybench.training.jobs import Job
+from raybench.training.keeper import Keeper, Paused, Unstored
 from raybench.training.loop import Training
+from raybench.training.outbox import Outbox, Send
 
-REPORT_EVERY_SECONDS = 2.0
 
-
-class Outbox:
-    """Holds news back for a moment, so that a fast trial sends few messages."""
-
-    def __init__(self, send: Callable[[Report], None]) -> None:
-        self._send = send
-        self._sent_at = time.monotonic()
-        self.report = Report()
-
-    def add(self, evaluation: Evaluation) -> None:
-        self.report.evaluations.append(evaluation)
-
-    def on_step(self, step: int) -> None:
-        self.report.step = step
-        if time.monotonic() - self._sent_at > REPORT_EVERY_SECONDS:
-            self.flush()
-
-    def flush(self) -> None:
-        self._send(self.report)
-        self._sent_at = time.monotonic()
-        self.report = Report(step=self.report.step)
+class _InEvaluation(Exception):
+    """Its cause arose in scoring, with the training itself in order."""
 
 
 class Worker:
-    def __init__(self, place: Place, fetch: Callable[[str], Dataset], slot: int = 0) -> None:
-        self.place, self.slot = place, slot
-        self._fetch = fetch  # a dataset by its fingerprint
+    def __init__(
+        self, place: Place, inputs: Inputs, disk: Disk, checkpoint_every: float, slot: int = 0, node: str = ""
+    ) -> None:
+        self.place, self._inputs, self._disk, self._checkpoint_every = place, inputs, disk, checkpoint_every
+        self._where: dict[str, Any] = {"slot": slot, "node": node}
+        self._introduced = False
         self._bench: Bench | None = None
         self._paused: Training | None = None  # the last segment's, in case the next continues it
 
-    def serve(self, job: Job, send: Callable[[Report], None]) -> None:
-        outbox, started = Outbox(send), time.time()
+    def serve(self, job: Job, send: Send) -> None:
+        outbox, started = Outbox(send, job.start), time.time()
+        keeper = Keeper(job, self._disk, self.place, outbox, self._checkpoint_every)
+        self.place.on_progress = outbox.beat
         try:
-            steps = self._final(job, outbox) if job.final else self._segment(job, outbox)
-            outbox.report.work = Work(
-                training=job.recipe.training, slot=self.slot, started=started, ended=time.time(), **steps
-            )
-        except Exception:
+            bench, recipe = self._bench_for(job.recipe, outbox)
+            steps = (self._final if job.final else self._segment)(job, bench, recipe, keeper, outbox)
+        except Exception as error:
+            outbox.flush(last=True, **self._verdict_on(job, error))
             if self.place.workers > 1:
-                raise  # the others may be waiting for this worker, so the whole slot must start again
-            outbox.report.failure = Failure(training=job.recipe.training, traceback=traceback.format_exc())
-        outbox.flush()
+                raise
+        else:
+            times = {"started": started, "ended": time.time()}
+            outbox.flush(last=True, work=Work(training=job.recipe.training, **steps, **times, **self._identity()))
 
-    def _bench_for(self, recipe: Recipe) -> Bench:
+    def _verdict_on(self, job: Job, error: Exception) -> dict[str, Any]:
+        if is_disk_full(error):
+            return {"halt": f"a disk is full on {socket.gethostname()}. Make room, or lower resources.disk"}
+        if isinstance(error, NewerFormat):
+            return {"halt": str(error).removesuffix(".")}
+        if isinstance(error, Unstored):
+            return {"lost": str(error)}
+        cause = error.__cause__ if isinstance(error, _InEvaluation) else error
+        assert cause is not None
+        # The other workers may be waiting for this one, and a faulted GPU stays so. The slot must start again.
+        if self.place.workers > 1 or isinstance(cause, torch.AcceleratorError):
+            raise cause from None
+        return {"failure": job.failure("".join(traceback.format_exception(cause)), in_training=cause is error)}
+
+    def _identity(self) -> dict[str, Any]:
+        if self._introduced:
+            return self._where
+        self._introduced = True
+        versions = {name: version(name) for name in ("torch", "transformers")}
+        return self._where | {"device": self.place.describe(), "versions": versions}
+
+    def _bench_for(self, recipe: Recipe, outbox: Outbox) -> tuple[Bench, Recipe]:
+        """Also gives the recipe with this machine's paths in it."""
+        if self._bench is None:
+            outbox.flush(preparing=True)
+        recipe = self._inputs.localized(recipe)
         bench = self._bench
         if bench is None or (bench.spec, bench.dataset.fingerprint) != (recipe.model, recipe.data):
-            self._bench = bench = None  # frees the old model's memory first
-            self._bench = bench = Bench(recipe.model, self._fetch(recipe.data), self.place)
-        return bench
+            self._bench = self._paused = bench = None  # frees the old model's memory first
+            outbox.flush(preparing=True)
+            self._bench = bench = Bench(recipe.model, self._inputs.dataset(recipe.data), self.place)
+        return bench, recipe
 
-    def _training_for(self, job: Job) -> Training:
+    def _training_for(self, job: Job, bench: Bench, recipe: Recipe, keeper: Keeper) -> Training:
         training, self._paused = self._paused, None
-        if training and training.recipe.training == job.recipe.training and training.step == job.start:
-            training.recipe = job.recipe  # the same weights, but perhaps another decoding
+        if training and training.recipe.training == recipe.training and job.start <= training.step <= job.evaluate[0]:
+            training.recipe = recipe  # the same weights, but perhaps another decoding
             return training
         del training  # frees its optimizer's state
-        training = Training(self._bench_for(job.recipe), job.recipe)
-        if job.resume:
-            training.resume(job.resume)
+        keeper.resume(training := Training(bench, recipe))
         return training
 
-    def _segment(self, job: Job, outbox: Outbox) -> dict[str, int]:
-        training = self._training_for(job)
+    def _segment(self, job: Job, bench: Bench, recipe: Recipe, keeper: Keeper, outbox: Outbox) -> dict[str, Any]:
+        training = self._training_for(job, bench, recipe, keeper)
         first = training.step
-        objective = [metric for metric in job.recipe.metrics if metric.name == job.recipe.objective]
-        for step in job.evaluate:
-            training.advance(step, outbox.on_step)
-            outbox.add(evaluation := training.evaluate(objective))
-            if evaluation.diverged:
-                break
-        else:
-            if job.save:
-                training.save(job.save)
-            self._paused = training
+        objective = [metric for metric in recipe.metrics if metric.name == recipe.objective]
+        try:
+            for step in job.evaluate:
+                training.advance(step, lambda step: keeper.after_step(training, step))
+                try:
+                    outbox.add(evaluation := training.evaluate(objective))
+                except Exception as error:
+                    raise _InEvaluation from error
+                if evaluation.diverged:
+                    break
+            else:
+                if job.save:
+                    keeper.save(training, training.step)
+                self._paused = training
+        except Paused:
+            pass
         rebuilt = max(0, min(job.recorded, training.step) - first)
         return {"rebuilt": rebuilt, "trained": training.step - first - rebuilt}
 
-    def _final(self, job: Job, outbox: Outbox) -> dict[str, int]:
+    def _final(self, job: Job, bench: Bench, recipe: Recipe, keeper: Keeper, outbox: Outbox) -> dict[str, Any]:
         self._paused = None
-        recipe, bench = job.recipe, self._bench_for(job.recipe)
+        keeper.resume(finalist := Finalist(bench, recipe))
+        first = finalist.training.step
 
         def on_evaluation(evaluation: Evaluation) -> None:
             if evaluation.step in job.evaluate:
                 outbox.add(evaluation)
 
-        final, outputs = run_final(bench, recipe, on_step=outbox.on_step, on_evaluation=on_evaluation)
-        if job.save and final.test and self.place.rank == 0:
-            models.save(bench.model, recipe.model, bench.with_room(recipe.generate), bench.dataset.directions, job.save)
-        outbox.report.final, outbox.report.outputs = final, outputs
-        return {"final": final.curve[-1].step}
+        try:
+            final, outputs = finalist.run(recipe.length, lambda step: keeper.after_step(finalist, step), on_evaluation)
+        except Paused:
+            return {"final": finalist.training.step - first}
+        if job.save and final.test:
+            settings, directions = bench.with_room(recipe.generate), bench.dataset.directions
+            keeper.save_model(lambda folder: models.save(bench.model, job.recipe.model, settings, directions, folder))
+        signatures = {name: self._inputs.as_at_home(text) for name, text in final.signatures.items()}
+        outbox.report.final = final.model_copy(update={"key": job.recipe.final, "signatures": signatures})
+        outbox.report.outputs = outputs
+        return {"final": finalist.training.step - first}

@@ -1,0 +1,97 @@
+"""What every Train worker runs. The first of a slot speaks to the broker for all."""
+
+import socket
+import traceback
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+import ray.train
+
+from raybench.corpora.dataset import Dataset
+from raybench.errors import BadSpec
+from raybench.optimizers.table import OWN
+from raybench.runtime.broker import Dismissed
+from raybench.runtime.relay import Relay
+from raybench.runtime.shape import Shape
+from raybench.spec.resources import Resources
+from raybench.storage.disks import Disk, Store
+from raybench.storage.inputs import Fetched, Inputs, Parcel
+from raybench.training.jobs import Reply, Report
+
+
+@dataclass(frozen=True)
+class Briefing:
+    """All that a worker is told when it starts."""
+
+    shape: Shape
+    resources: Resources
+    datasets: Mapping[str, Dataset]  # by fingerprint
+    optimizers: bytes  # the user's own, with their code
+    checkpoints: Store
+    copy: Store | None  # of the results folder, if there is storage. The checkpoints are then within it
+    home: str  # the driver's node
+    parcels: Mapping[str, Parcel]
+    porter: Any | None  # none on a Ray of our own, which has one node
+
+
+def serve(config: dict[str, Any]) -> None:
+    try:
+        broker: Any = ray.get_actor(config["broker"])
+    except ValueError:  # the run ended while this slot waited for its machine
+        return
+    try:
+        _serve(broker, config["slot"], ray.get(ray.get(broker.briefing.remote())[0]))
+    except Dismissed:
+        if ray.get(broker.why_closed.remote()) is None:
+            raise  # so that the slot starts again
+    except BadSpec as error:
+        ray.get(broker.close.remote(f"on {socket.gethostname()}, {str(error).removesuffix('.')}"))
+    except Exception:
+        ray.get(broker.blame.remote(config["slot"], traceback.format_exc()))
+        raise
+
+
+def _serve(broker: Any, slot: int, briefing: Briefing) -> None:
+    import torch
+
+    from raybench.training.devices import open_place
+    from raybench.training.worker import Worker
+
+    OWN.update(ray.cloudpickle.loads(briefing.optimizers))
+    torch.set_num_threads(briefing.shape.threads)
+    train, runtime = ray.train.get_context(), ray.get_runtime_context()
+    place = open_place(briefing.shape.device, briefing.resources, train.get_world_rank(), train.get_world_size())
+    node = runtime.get_node_id()
+    worker = Worker(place, *_files(briefing, node), briefing.resources.checkpoint_every, slot, node[:8])
+
+    if place.rank:
+        while True:
+            if job := place.gather(None)[0]:
+                worker.serve(job, lambda report: Reply())
+
+    def send(report: Report) -> Reply:
+        reply: Reply = ray.get(broker.post.remote(shift, report))
+        return reply
+
+    shift = ray.get(broker.enrol.remote(slot, runtime.current_actor))
+    while True:
+        if job := place.gather(ray.get(broker.take.remote(shift)))[0]:
+            worker.serve(job, send)
+
+
+def _files(briefing: Briefing, node: str) -> tuple[Inputs, Disk]:
+    if briefing.porter is None:
+        return Inputs(briefing.datasets), briefing.checkpoints
+    relay, at_home = Relay(briefing.porter), node == briefing.home
+    inputs = Fetched(briefing.datasets, {} if at_home else briefing.parcels, relay)
+    if briefing.copy is None:
+        return inputs, briefing.checkpoints if at_home else relay
+    try:
+        problem = "" if briefing.copy.size("journal.jsonl") else "the run's journal is not there"
+    except OSError as error:
+        problem = str(error)
+    if problem:
+        raise BadSpec("resources.storage", f"this node can't read it ({problem}). Give every node access, or unset it.")
+    return inputs, briefing.checkpoints
