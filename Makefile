@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-xla lint
+.PHONY: install demo test test-xla test-cluster test-faults lint
 
 install: .venv/installed
 
@@ -24,6 +24,12 @@ test: install
 
 test-xla: .venv-xla/installed
 	.venv-xla/bin/python -m pytest tests/xla --numprocesses 2 --dist loadfile
+
+test-cluster: install
+	$(BIN)/python -m pytest tests/cluster
+
+test-faults: install
+	$(BIN)/python -m pytest tests/faults
 
 lint: install
 	$(BIN)/ruff check .

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import settings
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
-for name in ("MLFLOW_TRACKING_URI", "RAY_ADDRESS"):
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 (or whatever else runs would starve the workers)
+for name in ("MLFLOW_TRACKING_URI", "RAY_ADDRESS", "RAYBENCH_STORAGE", "RAYBENCH_DISK"):
     os.environ.pop(name, None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)

@@ -28,7 +28,11 @@ class Cluster:
         self._stack, self._port = stack, free_port()
         # Not under pytest's folder: a socket's path may have only 107 bytes.
         self.root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rb", ignore_cleanup_errors=True)))
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("RAYBENCH", "RAY_ADDRESS", "XDG_", "HF_HOME", "MLFLOW_"))}
+        inherited = {
+            k: v
+            for k, v in os.environ.items()
+            if not k.startswith(("RAYBENCH", "RAY_ADDRESS", "XDG_", "HF_HOME", "MLFLOW_"))
+        }
         self._environment = inherited | quiet_environment() | environment | {"RAY_TMPDIR": str(self.root / "t")}
         self.home = self._home("head")
         (self.home / "ray_bootstrap_config.yaml").write_text(json.dumps(limits))

@@ -14,19 +14,19 @@ CLUSTER_FILE = "~/ray_bootstrap_config.yaml"  # `ray up` leaves it on the head. 
 _HEAD = "node:__internal_head__"
 
 
-def _node(resources: Mapping[str, float]) -> Node:
+def node_of(resources: Mapping[str, float]) -> Node:
     node = Node(*(int(resources.get(name, 0)) for name in ("CPU", "GPU", "TPU")))
     return node._replace(memory=resources.get("memory", node.memory))
 
 
 def present() -> list[Node]:
-    return [_node(node["Resources"]) for node in ray.nodes() if node["Alive"]]
+    return [node_of(node["Resources"]) for node in ray.nodes() if node["Alive"]]
 
 
 def whole_cluster(address: str) -> Machine:
     alive = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    head = [_node(resources) for resources in alive if _HEAD in resources]
-    workers = [_node(resources) for resources in alive if _HEAD not in resources]
+    head = [node_of(resources) for resources in alive if _HEAD in resources]
+    workers = [node_of(resources) for resources in alive if _HEAD not in resources]
     file = Path(CLUSTER_FILE).expanduser()
     config = (YAML(typ="safe").load(file) if file.is_file() else None) or {}
     allowed, open_ended = _allowed(config, workers)
@@ -39,8 +39,10 @@ def _allowed(config: Mapping[str, Any], present: list[Node]) -> tuple[list[Node]
     unmatched, coming, unknown = list(present), [], 0
     kinds = config.get("available_node_types", {})
     # Accelerators first, since the cluster's limit may be lower than the sum of its kinds'.
-    for name, kind in sorted(kinds.items(), key=lambda item: _node(item[1].get("resources", {}))[2::-1], reverse=True):
-        node = _node(kind.get("resources", {}))
+    for name, kind in sorted(
+        kinds.items(), key=lambda item: node_of(item[1].get("resources", {}))[2::-1], reverse=True
+    ):
+        node = node_of(kind.get("resources", {}))
         for _ in range(min(most, kind.get("max_workers", 0 if name == config.get("head_node_type") else most))):
             if not node.cpus:
                 unknown += 1

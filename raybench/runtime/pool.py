@@ -68,7 +68,7 @@ class Pool:
             shape,
             needs.resources,
             needs.datasets,
-            _own_optimizers(),
+            own_optimizers(),
             needs.checkpoints,
             needs.copy,
             home,
@@ -147,7 +147,7 @@ class Pool:
             ray.kill(actor)
 
 
-def _own_optimizers() -> bytes:
+def own_optimizers() -> bytes:
     """Classes from the user's files travel with their code, since other machines don't have those files."""
     modules = [module for name, module in LOCAL_MODULES.items() if sys.modules.get(name) is module]
     for module in modules:
