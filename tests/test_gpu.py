@@ -62,8 +62,15 @@ def test_fp32_is_not_tf32():
     assert distance(first_gradient(*bench_and_recipe(overrides, gpu())), on_cpu) < 1e-5  # TF32 is at about 3e-4
 
 
-def test_bf16_is_close_and_leaves_weights_state_and_evaluation_in_fp32(model):
-    overrides = {"model": model | {"dropout": 0}}
+def test_an_lstm_stays_in_fp32(caplog):
+    overrides = {"model": LSTM | {"dropout": 0}}
+    exact, asked = (bench_and_recipe(overrides, gpu(precision)) for precision in PRECISIONS)
+    assert distance(first_gradient(*asked), first_gradient(*exact)) < 1e-6
+    assert asked[0].place.describe().endswith("fp32") and "always trains in fp32" in caplog.text
+
+
+def test_bf16_is_close_and_leaves_weights_state_and_evaluation_in_fp32(tiny_t5):
+    overrides = {"model": {"family": "t5", "pretrained": str(tiny_t5), "dropout": 0}}
     (exact, _), (rounded, recipe) = (bench_and_recipe(overrides, gpu(precision)) for precision in PRECISIONS)
     assert 1e-5 < distance(first_gradient(rounded, recipe), first_gradient(exact, recipe)) < 5e-2
 
@@ -123,8 +130,9 @@ def test_every_optimizer_learns_and_its_checkpoint_goes_on_on_either_device(name
         assert loss_at(resumed, 37) == pytest.approx(expected, rel=2e-2)
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("family", ["t5", "standard", "gnmt"])
+@pytest.mark.parametrize(
+    ("family", "precision"), [("t5", "fp32"), ("t5", "bf16"), ("standard", "auto"), ("gnmt", "auto")]
+)
 def test_a_step_never_waits_for_the_card(family, precision, tiny_t5):
     model = {"family": "t5", "pretrained": str(tiny_t5)} if family == "t5" else LSTM | {"architecture": family}
     overrides = {"model": model, "train": {"steps": 9, "batch_size": 8, "evals": 1, "schedule": "linear"}}
@@ -143,12 +151,12 @@ def test_the_time_that_the_card_lags_behind_counts_as_training():
     bench, recipe = bench_and_recipe({"train.evals": 1}, gpu())
     training = Training(bench, recipe)
     training.advance(2)
-    before = training.evaluate([]).train_seconds
+    before = training.evaluate(recipe.metrics[:1]).train_seconds
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     start.record()
     torch.cuda._sleep(2 * 10**9)  # cycles
     end.record()
-    assert training.evaluate([]).train_seconds - before > start.elapsed_time(end) / 1000 / 2
+    assert training.evaluate(recipe.metrics[:1]).train_seconds - before > start.elapsed_time(end) / 1000 / 2
 
 
 def test_a_full_card_gives_the_same_gradient_loss_and_outputs(caplog):
@@ -160,19 +168,25 @@ def test_a_full_card_gives_the_same_gradient_loss_and_outputs(caplog):
     }
     bench, recipe = bench_and_recipe(overrides, gpu(micro_batch_tokens=10**6))
 
-    def work():
-        gradient = first_gradient(bench, recipe)
-        _, outputs = bench.score("validation", recipe.metrics, Generate(method="beam", beam_width=20, max_new_tokens=4))
-        return gradient, bench.loss("train"), outputs
-
-    gradient, loss, outputs = work()
-    assert not caplog.messages
-    allow(100 * 2**20)
-    cramped_gradient, cramped_loss, cramped_outputs = work()
-    assert distance(cramped_gradient, gradient) < 1e-5 and cramped_loss == pytest.approx(loss, rel=1e-6)
-    assert sum(one != other for one, other in zip(cramped_outputs, outputs, strict=True)) <= 2  # ties, by rounding
-    for name in ("training", "evaluation", "decoding"):
+    def roomy_and_cramped(name, work):
+        torch.cuda.set_per_process_memory_fraction(1.0)
+        work()  # the libraries take their workspaces
+        bench.model.zero_grad()
+        torch.cuda.reset_peak_memory_stats()
+        held, roomy = torch.cuda.memory_allocated(), work()
+        bench.model.zero_grad()
+        allow((torch.cuda.max_memory_allocated() - held) // 3)
+        assert f"Out of memory in {name}." not in caplog.text
+        cramped = work()
         assert f"Out of memory in {name}." in caplog.text
+        return roomy, cramped
+
+    beams = Generate(method="beam", beam_width=20, max_new_tokens=4)
+    assert distance(*roomy_and_cramped("training", lambda: first_gradient(bench, recipe))) < 1e-5
+    roomy, cramped = roomy_and_cramped("evaluation", lambda: bench.loss("train"))
+    assert cramped == pytest.approx(roomy, rel=1e-6)
+    outputs = roomy_and_cramped("decoding", lambda: bench.score("validation", recipe.metrics, beams)[1])
+    assert sum(one != other for one, other in zip(*outputs, strict=True)) <= 2  # ties, by rounding
 
 
 def test_a_card_without_room_for_one_example_is_refused():
