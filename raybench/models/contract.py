@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor, nn
@@ -24,9 +24,9 @@ class Padded(NamedTuple):
     mask: Tensor  # True at real tokens
 
     @classmethod
-    def of(cls, rows: Sequence[Ids], device: torch.device) -> "Padded":
+    def of(cls, rows: Sequence[Ids], device: torch.device, width: int | None = None) -> "Padded":
         lengths = [len(row) for row in rows]
-        width = max(lengths)
+        width = width or max(lengths)
         ids = torch.tensor([row + [0] * (width - len(row)) for row in rows], device=device)
         return cls(ids, torch.arange(width, device=device) < torch.tensor(lengths, device=device)[:, None])
 
@@ -34,6 +34,19 @@ class Padded(NamedTuple):
 class Output(NamedTuple):
     ids: Ids  # without the end mark
     capped: bool  # stopped by the length limit, not by the model
+
+
+class Stepper(Protocol):
+    """A model that has read a batch of sources. It holds a row for each output under way: at first, one a source."""
+
+    start: int  # the token that the first step reads
+    end: int
+
+    def step(self, tokens: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Reads each row's last token. Gives the next one's logits, and any attention, (rows, source tokens)."""
+
+    def keep(self, rows: Tensor) -> None:
+        """Goes on with these rows, in this order. A row may be named more than once."""
 
 
 class Seq2Seq(nn.Module, ABC):
@@ -46,10 +59,19 @@ class Seq2Seq(nn.Module, ABC):
     token_count: int  # every id, on either side, is below this
     unknown: int | None  # the id of what the vocabulary can't spell
     most_tokens: tuple[int, int]  # a source or a target that has this many ids was cut
+    padding: int  # the id that `with_padding` adds
+    fixed_shapes = False
 
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
+
+    def fix_shapes(self) -> None:
+        """For a device that compiles: from now on, no shape and no branch depends on a tensor's values.
+
+        The padding is then computed, not skipped. A target may be all padding, but no source.
+        """
+        self.fixed_shapes = True
 
     def trainable(self) -> list[Tensor]:
         return [parameter for parameter in self.parameters() if parameter.requires_grad]
@@ -81,6 +103,10 @@ class Seq2Seq(nn.Module, ABC):
     def cut_for_training(self, example: Example) -> Example:
         return example
 
+    def with_padding(self, example: Example) -> Example:
+        """The target padded to the most that it may have, with tokens that count as real: `train.loss_on_padding`."""
+        return Example(example.source, example.target + [self.padding] * (self.most_tokens[1] - len(example.target)))
+
     @abstractmethod
     def decode(self, ids: Ids) -> str: ...
 
@@ -89,8 +115,15 @@ class Seq2Seq(nn.Module, ABC):
         """Returns to the weights that a training with this seed starts from."""
 
     @abstractmethod
-    def loss(self, source: Padded, target: Padded, smoothing: float = 0.0) -> Tensor:
+    def loss(self, source: Padded, target: Padded, smoothing: float | Tensor = 0.0) -> Tensor:
         """The cross-entropy, summed over real target tokens."""
+
+    @abstractmethod
+    def limits(self, source: Padded, settings: Generate) -> Tensor:
+        """The most tokens for each source's output, its end mark included."""
+
+    @abstractmethod
+    def stepper(self, source: Padded, settings: Generate) -> Stepper: ...
 
     @abstractmethod
     def generate(self, source: Padded, settings: Generate) -> list[Output]: ...

@@ -5,26 +5,12 @@ Only unfinished outputs are computed, and no output depends on the others in its
 
 import random
 from collections.abc import Callable
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from raybench.models.contract import Output, Padded
+from raybench.models.contract import Output, Padded, Stepper
 from raybench.spec.model import Generate
-
-
-class Stepper(Protocol):
-    """A model that has read a batch of sources. It holds a row for each output under way: at first, one a source."""
-
-    start: int  # the token that the first step reads
-    end: int
-
-    def step(self, tokens: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Reads each row's last token. Gives the next one's logits, and any attention, (rows, source tokens)."""
-
-    def keep(self, rows: Tensor) -> None:
-        """Goes on with these rows, in this order. A row may be named more than once."""
 
 
 def decode(model: Stepper, source: Padded, limits: Tensor, settings: Generate) -> list[Output]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -11,15 +12,17 @@ import transformers
 from torch import Tensor
 from torch.nn import functional
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
+from transformers.cache_utils import DynamicCache, EncoderDecoderCache, StaticCache
 
 from raybench.corpora.dataset import Dataset
 from raybench.errors import BadSpec
 from raybench.models import decoding, vetting
 from raybench.models.contract import Ids, Output, Padded, Seq2Seq
+from raybench.models.loss import IGNORED, cross_entropy
 from raybench.spec.model import T5, Generate
 from raybench.spec.recipe import digest
 
-_IGNORED = -100  # the label that transformers leaves out of a loss
+_CACHE_STEP = 32  # tokens. Limits that differ by a little, as those of two seeds do, then share a compiled program
 _DROPOUTS = ("dropout_rate", "dropout", "attention_dropout", "activation_dropout")
 
 
@@ -34,6 +37,7 @@ class Pretrained(Seq2Seq):
         self._positions = getattr(network.config, "max_position_embeddings", None) or 10**9
         self.most_tokens = min(spec.max_source_tokens, self._positions), min(spec.max_target_tokens, self._positions)
         self.token_count, self.unknown = max(len(tokenizer), self.vocabulary_size), tokenizer.unk_token_id
+        self.padding = tokenizer.pad_token_id
         self._initial: list[Tensor] | None = None
         self._prompt = self._decoder_prompt()
         # A model may ship with beams, a minimum length or a ban on repeats. Only the spec decides those.
@@ -49,6 +53,13 @@ class Pretrained(Seq2Seq):
         network, tokenizer = _open(section, section.pretrained, weights)
         usual = dataset.t5_prefix if "t5" in network.config.model_type else ""
         return cls(section, network, tokenizer, usual if dataset.prefix is None else dataset.prefix)
+
+    def fix_shapes(self) -> None:
+        super().fix_shapes()
+        # The default attention looks whether a mask hides anything. XLA has no fused kernel for it in any case.
+        for module in self.network.modules():  # T5's encoder and decoder have copies of the configuration
+            if isinstance(module, transformers.PreTrainedModel):
+                module.set_attn_implementation("eager")
 
     def fingerprint(self) -> str:
         sha = hashlib.sha256()
@@ -69,7 +80,7 @@ class Pretrained(Seq2Seq):
             shifted: Tensor = self.network.prepare_decoder_input_ids_from_labels(labels=labels)
             return shifted
         shifted = functional.pad(labels[:, :-1], (1, 0), value=self.network.config.decoder_start_token_id)
-        return shifted.masked_fill(shifted == _IGNORED, self.tokenizer.pad_token_id)
+        return shifted.masked_fill(shifted == IGNORED, self.tokenizer.pad_token_id)
 
     @property
     def output_weight(self) -> Tensor:
@@ -109,22 +120,33 @@ class Pretrained(Seq2Seq):
         ids = source.ids.masked_fill(~source.mask, self.tokenizer.pad_token_id)
         return {"input_ids": ids, "attention_mask": source.mask.long()}
 
-    def loss(self, source: Padded, target: Padded, smoothing: float = 0.0) -> Tensor:
-        labels = target.ids.masked_fill(~target.mask, _IGNORED)
+    def loss(self, source: Padded, target: Padded, smoothing: float | Tensor = 0.0) -> Tensor:
+        labels = target.ids.masked_fill(~target.mask, IGNORED)
         logits = self.network(**self._inputs(source), decoder_input_ids=self._shift(labels), use_cache=False).logits
-        return functional.cross_entropy(
-            logits.flatten(0, 1), labels.flatten(), reduction="sum", label_smoothing=smoothing
-        )
+        return cross_entropy(logits, labels, smoothing)
+
+    def _most_new(self, settings: Generate) -> int:
+        assert settings.max_new_tokens is not None
+        return min(settings.max_new_tokens, self._positions - len(self._prompt))
+
+    def limits(self, source: Padded, settings: Generate) -> Tensor:
+        return source.ids.new_full((len(source.ids),), self._most_new(settings))
+
+    def stepper(self, source: Padded, settings: Generate) -> "Stepper":
+        cache = None
+        if self.fixed_shapes:
+            room = math.ceil((len(self._prompt) + self._most_new(settings)) / _CACHE_STEP) * _CACHE_STEP
+            cache = _FixedCache(StaticCache(self.network.config, room), DynamicCache())
+        return Stepper(self.network, self._inputs(source), self._prompt, self.tokenizer.eos_token_id, cache)
 
     def generate(self, source: Padded, settings: Generate) -> list[Output]:
-        assert settings.max_new_tokens is not None
-        most = min(settings.max_new_tokens, self._positions - len(self._prompt))
-        limits = source.ids.new_full((len(source.ids),), most)
-        stepper = Stepper(self.network, self._inputs(source), self._prompt, self.tokenizer.eos_token_id)
-        return decoding.decode(stepper, source, limits, settings)
+        return decoding.decode(self.stepper(source, settings), source, self.limits(source, settings), settings)
 
     def save(self, folder: Path, settings: Generate) -> None:
-        self.network.save_pretrained(folder)
+        # The library knows tied weights by their memory, so they must share it on the host too.
+        weights = self.network.state_dict(keep_vars=True)
+        on_host = {tensor: tensor.detach().cpu() for tensor in set(weights.values())}
+        self.network.save_pretrained(folder, state_dict={name: on_host[tensor] for name, tensor in weights.items()})
         self.tokenizer.save_pretrained(folder)
         # So that plain `generate` decodes as raybench did, and isn't cut at the library's 20 tokens.
         GenerationConfig(
@@ -145,11 +167,11 @@ class Pretrained(Seq2Seq):
 class Stepper:
     """Steps through the library's cache of keys and values. It has many heads, so it gives no one attention."""
 
-    def __init__(self, network: Any, inputs: dict[str, Tensor], prompt: Ids, end: int) -> None:
+    def __init__(self, network: Any, inputs: dict[str, Tensor], prompt: Ids, end: int, cache: Any) -> None:
         self.start, self.end = prompt[-1], end
         self._network, self._mask = network, inputs["attention_mask"]
         self._encoded = network.get_encoder()(**inputs)
-        self._cache: Any = None
+        self._cache = cache
         for token in prompt[:-1]:
             self.step(self._mask.new_full((len(self._mask),), token))
 
@@ -167,6 +189,14 @@ class Stepper:
     def keep(self, rows: Tensor) -> None:
         self._encoded.last_hidden_state, self._mask = self._encoded.last_hidden_state[rows], self._mask[rows]
         self._cache.reorder_cache(rows)
+
+
+class _FixedCache(EncoderDecoderCache):
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        """The library's own first asks the device whether each layer is empty."""
+        layers: list[Any] = [*self.self_attention_cache.layers, *self.cross_attention_cache.layers]
+        for layer in layers:
+            layer.keys, layer.values = layer.keys[beam_idx], layer.values[beam_idx]
 
 
 def _nearest_in_transformers(settings: Generate) -> dict[str, Any]:

@@ -13,17 +13,18 @@ from torch.nn import functional
 from raybench.corpora.dataset import Dataset
 from raybench.models import decoding, vocabulary
 from raybench.models.contract import Example, Ids, Output, Padded, Seq2Seq
+from raybench.models.loss import IGNORED, cross_entropy
 from raybench.models.lstm.attention import Attention
 from raybench.models.lstm.decoders import Progress, decoder_for, real_tokens
 from raybench.models.lstm.encoders import ENCODERS, reverse
-from raybench.models.vocabulary import END, START, UNKNOWN, Vocabulary, vocabulary_for
+from raybench.models.vocabulary import END, PAD, START, UNKNOWN, Vocabulary, vocabulary_for
 from raybench.spec.model import Generate, Lstm
 from raybench.spec.recipe import digest
 
 
 class LstmSeq2Seq(Seq2Seq):
     loss_per_sentence = True  # the tutorial's SGD at rate 1 depends on it
-    unknown = UNKNOWN
+    unknown, padding = UNKNOWN, PAD
 
     def __init__(self, spec: Lstm, sources: Vocabulary, targets: Vocabulary, translates: bool) -> None:
         super().__init__()
@@ -55,12 +56,12 @@ class LstmSeq2Seq(Seq2Seq):
     def reset(self, seed: int) -> None:
         generator = torch.Generator().manual_seed(seed)  # on the CPU, so that every device starts alike
         for name, parameter in self.named_parameters():
-            if "bias" in name:
-                parameter.zero_()
-            else:
-                parameter.copy_(torch.empty(parameter.shape).uniform_(-0.1, 0.1, generator=generator))
+            values = torch.zeros(parameter.shape)
+            if "bias" not in name:
+                values.uniform_(-0.1, 0.1, generator=generator)
             if "bias_hh" in name:
-                parameter.chunk(4)[1].fill_(1)  # the gates are input, forget, cell, output
+                values.chunk(4)[1].fill_(1)  # the gates are input, forget, cell, output
+            parameter.copy_(values)
         for module in self.modules():
             if isinstance(module, Attention):
                 module.reset()
@@ -96,21 +97,40 @@ class LstmSeq2Seq(Seq2Seq):
 
     def forward(self, source: Padded, target: Padded) -> Tensor:
         """Teacher forcing, with the longest targets first. The logits of the real tokens, position by position."""
-        previous = functional.pad(target.ids[:, :-1], (1, 0), value=START)
-        logits: Tensor = self.logits(self.decoder(self.target_embedding(previous), target.mask, self.read(source)))
+        logits: Tensor = self.logits(self.decoder(self._previous(target), target.mask, self.read(source)))
         return logits
 
-    def loss(self, source: Padded, target: Padded, smoothing: float = 0.0) -> Tensor:
+    def _previous(self, target: Padded) -> Tensor:
+        embedded: Tensor = self.target_embedding(functional.pad(target.ids[:, :-1], (1, 0), value=START))
+        return embedded
+
+    def _padded_logits(self, source: Padded, target: Padded) -> Tensor:
+        """Teacher forcing in which every row takes every step. (B, target tokens, vocabulary)."""
+        progress, outputs = self.read(source), []
+        for embedded in self._previous(target).unbind(1):
+            output, progress = self.decoder.step(embedded, progress)
+            outputs.append(output)
+        logits: Tensor = self.logits(torch.stack(outputs, dim=1))
+        return logits
+
+    def loss(self, source: Padded, target: Padded, smoothing: float | Tensor = 0.0) -> Tensor:
+        if self.fixed_shapes:
+            labels = target.ids.masked_fill(~target.mask, IGNORED)
+            return cross_entropy(self._padded_logits(source, target), labels, smoothing)
         order = target.mask.sum(1).argsort(descending=True, stable=True)
         source, target = (Padded(ids[order], mask[order]) for ids, mask in (source, target))
         labels = real_tokens(target.ids, target.mask)
-        return functional.cross_entropy(self(source, target), labels, reduction="sum", label_smoothing=smoothing)
+        return cross_entropy(self(source, target), labels, smoothing)
+
+    def limits(self, source: Padded, settings: Generate) -> Tensor:
+        limits = 2 * source.mask.sum(1)
+        return limits if settings.max_new_tokens is None else torch.full_like(limits, settings.max_new_tokens)
+
+    def stepper(self, source: Padded, settings: Generate) -> "Stepper":
+        return Stepper(self, source)
 
     def generate(self, source: Padded, settings: Generate) -> list[Output]:
-        limits = 2 * source.mask.sum(1)
-        if settings.max_new_tokens is not None:
-            limits = torch.full_like(limits, settings.max_new_tokens)
-        return decoding.decode(Stepper(self, source), source, limits, settings)
+        return decoding.decode(self.stepper(source, settings), source, self.limits(source, settings), settings)
 
     def room_for(self, longest: int) -> int | None:
         return None if self.translates else super().room_for(longest)  # None: twice each source's length
