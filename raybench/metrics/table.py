@@ -11,6 +11,7 @@ from raybench.spec.experiment import Metric
 
 LOSS = "loss"
 LOSS_SIGNATURE = "cross-entropy|nats per target token|padding:masked"
+PADDED_LOSS_SIGNATURE = "cross-entropy|nats per target position|padding:counted to {width} tokens"
 
 
 @dataclass(frozen=True)

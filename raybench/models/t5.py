@@ -122,7 +122,11 @@ class Pretrained(Seq2Seq):
 
     def loss(self, source: Padded, target: Padded, smoothing: float | Tensor = 0.0) -> Tensor:
         labels = target.ids.masked_fill(~target.mask, IGNORED)
-        logits = self.network(**self._inputs(source), decoder_input_ids=self._shift(labels), use_cache=False).logits
+        inputs = self._inputs(source)
+        if not source.ids.is_cpu and self.network.config._attn_implementation == "sdpa":
+            # Given a mask in any other form, the library waits for the device to learn whether it hides anything.
+            inputs["attention_mask"] = source.mask[:, None, None]
+        logits = self.network(**inputs, decoder_input_ids=self._shift(labels), use_cache=False).logits
         return cross_entropy(logits, labels, smoothing)
 
     def _most_new(self, settings: Generate) -> int:

@@ -27,14 +27,14 @@ class MuonWithAdamW(torch.optim.Optimizer):
         betas: tuple[float, float],
         weight_decay: float,
     ) -> None:
-        self._parts = [
+        self.parts = [
             torch.optim.Muon(matrices, lr, weight_decay, momentum, adjust_lr_fn="match_rms_adamw"),
             torch.optim.AdamW(others, lr, betas, weight_decay=weight_decay, fused=True),
         ]
-        super().__init__([part.param_groups[0] for part in self._parts], {})
+        super().__init__([part.param_groups[0] for part in self.parts], {})
 
     def step(self, closure: Any = None) -> Any:
-        for part, group in zip(self._parts, self.param_groups, strict=True):
+        for part, group in zip(self.parts, self.param_groups, strict=True):
             part.param_groups, part.state = [group], self.state  # loading a checkpoint replaces both
             with _FullPrecisionOnCpu():
                 part.step()

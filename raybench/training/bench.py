@@ -1,13 +1,13 @@
 """A model and its tokenized data: what a worker keeps warm from one training to the next."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
 import torch
 
 from raybench.corpora.dataset import SPLITS, Dataset, Pairs, Split
-from raybench.metrics.table import LOSS, LOSS_SIGNATURE, score_by_direction
+from raybench.metrics.table import LOSS, LOSS_SIGNATURE, PADDED_LOSS_SIGNATURE, score_by_direction
 from raybench.metrics.texts import Score, Texts
 from raybench.models import table as models
 from raybench.models.contract import Example, Ids, Padded, Seq2Seq
@@ -15,6 +15,7 @@ from raybench.spec.experiment import Metric
 from raybench.spec.model import Generate, Model
 from raybench.training.devices import Place
 from raybench.training.memory import Allowance
+from raybench.training.shapes import Shape
 from raybench.training.tokens import Examples
 
 
@@ -33,10 +34,28 @@ class Bench:
         longest = max(self.examples[split].longest_target for split in SPLITS if split != "test")
         self._room = self.model.room_for(longest or self.examples["test"].longest_target)
         self._evaluation, self._decoding = Allowance(place, "evaluation"), Allowance(place, "decoding")
+        self.loss_on_padding = False  # like the weights, it is that of the training that has the bench
 
-    def pieces(self, batch: Sequence[Example], allowance: Allowance | None = None) -> Iterator[tuple[Padded, Padded]]:
+    def counted(self, examples: Iterable[Example]) -> list[Example]:
+        """With every target token that the loss counts."""
+        return list(map(self.model.with_padding, examples) if self.loss_on_padding else examples)
+
+    def largest(self, rows: int, *splits: Split) -> Shape:
+        """That a batch of so many rows from these splits can have."""
+        sources, targets = zip(*self.counted(self.examples[split].longest for split in splits), strict=True)
+        return Shape(rows, max(map(len, sources)), max(map(len, targets)))
+
+    def _largest_scored(self, split: Split) -> Shape:
+        """The same for validation and test, so that a device that compiles needs one set of programs for both."""
+        splits: list[Split] = [split, "validation", "test"]
+        return self.largest(max(len(self.examples[name]) for name in splits), *splits)
+
+    def pieces(
+        self, batch: Sequence[Example], allowance: Allowance | None = None, largest: Shape | None = None
+    ) -> Iterator[tuple[Padded, Padded]]:
         """This worker's share of a batch, as padded micro-batches of sources and targets."""
         place, allowance = self.place, allowance or self._evaluation
+        place.expect(self.model, largest or self.largest(len(batch), *SPLITS), allowance.tokens)
         for piece in place.cut(self.model, place.share(batch), allowance.tokens):
             allowance.trying(*zip(*piece, strict=True))
             yield place.pad(piece)
@@ -48,13 +67,13 @@ class Bench:
     @torch.no_grad()
     def loss(self, split: Split) -> float:
         self.model.eval()
-        examples = list(self.examples[split])
-        total = self._evaluation.fit(lambda: self._summed_loss(examples))
+        examples = self.counted(self.examples[split])
+        total = self._evaluation.fit(lambda: self._summed_loss(examples, self._largest_scored(split)))
         return sum(self.place.gather(total)) / sum(len(example.target) for example in examples)
 
-    def _summed_loss(self, examples: Sequence[Example]) -> float:
-        total = torch.zeros((), dtype=torch.float64, device=self.place.device)
-        for source, target in self.pieces(examples):
+    def _summed_loss(self, examples: Sequence[Example], largest: Shape) -> float:
+        total = self.place.total()
+        for source, target in self.pieces(examples, largest=largest):
             total += self.model.loss(source, target)
             self.place.end_piece(total)
         return total.item()
@@ -65,12 +84,13 @@ class Bench:
         groups: dict[str, Texts] = {}
         if any(metric.name != LOSS for metric in metrics):
             sources = [example.source for example in self.examples[split]]
-            outputs = generate(self.model, sources, self.with_room(settings), self.place, self._decoding)
+            largest = self._largest_scored(split)
+            outputs = generate(self.model, sources, self.with_room(settings), self.place, self._decoding, largest)
             groups = _by_direction(self.dataset.splits[split], outputs)
+        padded = PADDED_LOSS_SIGNATURE.format(width=self.model.most_tokens[1])
+        signature = padded if self.loss_on_padding else LOSS_SIGNATURE
         scores = {
-            metric.name: Score(self.loss(split), LOSS_SIGNATURE)
-            if metric.name == LOSS
-            else score_by_direction(metric, groups)
+            metric.name: Score(self.loss(split), signature) if metric.name == LOSS else score_by_direction(metric, groups)
             for metric in metrics
         }
         return scores, outputs
@@ -88,16 +108,19 @@ def _by_direction(pairs: Pairs, outputs: list[Text]) -> dict[str, Texts]:
 
 @torch.no_grad()
 def generate(
-    model: Seq2Seq, sources: list[Ids], settings: Generate, place: Place, allowance: Allowance | None = None
+    model: Seq2Seq, sources: list[Ids], settings: Generate, place: Place, allowance: Allowance | None = None, largest: Shape | None = None
 ) -> list[Text]:
     """Decodes in batches of like length, and returns the outputs in the sources' order."""
     model.eval()
     allowed = allowance or Allowance(place, "decoding")
     waiting = list(place.share(sorted(range(len(sources)), key=lambda index: -len(sources[index]))))
     done: dict[int, Text] = {}
+    rows, longest, _ = largest or (len(sources), max(map(len, sources), default=0), 0)
+    decoded = Shape(rows * settings.width, longest, 0)
 
     def decode_next() -> None:
-        size = max(1, allowed.tokens // (len(sources[waiting[len(done)]]) * settings.width))
+        place.expect(model, decoded, allowed.tokens)
+        size = place.decoded_together(len(sources[waiting[len(done)]]), settings, allowed.tokens)
         indices = waiting[len(done) : len(done) + size]
         allowed.trying(rows := [sources[index] for index in indices], copies=settings.width)
         for index, output in zip(indices, place.decode(model, rows, settings), strict=True):

@@ -37,11 +37,13 @@ class Training:
     def __init__(self, bench: Bench, recipe: Recipe) -> None:
         self.bench, self.recipe, self.model, self.place = bench, recipe, bench.model, bench.place
         self.model.reset(recipe.seed)
+        bench.loss_on_padding = recipe.train.loss_on_padding
         self.parameters = self.model.trainable()
         method = method_of(recipe.optimizer)
         self.optimizer = self.place.optimizer(method, recipe.hyperparameters, self.model)
         self._allowance = Allowance(self.place, "training")
         self._batch_size = len(bench.examples["train"]) if method.full_batch else recipe.train.batch_size
+        self._largest = bench.largest(min(self._batch_size, len(bench.examples["train"])), "train")
         self._plateau = Plateau()
         self._validation_losses: dict[int, float] = {}
         self._grid = set(recipe.grid)
@@ -51,7 +53,7 @@ class Training:
 
     def _start_interval(self) -> None:
         """The training loss and time are counted from one of the grid's evaluations to the next."""
-        self._loss = torch.zeros((), dtype=torch.float64, device=self.model.device)
+        self._loss = self.place.total()
         self._interval_tokens = 0
         self._seconds = 0.0
 
@@ -85,14 +87,14 @@ class Training:
     def _update(self) -> None:
         recipe, train = self.recipe, self.recipe.train
         batch = batch_at(self.bench.examples["train"], self._batch_size, recipe.seed, self.step)
+        self.tokens += sum(len(example.target) for example in batch)
+        batch = self.bench.counted(batch)
         tokens = sum(len(example.target) for example in batch)
         count = len(batch) if self.model.loss_per_sentence else tokens
         self._loss = self._allowance.fit(lambda: self._backward(batch, count))
         self.place.add_up_gradients(self.parameters)
-        if train.clip:
-            torch.nn.utils.clip_grad_norm_(self.parameters, train.clip)
+        self.place.clip(self.parameters, train.clip)
 
-        self.tokens += tokens
         self._interval_tokens += tokens
         self._step_at(share_of_rate(train, self.step, recipe.length) + train.raise_by * self._plateau.raises)
 
@@ -101,13 +103,14 @@ class Training:
 
         Every piece is divided by the whole batch's count, so the gradients of all pieces and workers add up to its.
         """
+        self.place.zero_gradients(self.model)
         self.place.seed(int(digest(self.recipe.seed, self.step, self.place.rank), 16))
-        self.model.zero_grad()
         total = self._loss
-        for source, target in self.bench.pieces(batch, self._allowance):
+        for source, target in self.bench.pieces(batch, self._allowance, self._largest):
+            divisor, smoothing = self.place.numbers(count, self.recipe.train.label_smoothing)
             with self.place.training_precision(self.model):
-                loss = self.model.loss(source, target, self.recipe.train.label_smoothing)
-            (loss / count).backward()
+                loss = self.model.loss(source, target, smoothing)
+            (loss / divisor).backward()
             total = total + loss.detach()
             self.place.end_piece(total)
         return total
@@ -122,7 +125,7 @@ class Training:
             gradients = [p.grad for p in self.parameters if p.grad is not None]
             if not self._too_high(self._loss.item() / self._interval_tokens) and _finite(gradients):
                 raise
-            self._loss.fill_(math.nan)
+            self._loss = self.place.total(math.nan)
 
     def evaluate(self, metrics: Sequence[Metric]) -> Evaluation:
         """Scores the validation split, unless the training has diverged. It changes nothing that training uses."""
@@ -175,7 +178,7 @@ class Training:
     def state(self) -> dict[str, Any]:
         """All that `restore` needs. Every worker must call it. The tensors are the live ones: save them at once."""
         self._catch_up()
-        return {
+        state = {
             "step": self.step,
             "tokens": self.tokens,
             "weights": dict(self.model.named_parameters()),  # tied weights appear once
@@ -183,6 +186,7 @@ class Training:
             "plateau": astuple(self._plateau),
             "interval": [self.place.gather(self._loss.item()), self._interval_tokens, self._seconds],
         }
+        return self.place.to_save(state)
 
     @torch.no_grad()
     def restore(self, state: dict[str, Any]) -> None:
@@ -194,7 +198,7 @@ class Training:
         self._plateau = Plateau(*state["plateau"])
         self._validation_losses.clear()
         losses, self._interval_tokens, self._seconds = state["interval"]
-        self._loss.fill_(sum(self.place.share(losses)))
+        self._loss = self.place.total(sum(self.place.share(losses)))
 
     def save(self, path: Path) -> None:
         state = self.state()

@@ -3,6 +3,7 @@
 import logging
 from bisect import bisect_right
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import accumulate, chain, islice
 from pathlib import Path
 from typing import Any
@@ -41,9 +42,10 @@ class _Tokens:
         start, middle, end = self._ends[first : first + 3].tolist()
         return Example(self._ids[start:middle].tolist(), self._ids[middle:end].tolist())
 
-    @property
-    def longest_target(self) -> int:
-        return int((self._ends[2::2] - self._ends[1::2])[self._rows].max())
+    @cached_property
+    def longest(self) -> tuple[int, int]:
+        source, target = (np.diff(self._ends)[side::2][self._rows].max() for side in (0, 1))
+        return int(source), int(target)
 
 
 def _write(folder: Path, model: Seq2Seq, view: View) -> None:
@@ -82,4 +84,11 @@ class Examples(Sequence[Example]):
     @property
     def longest_target(self) -> int:
         """Before any cut for training."""
-        return max((part.longest_target for part in self._parts), default=0)
+        return max((part.longest[1] for part in self._parts), default=0)
+
+    @cached_property
+    def longest(self) -> Example:
+        """Made up, with as long a source and as long a target as any here."""
+        source = max((part.longest[0] for part in self._parts), default=0)
+        example = Example([0] * source, [0] * self.longest_target)
+        return self._cut(example) if self._cut else example

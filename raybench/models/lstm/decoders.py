@@ -2,6 +2,7 @@
 
 `step` takes one token. `forward` is teacher forcing: it takes whole targets, longest first, and gives a vector for
 each real token, position by position. Only the layers whose input depends on their own attention go step by step there.
+`padded` does the same for every position, (B, tokens, H): an accelerator would have to wait to learn which are real.
 """
 
 from collections.abc import Callable
@@ -45,6 +46,14 @@ def _unrolled(step: Step, embedded: Tensor, mask: Tensor, progress: Progress) ->
     return torch.cat(outputs)
 
 
+def _every_step(step: Step, embedded: Tensor, progress: Progress) -> Tensor:
+    outputs = []
+    for inputs in embedded.unbind(1):
+        output, progress = step(inputs, progress)
+        outputs.append(output)
+    return torch.stack(outputs, dim=1)
+
+
 def real_tokens(padded: Tensor, mask: Tensor) -> Tensor:
     """From (B, tokens, width) to (real tokens, width), position by position."""
     return padded.transpose(0, 1)[mask.T]
@@ -69,7 +78,11 @@ class Plain(nn.Module):
         return output, Progress(states)
 
     def forward(self, embedded: Tensor, mask: Tensor, progress: Progress) -> Tensor:
-        return real_tokens(self.layers(embedded, progress.states), mask)
+        return real_tokens(self.padded(embedded, progress), mask)
+
+    def padded(self, embedded: Tensor, progress: Progress) -> Tensor:
+        outputs: Tensor = self.layers(embedded, progress.states)
+        return outputs
 
 
 class Standard(nn.Module):
@@ -94,6 +107,9 @@ class Standard(nn.Module):
 
     def forward(self, embedded: Tensor, mask: Tensor, progress: Progress) -> Tensor:
         return _unrolled(self.step, embedded, mask, progress)
+
+    def padded(self, embedded: Tensor, progress: Progress) -> Tensor:
+        return _every_step(self.step, embedded, progress)
 
 
 class Gnmt(nn.Module):
@@ -134,8 +150,15 @@ class Gnmt(nn.Module):
 
     def forward(self, embedded: Tensor, mask: Tensor, progress: Progress) -> Tensor:
         passed_up = _unrolled(self._attend, embedded, mask, progress._replace(states=progress.states[:1]))
-        outputs, contexts = self._apart(_padded(passed_up, mask))
-        return real_tokens(self.upper(outputs, progress.states[1:], contexts), mask)
+        return real_tokens(self._above(_padded(passed_up, mask), progress), mask)
+
+    def padded(self, embedded: Tensor, progress: Progress) -> Tensor:
+        return self._above(_every_step(self._attend, embedded, progress), progress)
+
+    def _above(self, passed_up: Tensor, progress: Progress) -> Tensor:
+        below, contexts = self._apart(passed_up)
+        outputs: Tensor = self.upper(below, progress.states[1:], contexts)
+        return outputs
 
 
 Decoder = Plain | Standard | Gnmt

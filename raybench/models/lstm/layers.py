@@ -18,6 +18,9 @@ class Layer(nn.Module):
         super().__init__()
         self.cell = nn.LSTMCell(inputs, units)
         self.dropout, self.residual = dropout, residual
+        self.hold: Tensor  # the weights of the input that `read` adds
+        hold = torch.tensor([-_SATURATED, _SATURATED, 0, 0]).repeat_interleave(units)
+        self.register_buffer("hold", hold[:, None], persistent=False)
 
     def step(self, inputs: Tensor, state: State, context: Tensor | None = None) -> tuple[Tensor, State]:
         """One token, (B, inputs)."""
@@ -37,12 +40,11 @@ class Layer(nn.Module):
         picked from the outputs.
         """
         units = self.cell.hidden_size
-        hold = inputs.new_tensor([-_SATURATED, _SATURATED, 0, 0]).repeat_interleave(units)
         zeros = inputs.new_zeros(len(inputs), units)
         outputs, c = self._fused(
             torch.cat([self._joined(inputs), ~mask[:, :, None]], dim=2),
             (zeros, zeros),
-            torch.cat([self.cell.weight_ih, hold[:, None]], dim=1),
+            torch.cat([self.cell.weight_ih, self.hold], dim=1),
         )
         h = outputs[torch.arange(len(outputs), device=mask.device), mask.sum(1) - 1]
         return outputs + inputs if self.residual else outputs, (h, c)

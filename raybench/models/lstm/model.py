@@ -104,19 +104,10 @@ class LstmSeq2Seq(Seq2Seq):
         embedded: Tensor = self.target_embedding(functional.pad(target.ids[:, :-1], (1, 0), value=START))
         return embedded
 
-    def _padded_logits(self, source: Padded, target: Padded) -> Tensor:
-        """Teacher forcing in which every row takes every step. (B, target tokens, vocabulary)."""
-        progress, outputs = self.read(source), []
-        for embedded in self._previous(target).unbind(1):
-            output, progress = self.decoder.step(embedded, progress)
-            outputs.append(output)
-        logits: Tensor = self.logits(torch.stack(outputs, dim=1))
-        return logits
-
     def loss(self, source: Padded, target: Padded, smoothing: float | Tensor = 0.0) -> Tensor:
-        if self.fixed_shapes:
-            labels = target.ids.masked_fill(~target.mask, IGNORED)
-            return cross_entropy(self._padded_logits(source, target), labels, smoothing)
+        if self.fixed_shapes or not target.ids.is_cpu:
+            logits = self.logits(self.decoder.padded(self._previous(target), self.read(source)))
+            return cross_entropy(logits, target.ids.masked_fill(~target.mask, IGNORED), smoothing)
         order = target.mask.sum(1).argsort(descending=True, stable=True)
         source, target = (Padded(ids[order], mask[order]) for ids, mask in (source, target))
         labels = real_tokens(target.ids, target.mask)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Self
+from typing import Any, Self
 
 import joblib
 import torch
@@ -18,6 +18,7 @@ from raybench.spec.model import Generate
 from raybench.spec.resources import Resources
 from raybench.training.batches import micro_batches
 from raybench.training.devices.team import Team
+from raybench.training.shapes import Shape
 
 
 class Place(Team):
@@ -48,6 +49,9 @@ class Place(Team):
         """Moves the model here. Weights that were tied stay tied."""
         return model.to(self.device)
 
+    def expect(self, model: Seq2Seq, largest: Shape, most_tokens: int) -> None:
+        """Comes before a batch is cut or decoded. No batch of the same work is larger, in any direction."""
+
     def cut(self, model: Seq2Seq, examples: Sequence[Example], most_tokens: int) -> list[list[Example]]:
         """Into micro-batches."""
         return micro_batches(examples, model.micro_batch_overhead, most_tokens)
@@ -56,6 +60,10 @@ class Place(Team):
         """A micro-batch's sources and targets, on the device."""
         sources, targets = zip(*piece, strict=True)
         return Padded.of(sources, self.device), Padded.of(targets, self.device)
+
+    def decoded_together(self, longest: int, settings: Generate, most_tokens: int) -> int:
+        """How many sources of up to this length."""
+        return max(1, most_tokens // (longest * settings.width))
 
     def decode(self, model: Seq2Seq, sources: Sequence[Ids], settings: Generate) -> list[Output]:
         return model.generate(Padded.of(sources, self.device), settings)
@@ -68,6 +76,21 @@ class Place(Team):
         """Surrounds a training step's forward pass. Evaluation is always in 32 bits."""
         return nullcontext()
 
+    def numbers(self, *values: float) -> Sequence[float | Tensor]:
+        """For use in a step, where they may be others in the next step or the next trial."""
+        return values
+
+    def total(self, start: float = 0.0) -> Tensor:
+        """One number on the device, to add losses to."""
+        return torch.full((), start, dtype=torch.float64, device=self.device)
+
+    def zero_gradients(self, model: Seq2Seq) -> None:
+        model.zero_grad()
+
+    def clip(self, parameters: Sequence[Tensor], limit: float | None) -> None:
+        if limit:
+            torch.nn.utils.clip_grad_norm_(parameters, limit)
+
     def optimizer(self, method: Method, hyperparameters: Params, model: Seq2Seq) -> Optimizer:
         return build(method, hyperparameters, model.trainable(), model.hidden_matrices())
 
@@ -77,6 +100,10 @@ class Place(Team):
 
     def end_piece(self, total: Tensor) -> None:
         """A micro-batch's loss has been added to `total`, and in training its gradients to the weights'."""
+
+    def to_save(self, state: dict[str, Any]) -> dict[str, Any]:
+        """With tensors that a checkpoint can be written from."""
+        return state
 
     def wait(self) -> None:
         """Returns when the device has done all that it was asked to."""

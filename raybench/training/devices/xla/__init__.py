@@ -1,0 +1,23 @@
+"""TPUs, through torch-xla. Importing this claims no chip."""
+
+import os
+
+from raybench.errors import BadSpec
+
+INSTALL = "python -m pip install --constraint constraints-xla.txt '.[tpu]'"
+
+
+class _Missing(BadSpec, ImportError):
+    """To one who counts devices it means that there are none, and to one who asks for them it gives the remedy."""
+
+
+# On finding no TPU, torch-xla would set PJRT_DEVICE=CPU, which is how a user asks for XLA without one.
+os.environ.setdefault("PJRT_SELECT_DEFAULT_DEVICE", "0")
+try:
+    import torch_xla  # noqa: F401
+except ImportError as error:
+    raise _Missing("resources.device", f"tpu needs torch-xla ({error}). In raybench's folder, run: {INSTALL}") from None
+
+from raybench.training.devices.xla.place import Xla  # noqa: E402
+
+__all__ = ["Xla"]

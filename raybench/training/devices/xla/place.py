@@ -1,0 +1,172 @@
+"""A TPU, through torch-xla: one chip, or several of a host that share each batch's rows.
+
+torch-xla records what is asked of it, and at each `sync` runs that as one program, which it compiles unless it has met
+the very same before. So shapes are fixed, numbers are sent as data, and a step is cut into programs that vary apart:
+one that zeroes the gradients, one for each shape of micro-batch, and one for the optimizer.
+"""
+
+import os
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Self
+
+import torch
+import torch_xla
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
+from torch_xla import runtime
+from torch_xla._internal import tpu
+from torch_xla.core import xla_model
+from torch_xla.distributed import spmd
+
+from raybench.errors import BadSpec
+from raybench.models import decoding
+from raybench.models.contract import Example, Ids, Output, Padded, Seq2Seq
+from raybench.optimizers.table import Method
+from raybench.optimizers.traced import trace
+from raybench.spec.base import Params
+from raybench.spec.model import Generate
+from raybench.spec.resources import Resources
+from raybench.training.devices.place import Place
+from raybench.training.devices.xla import INSTALL
+from raybench.training.devices.xla.decoding import FixedRows
+from raybench.training.devices.xla.watch import Watch
+from raybench.training.shapes import Shape, Shapes, filled_sources, filled_targets
+
+_HOST = torch.device("cpu")
+_ON_CPU = os.environ.get("PJRT_DEVICE") == "CPU"
+_PRECISIONS = {"auto": "fp32 with default products", "fp32": "fp32", "bf16": "bf16"}
+
+
+class Xla(Place):
+    usual_tokens = 16384  # on each chip: the optimizer study's 16 rows of 512 + 512
+
+    def __init__(self, resources: Resources) -> None:
+        super().__init__(torch_xla.device(), resources.micro_batch_tokens)
+        self.chips, self._precision = resources.workers, resources.precision
+        self._mesh = spmd.Mesh(list(range(self.chips)), (self.chips,), ("rows",)) if self.chips > 1 else None
+        self._shapes: Shapes
+        self._watch = Watch()
+
+    @classmethod
+    def count(cls) -> int:
+        """From the PCI bus: asking the runtime would claim the chips."""
+        if _ON_CPU:
+            return int(os.environ.get("CPU_NUM_DEVICES", "1"))
+        return int(tpu.num_available_chips())
+
+    @classmethod
+    def open(cls, resources: Resources, rank: int, workers: int) -> Self:
+        """One process drives all of a trial's `resources.workers` chips. Its first call decides how many it has."""
+        chips = resources.workers
+        if not (found := cls.count()):
+            raise BadSpec("resources.device", "this machine has no TPU. To try XLA on its CPU, set PJRT_DEVICE=CPU.")
+        if chips > found:
+            raise BadSpec("resources.workers", f"a trial's {chips} chips must be on one host, and this has {found}.")
+        if _ON_CPU:
+            os.environ["CPU_NUM_DEVICES"] = str(chips)
+        elif not torch_xla._found_libtpu:
+            raise BadSpec("resources.device", f"the TPU's runtime, libtpu, is missing. In raybench's folder:  {INSTALL}")
+        os.environ.setdefault("PJRT_DEVICE", "TPU")
+        if chips > 1 and not runtime.is_spmd():
+            runtime.use_spmd()
+        torch_xla._XLAC._xla_set_mat_mul_precision("highest" if resources.precision == "fp32" else "default")
+        return cls(resources)
+
+    def describe(self) -> str:
+        kind = "XLA on CPU" if _ON_CPU else xla_model.xla_device_kind()
+        return f"{kind}{f' x {self.chips}' if self.chips > 1 else ''}, {_PRECISIONS[self._precision]}"
+
+    def adopt(self, model: Seq2Seq) -> Seq2Seq:
+        """`to` makes a new weight for every name, so one with several names is put back together."""
+        first: dict[Tensor, str] = {}
+        names = {name: first.setdefault(p, name) for name, p in model.named_parameters(remove_duplicate=False)}
+        model.to(self.device)
+        for name, original in names.items():
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, model.get_parameter(original))
+        model.fix_shapes()
+        return model
+
+    def expect(self, model: Seq2Seq, largest: Shape, most_tokens: int) -> None:
+        self._shapes = Shapes(largest, model.most_tokens, most_tokens, self.chips)
+        torch_xla.sync()  # or else what is still recorded, such as a change of weights, would make a new program
+
+    def cut(self, model: Seq2Seq, examples: Sequence[Example], most_tokens: int) -> list[list[Example]]:
+        return self._shapes.cut(examples)
+
+    def pad(self, piece: Sequence[Example]) -> tuple[Padded, Padded]:
+        shape, (sources, targets) = self._shapes.of(piece), zip(*piece, strict=True)
+        return self._sent(filled_sources(sources, shape)), self._sent(filled_targets(targets, shape))
+
+    def _sent(self, rows: Padded) -> Padded:
+        return Padded(*map(self._by_rows, rows))
+
+    def _by_rows(self, tensor: Tensor) -> Tensor:
+        """Sends each chip its share. Every chip has all of any other tensor, and XLA adds up the gradients."""
+        tensor = tensor.to(self.device)
+        if self._mesh:
+            spmd.mark_sharding(tensor, self._mesh, ("rows", *[None] * (tensor.dim() - 1)))
+        return tensor
+
+    def decoded_together(self, longest: int, settings: Generate, most_tokens: int) -> int:
+        return max(1, self._shapes.holding(longest).rows // settings.width)
+
+    def decode(self, model: Seq2Seq, sources: Sequence[Ids], settings: Generate) -> list[Output]:
+        shape = self._shapes.holding(max(map(len, sources)))
+        shape = shape._replace(rows=max(shape.rows, -(-settings.width // self.chips) * self.chips))  # one whole beam
+        stepper = model.stepper(self._sent(filled_sources(sources, shape)), settings)
+        rows = FixedRows(stepper, shape.rows, len(sources), self._by_rows, torch_xla.sync)
+        source = Padded.of(sources, _HOST, shape.source)
+        return decoding.decode(rows, source, model.limits(source, settings), settings)
+
+    def seed(self, seed: int) -> None:
+        super().seed(seed)  # some models draw on the host which layers to drop
+        torch_xla.manual_seed(seed >> 1)
+
+    def training_precision(self, model: Seq2Seq) -> AbstractContextManager[object]:
+        return torch.autocast("xla", torch.bfloat16, enabled=self._precision == "bf16")
+
+    def numbers(self, *values: float) -> tuple[Tensor, ...]:
+        """In one vector. torch-xla builds a lone 0 or 1 into the program, and merges lone numbers that are equal."""
+        return torch.tensor(values, dtype=torch.float32).to(self.device).unbind()
+
+    def total(self, start: float = 0.0) -> Tensor:
+        return torch.tensor([start], dtype=torch.float32).to(self.device)  # a TPU has no 64-bit arithmetic
+
+    def zero_gradients(self, model: Seq2Seq) -> None:
+        """Zeros, not None, so that a step's first micro-batch runs the same program as the others."""
+        torch_xla.sync()
+        for weight in model.trainable():
+            weight.grad = torch.zeros_like(weight)
+        torch_xla.sync()
+
+    def clip(self, parameters: Sequence[Tensor], limit: float | None) -> None:
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        norm = torch.stack([gradient.square().sum() for gradient in gradients]).sum().sqrt()
+        [most] = self.numbers(limit or 0)
+        scale = torch.where(most > 0, (most / (norm + 1e-6)).clamp(max=1), 1)
+        for gradient in gradients:
+            gradient.mul_(scale)
+
+    def optimizer(self, method: Method, hyperparameters: Params, model: Seq2Seq) -> Optimizer:
+        optimizer = super().optimizer(method, hyperparameters, model)
+        self._watch.start(None if trace(optimizer, self.numbers) else type(optimizer).__name__)
+        return optimizer
+
+    def update(self, optimizer: Optimizer, share_of_rate: float) -> None:
+        with self._watch.step():
+            super().update(optimizer, share_of_rate)
+            torch_xla.sync()
+
+    def end_piece(self, total: Tensor) -> None:
+        torch_xla.sync()
+
+    def to_save(self, state: dict[str, Any]) -> dict[str, Any]:
+        on_host: dict[str, Any] = tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), state)
+        return on_host
+
+    def wait(self) -> None:
+        torch_xla.sync()
+        xla_model.wait_device_ops()

@@ -1,0 +1,53 @@
+"""Notices an optimizer whose own step is slow on XLA, and says so once."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch_xla.debug import metrics
+
+_SETTLING_STEPS = 3  # the first make the optimizer's state, and so differ from the rest
+_MANY_COMPILES = 3
+
+log = logging.getLogger(__name__)
+
+
+def compiles() -> int:
+    """By this process so far."""
+    return metrics.counter_value("UncachedCompile") or 0
+
+
+def read_backs() -> int:
+    """Copies from the device, each of which makes the host wait. An operation that XLA lacks causes one too."""
+    data = metrics.metric_data("TransferFromDeviceTime")
+    return int(data[0]) if data else 0
+
+
+class Watch:
+    def __init__(self) -> None:
+        self._said: set[tuple[str, str]] = set()
+        self.start(None)
+
+    def start(self, optimizer: str | None) -> None:
+        """A training begins. None is an optimizer that needs no watching."""
+        self._optimizer, self._steps, self._late_compiles = optimizer, 0, 0
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        if self._optimizer is None:
+            yield
+            return
+        compiled, read = compiles(), read_backs()
+        yield
+        self._steps += 1
+        if self._steps > _SETTLING_STEPS:
+            self._late_compiles += compiles() > compiled
+            if read_backs() > read:
+                self._say(self._optimizer, "reads numbers back from the device")
+            if self._late_compiles >= _MANY_COMPILES:
+                self._say(self._optimizer, "keeps making XLA compile")
+
+    def _say(self, optimizer: str, fault: str) -> None:
+        if (optimizer, fault) not in self._said:
+            self._said.add((optimizer, fault))
+            log.warning("The step of %s %s. Its results are right, but it is slow on a TPU.", optimizer, fault)
