@@ -226,10 +226,10 @@ def _open(spec: T5, where: str, weights: bool) -> tuple[Any, Any]:
                 return AutoModelForSeq2SeqLM.from_config(config, trust_remote_code=False), tokenizer
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)  # any weight that the checkpoint lacks is then the same on every worker
-            no_code: dict[str, Any] = {"use_safetensors": True, "trust_remote_code": False}
-            return AutoModelForSeq2SeqLM.from_pretrained(
-                where, config=config, dtype=torch.float32, **no_code
-            ), tokenizer
+            # By default the library fetches compiled kernels from the hub, and refuses a device that has none, as XLA.
+            no_code: dict[str, Any] = {"use_safetensors": True, "trust_remote_code": False, "use_kernels": False}
+            network = AutoModelForSeq2SeqLM.from_pretrained(where, config=config, dtype=torch.float32, **no_code)
+            return network, tokenizer
     except (OSError, ValueError) as error:
         raise BadSpec(
             "model.pretrained",
