@@ -60,18 +60,12 @@ class Seq2Seq(nn.Module, ABC):
     unknown: int | None  # the id of what the vocabulary can't spell
     most_tokens: tuple[int, int]  # a source or a target that has this many ids was cut
     padding: int  # the id that `with_padding` adds
+    # Set for a device that compiles: no shape may then depend on a tensor's values, or on the position in an output.
     fixed_shapes = False
 
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
-
-    def fix_shapes(self) -> None:
-        """For a device that compiles: from now on, no shape and no branch depends on a tensor's values.
-
-        The padding is then computed, not skipped. A target may be all padding, but no source.
-        """
-        self.fixed_shapes = True
 
     def trainable(self) -> list[Tensor]:
         return [parameter for parameter in self.parameters() if parameter.requires_grad]
@@ -116,7 +110,7 @@ class Seq2Seq(nn.Module, ABC):
 
     @abstractmethod
     def loss(self, source: Padded, target: Padded, smoothing: float | Tensor = 0.0) -> Tensor:
-        """The cross-entropy, summed over real target tokens."""
+        """The cross-entropy, summed over real target tokens. Off the CPU, it never waits for a value."""
 
     @abstractmethod
     def limits(self, source: Padded, settings: Generate) -> Tensor:

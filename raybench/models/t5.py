@@ -54,13 +54,6 @@ class Pretrained(Seq2Seq):
         usual = dataset.t5_prefix if "t5" in network.config.model_type else ""
         return cls(section, network, tokenizer, usual if dataset.prefix is None else dataset.prefix)
 
-    def fix_shapes(self) -> None:
-        super().fix_shapes()
-        # The default attention looks whether a mask hides anything. XLA has no fused kernel for it in any case.
-        for module in self.network.modules():  # T5's encoder and decoder have copies of the configuration
-            if isinstance(module, transformers.PreTrainedModel):
-                module.set_attn_implementation("eager")
-
     def fingerprint(self) -> str:
         sha = hashlib.sha256()
         for _, parameter in sorted(self.named_parameters()):
@@ -118,15 +111,14 @@ class Pretrained(Seq2Seq):
 
     def _inputs(self, source: Padded) -> dict[str, Tensor]:
         ids = source.ids.masked_fill(~source.mask, self.tokenizer.pad_token_id)
+        if not ids.is_cpu and self.network.config._attn_implementation == "sdpa":
+            # Given a mask in any other form, the library waits for the device to learn whether it hides anything.
+            return {"input_ids": ids, "attention_mask": source.mask[:, None, None]}
         return {"input_ids": ids, "attention_mask": source.mask.long()}
 
     def loss(self, source: Padded, target: Padded, smoothing: float | Tensor = 0.0) -> Tensor:
         labels = target.ids.masked_fill(~target.mask, IGNORED)
-        inputs = self._inputs(source)
-        if not source.ids.is_cpu and self.network.config._attn_implementation == "sdpa":
-            # Given a mask in any other form, the library waits for the device to learn whether it hides anything.
-            inputs["attention_mask"] = source.mask[:, None, None]
-        logits = self.network(**inputs, decoder_input_ids=self._shift(labels), use_cache=False).logits
+        logits = self.network(**self._inputs(source), decoder_input_ids=self._shift(labels), use_cache=False).logits
         return cross_entropy(logits, labels, smoothing)
 
     def _most_new(self, settings: Generate) -> int:
@@ -177,7 +169,7 @@ class Stepper:
         self._encoded = network.get_encoder()(**inputs)
         self._cache = cache
         for token in prompt[:-1]:
-            self.step(self._mask.new_full((len(self._mask),), token))
+            self.step(torch.full_like(inputs["input_ids"][:, 0], token))
 
     def step(self, tokens: Tensor) -> tuple[Tensor, None]:
         result = self._network(

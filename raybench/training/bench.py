@@ -90,7 +90,9 @@ class Bench:
         padded = PADDED_LOSS_SIGNATURE.format(width=self.model.most_tokens[1])
         signature = padded if self.loss_on_padding else LOSS_SIGNATURE
         scores = {
-            metric.name: Score(self.loss(split), signature) if metric.name == LOSS else score_by_direction(metric, groups)
+            metric.name: Score(self.loss(split), signature)
+            if metric.name == LOSS
+            else score_by_direction(metric, groups)
             for metric in metrics
         }
         return scores, outputs
@@ -108,7 +110,12 @@ def _by_direction(pairs: Pairs, outputs: list[Text]) -> dict[str, Texts]:
 
 @torch.no_grad()
 def generate(
-    model: Seq2Seq, sources: list[Ids], settings: Generate, place: Place, allowance: Allowance | None = None, largest: Shape | None = None
+    model: Seq2Seq,
+    sources: list[Ids],
+    settings: Generate,
+    place: Place,
+    allowance: Allowance | None = None,
+    largest: Shape | None = None,
 ) -> list[Text]:
     """Decodes in batches of like length, and returns the outputs in the sources' order."""
     model.eval()

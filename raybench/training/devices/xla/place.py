@@ -67,7 +67,9 @@ class Xla(Place):
         if _ON_CPU:
             os.environ["CPU_NUM_DEVICES"] = str(chips)
         elif not torch_xla._found_libtpu:
-            raise BadSpec("resources.device", f"the TPU's runtime, libtpu, is missing. In raybench's folder:  {INSTALL}")
+            raise BadSpec(
+                "resources.device", f"the TPU's runtime, libtpu, is missing. In raybench's folder:  {INSTALL}"
+            )
         os.environ.setdefault("PJRT_DEVICE", "TPU")
         if chips > 1 and not runtime.is_spmd():
             runtime.use_spmd()
@@ -86,7 +88,7 @@ class Xla(Place):
         for name, original in names.items():
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, model.get_parameter(original))
-        model.fix_shapes()
+        model.fixed_shapes = True
         return model
 
     def expect(self, model: Seq2Seq, largest: Shape, most_tokens: int) -> None:
