@@ -77,7 +77,7 @@ MOMENTS = {"betas": (0.8, 0.9), "eps": 1e-2}
 def test_a_traced_step_gives_torchs_weights_and_state(kind, settings):
     ours, theirs = (torch.nn.Parameter(torch.linspace(-1, 1, 12)) for _ in range(2))
     traced, plain = (getattr(torch.optim, kind)([w], lr=0.1, weight_decay=0.3, **settings) for w in (ours, theirs))
-    assert trace(traced, lambda *values: torch.tensor(values).unbind())
+    assert trace(traced, torch.clone)
     torch.manual_seed(0)
     for _ in range(8):
         ours.grad = torch.randn(12)

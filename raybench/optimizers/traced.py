@@ -16,7 +16,7 @@ from raybench.optimizers.muon import MuonWithAdamW
 
 Group = dict[str, Any]
 State = dict[str, Tensor]
-Send = Callable[..., tuple[Tensor, ...]]  # numbers to the device
+Send = Callable[[Tensor], Tensor]  # from the host to the device
 
 
 def trace(optimizer: Optimizer, send: Send) -> bool:
@@ -28,7 +28,15 @@ def trace(optimizer: Optimizer, send: Send) -> bool:
         return False
     # A class of its own, since a function that referred to the object would keep its state from being freed.
     optimizer.__class__ = type(type(optimizer).__name__, (type(optimizer),), {"step": _stepping(rule, send)})
+    optimizer.register_load_state_dict_post_hook(lambda loaded: _send_again(loaded, send))
     return True
+
+
+def _send_again(optimizer: Optimizer, send: Send) -> None:
+    """torch has put a checkpoint's counts on the device too, and the rest there otherwise than `send` does."""
+    for state in optimizer.state.values():
+        for name, tensor in state.items():
+            state[name] = tensor.cpu() if name in ("step", "mu_product") else send(tensor.cpu())
 
 
 def _stepping(rule: Callable[[Group, list[State], Send], None], send: Send) -> Callable[[Optimizer], None]:
@@ -41,14 +49,18 @@ def _stepping(rule: Callable[[Group, list[State], Send], None], send: Send) -> C
     return step
 
 
-def _kept(state: State, name: str, weight: Tensor) -> Tensor:
+def _numbers(send: Send, *values: float) -> tuple[Tensor, ...]:
+    return send(torch.tensor(values, dtype=torch.float32)).unbind()
+
+
+def _kept(send: Send, state: State, name: str, weight: Tensor) -> Tensor:
     if name not in state:
-        state[name] = torch.zeros(weight.shape).to(weight.device)  # as data, so that the first step is like the rest
+        state[name] = send(torch.zeros(weight.shape))  # as data, so that the first step is like the rest
     return state[name]
 
 
 def _counted(states: list[State], name: str, first: float, change: Callable[[Tensor], Tensor]) -> float:
-    """Changes a number that torch keeps for every weight alike. It stays on the host, wherever a checkpoint put it."""
+    """Changes a number that torch keeps for every weight alike, and leaves it on the host."""
     value = change(states[0].get(name, torch.tensor(first)).cpu())
     for state in states:
         state[name] = value.clone()
@@ -57,11 +69,11 @@ def _counted(states: list[State], name: str, first: float, change: Callable[[Ten
 
 def _sgd(group: Group, states: list[State], send: Send) -> None:
     damped = 1 - group["dampening"] if "momentum_buffer" in states[0] else 1
-    lr, decay, momentum, share = send(group["lr"], group["weight_decay"], group["momentum"], damped)
+    lr, decay, momentum, share = _numbers(send, group["lr"], group["weight_decay"], group["momentum"], damped)
     for weight, state in zip(group["params"], states, strict=True):
         direction = weight.grad + decay * weight
         if group["momentum"]:
-            velocity = _kept(state, "momentum_buffer", weight).mul_(momentum).add_(share * direction)
+            velocity = _kept(send, state, "momentum_buffer", weight).mul_(momentum).add_(share * direction)
             direction = direction + momentum * velocity if group["nesterov"] else velocity
         weight.sub_(lr * direction)
 
@@ -82,16 +94,17 @@ def _by_moments(group: Group, states: list[State], send: Send, step: float, of_g
     """Moves by a mix of the gradient and its running mean, over the root of its running square."""
     lr, (beta1, beta2) = group["lr"], group["betas"]
     decays = (0, lr * group["weight_decay"]) if group["decoupled_weight_decay"] else (group["weight_decay"], 0)
-    coupled, decoupled, new1, old2, new2, unbias, eps, by_gradient, by_mean = send(
-        *decays, 1 - beta1, beta2, 1 - beta2, (1 - beta2**step) ** 0.5, group["eps"], lr * of_gradient, lr * of_mean
+    moments = 1 - beta1, beta2, 1 - beta2, (1 - beta2**step) ** 0.5
+    coupled, decoupled, new1, old2, new2, unbias, eps, by_gradient, by_mean = _numbers(
+        send, *decays, *moments, group["eps"], lr * of_gradient, lr * of_mean
     )
     for weight, state in zip(group["params"], states, strict=True):
         gradient = weight.grad + coupled * weight
-        mean, square = _kept(state, "exp_avg", weight), _kept(state, "exp_avg_sq", weight)
+        mean, square = _kept(send, state, "exp_avg", weight), _kept(send, state, "exp_avg_sq", weight)
         mean.add_(new1 * (gradient - mean))
         square.mul_(old2).add_(new2 * gradient * gradient)
         if group.get("amsgrad"):
-            square = state["max_exp_avg_sq"] = torch.maximum(_kept(state, "max_exp_avg_sq", weight), square)
+            square = _kept(send, state, "max_exp_avg_sq", weight).clamp_(min=square)
         weight.sub_(decoupled * weight + (by_gradient * gradient + by_mean * mean) / (square.sqrt() / unbias + eps))
 
 

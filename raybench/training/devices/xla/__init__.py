@@ -13,6 +13,7 @@ class _Missing(BadSpec, ImportError):
 
 # On finding no TPU, torch-xla would set PJRT_DEVICE=CPU, which is how a user asks for XLA without one.
 os.environ.setdefault("PJRT_SELECT_DEFAULT_DEVICE", "0")
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # errors only: every sharded program warns of a deprecation in XLA
 try:
     import torch_xla  # noqa: F401
 except ImportError as error:

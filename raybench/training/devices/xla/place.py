@@ -5,6 +5,7 @@ the very same before. So shapes are fixed, numbers are sent as data, and a step 
 one that zeroes the gradients, one for each shape of micro-batch, and one for the optimizer.
 """
 
+import math
 import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -15,10 +16,8 @@ import torch_xla
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
-from torch_xla import runtime
 from torch_xla._internal import tpu
 from torch_xla.core import xla_model
-from torch_xla.distributed import spmd
 
 from raybench.errors import BadSpec
 from raybench.models import decoding
@@ -30,6 +29,7 @@ from raybench.spec.model import Generate
 from raybench.spec.resources import Resources
 from raybench.training.devices.place import Place
 from raybench.training.devices.xla import INSTALL
+from raybench.training.devices.xla.chips import Chips
 from raybench.training.devices.xla.decoding import FixedRows
 from raybench.training.devices.xla.watch import Watch
 from raybench.training.shapes import Shape, Shapes, filled_sources, filled_targets
@@ -43,9 +43,9 @@ class Xla(Place):
     usual_tokens = 16384  # on each chip: the optimizer study's 16 rows of 512 + 512
 
     def __init__(self, resources: Resources) -> None:
+        self.chips = Chips(resources.workers)
         super().__init__(torch_xla.device(), resources.micro_batch_tokens)
-        self.chips, self._precision = resources.workers, resources.precision
-        self._mesh = spmd.Mesh(list(range(self.chips)), (self.chips,), ("rows",)) if self.chips > 1 else None
+        self._precision = resources.precision
         self._shapes: Shapes
         self._watch = Watch()
 
@@ -71,14 +71,12 @@ class Xla(Place):
                 "resources.device", f"the TPU's runtime, libtpu, is missing. In raybench's folder:  {INSTALL}"
             )
         os.environ.setdefault("PJRT_DEVICE", "TPU")
-        if chips > 1 and not runtime.is_spmd():
-            runtime.use_spmd()
         torch_xla._XLAC._xla_set_mat_mul_precision("highest" if resources.precision == "fp32" else "default")
         return cls(resources)
 
     def describe(self) -> str:
         kind = "XLA on CPU" if _ON_CPU else xla_model.xla_device_kind()
-        return f"{kind}{f' x {self.chips}' if self.chips > 1 else ''}, {_PRECISIONS[self._precision]}"
+        return f"{kind} x {self.chips.count}, {_PRECISIONS[self._precision]}"
 
     def adopt(self, model: Seq2Seq) -> Seq2Seq:
         """`to` makes a new weight for every name, so one with several names is put back together."""
@@ -88,11 +86,13 @@ class Xla(Place):
         for name, original in names.items():
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, model.get_parameter(original))
+        for weight in model.parameters():
+            self.chips.copy(weight)
         model.fixed_shapes = True
         return model
 
     def expect(self, model: Seq2Seq, largest: Shape, most_tokens: int) -> None:
-        self._shapes = Shapes(largest, model.most_tokens, most_tokens, self.chips)
+        self._shapes = Shapes(largest, model.most_tokens, most_tokens, self.chips.count)
         torch_xla.sync()  # or else what is still recorded, such as a change of weights, would make a new program
 
     def cut(self, model: Seq2Seq, examples: Sequence[Example], most_tokens: int) -> list[list[Example]]:
@@ -103,23 +103,17 @@ class Xla(Place):
         return self._sent(filled_sources(sources, shape)), self._sent(filled_targets(targets, shape))
 
     def _sent(self, rows: Padded) -> Padded:
-        return Padded(*map(self._by_rows, rows))
-
-    def _by_rows(self, tensor: Tensor) -> Tensor:
-        """Sends each chip its share. Every chip has all of any other tensor, and XLA adds up the gradients."""
-        tensor = tensor.to(self.device)
-        if self._mesh:
-            spmd.mark_sharding(tensor, self._mesh, ("rows", *[None] * (tensor.dim() - 1)))
-        return tensor
+        return Padded(*map(self.chips.send, rows))
 
     def decoded_together(self, longest: int, settings: Generate, most_tokens: int) -> int:
         return max(1, self._shapes.holding(longest).rows // settings.width)
 
     def decode(self, model: Seq2Seq, sources: Sequence[Ids], settings: Generate) -> list[Output]:
         shape = self._shapes.holding(max(map(len, sources)))
-        shape = shape._replace(rows=max(shape.rows, -(-settings.width // self.chips) * self.chips))  # one whole beam
+        one_beam = math.ceil(settings.width / self.chips.count) * self.chips.count
+        shape = shape._replace(rows=max(shape.rows, one_beam))
         stepper = model.stepper(self._sent(filled_sources(sources, shape)), settings)
-        rows = FixedRows(stepper, shape.rows, len(sources), self._by_rows, torch_xla.sync)
+        rows = FixedRows(stepper, shape.rows, len(sources), self.chips)
         source = Padded.of(sources, _HOST, shape.source)
         return decoding.decode(rows, source, model.limits(source, settings), settings)
 
@@ -132,10 +126,10 @@ class Xla(Place):
 
     def numbers(self, *values: float) -> tuple[Tensor, ...]:
         """In one vector. torch-xla builds a lone 0 or 1 into the program, and merges lone numbers that are equal."""
-        return torch.tensor(values, dtype=torch.float32).to(self.device).unbind()
+        return self.chips.copy(torch.tensor(values, dtype=torch.float32)).unbind()
 
     def total(self, start: float = 0.0) -> Tensor:
-        return torch.tensor([start], dtype=torch.float32).to(self.device)  # a TPU has no 64-bit arithmetic
+        return self.chips.copy(torch.tensor([start], dtype=torch.float32))  # a TPU has no 64-bit arithmetic
 
     def zero_gradients(self, model: Seq2Seq) -> None:
         """Zeros, not None, so that a step's first micro-batch runs the same program as the others."""
@@ -154,7 +148,7 @@ class Xla(Place):
 
     def optimizer(self, method: Method, hyperparameters: Params, model: Seq2Seq) -> Optimizer:
         optimizer = super().optimizer(method, hyperparameters, model)
-        self._watch.start(None if trace(optimizer, self.numbers) else type(optimizer).__name__)
+        self._watch.start(None if trace(optimizer, self.chips.copy) else type(optimizer).__name__)
         return optimizer
 
     def update(self, optimizer: Optimizer, share_of_rate: float) -> None:

@@ -13,13 +13,17 @@ log = logging.getLogger(__name__)
 
 
 def compiles() -> int:
-    """By this process so far."""
-    return metrics.counter_value("UncachedCompile") or 0
+    """By this process so far. The counter `UncachedCompile` would miss those that gather a tensor from its shards."""
+    return _times("CompileTime")
 
 
 def read_backs() -> int:
     """Copies from the device, each of which makes the host wait. An operation that XLA lacks causes one too."""
-    data = metrics.metric_data("TransferFromDeviceTime")
+    return _times("TransferFromDeviceTime")
+
+
+def _times(metric: str) -> int:
+    data = metrics.metric_data(metric)
     return int(data[0]) if data else 0
 
 
