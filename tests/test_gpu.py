@@ -7,6 +7,7 @@ from teams import UNEVEN, in_team, outcome
 from torch import distributed
 
 from raybench.errors import BadSpec
+from raybench.execution.doctor import checkup
 from raybench.optimizers.table import OPTIMIZERS
 from raybench.spec.model import Generate
 from raybench.spec.resources import Resources
@@ -243,3 +244,11 @@ def test_the_command_trains_on_the_gpu_by_default():
     before = torch.cuda.memory_allocated()
     assert command("train", "quickstart", "--set", "train.steps=10").status == 0
     assert torch.cuda.max_memory_allocated() > before
+
+
+def test_the_doctor_trains_on_each_card():
+    cards = torch.cuda.device_count()
+    findings = checkup.everything("cuda", cards, Resources(), None)
+    torch.cuda.set_device(0)
+    assert [finding.subject for finding in findings[-cards:]] == [f"GPU {index}" for index in range(cards)]
+    assert torch.cuda.get_device_name() in findings[-1].text and not any(finding.remedy for finding in findings)

@@ -30,6 +30,7 @@ _HANDLERS = {
     "evaluate": "scoring:evaluate",
     "generate": "generating:generate",
     "replay": "replaying:replay_command",
+    "doctor": "doctoring:doctor",
     "list": "commands:list_names",
 }
 

@@ -121,5 +121,10 @@ def parser() -> argparse.ArgumentParser:
     replay.add_argument("--out", type=Path, metavar="DIR", help="where to write the tables and the figure")
     _add_set(replay, "strategies=random,asha or search.budget=20")
 
+    doctor = add("doctor", "check every node, and estimate how long an experiment will take")
+    doctor.add_argument("spec", nargs="?", metavar="SPEC", help="a YAML file or a preset's name, for the estimate")
+    doctor.add_argument("--out", type=Path, metavar="DIR", help="the results folder whose disk is checked")
+    _add_set(doctor, "resources.device=cuda or resources.storage=gs://bucket/runs")
+
     add("list", "list the optimizers, strategies, schedules, metrics, corpora and presets")
     return root

@@ -29,10 +29,10 @@ class XlaConfig(BackendConfig):
 
 class _Backend(Backend):
     def on_start(self, worker_group: Any, backend_config: Any) -> None:
-        worker_group.execute(_take_chips)
+        worker_group.execute(take_chips)
 
 
-def _take_chips() -> None:
+def take_chips() -> None:
     os.environ.setdefault("PJRT_DEVICE", "TPU")  # or else a broken TPU would silently give way to the CPU
     os.environ.update(environment_for(sorted(map(int, ray.get_runtime_context().get_accelerator_ids()["TPU"]))))
 

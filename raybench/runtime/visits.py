@@ -1,0 +1,125 @@
+"""Runs a function on chosen nodes of the joined cluster, or on this machine when there is no cluster."""
+
+import socket
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import ray
+from ray._private.state import available_resources_per_node
+from ray.exceptions import GetTimeoutError, RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from raybench.corpora.dataset import Dataset
+from raybench.optimizers.table import OWN
+from raybench.runtime import nodes, xla
+from raybench.runtime.pool import own_optimizers
+from raybench.runtime.relay import Porter, Relay
+from raybench.runtime.shape import Node
+from raybench.spec.recipe import Recipe
+from raybench.spec.resources import Device
+from raybench.storage import inputs
+from raybench.storage.inputs import Fetched, Inputs, Parcel
+
+PATIENCE_SECONDS = 600
+
+T = TypeVar("T")
+
+
+class Host(NamedTuple):
+    id: str
+    name: str
+    node: Node
+    busy: bool = False  # something holds one of its accelerators
+
+
+class Errand(NamedTuple, Generic[T]):
+    work: Callable[[], T]
+    device: Device = "cpu"
+    count: int = 0  # the accelerators that it holds meanwhile
+
+
+class OnThisMachine:
+    def __init__(self, node: Node) -> None:
+        self.all = [Host("", socket.gethostname(), node)]
+
+    def visit(self, errands: Mapping[Host, Errand[T]], patience: float | None = None) -> dict[Host, T | Exception]:
+        """What each errand gives, or its error."""
+        answers: dict[Host, T | Exception] = {}
+        for host, errand in errands.items():
+            try:
+                answers[host] = errand.work()
+            except Exception as error:
+                answers[host] = error
+        return answers
+
+    @contextmanager
+    def shipping(self, datasets: Mapping[str, Dataset], recipes: Sequence[Recipe]) -> Iterator[Callable[[], Inputs]]:
+        """Yields a function by which an errand gets what these recipes read."""
+        yield partial(Inputs, datasets)
+
+
+class InCluster:
+    """The same, with each errand in a fresh process, and all at once."""
+
+    def __init__(self) -> None:
+        free = available_resources_per_node()
+        self.all = []
+        for node in sorted((node for node in ray.nodes() if node["Alive"]), key=lambda node: node["NodeName"]):
+            key, has = node["NodeID"], node["Resources"]
+            busy = any(free.get(key, has).get(name, 0) < has.get(name, 0) for name in ("GPU", "TPU"))
+            name = f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']}, node {key[:8]})"
+            self.all.append(Host(key, name, nodes.node_of(has), busy))
+
+    def visit(
+        self, errands: Mapping[Host, Errand[T]], patience: float | None = PATIENCE_SECONDS
+    ) -> dict[Host, T | Exception]:
+        task, started = ray.remote(max_calls=1, max_retries=0, num_cpus=0)(_carry_out), time.monotonic()
+        running = {
+            host: task.options(
+                scheduling_strategy=NodeAffinitySchedulingStrategy(host.id, soft=False),
+                num_gpus=errand.count if errand.device == "cuda" else 0,
+                resources={"TPU": errand.count} if errand.device == "tpu" else {},
+            ).remote(errand)
+            for host, errand in errands.items()
+        }
+        answers: dict[Host, T | Exception] = {}
+        for host, reference in running.items():
+            try:
+                answers[host] = ray.get(reference, timeout=patience and max(0.1, started + patience - time.monotonic()))
+            except GetTimeoutError:
+                ray.cancel(reference, force=True)
+                answers[host] = TimeoutError(f"no answer in {patience:.0f} s")
+            except RayError as error:
+                answers[host] = error.cause if isinstance(error, RayTaskError) else error
+        return answers
+
+    @contextmanager
+    def shipping(self, datasets: Mapping[str, Dataset], recipes: Sequence[Recipe]) -> Iterator[Callable[[], Inputs]]:
+        parcels = inputs.parcels(recipes)
+        files = inputs.corpus_files(datasets.values()) | inputs.parcel_files(parcels.values())
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        with tempfile.TemporaryDirectory(prefix="raybench-") as empty:
+            porter: Any = ray.remote(Porter).options(num_cpus=0, scheduling_strategy=here).remote(files, Path(empty))
+            try:
+                yield partial(_fetched, datasets, parcels, porter, own_optimizers())
+            finally:
+                ray.kill(porter)
+
+
+Hosts = OnThisMachine | InCluster
+
+
+def _carry_out(errand: Errand[T]) -> T:
+    if errand.device == "tpu":
+        xla.take_chips()
+    return errand.work()
+
+
+def _fetched(datasets: Mapping[str, Dataset], parcels: Mapping[str, Parcel], porter: Any, optimizers: bytes) -> Inputs:
+    OWN.update(ray.cloudpickle.loads(optimizers))
+    return Fetched(datasets, parcels, Relay(porter))
