@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from corpus_files import sizes
+from helpers import command
 
 from raybench.corpora import unseen
 from raybench.corpora.corpus import read_corpus
@@ -142,3 +143,13 @@ def test_what_is_on_disk_gets_no_stand_in(monkeypatch, tmp_path):
     assert unseen.stand_in(Data(name="samsum")) and not unseen.stand_in(Data(name="samsum", path=tmp_path))
     fetch(origin)
     assert not unseen.stand_in(Data(name="samsum"))
+
+
+def test_a_dry_run_downloads_no_corpus_and_no_metric(tiny_t5, monkeypatch, tmp_path):
+    for name in ("corpora.downloads.fetch", "corpora.hub.parts", "execution.scoring.score"):
+        monkeypatch.setattr(f"raybench.{name}", lambda *_: pytest.fail("it would download"))
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path)
+    sets = [f"model.pretrained={tiny_t5}", "optimizers=sgd", "strategies=random", "modes=basic", "seeds=1"]
+    outcome = command("run", "optimizer-study", "--dry-run", "--out", tmp_path / "out", *(f"--set={s}" for s in sets))
+    assert outcome.status == 0 and outcome.err.count("priced at its published size") == 5
+    assert f"{10 * 5 * (469 + 469 + 231 + 469 + 76):,} for searches" in outcome.out
