@@ -86,7 +86,7 @@ def examine(
 
 def _machines(machine: Machine, hosts: Hosts) -> str:
     absent = len(machine.nodes) - len(hosts.all)
-    return f"{machine}{f', of which {absent} are not up, and not checked' if absent > 0 else ''}"
+    return f"{machine} at most. Nodes that are not up, and not checked: {absent}" if absent > 0 else str(machine)
 
 
 def _leave_note(location: str | None, stack: ExitStack) -> tuple[Finding, tuple[Store, str] | None]:

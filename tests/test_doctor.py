@@ -1,0 +1,86 @@
+"""`raybench doctor` on this machine. tests/cluster/ has it on several nodes."""
+
+import re
+from collections import Counter
+
+import pytest
+from helpers import TINY, command, run_in_process
+
+from raybench.execution.doctor import checkup, rounds, timing
+from raybench.execution.doctor.workload import workload
+from raybench.execution.plan import make_plan, prepare
+from raybench.spec import loading
+from raybench.spec.resources import Resources
+from raybench.storage.disks import Directory
+from raybench.training.devices import Place
+
+
+@pytest.fixture(autouse=True)
+def alone_and_brief(monkeypatch, tmp_path):
+    monkeypatch.setenv("RAY_ADDRESS", "local")
+    monkeypatch.setattr(timing, "ENOUGH_SECONDS", 0.001)
+    monkeypatch.chdir(tmp_path)
+
+
+def failed(out):
+    """Each failure's subject, with its text and its remedy."""
+    return dict(re.findall(r"FAILED +(\w+) +(.*\n.*)", out))
+
+
+def test_a_sound_machine_passes_and_nothing_is_left_behind(tmp_path):
+    status, out, _ = command("doctor", "--set=resources.device=cpu", f"--set=resources.storage={tmp_path / 'store'}")
+    assert status == 0 and "All checks passed." in out and "Estimate" not in out
+    assert all(word in out for word in ("Python 3.", "torch 2.", "read and written", "the loss went from"))
+    assert [path.name for path in tmp_path.rglob("*")] == ["store"]
+
+
+def test_each_failure_has_its_remedy(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("RAYBENCH_CACHE", str(tmp_path / "file/cache"))
+    settings = ["device=cpu", "slots=5000", f"storage={tmp_path / 'file/store'}"]
+    status, out, err = command("doctor", *(f"--set=resources.{setting}" for setting in settings))
+    failures = failed(out)
+    assert status == 1 and "3 checks failed" in err
+    assert "5000 CPUs" in failures["resources"] and "Ask for at most" in failures["resources"]
+    assert "right to write" in failures["storage"] and "Set RAYBENCH_CACHE" in failures["cache"]
+
+
+def test_a_device_that_does_not_learn_fails(monkeypatch):
+    monkeypatch.setattr(Place, "update", lambda *_: None)
+    status, out, _ = command("doctor", "--set=resources.device=cpu")
+    assert status == 1 and "computes wrongly" in failed(out)["CPU"]
+
+
+def test_a_node_is_told_what_it_lacks(tmp_path):
+    findings = checkup.everything("cuda", 99, Resources(), (Directory(tmp_path), "the driver's note"))
+    remedies = {finding.subject: finding.remedy for finding in findings}
+    assert "Mount it on every node" in remedies["storage"] and "nvidia-smi" in remedies["devices"]
+
+
+def test_the_work_counted_is_that_of_a_real_run(tmp_path):
+    """These strategies' work doesn't depend on the scores, and both find the same winner."""
+    overrides = {"modes": ["default", "basic"], "strategies": ["random", "tpe"], "seeds": [1, 2], "train.evals": 3}
+    overrides |= {"search.budget": 2, "optimizers": [{"name": "adam", "space": {"lr": {"log": [1e-3, 1e-2]}}}]}
+    plan, results = make_plan(prepare(loading.load(TINY, overrides))), run_in_process(tmp_path / "out", overrides)
+
+    def kinds(shared):
+        return sum((Counter({unit.kind: n}) for unit, n in workload(plan, shared=shared).items()), Counter())
+
+    counted, finals = kinds(shared=True), results.finals.values()
+    assert counted["step"] == sum(work.trained + work.rebuilt + work.final for work in results.work)
+    assert counted["metrics"] == sum(len(final.curve) for final in finals) and counted["test"] == len(finals)
+    assert kinds(shared=False)["step"] == 2 * 9 * (1 + 2 * (2 + 1)) > counted["step"]
+
+
+def test_the_estimate_is_the_work_times_its_seconds_over_the_slots(tmp_path, monkeypatch):
+    measure = timing._seconds_each
+    monkeypatch.setattr(timing, "_seconds_each", lambda *arguments: measure(*arguments) * 0 + 100)
+    overrides = {"optimizers": ["adam", "gd"], "modes": ["default"], "seeds": [1], "resources.slots": 1}
+    *_, estimate = rounds.examine(TINY, overrides)
+    steps, pairs = 9 + 9 * 120 / 8, 12 * (2 * (9 + 1) + 2)  # gd reads all at each step. The baseline is scored twice
+    assert estimate.seconds(estimate.work) == 100 * (steps + pairs)
+
+    (tmp_path / "spec.yaml").write_text(loading.to_yaml(loading.load(TINY, overrides)))
+    status, out, _ = command("doctor", "spec.yaml")
+    assert status == 0 and "About 11.3 h on 1 slot" in out and "It assumes that" in out
+    assert not (tmp_path / "results").exists()
