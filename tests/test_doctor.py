@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 from helpers import TINY, command, run_in_process
+from own_optimizer import write_signum
 
 from raybench.execution.doctor import checkup, rounds, timing
 from raybench.execution.doctor.workload import workload
@@ -58,7 +59,7 @@ def test_a_node_is_told_what_it_lacks(tmp_path):
 
 
 def test_the_work_counted_is_that_of_a_real_run(tmp_path):
-    """These strategies' work doesn't depend on the scores, and both find the same winner."""
+    """With this budget both strategies try the same rates, so the work doesn't depend on the scores."""
     overrides = {"modes": ["default", "basic"], "strategies": ["random", "tpe"], "seeds": [1, 2], "train.evals": 3}
     overrides |= {"search.budget": 2, "optimizers": [{"name": "adam", "space": {"lr": {"log": [1e-3, 1e-2]}}}]}
     plan, results = make_plan(prepare(loading.load(TINY, overrides))), run_in_process(tmp_path / "out", overrides)
@@ -80,7 +81,9 @@ def test_the_estimate_is_the_work_times_its_seconds_over_the_slots(tmp_path, mon
     steps, pairs = 9 + 9 * 120 / 8, 12 * (2 * (9 + 1) + 2)  # gd reads all at each step. The baseline is scored twice
     assert estimate.seconds(estimate.work) == 100 * (steps + pairs)
 
-    (tmp_path / "spec.yaml").write_text(loading.to_yaml(loading.load(TINY, overrides)))
-    status, out, _ = command("doctor", "spec.yaml")
-    assert status == 0 and "About 11.3 h on 1 slot" in out and "It assumes that" in out
+    overrides |= {"optimizers": [write_signum(tmp_path / "code")], "modes": ["basic"], "search.budget": 1}
+    (tmp_path / "spec.yaml").write_text(loading.to_yaml(loading.load(TINY, overrides | {"strategies": ["random"]})))
+    status, out, _ = command("doctor", "spec.yaml")  # its rate has no default
+    hours = 100 * (2 * 9 + 12 * (9 + 9 + 1 + 2)) / 3600
+    assert status == 0 and f"About {hours:.1f} h on 1 slot" in out and "It assumes that" in out
     assert not (tmp_path / "results").exists()

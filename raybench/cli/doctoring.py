@@ -4,7 +4,8 @@ from argparse import Namespace
 
 from raybench.cli.display import duration
 from raybench.errors import RaybenchError
-from raybench.execution.doctor.rounds import Estimate, Section, examine
+from raybench.execution.doctor.estimate import Estimate
+from raybench.execution.doctor.rounds import Section, examine
 from raybench.report.text import table
 from raybench.spec import overrides
 

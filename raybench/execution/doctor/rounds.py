@@ -2,7 +2,6 @@
 
 import os
 import uuid
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -13,8 +12,7 @@ from raybench.errors import BadSpec
 from raybench.execution import machine as machines
 from raybench.execution.doctor import checkup
 from raybench.execution.doctor.checkup import Finding, failure
-from raybench.execution.doctor.timing import Timings, time_units
-from raybench.execution.doctor.workload import Unit, workload
+from raybench.execution.doctor.estimate import Estimate, estimate
 from raybench.execution.plan import Plan, make_plan, prepare
 from raybench.execution.run import fit, folder_for
 from raybench.redaction import redact, without_secrets
@@ -22,7 +20,6 @@ from raybench.runtime import cluster, nodes
 from raybench.runtime.shape import Machine, Shape
 from raybench.runtime.visits import Errand, Host, Hosts, InCluster, OnThisMachine
 from raybench.spec import loading
-from raybench.spec.recipe import Recipe
 from raybench.spec.resources import Device, Resources
 from raybench.storage.disks import Store, open_store
 
@@ -32,23 +29,6 @@ _REINSTALL = "Install the driver's copy of raybench there, with its constraints 
 class Section(NamedTuple):
     title: str
     findings: list[Finding]
-
-
-class Estimate(NamedTuple):
-    shape: Shape
-    host: str  # where the times were taken
-    timings: Timings
-    work: Counter[Unit]
-    unshared: Counter[Unit]
-
-    @property
-    def at_once(self) -> float:
-        """Trials that share a card are taken to be no faster together than one alone."""
-        shape = self.shape
-        return shape.totals.gpus / shape.workers if shape.device == "cuda" else shape.slots
-
-    def seconds(self, work: Mapping[Unit, int]) -> float:
-        return sum(count * self.timings.seconds[unit] for unit, count in work.items()) / self.at_once
 
 
 def examine(
@@ -144,17 +124,6 @@ def _estimate(plan: Plan, shape: Shape, hosts: Hosts, sound: Sequence[Host]) -> 
     if host is None:
         remedy = "Mend what failed above, or start a node that can."
         return Section("Estimate", [Finding("timing", "no sound node that is up can hold a trial", remedy)])
-    recipes: dict[str, dict[str, Recipe]] = {}
-    for planned in plan.searches:
-        if planned.strategy and planned.cell.seed == plan.spec.seeds[0]:
-            for recipe in planned.choices.values() or [planned.recipe]:
-                recipes.setdefault(planned.cell.dataset, {})[recipe.optimizer] = recipe
-    by_dataset = {name: list(own.values()) for name, own in recipes.items()}
-    datasets = {dataset.fingerprint: dataset for dataset in plan.datasets.values()}
-    with hosts.shipping(datasets, [own[0] for own in by_dataset.values()]) as inputs:
-        work = partial(time_units, by_dataset, inputs, shape, plan.spec.resources)
-        count = {"cpu": 0, "cuda": 1, "tpu": shape.workers}[shape.device]
-        timings = hosts.visit({host: Errand(work, shape.device, count)}, patience=None)[host]
-    if isinstance(timings, Exception):
-        return Section("Estimate", [failure("timing", timings, "`raybench train` with this spec shows more.")])
-    return Estimate(shape, host.name, timings, workload(plan, shared=True), workload(plan, shared=False))
+    if isinstance(found := estimate(plan, shape, hosts, host), Exception):
+        return Section("Estimate", [failure("timing", found, "`raybench train` with this spec shows more.")])
+    return found
