@@ -24,6 +24,7 @@ _HANDLERS = {
     "train": "commands:train",
     "report": "reporting:report",
     "ui": "commands:ui",
+    "track": "tracking:track",
     "data": "showing:data",
     "init": "starting:init",
     "score": "scoring:score",

@@ -83,6 +83,10 @@ def parser() -> argparse.ArgumentParser:
     ui.add_argument("folder", type=Path, metavar="DIR", help="a results folder")
     ui.add_argument("--port", type=int, help="default: 5000, or any that is free")
 
+    track = add("track", "bring MLflow level with a results folder, however long that takes")
+    track.add_argument("folder", type=Path, metavar="DIR", help="a results folder")
+    track.add_argument("uri", nargs="?", metavar="URI", help="default: MLFLOW_TRACKING_URI, else the folder's own")
+
     data = add("data", "show what is read from a corpus, and check it")
     data.add_argument("corpus", metavar="PATH|NAME|SPEC", help="files, a named corpus, hub:OWNER/NAME, or a spec")
     _add_sides(data)

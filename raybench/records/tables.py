@@ -8,7 +8,7 @@ from pathlib import Path
 
 from raybench.records.folder import write_whole
 from raybench.records.results import Results
-from raybench.records.rows import Cell, Final, Search
+from raybench.records.rows import UNTRAINED, Cell, Final, Search
 
 
 def write_tables(results: Results) -> None:
@@ -28,21 +28,27 @@ def write_tables(results: Results) -> None:
             *("steps_charged", "objective", "params"),
             *(f"test_{metric}" for metric in metrics),
             *("steps_unspent", "steps_swept", "objective_before_sweep"),
-            *("best_step", "empty_share", "capped_share"),
+            *("best_step", "empty_share", "capped_share", "status"),
         ],
         (_result(search, results.final_of(search), metrics) for search in results.searches),
     )
 
 
 def _result(search: Search, final: Final | None, metrics: list[str]) -> list[object]:
-    final = final or Final(key="", curve=[])
+    status, final = _status(search, final), final or Final(key="", curve=[])
     return [
         *search.cell,
         *(search.charged, search.objective, json.dumps(search.params)),
         *(final.test.get(metric) for metric in metrics),
         *(search.budget - search.charged, search.swept, search.before_sweep),
-        *(final.best_step, final.empty_share, final.capped_share),
+        *(final.best_step, final.empty_share, final.capped_share, status),
     ]
+
+
+def _status(search: Search, final: Final | None) -> str:
+    if search.winner is None and search.cell.optimizer != UNTRAINED:
+        return "no winner"
+    return "final failed" if final is None else "completed" if final.test else "final diverged"
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

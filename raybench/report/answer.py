@@ -10,6 +10,7 @@ from raybench.report.statistics import MOST_SEEDS
 from raybench.report.table import shown, spread
 from raybench.report.text import counted, listed, value
 from raybench.report.verdicts import Comparison, scopes, strategy_arms
+from raybench.spec.protocol import notice
 from raybench.spec.space import OPTIMIZER
 
 _LINKS = {
@@ -25,6 +26,7 @@ def opening(evidence: Evidence, comparisons: list[Comparison]) -> list[str]:
     """With several datasets: the answer over all of them, and then what to use on each."""
     *each, whole = scopes(evidence)
     return [
+        *filter(None, [notice(evidence.start.spec)]),
         *_progress(evidence),
         *answer(evidence, whole, comparisons),
         *(f"{dataset}: {_recommendation(evidence, dataset, brief=True)}" for dataset in each),

@@ -60,11 +60,13 @@ def published(evidence: Evidence, dataset: str) -> Table:
                 rows.append([metric, *arm[:2], len(ours), spread(ours, ".4f"), figure, row["table"], caveat])
     about = (
         f"Test scores. Ours are {SPREAD}, searched by {evidence.strategy}. The published ones are from Poulos 2024, "
-        "with T5-small and 4 seeds, and their ± is as printed, which has more than one meaning there. That study's "
+        "with T5-small, 5 epochs and 4 seeds. Their ± is as printed, and has more than one meaning there. That study's "
         "loss counts labels padded to 512 tokens, which taught SGD to give empty outputs. Its outputs stop at 21 "
         "tokens, and its rates at 0.001, where most of its winners lie. It translates English into German, French "
         "and Romanian with one model. So the two columns agree only under its protocol."
     )
+    if (epochs := evidence.start.spec["train"].get("epochs")) not in (None, 5):
+        about += f" Ours trained for {epochs:g} epochs, not 5."
     header = ["metric", "optimizer", "mode", "seeds", "ours", "published", "its table", "caveat"]
     return Table("published", dataset, "Beside Poulos 2024", header, rows, about, evidence.signatures(metrics, dataset))
 

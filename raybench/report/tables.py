@@ -19,7 +19,9 @@ _SEEDS = "Seeds counts those that gave a model, out of those planned."
 
 def seeds_entry(evidence: Evidence, dataset: str, arm: Arm) -> Entry:
     tested, planned = len(evidence.finals(dataset, arm)), len(evidence.cells(dataset, arm))
-    return tested if tested == planned else f"{tested} of {planned}"
+    lost = sum(search.winner is None for search in evidence.searches(dataset, arm).values() if arm != BASELINE)
+    why = "" if not lost else ": no winner" if lost == planned else f": no winner in {lost}"
+    return tested if tested == planned else f"{tested} of {planned}{why}"
 
 
 def compared_arms(evidence: Evidence, dataset: str) -> list[Arm]:

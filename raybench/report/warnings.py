@@ -24,7 +24,7 @@ _LEARNERS = ("tpe", "hyperopt", "tpe_asha")
 
 
 def warnings(evidence: Evidence) -> list[str]:
-    found = [*_missing(evidence), *_short_tpe(evidence), *_unequal(evidence)]
+    found = [*_missing(evidence), *_short_tpe(evidence), *_unequal(evidence), *_mixed(evidence)]
     for dataset in evidence.datasets:
         prefix = f"{dataset}: " * (len(evidence.datasets) > 1)
         checks = _no_model, _no_gain, _broken, _outputs, at_bounds, _early_stopping, _swept
@@ -69,10 +69,21 @@ def _unequal(evidence: Evidence) -> Iterator[str]:
     for name in evidence.optimizers:
         if name in OPTIMIZERS and OPTIMIZERS[name].full_batch:
             yield f"Each step of {name} read the whole training split, so it had far more compute than the others."
-    setups = [{"device": start.device} | start.versions for start in evidence.records.starts]
-    for name in ("device", "torch", "transformers"):
-        if len(seen := distinct(setup[name] for setup in setups if name in setup)) > 1:
-            yield f"These results come from more than one {name}{' version' * (name != 'device')}: {listed(seen)}."
+
+
+def _mixed(evidence: Evidence) -> Iterator[str]:
+    """Each start says what the driver had, and each worker what it had itself."""
+    starts, work = evidence.records.starts, evidence.records.work
+    versions = [start.versions for start in starts] + [job.versions for job in work]
+    kinds, devices = distinct(start.device for start in starts), distinct(job.device for job in work if job.device)
+    seen = {
+        "device": devices if len(devices) >= len(kinds) else kinds,
+        "precision": distinct(start.precision for start in starts if start.precision != "auto"),
+        **{f"{name} version": distinct(v[name] for v in versions if name in v) for name in ("torch", "transformers")},
+    }
+    for what, found in seen.items():
+        if len(found) > 1:
+            yield f"These results come from more than one {what}: {listed(found)}."
 
 
 def _no_model(evidence: Evidence, dataset: str) -> Iterator[str]:

@@ -1,9 +1,11 @@
 """Which changes to a spec extend an experiment, and which would make it another, whose results must stay apart."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from raybench.spec.experiment import Experiment
+from raybench.spec.recipe import digest
 
 # These say where things are, and how they run. What the data, weights and code are is checked by fingerprint.
 _FREE = {
@@ -24,6 +26,14 @@ def conflicts(old: Experiment, new: Experiment) -> Iterator[str]:
     for key in _GROWING:
         yield from (f"{key} had {name!r}, which is now left out" for name in before[key] if name not in after[key])
     yield from (f"{key} was {was}, and is now {now}" for key, was, now in _shared_differences(before, after))
+    spaces = {"search": (before["search"], after["search"])}
+    spaces |= {f"optimizers.{n}": (e, after["optimizers"].get(n, e)) for n, e in before["optimizers"].items()}
+    for key, (was, now) in spaces.items() if "full" in old.modes else ():  # TPE and grids take keys in order
+        if was["space"] == now["space"] and list(was["space"]) != list(now["space"]):
+            yield f"{key}.space had its keys in the order {', '.join(was['space'])}, on which its draws depend"
+    rivals = [list(settings["optimizers"]) for settings in (before, after)]
+    if old.search.joint and old.modes != ["default"] and rivals[0] != rivals[1]:  # they are one search's choices
+        yield f"the joint search was over {', '.join(rivals[0])}, and is now over {', '.join(rivals[1])}"
 
 
 def disagreements(one: Experiment, other: Experiment) -> Iterator[str]:
@@ -32,8 +42,20 @@ def disagreements(one: Experiment, other: Experiment) -> Iterator[str]:
     return (f"{key} is {a} in the first, and {b} in the second" for key, a, b in found if key not in _UNSEEN)
 
 
+def metric_fingerprints(spec: Experiment) -> dict[str, str]:
+    """Of the code of each metric that is a local script, or a folder of them."""
+    found = {}
+    for metric in spec.metrics or []:
+        if (path := Path(str(metric.options.get("evaluate", "")))).is_absolute() and path.exists():
+            scripts = sorted(path.glob("*.py")) if path.is_dir() else [path]
+            found[f"code of metric {metric.name}"] = digest([script.read_bytes().hex() for script in scripts])
+    return found
+
+
 def _settings(spec: Experiment) -> dict[str, Any]:
     settings = spec.model_dump(mode="json", exclude=_FREE)  # type: ignore[arg-type]
+    for entry, optimizer in zip(settings["optimizers"], spec.optimizers, strict=True):
+        entry["class"] = optimizer.constructor and "a class of your own"
     return settings | {key: _by_name(settings[key]) for key in _GROWING}
 
 

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 BLOCK = 2**18  # bytes of the journal. Only the last block changes, as the journal grows
+COPIED, CHECKSUM = "raybench.copied", "raybench.checksum"  # the bytes that the blocks hold, and their CRC-32
 _PIECE = 3600  # compressed bytes in a tag, which come to under the 5,000 characters that every store takes
 _NAME = re.compile(r"raybench\.block\.(\d+)\.\d+")
 
@@ -33,4 +34,4 @@ def decode(tags: Mapping[str, str]) -> bytes:
     while len(blocks) in packed and (not blocks or len(blocks[-1]) == BLOCK):
         # This ignores what follows the stream: a piece left from a version of the block that packed less well.
         blocks.append(zlib.decompressobj().decompress(packed[len(blocks)], BLOCK))
-    return b"".join(blocks)
+    return b"".join(blocks)[: int(tags[COPIED]) if COPIED in tags else None]  # the rest is of a longer copy

@@ -1,245 +1,246 @@
 """Mirrors a journal into MLflow: a parent run for each search, and a child for each trial and final.
 
-Every run has a tag that says what it mirrors, so mirroring again adds only what is missing.
+Every run has tags that say what it mirrors, so mirroring again adds only what is missing. After any error, nobody
+knows what the store took, and so a new mirror must start from what is there.
 """
 
-import hashlib
-import os
-import sys
-import threading
-import time
+import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
 
-from filelock import FileLock
-from mlflow import MlflowClient
-from mlflow.entities import Run
-
-from raybench.records.folder import Folder
 from raybench.records.results import Results
-from raybench.records.rows import FORMAT, Cell, Evaluation, Final, Params, Search, Start, Trial, Underway
-from raybench.tracking import names, store, ui
-from raybench.tracking.names import FINISHED_AS, JOURNAL, MIRRORS, SEARCH
+from raybench.records.rows import Cell, Evaluation, Final, Search, Trial, Underway
+from raybench.spec.protocol import notice
+from raybench.spec.recipe import digest
+from raybench.tracking import database, looks, names
+from raybench.tracking.embedded import Embedded
+from raybench.tracking.looks import PARENT, RUNNING, Look, Place
+from raybench.tracking.names import ENDED_AS, MIRRORS, PARENT_RUN, SEARCH
+from raybench.tracking.outline import Outline
 from raybench.tracking.overview import Overview
-from raybench.tracking.store import Point
+from raybench.tracking.store import Held, Store, now
 
-PARENT = "search"
-EVERY_SECONDS = 2
+
+@dataclass(slots=True)
+class _Run:
+    id: str
+    started: int
+    parent: str = ""
+    ended_as: str = ""  # a digest of the row that it shows in full
+    running: bool = True
+    values: dict[Place, float] | None = None  # None until they are read from the store
 
 
 class Mirror:
-    def __init__(self, results: Results, uri: str) -> None:
-        self.results, self.client = results, MlflowClient(uri)
-        results.refresh()
-        self.experiment = self._experiment(local=not uri.startswith(("http", "databricks")))
-        self._runs: dict[str, dict[str, str]] = defaultdict(dict)  # run ids, by search and by what they mirror
-        self._finished: dict[str, str] = {}  # by search: the row that its parent shows
-        self._open: dict[str, int] = {}  # by run id: the last step that it shows
+    def __init__(self, outline: Outline, uri: str) -> None:
+        self._outline, folder = outline, outline.folder
+        for _ in outline.read():
+            pass
+        store = Embedded(folder, outline.id) if uri == database.uri_of(folder.mlflow) else Store(uri, outline.id)
+        start, self._store = outline.start, store
+        store.open_experiment(start.name, names.experiment_tags(start.metrics, notice(start.spec)))
+        self._overview = Overview(store, outline)
+        for run in list(store.runs({"kind": names.DISCARDED})):
+            store.discard(run.id)
+        self._parents = self._adopt(store.runs({"kind": "search"}), by=SEARCH)
+        # Only a search that may still change has its children read, and it lets go of them when it ends.
+        self._children: dict[str, dict[str, _Run]] = {}
+        self._growing = dict.fromkeys(outline.underway)  # trainings
+        self._waiting: dict[Cell, dict[int, None]] = defaultdict(dict)  # the numbers of trials to look at
+        for cell in start.cells:
+            if (outline.trials[cell] or cell in outline.searches) and not self._is_finished(cell):
+                self._waiting[cell] = dict.fromkeys(sorted(outline.trials[cell]))
+        self._earlier = {*self._waiting, *(job.cell for job in outline.underway.values())}
         self._artifact_error: Exception | None = None
-        existing = list(store.find(self.client, self.experiment, {JOURNAL: results.id}))
-        self._adopt(run for run in existing if SEARCH in run.data.tags)
-        self._overview = Overview(self.client, self.experiment, results, {r.data.tags["kind"]: r for r in existing})
-        self._overview.copy_journal()
-        self._mirror(results.start.cells)
+        self.written = 0  # runs
 
-    def _experiment(self, local: bool) -> str:
-        """A database, unlike a server, has no place of its own for artifacts. They go into the results folder."""
-        name, tags = self.results.start.name, ui.experiment_tags(self.results.start.metrics)
-        if found := self.client.get_experiment_by_name(name):
-            if found.lifecycle_stage == "deleted":
-                self.client.restore_experiment(found.experiment_id)
-            for key in tags.keys() - found.tags.keys():
-                self.client.set_experiment_tag(found.experiment_id, key, tags[key])
-            return str(found.experiment_id)
-        artifacts = (self.results.folder.root / "mlartifacts").as_uri() if local else None
-        return self.client.create_experiment(name, artifacts, tags)
+    @property
+    def behind(self) -> int:
+        """About how many runs are still to be written."""
+        return sum(len(numbers) + 1 for numbers in self._waiting.values())
 
-    def _adopt(self, runs: Iterable[Run]) -> None:
-        for run in runs:
-            tags, run_id = run.data.tags, run.info.run_id
-            if tags[MIRRORS] != PARENT and run.info.status in ("RUNNING", "KILLED"):  # half written
-                self._discard(run_id)
-                continue
-            self._runs[tags[SEARCH]][tags[MIRRORS]] = run_id
-            if run.info.status == "RUNNING":
-                self._open[run_id] = 0
-            elif tags[MIRRORS] == PARENT and run.info.status != "KILLED" and FINISHED_AS in tags:
-                self._finished[tags[SEARCH]] = tags[FINISHED_AS]
-
-    def _discard(self, run_id: str) -> None:
-        self.client.set_terminated(run_id, "KILLED")
-        self.client.delete_run(run_id)
-        self._open.pop(run_id, None)
-
-    def catch_up(self) -> None:
-        cells: dict[Cell, None] = {}
-        trainings: dict[str, None] = {}
-        for row in self.results.refresh():
-            if isinstance(row, Trial | Search):
-                cells[row.cell] = None
-            elif isinstance(row, Start):
-                cells |= dict.fromkeys(row.cells)
+    def catch_up(self, go_on: Callable[[], bool] = lambda: True) -> None:
+        """`go_on` is asked before each run."""
+        for row in self._outline.read():
+            if isinstance(row, Trial):
+                self._waiting[row.cell][row.number] = None
+            elif isinstance(row, Search):
+                self._waiting.setdefault(row.cell, {})
             elif isinstance(row, Underway | Evaluation):
-                trainings[row.training] = None
-        self._mirror(cells)
-        for training in trainings:
-            if (job := self.results.underway.get(training)) and not self.results.trial(job.cell, job.number):
-                self._underway(job)
+                self._growing[row.training] = None
         self._overview.copy_journal()
+        for cell, numbers in list(self._waiting.items()):
+            for number in list(numbers):
+                if not go_on():
+                    return
+                if number in self._outline.trials[cell]:
+                    trial = self._outline.row(Trial, self._outline.trials[cell][number])
+                    self._show_trial(trial, digest(trial.model_dump_json()))
+                del numbers[number]
+            if not go_on():
+                return
+            if cell in self._outline.searches:
+                self._finish(self._outline.row(Search, self._outline.searches[cell]))
+            del self._waiting[cell]
+        for training in list(self._growing):
+            if not go_on():
+                return
+            if (job := self._outline.underway.get(training)) and job.number not in self._outline.trials[job.cell]:
+                self._show_trial(job)
+            del self._growing[training]
 
-    def close(self) -> None:
+    def close(self, *, uploading: bool = True) -> None:
         """What didn't finish is marked as killed, until it is resumed."""
-        for run_id in self._open:
-            self.client.set_tag(run_id, "status", "interrupted")
-            self.client.set_terminated(run_id, "KILLED")
-        self._overview.close()
-        self._overview.upload()
+        for run in list(self._store.runs({}, running=True)):
+            if self._is_stray(run):
+                self._store.discard(run.id)
+            elif run.tags.get(ENDED_AS):  # it has all but this
+                self._store.set_status(run.id, _ending(run.tags["status"]))
+            elif run.id not in self._overview.ids:
+                self._store.log(run.id, tags={"status": "interrupted"})
+                self._store.set_status(run.id, "KILLED")
+        self._overview.close(level=not self.behind)
+        if (uploading or self._store.uploads_are_free) and not self.behind:
+            self._overview.upload()
         if self._artifact_error:
             raise self._artifact_error
 
-    def _mirror(self, cells: Iterable[Cell]) -> None:
-        for cell in cells:
-            trials, search = self.results.trials_of(cell), self.results.search(cell)
-            if not (trials or search) or (search and self._finished.get(str(cell)) == _digest(search)):
-                continue
-            runs = self._opened(cell)
-            current = {PARENT, *map(self._trial, trials)}
-            if search:
-                if final := self.results.final_of(search):
-                    current.add(self._final(search, final))
-                for stale in runs.keys() - current:  # failed trials that have been tried again
-                    self._discard(runs.pop(stale))
-                self._finish(search, final, len(trials))
+    def _is_stray(self, run: Held) -> bool:
+        """A request that timed out may still create its run, after another has taken its place."""
+        if (search := run.tags.get(SEARCH)) is None:
+            return run.id not in self._overview.ids
+        parent = self._parents.get(search)
+        if parent and parent.ended_as:
+            return run.id != parent.id
+        own = parent if run.tags[MIRRORS] == PARENT else self._children.get(search, {}).get(run.tags[MIRRORS])
+        return own is not None and own.id != run.id
 
-    def _opened(self, cell: Cell) -> dict[str, str]:
-        """A search's runs, with its parent among them and running."""
-        runs = self._runs[str(cell)]
-        if PARENT not in runs:
-            self._create(cell, PARENT, names.search(cell), {"kind": "search"})
-        elif runs[PARENT] not in self._open:
-            self.client.update_run(runs[PARENT], status="RUNNING")
-            self.client.set_tag(runs[PARENT], "status", "running")
-            self._open[runs[PARENT]] = 0
+    def _adopt(self, held: Iterable[Held], by: str) -> dict[str, _Run]:
+        """By the value of a tag. Of twins, one that has ended is kept."""
+        runs: dict[str, _Run] = {}
+        twins = []
+        for run in held:
+            ended_as = run.tags.get(ENDED_AS, "") if run.status in ("FINISHED", "FAILED") else ""
+            running = run.status == "RUNNING" and run.tags.get("status") == RUNNING
+            new = _Run(run.id, run.started, run.tags.get(PARENT_RUN, ""), ended_as, running)
+            if (old := runs.setdefault(run.tags[by], new)) is not new:
+                runs[run.tags[by]], twin = (new, old) if ended_as else (old, new)
+                twins.append(twin.id)
+        for twin_id in twins:  # only now, or the pages would shift
+            self._store.discard(twin_id)
         return runs
 
-    def _started(self, trial: Trial | Underway, seconds: float = 0) -> str:
-        mirrors, name = _mirrors(trial, "running"), names.trial(trial.cell, trial.number, trial.params)
-        tags = {"kind": "trial", "trial": f"{trial.cell}/{trial.number}"}
-        return self._opened(trial.cell).get(mirrors) or self._create(trial.cell, mirrors, name, tags, seconds)
+    def _is_finished(self, cell: Cell) -> bool:
+        parent = self._parents.get(names.search_key(cell))
+        return bool(parent and cell in self._outline.searches and parent.ended_as == self._digest(cell))
 
-    def _underway(self, job: Underway) -> None:
-        run_id = self._started(job)
-        curve = [e for e in self.results.evaluations(job.training) if e.decoding == job.decoding and e.on_grid]
-        new = [evaluation for evaluation in curve if self._open[run_id] < evaluation.step <= job.until]
-        store.log(self.client, run_id, _curve(new), job.params)
-        self._open[run_id] = new[-1].step if new else self._open[run_id]
+    def _digest(self, cell: Cell) -> str:
+        """A search that was tried again may end with the same row, but not at the same place."""
+        offset = self._outline.searches[cell]
+        return digest(offset, self._outline.row(Search, offset).model_dump_json())
 
-    def _trial(self, trial: Trial) -> str:
-        mirrors, runs = _mirrors(trial, trial.status), self._runs[str(trial.cell)]
-        if mirrors not in runs:
-            runs[mirrors] = run_id = self._started(trial, trial.seconds)
-            del runs[_mirrors(trial, "running")]
-            points = _curve(e for e in self.results.curve(trial) if e.step > self._open[run_id])
-            points += _summary(trial.steps, {"objective": trial.objective, "steps": trial.steps})
-            self._end(run_id, points, trial.params, {MIRRORS: mirrors, "stage": trial.stage}, trial.status)
-        return mirrors
+    def _opened(self, cell: Cell) -> dict[str, _Run]:
+        """A search's children, by what they mirror. Its parent is running."""
+        if (key := names.search_key(cell)) not in self._children:
+            may_have_some = key in self._parents or cell in self._earlier
+            held = self._store.runs({SEARCH: key}) if may_have_some else ()
+            self._children[key] = self._adopt((run for run in held if run.tags[MIRRORS] != PARENT), by=MIRRORS)
+            self._parents[key] = self._show(cell, self._parents.get(key), looks.of_open_search(cell))
+            self._gather(key)
+        return self._children[key]
 
-    def _final(self, search: Search, final: Final) -> str:
-        mirrors = names.mirrors_final(final.key)
-        if mirrors not in self._runs[str(search.cell)]:
-            seconds = sum(evaluation.train_seconds + evaluation.eval_seconds for evaluation in final.curve)
-            run_id = self._create(search.cell, mirrors, names.final(search.cell), {"kind": "final"}, seconds)
-            self._samples(run_id, final)
-            signatures = {f"signature.{name}": signature for name, signature in final.signatures.items()}
-            points = _curve(final.curve) + _test(final)
-            self._end(run_id, points, search.params | final.optimizer, signatures, _status(final))
-        return mirrors
+    def _gather(self, key: str) -> None:
+        """Their parent may have been deleted, or replaced."""
+        parent = self._parents[key].id
+        for child in self._children[key].values():
+            if child.parent != parent:
+                self._store.log(child.id, tags={PARENT_RUN: parent})
+                child.parent = parent
 
-    def _samples(self, run_id: str, final: Final) -> None:
-        lines = "".join(f"{sample.model_dump_json()}\n" for sample in self.results.samples(final.key))
+    def _show_trial(self, trial: Trial | Underway, ended_as: str = "") -> None:
+        children, mirrors = self._opened(trial.cell), looks.mirrors_trial(trial)
+        if not (ended_as and mirrors in children and children[mirrors].ended_as == ended_as):
+            look = looks.of_trial(trial, self._outline.curve(trial))
+            children[mirrors] = self._show(trial.cell, children.get(mirrors), look, ended_as)
+
+    def _finish(self, search: Search) -> None:
+        cell, outline = search.cell, self._outline
+        key, children = names.search_key(cell), self._opened(cell)
+        current, diverged = set(), False
+        for trial in (outline.row(Trial, offset) for offset in outline.trials[cell].values()):
+            current.add(looks.mirrors_trial(trial))
+            diverged |= trial.status == "diverged"
+        final = outline.row(Final, outline.finals[search.final]) if search.final in outline.finals else None
+        if final:
+            look = looks.of_final(search, final)
+            current.add(look.mirrors)
+            if look.mirrors not in children or not children[look.mirrors].ended_as:
+                children[look.mirrors] = self._show(cell, children.get(look.mirrors), look, final.key)
+            self._add_samples(children[look.mirrors].id, final)
+        for stale in children.keys() - current:  # what was decided otherwise once failed trials were tried again
+            self._store.discard(children.pop(stale).id)
+        look = looks.of_search(search, final, len(outline.trials[cell]), diverged)
+        if self._contradicts(self._parents[key], look):
+            self._store.discard(self._parents[key].id)
+            self._parents[key] = self._show(cell, None, looks.of_open_search(cell))
+            self._gather(key)
+        self._show(cell, self._parents[key], look, self._digest(cell))
+        del self._children[key]
+
+    def _add_samples(self, run_id: str, final: Final) -> None:
+        samples = Results(self._outline.folder).samples(final.key)
         try:
-            if lines and not self._artifact_error:
-                self.client.log_text(run_id, lines, names.SAMPLES)
+            if samples and not self._artifact_error:
+                with tempfile.TemporaryDirectory() as scratch:
+                    path = Path(scratch, names.SAMPLES)
+                    path.write_text("".join(f"{sample.model_dump_json()}\n" for sample in samples), "utf-8")
+                    self._store.upload(run_id, path, names.SAMPLES)
         except Exception as error:  # an artifact store that is out of reach must not cost the curves
+            self._store.has(run_id)  # raises if it is the server that is down, and then all is tried again
             self._artifact_error = error
 
-    def _finish(self, search: Search, final: Final | None, trials: int) -> None:
-        run_id = self._runs[str(search.cell)][PARENT]
-        points = _summary(0, {"objective": search.objective, "steps_charged": search.charged, "trials": trials})
-        if final:  # so that the UI's charts compare searches without any being unfolded
-            points += _curve(final.curve) + _test(final)
-        # Tags, not parameters: those can't change, and a winner can when failed trials are tried again.
-        tags = {f"winner.{key}": str(value) for key, value in search.params.items()} | {FINISHED_AS: _digest(search)}
-        statuses = {trial.status for trial in self.results.trials_of(search.cell)}
-        lost = "diverged" if "diverged" in statuses and search.winner is None else "failed"
-        self._end(run_id, points, {}, tags, _status(final) if final else lost)
-        self._finished[str(search.cell)] = _digest(search)
+    def _contradicts(self, run: _Run, look: Look) -> bool:
+        """MLflow can't take a point back, so such a run has to be replaced."""
+        return any(look.points.get(place, [None])[0] != value for place, value in self._values(run).items())
 
-    def _create(self, cell: Cell, mirrors: str, name: str, tags: Mapping[str, str], seconds: float = 0) -> str:
-        runs = self._runs[str(cell)]
-        tags = {
-            **tags,
-            **{key: str(value) for key, value in cell._asdict().items()},
-            **{JOURNAL: self.results.id, SEARCH: str(cell), MIRRORS: mirrors, "raybench.format": str(FORMAT)},
-            **({} if mirrors == PARENT else {names.PARENT_RUN: runs[PARENT]}),
-            "status": "running",
-        }
-        run = self.client.create_run(self.experiment, int((time.time() - seconds) * 1000), tags, name)
-        runs[mirrors] = str(run.info.run_id)
-        self._open[runs[mirrors]] = 0
-        return runs[mirrors]
+    def _values(self, run: _Run) -> dict[Place, float]:
+        if run.values is None:
+            run.values = self._store.values(run.id)
+        return run.values
 
-    def _end(self, run_id: str, points: list[Point], params: Params, tags: Mapping[str, str], status: str) -> None:
-        store.log(self.client, run_id, points, params, {**tags, "status": status})
-        self.client.set_terminated(run_id, "FAILED" if status in ("diverged", "failed") else "FINISHED")
-        del self._open[run_id]
+    def _show(self, cell: Cell, run: _Run | None, look: Look, ended_as: str = "") -> _Run:
+        """Adds what the run lacks, or creates it."""
+        if run and ended_as and self._contradicts(run, look):
+            self._store.discard(run.id)
+            run = None
+        if run is None:
+            run = self._create(cell, look)
+        elif not run.running:
+            self._store.set_status(run.id, "RUNNING")
+        values = self._values(run)
+        new = {place: point for place, point in look.points.items() if place not in values}
+        # The time follows from the journal, so a request that arrives twice stores nothing twice.
+        points = [(name, value, run.started + int(1000 * at), step) for (name, step), (value, at) in new.items()]
+        state = {} if run.running and look.status == RUNNING else {"status": look.status, ENDED_AS: ended_as}
+        self._store.log(run.id, points, look.params, {**look.tags, **state})
+        values |= {place: value for place, (value, _) in new.items()}
+        if look.status != RUNNING:
+            self._store.set_status(run.id, _ending(look.status))
+            run.values = None
+            self.written += 1
+        run.running, run.ended_as = look.status == RUNNING, ended_as
+        return run
 
-
-def _mirrors(trial: Trial | Underway, status: str) -> str:
-    return f"trial {trial.number} {trial.training} {status}"
-
-
-def _status(final: Final) -> str:
-    return "completed" if final.test else "diverged"
-
-
-def _digest(search: Search) -> str:
-    return hashlib.sha256(search.model_dump_json().encode()).hexdigest()[:16]
+    def _create(self, cell: Cell, look: Look) -> _Run:
+        key, started = names.search_key(cell), now() - int(1000 * look.seconds)
+        parent = "" if look.mirrors == PARENT else self._parents[key].id
+        tags = {name: str(value) for name, value in cell._asdict().items()}
+        tags |= {"kind": look.tags["kind"], "status": RUNNING, SEARCH: key, MIRRORS: look.mirrors}
+        run_id = self._store.create(look.name, tags | ({PARENT_RUN: parent} if parent else {}), started)
+        return _Run(run_id, started, parent, values={})
 
 
-def _summary(step: int, values: Mapping[str, float | None]) -> list[Point]:
-    return [(name, value, step) for name, value in values.items() if value is not None]
-
-
-def _curve(evaluations: Iterable[Evaluation]) -> list[Point]:
-    return [
-        point
-        for e in evaluations
-        for point in _summary(
-            e.step, {"train_loss": e.train_loss} | {f"validation_{k}": v for k, v in e.scores.items()}
-        )
-    ]
-
-
-def _test(final: Final) -> list[Point]:
-    shares = {"empty_share": final.empty_share, "capped_share": final.capped_share}
-    return _summary(final.best_step or 0, shares | {f"test_{name}": value for name, value in final.test.items()})
-
-
-def follow(folder: Folder, uri: str) -> None:
-    """Mirrors until standard input closes."""
-    parent = threading.Thread(target=os.read, args=(0, 1), daemon=True)
-    parent.start()
-    with FileLock(folder.logs / "mlflow.lock"):  # the writer of a killed run may still be catching up
-        mirror = Mirror(Results(folder), uri)
-        try:
-            while parent.is_alive():
-                parent.join(EVERY_SECONDS)
-                mirror.catch_up()
-            mirror.catch_up()
-        finally:
-            mirror.close()
-
-
-if __name__ == "__main__":
-    follow(Folder(sys.argv[1]), os.environ["MLFLOW_TRACKING_URI"])
+def _ending(status: str) -> str:
+    return "FAILED" if status in ("diverged", "failed") else "FINISHED"

@@ -1,14 +1,42 @@
 """What things are called in MLflow."""
 
+import json
 import re
+from collections.abc import Mapping
 
+from raybench.errors import BadInput
 from raybench.records.rows import UNTRAINED, Cell, Params
+from raybench.spec.recipe import digest
+
+FORMAT = 1  # of the runs and their tags
 
 # The tags by which raybench finds its own runs again.
-JOURNAL, SEARCH, MIRRORS, FINISHED_AS = (f"raybench.{name}" for name in ("journal", "search", "mirrors", "finished_as"))
+JOURNAL, SEARCH, MIRRORS, ENDED_AS = (f"raybench.{name}" for name in ("journal", "search", "mirrors", "ended_as"))
+FORMAT_TAG, LEVEL = "raybench.format", "raybench.level"
 OURS = "raybench"  # on an experiment
-PARENT_RUN = "mlflow.parentRunId"
+DISCARDED = "discarded"  # the kind of a run that raybench has deleted
+PARENT_RUN, NOTE = "mlflow.parentRunId", "mlflow.note.content"
 SAMPLES = "samples.jsonl"  # an artifact of each final
+VIEW = "raybench"  # of the UI's table
+
+
+def check_format(tags: Mapping[str, str], origin: str) -> None:
+    if not (found := tags.get(FORMAT_TAG, "")).isdecimal() or int(found) > FORMAT:
+        raise BadInput(f"{origin} has format {found}, and this raybench reads up to {FORMAT}. Upgrade raybench.")
+
+
+def experiment_tags(metrics: list[str], note: str) -> dict[str, str]:
+    """Without these, the UI opens on its pages for language-model traces, and its table of runs shows no score."""
+    columns = [f"tags.`{tag}`" for tag in (*Cell._fields, "status")]
+    columns += [f"metrics.`{key(name)}`" for name in ("objective", *(f"test_{metric}" for metric in metrics))]
+    view = {"selectedColumns": columns, "orderByKey": "attributes.start_time", "orderByAsc": True}
+    kind = {"mlflow.experimentKind": "custom_model_development"}
+    return {OURS: "true", **kind, f"mlflow.sharedViewState.{VIEW}": json.dumps(view)} | ({NOTE: note} if note else {})
+
+
+def search_key(cell: Cell) -> str:
+    """A user's names can't go into a query."""
+    return digest(*cell)
 
 
 def key(name: str) -> str:

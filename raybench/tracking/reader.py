@@ -1,7 +1,7 @@
 """Reads experiments back from a tracking server or database."""
 
+import logging
 import os
-import re
 import tempfile
 import zlib
 from collections.abc import Iterator, Sequence
@@ -9,10 +9,12 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from raybench.errors import BadInput, RaybenchError, unknown
-from raybench.tracking.writer import QUIET, RETRIES
+from raybench.redaction import redact, without_secrets
+from raybench.tracking.writer import QUIET, TIMEOUT
 
 # MLflow reads some of these as it is imported.
-os.environ.update(RETRIES | {"MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false"} | dict(os.environ) | QUIET)
+_USUAL = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2", "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false"}
+os.environ.update(TIMEOUT | _USUAL | dict(os.environ) | QUIET)
 
 from mlflow import MlflowClient
 from mlflow.entities import Experiment, Run
@@ -26,6 +28,7 @@ from raybench.tracking.overview import COPY
 
 class Tracked(Records):
     def __init__(self, client: MlflowClient, copy: Run, origin: str) -> None:
+        names.check_format(copy.data.tags, origin)
         try:
             lines = blocks.decode(copy.data.tags).split(b"\n")[:-1]
         except (ValueError, zlib.error):
@@ -46,11 +49,13 @@ class Tracked(Records):
 
 def read_tracked(uri: str, wanted: Sequence[str]) -> dict[str, Records]:
     """The named experiments, or the only one. Results folders that share a name are each `NAME/ID`."""
-    shown = re.sub(r"(?<=://)[^/]*@", "", uri)
+    shown = without_secrets(uri)
     if uri.startswith("sqlite:///") and not Path(unquote(uri.removeprefix("sqlite:///"))).is_file():
         raise BadInput(
             f"{shown}: no such database. An absolute path has four slashes, as in sqlite:////home/mlflow.db."
         )
+    for name in ("mlflow", "urllib3"):  # their warnings quote the URI
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     try:
         client = MlflowClient(uri)
         experiments = {experiment.name: experiment for experiment in _experiments(client)}
@@ -67,8 +72,8 @@ def read_tracked(uri: str, wanted: Sequence[str]) -> dict[str, Records]:
     except RaybenchError:
         raise
     except Exception as error:  # from HTTP, from any database's driver, or from MLflow itself
-        cause = str(error).replace(uri, shown).strip().partition("\n")[0]
-        cause = "nothing answers there" if "NewConnectionError" in cause else re.sub(r"(?<=://)[^/]*@", "", cause)[:200]
+        cause = redact(str(error), uri).strip().partition("\n")[0]
+        cause = "nothing answers there" if "NewConnectionError" in cause else cause[:200]
         raise RaybenchError(
             f"can't read MLflow at {shown}: {cause}. Check the URI, and that its server runs."
         ) from None

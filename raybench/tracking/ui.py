@@ -1,20 +1,21 @@
 """The MLflow UI for a results folder."""
 
-import json
+import math
 import os
+import shlex
 import socket
 import sqlite3
 import sys
-from contextlib import closing
+from pathlib import Path
 from typing import NamedTuple
 
-from raybench.errors import BadInput
+from filelock import Timeout
+
+from raybench.errors import BadInput, RaybenchError
 from raybench.records.folder import Folder
-from raybench.records.rows import Cell
-from raybench.tracking import names, writer
+from raybench.tracking import database, names, writer
 
 HOST = "127.0.0.1"
-_VIEW = "raybench"
 
 
 class Server(NamedTuple):
@@ -23,46 +24,41 @@ class Server(NamedTuple):
     url: str
 
 
-def experiment_tags(metrics: list[str]) -> dict[str, str]:
-    """Without these, the UI opens on its pages for language-model traces, and its table of runs shows no score."""
-    columns = [f"tags.`{tag}`" for tag in (*Cell._fields, "status")]
-    columns += [f"metrics.`{names.key(name)}`" for name in ("objective", *(f"test_{metric}" for metric in metrics))]
-    view = {"selectedColumns": columns, "orderByKey": "attributes.start_time", "orderByAsc": True}
-    kind = {"mlflow.experimentKind": "custom_model_development"}
-    return {names.OURS: "true", **kind, f"mlflow.sharedViewState.{_VIEW}": json.dumps(view)}
-
-
-def _runs_page(folder: Folder) -> str:
-    """Read from the database itself, since importing MLflow would double the wait."""
-    query = "SELECT max(experiment_id) FROM experiment_tags WHERE key = ?"
-    try:
-        with closing(sqlite3.connect(f"{folder.mlflow.as_uri()}?mode=ro", uri=True)) as database:
-            [experiment] = database.execute(query, [names.OURS]).fetchone()
-    except sqlite3.Error:  # a run has only just begun to create it
-        return ""
-    return f"/#/experiments/{experiment}/runs?workflowType=machine_learning&viewStateShareKey={_VIEW}" * bool(
-        experiment
-    )
-
-
 def server_for(folder: Folder, port: int | None) -> Server:
-    uri = writer.embedded_uri(folder)
-    if not folder.mlflow.exists():  # the run was tracked elsewhere, but its journal has everything
-        with writer.following(folder, uri):
-            pass
-    port = _free_port(port)
+    folder.check_contained()
+    uri, port = writer.embedded_uri(folder), _free_port(port)
+    # The run may have been tracked elsewhere, or killed, but its journal has everything.
+    if _is_behind(folder, uri) and not (own := writer.Writer(folder, uri)).finish(math.inf):
+        raise RaybenchError(f"{folder.mlflow} is behind the journal: {own.cause}.")
     options = {
         "backend-store-uri": uri,
         "host": HOST,
         "port": port,
         "workers": 1,
-        "uvicorn-opts": "--log-level warning",
+        # Left alone, it imports from the current directory, which may be someone else's results folder.
+        "uvicorn-opts": f"--log-level warning --app-dir {shlex.quote(str(Path(os.__file__).parent))}",
     }
-    command = [sys.executable, "-P", "-m", "mlflow", "server", "--no-serve-artifacts"]
+    command = [sys.executable, "-m", "mlflow", "server", "--no-serve-artifacts"]
     command += [f"--{name}={value}" for name, value in options.items()]
     # The job runner is for MLflow's own language-model features, and starts several processes.
-    environment = os.environ | writer.QUIET | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    return Server(command, environment, f"http://{HOST}:{port}{_runs_page(folder)}")
+    environment = os.environ | writer.QUIET | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "PYTHONSAFEPATH": "1"}
+    page = ""
+    if experiment := database.experiment_id(folder):
+        page = f"/#/experiments/{experiment}/runs?workflowType=machine_learning&viewStateShareKey={names.VIEW}"
+    return Server(command, environment, f"http://{HOST}:{port}{page}")
+
+
+def _is_behind(folder: Folder, uri: str) -> bool:
+    try:
+        folder.logs.mkdir(exist_ok=True)
+        with database.lock(folder, uri).acquire(blocking=False):
+            return not (database.settle(folder) and database.is_level(folder, folder.journal.stat().st_size))
+    except Timeout:  # a run is writing it
+        if not folder.mlflow.exists():
+            raise RaybenchError(f"a run has only just begun in {folder.root}. Try again in a moment.") from None
+        return False
+    except (OSError, sqlite3.Error) as error:
+        raise BadInput(f"MLflow must be able to write to {folder.root}: {error}. Open a copy of it.") from None
 
 
 def _free_port(wanted: int | None) -> int:

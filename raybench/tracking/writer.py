@@ -2,26 +2,40 @@
 
 import logging
 import os
+import shlex
 import subprocess
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from urllib.parse import quote
+from contextlib import contextmanager, suppress
 
 from raybench.errors import BadSpec
 from raybench.records.folder import Folder
+from raybench.redaction import without_secrets
+from raybench.tracking import database
 
 QUIET = {"MLFLOW_DISABLE_TELEMETRY": "true"}
-RETRIES = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2"}  # its own number would wait minutes for a dead server
-PATIENCE_SECONDS = 15
+TIMEOUT = {"MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}  # unless the user has set another
+_WRITING = {
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # a request that timed out may have been stored, and would be again
+    "MLFLOW_SQLALCHEMYSTORE_POOLCLASS": "NullPool",  # a connection that is kept would outlive a deleted file
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",  # that costs a request for each run
+}
+
+PATIENCE_SECONDS = 120  # at the end of a run
+HASTE_SECONDS = 5  # after Ctrl-C
+SILENCE_SECONDS = 15  # before a wait is explained
+RESTARTS = 2  # of a writer that dies, once the run has ended
+
+FINISH, STOP = b"f", b"s"  # orders, on its standard input
+DOWN = "down"  # a line of its standard output. A number is of the runs still to write, and anything else a refusal
+LEVEL, BEHIND, REFUSED = 0, 3, 4  # its exit statuses
 
 log = logging.getLogger(__name__)
 
 
 def embedded_uri(folder: Folder) -> str:
-    return "sqlite:///" + "".join(quote(char) if char in "%?#" else char for char in str(folder.mlflow))
+    return database.uri_of(folder.mlflow)
 
 
 def choose_uri(given: str | None, folder: Folder) -> str:
@@ -29,7 +43,7 @@ def choose_uri(given: str | None, folder: Folder) -> str:
     if uri and not uri.startswith("databricks") and ("://" not in uri or uri.startswith("file:")):
         raise BadSpec(
             "tracking.uri" if given else "",
-            f"{'' if given else 'MLFLOW_TRACKING_URI: '}MLflow can't write to {uri}. "
+            f"{'' if given else 'MLFLOW_TRACKING_URI: '}MLflow can't write to {without_secrets(uri)}. "
             "Give a server (http://host:5000) or a database (sqlite:///mlflow.db), or leave it unset.",
         )
     return uri or embedded_uri(folder)
@@ -37,38 +51,112 @@ def choose_uri(given: str | None, folder: Folder) -> str:
 
 @contextmanager
 def following(folder: Folder, uri: str) -> Iterator[None]:
-    """The writer follows the journal until its input closes, which happens even if this process is killed."""
-    log_path = folder.logs / "mlflow.log"
-    process, ending = _start(folder, uri, log_path), threading.Event()
-
-    def watch(writer: subprocess.Popen[bytes]) -> None:
-        if writer.wait() and not ending.is_set():
-            log.warning("MLflow can't be written: see %s. Training goes on, and nothing is lost.", log_path)
-
-    threading.Thread(target=watch, args=(process,), daemon=True).start()
+    """MLflow follows the journal during the block. Nothing that it does can fail the block, or hold it up for long."""
+    writer = Writer(folder, uri)
     try:
         yield
-        if process.poll():  # the server may be back by now
-            process = _start(folder, uri, log_path)
+    except KeyboardInterrupt:
+        writer.stop()
+        raise
     finally:
-        ending.set()
+        if not writer.stopped and not writer.finish(PATIENCE_SECONDS):
+            where = "" if uri == embedded_uri(folder) else f" {shlex.quote(without_secrets(uri))}"
+            later = f"The same command goes on with it, and so does: raybench track {shlex.quote(str(folder.root))}"
+            log.warning("MLflow is behind the journal: %s. Nothing is lost. %s%s", writer.cause, later, where)
+
+
+class Writer:
+    """Keeps the process going, from a thread."""
+
+    def __init__(self, folder: Folder, uri: str) -> None:
+        self._folder, self._uri, self._log = folder, uri, folder.logs / "mlflow.log"
+        self._process: subprocess.Popen[bytes] | None = None
+        self._order, self._ordering = b"", threading.Lock()
+        self._ordered, self._done = threading.Event(), threading.Event()
+        self._down, self._refusal, self._level = False, "", False
+        self._behind = self._most_behind = 0
+        threading.Thread(target=self._supervise, daemon=True).start()
+
+    @property
+    def stopped(self) -> bool:
+        return self._order == STOP
+
+    @property
+    def cause(self) -> str:
+        """Why it isn't level."""
+        slow = f"it is slow, and {self._behind:,} runs are left" if self._behind else "it is too slow to answer"
+        return self._refusal.rstrip(".") or (f"it can't be written, as {self._log} shows" if self._down else slow)
+
+    def finish(self, patience: float) -> bool:
+        """Waits until MLflow is level, and says whether it is."""
         try:
-            process.communicate(timeout=PATIENCE_SECONDS)
-        except subprocess.TimeoutExpired:
-            log.info("Waiting for MLflow to catch up. After Ctrl-C, it does so in the background.")
-            process.wait()
-        if process.returncode:
-            log.warning("MLflow is behind the journal: see %s. The same command brings it level.", log_path)
+            self._give(FINISH)
+            waited = 0
+            while waited < patience and not self._done.wait(1):
+                waited += 1
+                if waited == SILENCE_SECONDS:
+                    log.info("Waiting for MLflow to catch up. Ctrl-C leaves the rest for later.")
+                elif waited > SILENCE_SECONDS and self._behind:
+                    share = 1 - self._behind / self._most_behind
+                    log.info("MLflow: %s runs to go", f"{self._behind:,}", extra={"share": share})
+        finally:
+            self.stop()
+        return self._level
 
+    def stop(self) -> None:
+        """It closes its runs. If the store is too slow for that, it goes on alone for half a minute at most."""
+        self._give(STOP)
+        self._done.wait(HASTE_SECONDS)
 
-def _start(folder: Folder, uri: str, log_path: Path) -> subprocess.Popen[bytes]:
-    log_path.parent.mkdir(exist_ok=True)
-    with log_path.open("ab") as output:
-        return subprocess.Popen(
-            [sys.executable, "-P", "-m", "raybench.tracking.mirror", str(folder.root)],
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=output,
-            env=RETRIES | os.environ | QUIET | {"MLFLOW_TRACKING_URI": uri},  # not an argument: it may hold a password
-            start_new_session=True,  # Ctrl-C must not reach it before it has closed its runs
-        )
+    def _give(self, order: bytes) -> None:
+        with self._ordering, suppress(OSError, ValueError):  # it has ended
+            self._order = order
+            self._ordered.set()
+            if self._process and self._process.stdin:
+                self._process.stdin.write(order)
+
+    def _supervise(self) -> None:
+        pause, restarts = 1, 0
+        while not self.stopped and restarts <= RESTARTS:
+            try:
+                status = self._run()
+            except OSError:  # such as a full disk
+                status = None
+            self._level = status == LEVEL
+            if status in (LEVEL, BEHIND, REFUSED):
+                break
+            self._hear(DOWN)
+            restarts += self._ordered.wait(pause)
+            pause = min(2 * pause, 60)
+        self._done.set()
+
+    def _run(self) -> int:
+        self._log.parent.mkdir(exist_ok=True)
+        with self._log.open("ab") as errors, self._ordering:
+            process = self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "raybench.tracking.process", str(self._folder.root)],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                # The URI is no argument, since it may hold a password.
+                env=TIMEOUT | os.environ | QUIET | _WRITING | {"MLFLOW_TRACKING_URI": self._uri},
+                start_new_session=True,  # Ctrl-C must not reach it before it has closed its runs
+            )
+            assert process.stdin and process.stdout
+            process.stdin.write(self._order)
+        with process:
+            for line in process.stdout:
+                self._hear(line.decode(errors="replace").strip())
+            return process.wait()
+
+    def _hear(self, news: str) -> None:
+        if news.isdecimal():
+            if self._down and not self._order:
+                log.info("MLflow can be written again, and catches up.")
+            self._down, self._behind, self._most_behind = False, int(news), max(int(news), self._most_behind)
+            return
+        self._refusal = "" if news == DOWN else news
+        was_down, self._down = self._down, True
+        if not (was_down or self._order):
+            log.warning("MLflow is behind for now: %s. Training goes on.", self.cause)

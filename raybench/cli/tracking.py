@@ -1,0 +1,18 @@
+"""`raybench track`."""
+
+import math
+from argparse import Namespace
+
+from raybench.errors import RaybenchError
+from raybench.records.results import load_results
+from raybench.tracking.writer import Writer, choose_uri
+
+
+def track(arguments: Namespace) -> None:
+    folder = load_results(arguments.folder).folder
+    folder.check_contained()
+    # Never the URI in the folder's spec: the folder may be anybody's.
+    writer = Writer(folder, choose_uri(arguments.uri, folder))
+    if not writer.finish(math.inf):
+        raise RaybenchError(f"MLflow is behind the journal: {writer.cause}.")
+    print("MLflow is level with the journal.")

@@ -1,0 +1,19 @@
+"""Whether a stored spec follows the optimizer study's own protocol, so that its results can say so."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+def notice(spec: Mapping[str, Any]) -> str:
+    """Empty for any other spec. The words before its colon name the protocol."""
+    if not spec["train"].get("loss_on_padding"):
+        return ""
+    faults = {
+        "padding counts in the loss": True,
+        "outputs stop at 21 tokens": spec["generate"].get("max_new_tokens") == 21,
+        "ROUGE reads only a-z and 0-9": any(metric.get("ascii") for metric in spec.get("metrics") or []),
+        "rates stop at 0.001": spec["search"]["space"].get("lr") == {"log": [1e-7, 1e-3]},
+    }
+    how = "As published: this run follows" if all(faults.values()) else "Partly as published: this run borrows from"
+    kept = "; ".join(fault for fault, holds in faults.items() if holds)
+    return f"{how} the protocol of Poulos 2024, in which {kept}. Use it to reproduce that, not to choose an optimizer."

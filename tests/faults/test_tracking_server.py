@@ -1,0 +1,381 @@
+"""The real writer and a real `mlflow server`, with a proxy between them that makes the trouble."""
+
+import http.client
+import json
+import os
+import random
+import shutil
+import signal
+import socket
+import sqlite3
+import subprocess
+import sys
+import threading
+import time
+import urllib.request
+from contextlib import closing, contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
+
+import psutil
+import pytest
+from helpers import command, run_in_process
+from mlflow import MlflowClient
+from tracked import assert_level, runs_of
+
+from raybench.records.folder import Folder
+from raybench.records.results import load_results
+from raybench.tracking import blocks, writer
+from raybench.tracking.mirror import Mirror
+from raybench.tracking.outline import Outline
+
+SPEC = {"strategies": ["random", "asha"], "metrics": ["chrf++"]}
+SECRET = "hunter2hunter2"
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
+    return found
+
+
+def answers(port):
+    with socket.socket() as caller:
+        return caller.connect_ex(("127.0.0.1", port)) == 0
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def running(*arguments, **options):
+    with subprocess.Popen([sys.executable, *map(str, arguments)], start_new_session=True, **options) as process:
+        try:
+            yield process
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def copy_database(source, target):
+    with closing(sqlite3.connect(source)) as one, closing(sqlite3.connect(target, timeout=60)) as other:
+        one.backup(other)
+
+
+class Server(NamedTuple):
+    port: int
+    client: MlflowClient
+    wipe: object
+
+
+@pytest.fixture(scope="module")
+def started(tmp_path_factory):
+    home, port = tmp_path_factory.mktemp("server"), free_port()
+    MlflowClient(f"sqlite:///{home}/empty.db").search_experiments()
+    shutil.copy(home / "empty.db", home / "live.db")
+    options = f"--host=127.0.0.1 --port={port} --workers=1 --backend-store-uri=sqlite:///{home}/live.db"
+    environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    with running("-m", "mlflow", "server", *options.split(), cwd=home, env=environment):
+        wait_for(lambda: answers(port))
+        yield Server(
+            port, MlflowClient(f"http://127.0.0.1:{port}"), lambda: copy_database(home / "empty.db", home / "live.db")
+        )
+
+
+@pytest.fixture
+def server(started):
+    started.wipe()
+    return started
+
+
+class Trouble(BaseHTTPRequestHandler):
+    """The proxy's `fate` says what becomes of a request: pass, drop, hang, unanswered or late."""
+
+    def handle_request(self):
+        proxy, body = self.server, self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        proxy.fates.append(fate := proxy.fate(self.path))
+        if fate == "hang":
+            proxy.closing.wait()
+        elif fate == "late":
+            proxy.late.append(lambda: self.forward(body))
+        elif fate != "drop":
+            status, content = self.forward(body)
+            if fate == "unanswered":
+                self.rfile.read(1)  # until the writer times out
+                return
+            with suppress(OSError):
+                self.send_response(status)
+                self.send_header("Content-Length", str(len(content)))
+                self.end_headers()
+                self.wfile.write(content)
+
+    do_GET = do_POST = do_PUT = handle_request
+
+    def forward(self, body):
+        with closing(http.client.HTTPConnection("127.0.0.1", self.server.behind)) as connection:
+            connection.request(self.command, self.path, body, {"Content-Type": self.headers.get("Content-Type", "")})
+            response = connection.getresponse()
+            return response.status, response.read()
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def proxy(server):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Trouble) as proxy:
+        proxy.behind, proxy.fate, proxy.fates, proxy.late = server.port, lambda path: "pass", [], []
+        proxy.uri, proxy.closing = f"http://me:{SECRET}@127.0.0.1:{proxy.server_port}", threading.Event()
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        yield proxy
+        proxy.closing.set()
+        proxy.shutdown()
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    return run_in_process(tmp_path_factory.mktemp("finished"), SPEC)
+
+
+class Growing:
+    """A results folder whose journal is written again, bit by bit."""
+
+    def __init__(self, finished, root):
+        self.folder = Folder(shutil.copytree(finished.folder.root, root))
+        self._lines, self._written = self.folder.journal.read_bytes().splitlines(keepends=True), 2
+        self.folder.journal.write_bytes(b"".join(self._lines[:2]))
+
+    def to(self, share):
+        """Short of the end, it stops where a trial is under way."""
+        kinds = [json.loads(line)["kind"] for line in self._lines]
+        ends = [index for index, kind in enumerate(kinds) if kind == "trial"]
+        jobs = [index + 1 for index, kind in enumerate(kinds) if kind == "underway" and index > ends[0]]
+        end = len(self._lines) if share == 1 else jobs[int(share * len(jobs))]
+        with self.folder.journal.open("ab") as file:
+            file.writelines(self._lines[self._written : end])
+        self._written = end
+        return len(load_results(self.folder.root).trials)
+
+
+@pytest.fixture
+def growing(finished, tmp_path):
+    return Growing(finished, tmp_path / "mes résultats")
+
+
+def writers(parent=None):
+    found = []
+    for child in psutil.Process(parent).children():
+        with suppress(psutil.Error):
+            found += [child] * ("raybench.tracking.process" in child.cmdline())
+    return found
+
+
+def ended_trials(client):
+    with suppress(Exception):  # such as a database in the middle of being wiped
+        return len(runs_of(client, "tags.kind = 'trial' and tags.status != 'running'"))
+    return 0
+
+
+def is_gone(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def test_one_run_catches_up_after_an_outage_a_wipe_a_deletion_and_a_kill(growing, finished, server, proxy, caplog):
+    client, proxy.fate = server.client, lambda path: "drop"
+    with writer.following(growing.folder, proxy.uri):
+        trials = growing.to(0.2)
+        wait_for(lambda: "Training goes on" in caplog.text)
+        proxy.fate = lambda path: "pass"
+        wait_for(lambda: ended_trials(client) >= trials and runs_of(client, "tags.status = 'running'"))
+
+        server.wipe()
+        trials = growing.to(0.5)
+        wait_for(lambda: ended_trials(client) >= trials)
+        client.delete_experiment(client.get_experiment_by_name("tiny").experiment_id)
+        trials = growing.to(0.8)
+        wait_for(lambda: ended_trials(client) >= trials)
+
+        [process] = writers()
+
+        def kill_in_mid_request(path):
+            if "log-batch" in path and not is_gone(process):
+                process.kill()
+            return "pass"
+
+        proxy.fate = kill_in_mid_request
+        growing.to(1)
+        wait_for(lambda: is_gone(process))
+    assert "behind the journal" not in caplog.text
+    assert_level(client, finished)
+    log = (growing.folder.logs / "mlflow.log").read_text()
+    assert "Traceback" in log and "127.0.0.1" in log and SECRET not in log + caplog.text
+
+
+def test_requests_that_time_out_or_arrive_late_store_nothing_twice(growing, finished, server, proxy, monkeypatch):
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "3")
+    dice, seen = random.Random(1), []
+    troubles = [(call, fate) for call in ("runs/create", "log-batch", "runs/update") for fate in ("unanswered", "late")]
+
+    def fate(path):
+        seen.append(path)
+        trouble = next((trouble for trouble in troubles if trouble[0] in path), None)
+        if trouble and sum("runs/create" in earlier for earlier in seen) > 5 and dice.random() < 0.3:
+            troubles.remove(trouble)
+            return trouble[1]
+        return "pass"
+
+    proxy.fate = fate
+    with writer.following(growing.folder, proxy.uri):
+        trials = growing.to(1)
+        wait_for(lambda: ended_trials(server.client) >= trials)
+        wait_for(lambda: len(runs_of(server.client, "tags.kind = 'search' and status = 'FINISHED'")) == 3)
+        proxy.fate = lambda path: "pass"
+        assert not troubles and [send()[0] for send in proxy.late] == [200] * 3
+    assert_level(server.client, finished)
+
+
+def test_a_hanging_server_holds_up_no_run_and_track_finishes_later(
+    growing, finished, server, proxy, monkeypatch, caplog
+):
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "3600")
+    monkeypatch.setattr(writer, "PATIENCE_SECONDS", 1)
+    monkeypatch.setattr(writer, "HASTE_SECONDS", 1)
+    proxy.fate = lambda path: "hang" if proxy.fates[30:] else "pass"
+    growing.to(1)
+    with writer.following(growing.folder, proxy.uri):
+        wait_for(lambda: "hang" in proxy.fates)
+    assert "MLflow is behind the journal" in caplog.text and "raybench track" in caplog.text
+    assert SECRET not in caplog.text
+
+    proxy.fate = lambda path: "pass"
+    proxy.closing.set()
+    assert command("track", growing.folder.root, proxy.uri).status == 0
+    assert_level(server.client, finished)
+
+
+def test_a_server_that_stays_down_costs_a_warning(growing, caplog):
+    growing.to(1)
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))  # and never listens
+        with writer.following(growing.folder, f"http://127.0.0.1:{reserved.getsockname()[1]}/?token={SECRET}"):
+            pass
+    log = (growing.folder.logs / "mlflow.log").read_text()
+    assert "MLflow is behind the journal" in caplog.text and "Traceback" in log and SECRET not in log + caplog.text
+
+
+DRIVER = """
+import signal, sys, time
+from raybench.records.folder import Folder
+from raybench.tracking.writer import following
+signal.signal(signal.SIGINT, signal.default_int_handler)
+with following(Folder(sys.argv[1]), sys.argv[2]):
+    time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGKILL])
+def test_the_writer_closes_its_runs_when_the_driver_ends(sent, growing, server, proxy):
+    growing.to(0.3)
+    with running("-c", DRIVER, growing.folder.root, proxy.uri) as driver:
+        wait_for(lambda: runs_of(server.client, "tags.kind = 'trial' and status = 'RUNNING'"))
+        [process] = writers(driver.pid)
+        os.killpg(driver.pid, sent)
+        driver.wait(60)
+        wait_for(lambda: is_gone(process), 45)
+    statuses = {run.info.status for run in runs_of(server.client)}
+    assert "KILLED" in statuses and "RUNNING" not in statuses
+
+
+def test_the_writer_of_a_killed_driver_goes_even_if_the_server_hangs(growing, proxy, monkeypatch):
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "3600")
+    proxy.fate = lambda path: "hang"
+    with running("-c", DRIVER, growing.folder.root, proxy.uri) as driver:
+        wait_for(lambda: proxy.fates)
+        [process] = writers(driver.pid)
+        driver.kill()
+        wait_for(lambda: is_gone(process), 45)
+
+
+def test_the_folders_own_database_survives_a_full_disk_and_deletion(growing, finished, caplog):
+    folder = growing.folder
+
+    def ended():
+        query = "SELECT count(*) FROM tags WHERE key = 'stage'"
+        with suppress(sqlite3.Error), closing(sqlite3.connect(f"{folder.mlflow.as_uri()}?mode=ro", uri=True)) as db:
+            return db.execute(query).fetchone()[0]
+        return 0
+
+    with writer.following(folder, writer.embedded_uri(folder)):
+        trials = growing.to(0.3)
+        wait_for(lambda: ended() >= trials > 0)
+        [process] = writers()
+        room = process.rlimit(psutil.RLIMIT_FSIZE)
+        process.rlimit(psutil.RLIMIT_FSIZE, (folder.mlflow.stat().st_size // 2, room[1]))  # fails a write midway
+        trials = growing.to(0.7)
+        wait_for(lambda: "Training goes on" in caplog.text)
+        process.rlimit(psutil.RLIMIT_FSIZE, room)
+        wait_for(lambda: ended() >= trials)
+        assert not (folder.logs / "mlflow.old.db").exists()
+        folder.mlflow.unlink()
+        growing.to(1)
+    assert_level(MlflowClient(writer.embedded_uri(folder)), finished)
+
+
+def test_the_report_from_a_server_alone_equals_the_folders(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK", 20_000)  # so that this journal takes several
+    monkeypatch.setattr("raybench.report.writing._plots", lambda *_: [])  # they are slow, and drawn from the same
+    spec = {"optimizers": "sgd,adam", "seeds": "1,2", "search.budget": 2, "metrics": ["chrf++"]}
+    results, uri, client = run_in_process(tmp_path / "results", spec), server.client.tracking_uri, server.client
+    assert command("report", results.folder.root).status == 0 and results.bytes_read > 2 * blocks.BLOCK
+
+    mirror = Mirror(Outline(results.folder), uri)
+    mirror.catch_up()
+    mirror.close()
+    kept = results.folder.root.rename(tmp_path / "elsewhere") / "report"
+    assert command("report", uri, "--out", tmp_path / "out").status == 0
+    assert "Did you mean 'tiny'?" in command("report", uri, "--experiment", "tini").err
+
+    finals = runs_of(client, "tags.kind = 'final' and tags.optimizer = 'sgd' and tags.seed = '2'")
+    assert [run.info.run_name for run in finals] == ["final (sgd basic asha, seed 2, synthetic-en-de)"]
+    assert "test_chrf_plus_plus" in finals[0].data.metrics
+    [overview] = runs_of(client, "tags.kind = 'experiment'")
+    places = "", "report", "models/synthetic-en-de"
+    held = {file.path for place in places for file in client.list_artifacts(overview.info.run_id, place)}
+    assert {"spec.yaml", "report/index.html", "models/synthetic-en-de/model.safetensors"} <= held
+
+    files = [path.relative_to(kept) for path in kept.rglob("*.*")]
+    assert {"verdicts.csv", "index.html", "tables/cost-synthetic-en-de.tex"} <= set(map(str, files))
+    assert all((tmp_path / "out" / name).read_bytes() == (kept / name).read_bytes() for name in files)
+    assert "no such database" in command("report", f"sqlite:///{tmp_path}/none.db").err
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    gone = command("report", f"http://me:{SECRET}@127.0.0.1:{free_port()}")
+    assert gone.status == 1 and "nothing answers there" in gone.err and SECRET not in gone.err
+
+
+def test_a_moved_folder_opens_on_loopback_alone_with_its_artifacts_and_runs_none_of_its_files(tmp_path, monkeypatch):
+    first = run_in_process(tmp_path / "first", {}).folder
+    assert command("report", first.root).status == command("track", first.root).status == 0
+    moved = Folder(shutil.copytree(first.root, tmp_path / "autre machine/mes résultats"))
+    shutil.rmtree(first.root)
+    for name in ("HOME", "RAYBENCH_CACHE"):
+        monkeypatch.setenv(name, str(tmp_path / "autre machine" / name))
+    for module in ("mlflow", "uvicorn", "fastapi", "flask", "sqlalchemy"):
+        (moved.root / f"{module}.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+
+    port, direct = free_port(), urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with running("-P", "-m", "raybench", "ui", ".", "--port", port, cwd=moved.root) as ui:
+        wait_for(lambda: ui.poll() is not None or answers(port))
+        [overview] = runs_of(MlflowClient(f"http://127.0.0.1:{port}"), "tags.kind = 'experiment'")
+        for path in ("report/index.html", "models/synthetic-en-de/model.safetensors"):
+            served = direct.open(f"http://127.0.0.1:{port}/get-artifact?run_id={overview.info.run_id}&path={path}")
+            assert served.read() == (moved.root / path).read_bytes()
+        family = [psutil.Process(ui.pid), *psutil.Process(ui.pid).children(recursive=True)]
+        listening = {c.laddr for one in family for c in one.net_connections() if c.status == psutil.CONN_LISTEN}
+        assert listening == {("127.0.0.1", port)}
+    assert not (tmp_path / "ran").exists() and not first.root.exists()
