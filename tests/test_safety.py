@@ -80,6 +80,8 @@ def test_a_run_leaves_someone_elses_folder_as_it_is(theirs, tmp_path):
 def test_a_folder_whose_first_row_was_torn_is_taken_up(tmp_path):
     (tmp_path / "journal.jsonl").write_text('{"kind":"jour')
     assert run_in_process(tmp_path, {"modes": "default"}).searches
+    (left := tmp_path / ".trials.csv.999999999.partial").touch()
+    assert run_in_process(tmp_path, {"modes": "default"}).searches and not left.exists()
 
 
 def test_a_users_files_within_a_results_folder_stay(folder):
@@ -130,7 +132,9 @@ def test_no_name_in_a_folder_reaches_outside_it(folder, tmp_path, monkeypatch):
     assert command("report", folder).status == 0 and victim.read_text() == "mine"
     monkeypatch.chdir(tmp_path)
     assert command("report", folder, f"{folder}/.").status == 0
-    assert [path.relative_to(tmp_path).parts[:2] for path in tmp_path.glob("reports/*/index.html")] == [("reports", "_.")]
+    assert [path.relative_to(tmp_path).parts[:2] for path in tmp_path.glob("reports/*/index.html")] == [
+        ("reports", "_.")
+    ]
 
 
 # Someone else's code
@@ -147,12 +151,15 @@ def trap(tmp_path):
 def test_opening_a_folder_imports_nothing_that_it_names(kind, folder, finished, trap, monkeypatch):
     def plant(start):
         if kind == "class":
-            start["spec"]["optimizers"][0]["class"] = f"{trap}:Adam"
+            start["spec"]["optimizers"].append({"name": "own", "class": f"{trap}:Adam"})
         else:
             start["spec"]["metrics"].append({"name": "bertscore" if kind == "model" else "own"} | {kind: str(trap)})
 
     edit_start(folder, plant)
-    assert raybench.load_results(folder).trials and command("report", folder, f"{folder}/.", "--out", folder / "r").status == 0
+    assert (
+        raybench.load_results(folder).trials
+        and command("report", folder, f"{folder}/.", "--out", folder / "r").status == 0
+    )
     assert generate(folder / MODEL, monkeypatch).status == 0
     command("replay", folder, "--repeats", 2, "--set", "strategies=random")
     with pytest.raises(BadInput, match="holds another experiment"):
@@ -234,7 +241,12 @@ def test_an_edit_to_any_file_that_results_depend_on_is_refused_and_a_move_is_not
     metric = shutil.copytree(Path(__file__).parent / "length_gap", tmp_path / "length_gap")
 
     def spec(where, **more):
-        data = {"path": where / "a.tsv", "source": "en", "target": "de", "limit": dict.fromkeys(TINY["data"]["limit"], 2)}
+        data = {
+            "path": where / "a.tsv",
+            "source": "en",
+            "target": "de",
+            "limit": dict.fromkeys(TINY["data"]["limit"], 2),
+        }
         own = {"model.source_vocabulary": str(where / "words"), "metrics": [{"name": "gap", "evaluate": str(metric)}]}
         return {"data": data, "modes": "default", **own, **more}
 
@@ -277,7 +289,6 @@ UNITS, CLIP = {"model.units": {"int": [4, 8]}}, {"train.clip": {"linear": [1, 2]
         ({"search.joint": True, "optimizers": "sgd,adam"}, {"optimizers": "adam,sgd"}, "was over sgd, adam"),
         ({"search.joint": True, "optimizers": "sgd,adam"}, {"optimizers": "sgd,adam,adamw"}, "was over sgd, adam"),
         ({"modes": "full", "search.space": UNITS | CLIP}, {"search.space": CLIP | UNITS}, "in the order"),
-        ({}, {"optimizers.adam.class": "torch.optim:SGD"}, "optimizers.adam.class was not set"),
     ],
 )
 def test_what_only_looks_like_an_addition_is_named(old, new, expected):
@@ -324,6 +335,10 @@ def test_secrets_reach_no_file_or_message_and_the_run_still_resumes(folder):
     assert command("report", folder).status == 0
     assert not [path for path, content in files(folder).items() if b"hunter2" in content]
     assert loading.load(folder / "spec.yaml").tracking.uri == "https://host/x"
-    for mistake in ("tracking.uri=me:hunter2@host", "tracking=http://me:hunter2@host", "tracking.uri=[s3://a:hunter2@b]"):
+    for mistake in (
+        "tracking.uri=me:hunter2@host",
+        "tracking=http://me:hunter2@host",
+        "tracking.uri=[s3://a:hunter2@b]",
+    ):
         outcome = command("run", "quickstart", "--out", folder / "new", "--set", mistake)
         assert outcome.status == 2 and "hunter2" not in outcome.err

@@ -112,5 +112,11 @@ class Dataset:
         return digest(self.task, languages, self.prefix, self.t5_prefix, texts)
 
     @property
+    def whole_corpus(self) -> str:
+        """The sum of all its pairs' hashes, drawn or not, which no order or division into files changes."""
+        indexes = [store.index for store in self.stores]
+        return f"{sum(int((index['source'] ^ (index['target'] >> 1)).sum()) for index in indexes) % 2**64:016x}"
+
+    @property
     def stores(self) -> set[Store]:
         return {view.store for pairs in self.splits.values() for view in pairs.views}

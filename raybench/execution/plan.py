@@ -20,6 +20,7 @@ from raybench.search.ledger import Strategy
 from raybench.search.problem import Problem
 from raybench.search.table import STRATEGIES
 from raybench.spec.base import Params, Value
+from raybench.spec.changes import metric_fingerprints
 from raybench.spec.experiment import Experiment, Mode, Sweep
 from raybench.spec.recipe import Recipe
 from raybench.spec.space import OPTIMIZER, Space, joined, plain
@@ -104,6 +105,8 @@ def make_plan(prepared: Prepared, *, weights: bool = True) -> Plan:
         log.warning(caveat)
 
     fingerprints = {f"data {name}, seed {seed}": dataset.fingerprint for (name, seed), dataset in datasets.items()}
+    fingerprints |= {f"text of data {d.name}": datasets[str(d.name), spec.seeds[0]].whole_corpus for d in spec.data}
+    fingerprints |= metric_fingerprints(spec)
     fingerprints["pretrained weights"] = models.fingerprints.get(getattr(spec.model, "pretrained", ""), "")
     fingerprints |= {f"pretrained weights {name}": value for name, value in models.fingerprints.items()}
     fingerprints |= {f"code of optimizer {c.entry.name}": c.row for c in contenders if c.row not in OPTIMIZERS}

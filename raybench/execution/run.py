@@ -175,7 +175,7 @@ def _write_views(results: Results, error: type[BaseException] | None) -> None:
     from raybench.report.evidence import Evidence  # imported late, so that a bad spec is refused sooner
     from raybench.report.writing import write_report
 
-    with suppress(*([OSError] if error else [])):  # the first error is the one to tell of
+    with suppress(*([OSError, RaybenchError] if error else [])):  # the first error is the one to tell of
         write_tables(results)
         if error is not KeyboardInterrupt:
             write_report(Evidence(results), results.folder.report, figures=error in (None, TimeUp))

@@ -4,7 +4,6 @@ import platform
 import time
 from importlib.metadata import version
 
-from raybench.corpora.dataset import Dataset
 from raybench.execution.plan import Plan
 from raybench.metrics.table import METRICS, maximizes, row_of
 from raybench.records.rows import Measure, Start
@@ -33,17 +32,12 @@ def start_row(plan: Plan, shape: Shape) -> Start:
         sweeps={c.entry.name: c.sweep.lr.model_dump() for c in plan.contenders if c.sweep},
         grids={planned.cell.dataset: planned.problem.grid for planned in searches},
         random_start=max(random_start(planned.problem) for planned in searches),
-        corpora={name: _whole_corpus(plan.datasets[name, spec.seeds[0]]) for name in (str(d.name) for d in spec.data)},
+        corpora={name: plan.datasets[name, spec.seeds[0]].whole_corpus for name in (str(d.name) for d in spec.data)},
         fingerprints=plan.fingerprints,
         versions={"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES},
         device=shape.device,
+        precision=spec.resources.precision,
         slots=shape.slots,
         workers=shape.workers,
         threads=shape.threads,
     )
-
-
-def _whole_corpus(dataset: Dataset) -> str:
-    """The sum of its pairs' hashes, which no order or division into files changes."""
-    indexes = [store.index for store in dataset.stores]
-    return f"{sum(int((index['source'] ^ (index['target'] >> 1)).sum()) for index in indexes) % 2**64:016x}"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePath
 from typing import Any
 
-from raybench.errors import BadInput, BadSpec
+from raybench.errors import BadInput, BadSpec, NewerFormat
 from raybench.spec.model import FAMILIES, VOCABULARY_FILES
 
 _SETTINGS = ("config.json", "tokenizer_config.json", "*.index.json")
@@ -52,9 +52,7 @@ def read_card(path: Path, newest: int) -> dict[str, Any]:
     try:
         card: dict[str, Any] = json.loads(path.read_bytes())
         if card["format"] > newest:
-            raise BadInput(
-                f"{path.parent} has format {card['format']}, and this raybench reads up to {newest}. Upgrade raybench."
-            )
+            raise NewerFormat(path.parent, card["format"], newest)
         # Its vocabularies are in the folder. The paths only say where they came from.
         card["model"] = {key: value for key, value in card["model"].items() if key not in VOCABULARY_FILES}
         FAMILIES[card["model"]["family"]].model_validate(card["model"])

@@ -4,8 +4,10 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 
+import psutil
 from filelock import FileLock, Timeout
 
 from raybench.errors import BadInput
@@ -68,7 +70,14 @@ class Folder:
         except OSError as error:
             raise BadInput(f"can't write to {self.root}: {error.strerror}. Give another --out.") from None
         with lock:
+            self._remove_partials()
             yield
+
+    def _remove_partials(self) -> None:
+        """What a kill left of `write_whole`. A `raybench report` may be writing its own just now."""
+        for path in chain(self.root.glob(".*"), self.outputs.glob(".*"), self.report.rglob(".*")):
+            if (found := re.fullmatch(r"\..+\.(\d{1,9})\.partial", path.name)) and not psutil.pid_exists(int(found[1])):
+                path.unlink(missing_ok=True)
 
 
 def check_local(place: str | Path) -> None:

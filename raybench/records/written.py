@@ -1,16 +1,15 @@
 """Writes files into a folder that may hold a user's own, and replaces or removes none of those."""
 
-import errno
 import json
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from raybench.errors import BadInput, RaybenchError
+from raybench.errors import BadInput, RaybenchError, is_disk_full
 from raybench.records.folder import check_local, check_within, write_whole
 
-LIST = ".written.json"  # the files that raybench wrote there, by what they were part of
+LIST = "raybench-files.json"  # the files that raybench wrote there, by what they were part of
 _NAME = re.compile(r"((tables|figures)/)?[\w+-]+\.\w+")  # the list may be anybody's
 
 
@@ -34,8 +33,8 @@ def writing(names: Collection[str], folder: Path, part: str, *, replacing: bool 
                 (folder / stale).unlink(missing_ok=True)
             _save(listed | {part: set(names)}, folder)
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise RaybenchError(f"the disk of {folder} is full. Make room, and repeat the command.") from None
+        if is_disk_full(error):
+            raise RaybenchError(f"the disk is full at {folder}. Make room. The same command resumes.") from None
         raise BadInput(f"can't write to {folder}: {error.strerror}. Give another --out.") from None
 
 

@@ -54,8 +54,6 @@ def metric_fingerprints(spec: Experiment) -> dict[str, str]:
 
 def _settings(spec: Experiment) -> dict[str, Any]:
     settings = spec.model_dump(mode="json", exclude=_FREE)  # type: ignore[arg-type]
-    for entry, optimizer in zip(settings["optimizers"], spec.optimizers, strict=True):
-        entry["class"] = optimizer.constructor and "a class of your own"
     return settings | {key: _by_name(settings[key]) for key in _GROWING}
 
 

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 
-from raybench.errors import BadInput
+from raybench.errors import NewerFormat
 from raybench.records.rows import UNTRAINED, Cell, Params
 from raybench.spec.recipe import digest
 
@@ -21,8 +21,8 @@ VIEW = "raybench"  # of the UI's table
 
 
 def check_format(tags: Mapping[str, str], origin: str) -> None:
-    if not (found := tags.get(FORMAT_TAG, "")).isdecimal() or int(found) > FORMAT:
-        raise BadInput(f"{origin} has format {found}, and this raybench reads up to {FORMAT}. Upgrade raybench.")
+    if (found := tags.get(FORMAT_TAG, "")).isdecimal() and int(found) > FORMAT:
+        raise NewerFormat(origin, int(found), FORMAT)
 
 
 def experiment_tags(metrics: list[str], note: str) -> dict[str, str]:

@@ -8,12 +8,10 @@ import shutil
 import signal
 import socket
 import sqlite3
-import subprocess
 import sys
 import threading
-import time
 import urllib.request
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 
@@ -21,6 +19,7 @@ import psutil
 import pytest
 from helpers import command, run_in_process
 from mlflow import MlflowClient
+from processes import alive, named, running, wait_for
 from tracked import assert_level, runs_of
 
 from raybench.records.folder import Folder
@@ -33,14 +32,6 @@ SPEC = {"strategies": ["random", "asha"], "metrics": ["chrf++"]}
 SECRET = "hunter2hunter2"
 
 
-def wait_for(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.2)
-    return found
-
-
 def answers(port):
     with socket.socket() as caller:
         return caller.connect_ex(("127.0.0.1", port)) == 0
@@ -49,16 +40,6 @@ def answers(port):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
-
-
-@contextmanager
-def running(*arguments, **options):
-    with subprocess.Popen([sys.executable, *map(str, arguments)], start_new_session=True, **options) as process:
-        try:
-            yield process
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
 
 
 def copy_database(source, target):
@@ -79,7 +60,7 @@ def started(tmp_path_factory):
     shutil.copy(home / "empty.db", home / "live.db")
     options = f"--host=127.0.0.1 --port={port} --workers=1 --backend-store-uri=sqlite:///{home}/live.db"
     environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    with running("-m", "mlflow", "server", *options.split(), cwd=home, env=environment):
+    with running(sys.executable, "-m", "mlflow", "server", *options.split(), cwd=home, env=environment):
         wait_for(lambda: answers(port))
         yield Server(
             port, MlflowClient(f"http://127.0.0.1:{port}"), lambda: copy_database(home / "empty.db", home / "live.db")
@@ -167,23 +148,13 @@ def growing(finished, tmp_path):
 
 
 def writers(parent=None):
-    found = []
-    for child in psutil.Process(parent).children():
-        with suppress(psutil.Error):
-            found += [child] * ("raybench.tracking.process" in child.cmdline())
-    return found
+    return [child for child in named(parent or psutil.Process(), "raybench.tracking.process") if alive(child)]
 
 
 def ended_trials(client):
     with suppress(Exception):  # such as a database in the middle of being wiped
         return len(runs_of(client, "tags.kind = 'trial' and tags.status != 'running'"))
     return 0
-
-
-def is_gone(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 def test_one_run_catches_up_after_an_outage_a_wipe_a_deletion_and_a_kill(growing, finished, server, proxy, caplog):
@@ -204,13 +175,13 @@ def test_one_run_catches_up_after_an_outage_a_wipe_a_deletion_and_a_kill(growing
         [process] = writers()
 
         def kill_in_mid_request(path):
-            if "log-batch" in path and not is_gone(process):
+            if "log-batch" in path and alive(process):
                 process.kill()
             return "pass"
 
         proxy.fate = kill_in_mid_request
         growing.to(1)
-        wait_for(lambda: is_gone(process))
+        wait_for(lambda: not alive(process))
     assert "behind the journal" not in caplog.text
     assert_level(client, finished)
     log = (growing.folder.logs / "mlflow.log").read_text()
@@ -270,10 +241,9 @@ def test_a_server_that_stays_down_costs_a_warning(growing, caplog):
 
 
 DRIVER = """
-import signal, sys, time
+import sys, time
 from raybench.records.folder import Folder
 from raybench.tracking.writer import following
-signal.signal(signal.SIGINT, signal.default_int_handler)
 with following(Folder(sys.argv[1]), sys.argv[2]):
     time.sleep(600)
 """
@@ -282,12 +252,12 @@ with following(Folder(sys.argv[1]), sys.argv[2]):
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGKILL])
 def test_the_writer_closes_its_runs_when_the_driver_ends(sent, growing, server, proxy):
     growing.to(0.3)
-    with running("-c", DRIVER, growing.folder.root, proxy.uri) as driver:
+    with running(sys.executable, "-c", DRIVER, growing.folder.root, proxy.uri) as driver:
         wait_for(lambda: runs_of(server.client, "tags.kind = 'trial' and status = 'RUNNING'"))
-        [process] = writers(driver.pid)
+        [process] = writers(driver)
         os.killpg(driver.pid, sent)
         driver.wait(60)
-        wait_for(lambda: is_gone(process), 45)
+        wait_for(lambda: not alive(process), 45)
     statuses = {run.info.status for run in runs_of(server.client)}
     assert "KILLED" in statuses and "RUNNING" not in statuses
 
@@ -295,11 +265,11 @@ def test_the_writer_closes_its_runs_when_the_driver_ends(sent, growing, server, 
 def test_the_writer_of_a_killed_driver_goes_even_if_the_server_hangs(growing, proxy, monkeypatch):
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "3600")
     proxy.fate = lambda path: "hang"
-    with running("-c", DRIVER, growing.folder.root, proxy.uri) as driver:
+    with running(sys.executable, "-c", DRIVER, growing.folder.root, proxy.uri) as driver:
         wait_for(lambda: proxy.fates)
-        [process] = writers(driver.pid)
+        [process] = writers(driver)
         driver.kill()
-        wait_for(lambda: is_gone(process), 45)
+        wait_for(lambda: not alive(process), 45)
 
 
 def test_the_folders_own_database_survives_a_full_disk_and_deletion(growing, finished, caplog):
@@ -369,7 +339,7 @@ def test_a_moved_folder_opens_on_loopback_alone_with_its_artifacts_and_runs_none
         (moved.root / f"{module}.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
 
     port, direct = free_port(), urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with running("-P", "-m", "raybench", "ui", ".", "--port", port, cwd=moved.root) as ui:
+    with running(sys.executable, "-P", "-m", "raybench", "ui", ".", "--port", port, cwd=moved.root) as ui:
         wait_for(lambda: ui.poll() is not None or answers(port))
         [overview] = runs_of(MlflowClient(f"http://127.0.0.1:{port}"), "tags.kind = 'experiment'")
         for path in ("report/index.html", "models/synthetic-en-de/model.safetensors"):
