@@ -25,7 +25,8 @@ def test_a_class_in_a_file_joins_the_contest_and_is_never_mixed_with_its_next_ve
     assert search.cell.optimizer == "signum" and search.objective < results.searches[0].objective
     assert results.final_of(search).optimizer == search.params and search.params.keys() == {"lr", "momentum"}
     trial = results.trials[-1]
-    alone = json.loads(command("train", tmp_path / "out", "--trial", trial.id, "--json").out)
+    named = f"optimizers.1.class={spec['optimizers'][1]['class']}"
+    alone = json.loads(command("train", tmp_path / "out", "--trial", trial.id, "--set", named, "--json").out)
     assert alone["validation"]["loss"] == trial.objective
 
     for file in (tmp_path / "code/sign_rule.py", tmp_path / "code/sign.py"):

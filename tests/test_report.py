@@ -128,7 +128,7 @@ def test_an_optimizer_cannot_win_on_the_seeds_that_it_survived():
     comparison = found(evidence, "adam", "sgd")
     assert comparison.interval.high < 0 and (comparison.seeds, comparison.verdict) == (3, "undecided")
     assert said(evidence).startswith("Use sgd") and "adam gave no model in 1" in said(evidence)
-    assert rows(tables.scores(evidence, DATA))[1]["seeds"] == "3 of 4"
+    assert rows(tables.scores(evidence, DATA))[1]["seeds"] == "3 of 4: no winner in 1"
 
 
 def test_searches_that_agreed_by_luck_are_not_found_equivalent():
