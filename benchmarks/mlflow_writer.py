@@ -1,0 +1,41 @@
+"""What the MLflow writer costs for 1,000 trials and for 10,000, with the results folder's own database."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from simulated import simulate
+
+from raybench.records.folder import Folder
+from raybench.tracking import writer
+
+
+def write(folder: Folder) -> tuple[float, float]:
+    """Brings MLflow level. Returns the process's CPU seconds, and its peak memory in MB."""
+    folder.logs.mkdir(exist_ok=True)
+    environment = os.environ | writer.QUIET | {"MLFLOW_TRACKING_URI": writer.embedded_uri(folder)}
+    command = [sys.executable, "-m", "raybench.tracking.process", str(folder.root)]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, env=environment, bufsize=0
+    ) as child:
+        assert child.stdin
+        child.stdin.write(writer.FINISH)
+        _, status, usage = os.wait4(child.pid, 0)
+    assert status == writer.LEVEL
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
+
+
+def main() -> None:
+    for trials in (10, 1_000, 10_000):
+        spec = {"strategies": "random", "train": {"steps": 9, "evals": 9}, "metrics": ["bleu"]}
+        spec |= {"seeds": list(range(10)), "search": {"budget": trials // 10}}
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Folder(simulate(Path(scratch), spec))
+            (seconds, memory), (again, _) = write(folder), write(folder)
+        print(f"{trials:>6,} trials: {seconds:.1f} CPU s and {memory:.0f} MB; {again:.1f} CPU s to resume", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+"""A results folder of each format, cut short on another machine. Every later release must open and resume it."""
+
+import io
+import lzma
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import command, read_csv, run_in_process
+from mlflow import MlflowClient
+from tracked import assert_level, runs_of
+
+import raybench
+from raybench.spec import yaml
+from raybench.tracking import database
+from raybench.tracking.mirror import Mirror
+from raybench.tracking.outline import Outline
+
+
+@pytest.mark.parametrize("kept", sorted(Path(__file__).parent.glob("fixtures/format-*")), ids=lambda path: path.name)
+def test_a_stored_folder_reports_generates_and_resumes(kept, tmp_path, monkeypatch):
+    for name in ("HOME", "RAYBENCH_CACHE"):
+        monkeypatch.setenv(name, str(tmp_path / "autre machine" / name))
+    monkeypatch.setattr("raybench.report.writing._plots", lambda *_: [])  # they are slow
+    before = raybench.load_results(shutil.copytree(kept / "folder", tmp_path / "mes résultats"))
+    folder = before.folder
+    folder.mlflow.write_bytes(lzma.decompress((kept / "mlflow.db.xz").read_bytes()))
+    assert list(folder.checkpoints.glob("*.safetensors"))
+
+    assert "This experiment is not finished" in command("report", folder.root).out
+    assert "This experiment is not finished" in (folder.report / "index.html").read_text("utf-8")
+    samples = before.samples(before.best("synthetic-en-de")[1].key)
+    monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(sample.source for sample in samples)))
+    outputs = command("generate", folder.models / "synthetic-en-de").out
+    assert outputs.splitlines() == [sample.output for sample in samples] and outputs.strip()
+
+    results = run_in_process(folder.root, yaml.read(folder.spec)[0])
+    assert folder.journal.read_bytes().startswith((kept / "folder/journal.jsonl").read_bytes())
+    assert len(results.work) > len(before.work) and not any(work.rebuilt for work in results.work)
+    ours, theirs = (read_csv(path, ["seconds", "params"]) for path in (folder.trials, kept / "undisturbed-trials.csv"))
+    objectives = [[float(row.pop("objective")) for row in table] for table in (ours, theirs)]
+    assert ours == theirs and objectives[0] == pytest.approx(objectives[1], rel=1e-5)  # CPUs round differently
+
+    mirror = Mirror(Outline(folder), uri := database.uri_of(folder.mlflow))
+    mirror.catch_up()
+    mirror.close()
+    assert_level(client := MlflowClient(uri), results)
+    assert all(client.list_artifacts(run.info.run_id) for run in runs_of(client, "tags.kind = 'final'"))
