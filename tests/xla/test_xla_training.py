@@ -1,0 +1,197 @@
+"""The loop on XLA, against the same loop on a plain CPU."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+from helpers import CPU, bench_and_recipe, save_tiny_model
+from small_models import tiny_lstm
+
+from raybench.models import table as models
+from raybench.models.contract import Example
+from raybench.spec.model import Generate
+from raybench.spec.resources import Resources
+from raybench.training.bench import Bench
+from raybench.training.devices import open_place
+from raybench.training.devices.xla.watch import compiles, read_backs
+from raybench.training.finals import run_final
+from raybench.training.loop import Training
+from raybench.training.shapes import Shape
+
+# 120 pairs in batches of 22: four chips can't share those evenly, and an epoch ends on a batch of 10.
+SHORT = {
+    "train.batch_size": 22,
+    "train.steps": 7,
+    "train.evals": 2,
+    "optimizers.adam.fixed.lr": 0.02,
+    "metrics": "loss",
+}
+
+
+@contextmanager
+def unchanged(*counts):
+    before = [count() for count in counts]
+    yield
+    assert [count() for count in counts] == before
+
+
+def same_weights(one, other, **tolerance):
+    on_host = [torch.cat([p.detach().cpu().flatten() for p in bench.model.parameters()]) for bench in (one, other)]
+    torch.testing.assert_close(*on_host, **tolerance or {"rtol": 0, "atol": 2e-4})
+
+
+def test_a_final_has_the_cpus_losses_and_saves_a_model_for_a_cpu(xla, small, tmp_path):
+    (bench, recipe), (plain, _) = bench_and_recipe(small | SHORT, xla), bench_and_recipe(small | SHORT)
+    (ours, _), (theirs, _) = run_final(bench, recipe), run_final(plain, recipe)
+    assert theirs.curve[1].train_loss < theirs.curve[0].train_loss
+    for one, other in zip(ours.curve, theirs.curve, strict=True):
+        assert one.train_loss == pytest.approx(other.train_loss, rel=1e-5)
+        assert one.scores == pytest.approx(other.scores, rel=1e-5)
+    assert ours.test == pytest.approx(theirs.test, rel=1e-5)
+    assert ours.optimizer == theirs.optimizer
+    assert bench.model.device.type == "xla" and len(bench.model.trainable()) == len(plain.model.trainable())
+
+    for name, saved in (("xla", bench), ("cpu", plain)):
+        models.save(saved.model, recipe.model, recipe.generate, [], tmp_path / name)
+    assert len({(tmp_path / name / "model.safetensors").stat().st_size for name in ("xla", "cpu")}) == 1  # tied
+    loaded = Bench(recipe.model, bench.dataset, CPU, models.load(tmp_path / "xla")[0])
+    assert loaded.loss("test") == pytest.approx(ours.test["loss"], rel=1e-5)
+
+
+def test_further_steps_and_other_values_compile_nothing_and_no_step_reads_back(xla, small):
+    (bench, recipe), (plain, _) = bench_and_recipe(small | SHORT, xla), bench_and_recipe(small | SHORT)
+    first = Training(bench, recipe)
+    first.advance(6)  # an epoch
+    first.evaluate(recipe.metrics)
+    with unchanged(compiles, read_backs):
+        first.advance(14)
+
+    others = [  # torch-xla builds a 0 or a 1 into its program, and merges numbers that are equal
+        {"lr": 0.01, "beta1": 0.8, "beta2": 0.8, "eps": 0.01, "weight_decay": 0.1, "train.clip": 0.1},
+        {
+            "lr": 1.0,
+            "beta1": 0.0,
+            "eps": 1.0,
+            "train.clip": 0,
+            "train.label_smoothing": 0.2,
+            "train.schedule": "cosine",
+        },
+    ]
+    for params in others:
+        with unchanged(compiles):
+            ours, theirs = (Training(one, recipe.with_params(params)) for one in (bench, plain))
+            with unchanged(read_backs):
+                ours.advance(4)
+            theirs.advance(4)
+            one, other = ours.evaluate(recipe.metrics), theirs.evaluate(recipe.metrics)
+        assert (one.train_loss, one.scores["loss"]) == pytest.approx((other.train_loss, other.scores["loss"]), rel=1e-5)
+        assert ours.held() == theirs.held() != first.held()
+
+
+def test_a_checkpoint_goes_to_a_cpu_and_back_without_a_compile(xla, small, tmp_path):
+    (bench, recipe), (plain, _) = bench_and_recipe(small | SHORT, xla), bench_and_recipe(small | SHORT)
+    Training(bench, recipe).advance(6)
+    with unchanged(compiles):
+        for until, one in ((2, bench), (4, plain), (6, bench)):
+            training = Training(one, recipe)
+            training.resume(tmp_path / "checkpoint")
+            assert training.step == until - 2
+            with unchanged(read_backs):
+                training.advance(until)
+            training.save(tmp_path / "checkpoint")
+    Training(plain, recipe).advance(6)
+    same_weights(bench, plain)
+
+
+def test_decoding_gives_the_cpus_outputs_and_no_length_compiles(xla, small):
+    plain, recipe = bench_and_recipe(small | SHORT | {"metrics": "bleu", "train.steps": 60})
+    bench, _ = bench_and_recipe(small, xla)
+    (training := Training(plain, recipe)).advance(60)
+    Training(bench, recipe).restore(training.state())
+
+    def agree(**settings):
+        ours, theirs = (one.score("test", recipe.metrics, Generate(**settings))[1] for one in (bench, plain))
+        assert ours == theirs
+        return {len(output.text.split()) for output in ours}
+
+    beam = {"method": "beam", "beam_width": 3, "length_penalty": 1}
+    agree(max_new_tokens=4)
+    agree(max_new_tokens=4, **beam)
+    with unchanged(compiles):
+        assert max(agree(max_new_tokens=20)) > 4
+        assert len(agree(max_new_tokens=20, method="sample")) > 1  # so rows end while others go on
+        agree(max_new_tokens=20, **beam)
+
+
+def test_dropout_depends_on_the_seed_and_the_step_alone(xla, tiny_t5, tmp_path):
+    overrides = SHORT | {"model": {"pretrained": str(tiny_t5), "dropout": 0.3}, "train.batch_size": 120}
+    bench, recipe = bench_and_recipe(overrides, xla)
+    recipe = recipe.with_params({"lr": 0.0}).model_copy(update={"steps": 2})  # so only the masks change the loss
+
+    def loss_of_step(training):
+        training.advance(training.step + 1)
+        return training.state()["interval"][0][0]
+
+    unbroken = Training(bench, recipe)
+    first = loss_of_step(unbroken)
+    unbroken.save(tmp_path / "checkpoint")
+    with unchanged(compiles):
+        second = loss_of_step(unbroken)
+    resumed = Training(bench, recipe)
+    resumed.resume(tmp_path / "checkpoint")
+    assert loss_of_step(resumed) == second != pytest.approx(first, rel=1e-5)
+
+
+def test_micro_batches_and_the_padded_loss_match_the_cpus(xla, chips, tiny_t5):
+    model = {"pretrained": str(tiny_t5), "dropout": 0, "max_target_tokens": 40}
+    overrides = SHORT | {"model": model, "train.loss_on_padding": True}
+    tight = open_place("tpu", Resources(workers=chips, micro_batch_tokens=600 // chips))
+    (bench, recipe), (plain, _) = bench_and_recipe(overrides, tight), bench_and_recipe(overrides)
+    for one in (bench, plain):
+        Training(one, recipe).advance(2)
+    assert len(list(bench.pieces(bench.counted(bench.examples["train"][:22])))) > 1
+    same_weights(bench, plain)
+
+
+@pytest.mark.parametrize(
+    "section",
+    [
+        {"encoder": "uni", "attention": "none", "reverse_source": True},
+        {"encoder": "bi", "attention": "luong"},
+        {"encoder": "gnmt", "attention": "bahdanau", "architecture": "gnmt"},
+        {"encoder": "uni", "attention": "normed_bahdanau", "architecture": "gnmt_v2"},
+    ],
+)
+def test_every_part_of_the_lstm_gives_the_cpus_gradients_without_reading_back(xla, section):
+    section = section | {"layers": 2, "max_source_tokens": 3, "max_target_tokens": 3, "spread": 1}
+    batch = [Example([4, 5], [7, 8, 3]), Example([6, 7, 8], [3]), Example([5], [4, 3])]
+    model, plain = xla.adopt(tiny_lstm(**section)), tiny_lstm(**section)
+    with unchanged(read_backs):
+        for one, place in ((model, xla), (plain, CPU)):
+            place.expect(one, Shape(4, 3, 3), 100)
+            (loss := one.loss(*place.pad(batch))).backward()
+            place.end_piece(loss)
+    torch.testing.assert_close([w.grad.cpu() for w in model.trainable()], [w.grad for w in plain.trainable()])
+
+
+def test_bart_trains_and_decodes_as_on_a_cpu(xla, one_chip, tmp_path):
+    model = {"pretrained": str(save_tiny_model(tmp_path, "bart")), "dropout": 0}
+    overrides = SHORT | {"model": model, "optimizers": [{"name": "sgd", "fixed": {"lr": 0.1}}], "metrics": "bleu"}
+    del overrides["optimizers.adam.fixed.lr"]
+    (bench, recipe), (plain, _) = bench_and_recipe(overrides, xla), bench_and_recipe(overrides)
+    with unchanged(read_backs):
+        for one in (bench, plain):
+            Training(one, recipe).advance(2)
+    same_weights(bench, plain)
+    settings = Generate(method="sample", max_new_tokens=6)
+    assert bench.score("test", recipe.metrics, settings)[1] == plain.score("test", recipe.metrics, settings)[1]
+
+
+def test_bf16_changes_the_training_loss_a_little_and_not_the_weights_type(xla, one_chip, small):
+    bench, recipe = bench_and_recipe(small | SHORT, open_place("tpu", Resources(precision="bf16")))
+    trainings = Training(bench, recipe), Training(bench_and_recipe(small | SHORT)[0], recipe)
+    for training in trainings:
+        training.advance(2)
+    ours, theirs = (training.state()["interval"][0][0] for training in trainings)
+    assert 1e-6 < abs(ours / theirs - 1) < 1e-2
+    assert {weight.dtype for weight in bench.model.parameters()} == {torch.float32}
