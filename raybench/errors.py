@@ -7,6 +7,8 @@ from collections.abc import Iterable
 
 from raybench.redaction import redact
 
+INSTALL_TPU = "In raybench's folder, run: python -m pip install --constraint constraints-xla.txt '.[tpu]'"
+
 
 class RaybenchError(Exception):
     """Something failed, and the message says enough without a traceback."""

@@ -10,6 +10,7 @@ from raybench.models.contract import Padded
 from raybench.optimizers.build import held_by
 from raybench.optimizers.table import OPTIMIZERS
 from raybench.search.problem import Problem
+from raybench.training import checkpoints
 from raybench.training.finals import run_final
 from raybench.training.loop import Training
 from raybench.training.probe import Probe
@@ -52,12 +53,12 @@ def test_it_resumes_exactly_and_a_final_holds_the_sampled_values(name, model, tm
     recipe = recipe.with_params(drawn)
     unbroken = Training(bench, recipe)
     unbroken.advance(12)  # past SOAP's first new basis
-    unbroken.save(tmp_path / "paused")
+    checkpoints.save(unbroken.state(), tmp_path / "paused")
     unbroken.advance(14)
     expected, last = weights(bench.model), unbroken.evaluate(recipe.metrics)
 
     resumed = Training(bench, recipe)
-    resumed.resume(tmp_path / "paused")
+    resumed.restore(checkpoints.load(tmp_path / "paused"))
     assert resumed.step == 12
     resumed.evaluate(recipe.metrics)
     resumed.advance(14)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from raybench.models.contract import Example, Padded
 from raybench.spec.experiment import Train
+from raybench.training import checkpoints
 from raybench.training.batches import batch_at, micro_batches
 from raybench.training.devices import Place
 from raybench.training.finals import run_final
@@ -76,13 +77,13 @@ def test_an_interrupted_training_equals_an_unbroken_one(model, pause, tmp_path):
     bench, recipe = bench_and_recipe(overrides)
     unbroken = Training(bench, recipe)
     unbroken.advance(pause)
-    unbroken.save(tmp_path / "paused")
+    checkpoints.save(unbroken.state(), tmp_path / "paused")
     unbroken.evaluate(recipe.metrics)
     unbroken.advance(24)
 
     torch.manual_seed(12345)
     resumed = Training(*bench_and_recipe(overrides))
-    resumed.resume(tmp_path / "paused")
+    resumed.restore(checkpoints.load(tmp_path / "paused"))
     assert resumed.step == pause
     resumed.advance(24)
     assert torch.equal(weights(resumed.model), weights(unbroken.model))
@@ -94,14 +95,12 @@ def test_an_interrupted_training_equals_an_unbroken_one(model, pause, tmp_path):
     assert not torch.equal(weights(without_dropout.model), weights(unbroken.model))
 
 
-def test_a_torn_checkpoint_leaves_the_training_at_its_start(tmp_path):
+def test_a_torn_checkpoint_is_not_loaded(tmp_path):
     training = Training(*bench_and_recipe({}))
     training.advance(2)
-    training.save(path := tmp_path / "torn")
+    checkpoints.save(training.state(), path := tmp_path / "torn")
     path.write_bytes(path.read_bytes()[:-10])
-    again = Training(training.bench, training.recipe)
-    again.resume(path)
-    assert again.step == 0
+    assert checkpoints.load(path) is None
 
 
 def test_a_step_of_sgd_is_the_scheduled_rate_times_the_clipped_gradient():
@@ -172,11 +171,11 @@ def test_the_rate_rises_at_each_plateau_whether_or_not_the_training_is_paused(tm
         if stalls == 2:
             rate, stalls = rate + 50, 0
         if step == 11:
-            training.save(tmp_path / "paused")
+            checkpoints.save(training.state(), tmp_path / "paused")
     assert rate >= 200
 
     resumed = Training(*bench_and_recipe(overrides))
-    resumed.resume(tmp_path / "paused")
+    resumed.restore(checkpoints.load(tmp_path / "paused"))
     resumed.advance(20)
     assert torch.equal(weights(resumed.model), weights(training.model))
 

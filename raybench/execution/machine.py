@@ -9,7 +9,7 @@ from pathlib import Path
 import joblib
 import psutil
 
-from raybench.errors import BadSpec
+from raybench.errors import INSTALL_TPU, BadSpec
 from raybench.runtime.shape import Machine, Node, Shape
 from raybench.spec.resources import Device, Resources
 
@@ -37,8 +37,8 @@ def device_for(resources: Resources, machine: Machine) -> Device:
     if resources.device == "cuda" and not (machine.gpus or machine.open_ended):
         raise BadSpec("resources.device", f"{machine.label} has no GPU that torch can use. Use auto or cpu.")
     if resources.device == "tpu" and not (machine.tpus or machine.open_ended):
-        remedy = "Use auto or cpu" if find_spec("torch_xla") else "In raybench's folder, run pip install '.[tpu]'"
-        raise BadSpec("resources.device", f"{machine.label} has no TPU that torch-xla can use. {remedy}.")
+        remedy = "Use auto or cpu." if find_spec("torch_xla") else INSTALL_TPU
+        raise BadSpec("resources.device", f"{machine.label} has no TPU that torch-xla can use. {remedy}")
     return resources.device
 
 

@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import astuple
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,7 +16,6 @@ from raybench.records.rows import Evaluation
 from raybench.spec.base import Params
 from raybench.spec.experiment import Metric
 from raybench.spec.recipe import Recipe, digest
-from raybench.training import checkpoints
 from raybench.training.batches import batch_at
 from raybench.training.bench import Bench
 from raybench.training.memory import Allowance, too_large
@@ -199,17 +197,6 @@ class Training:
         self._validation_losses.clear()
         losses, self._interval_tokens, self._seconds = state["interval"]
         self._loss = self.place.total(sum(self.place.share(losses)))
-
-    def save(self, path: Path) -> None:
-        state = self.state()
-        if self.place.rank == 0:
-            checkpoints.save(state, path)
-
-    def resume(self, path: Path) -> None:
-        """Stays at step 0 if the checkpoint can't be read."""
-        state = checkpoints.load(path)
-        if all(self.place.gather(state is not None)) and state is not None:
-            self.restore(state)
 
 
 def _finite(tensors: Sequence[torch.Tensor]) -> bool:

@@ -7,6 +7,8 @@ import pytest
 os.environ.update(PJRT_DEVICE="CPU", CPU_NUM_DEVICES="4", TPU_SKIP_MDS_QUERY="1")
 # With these, Ray asks no metadata server about the chips that it is told of.
 os.environ.update(TPU_NAME="pretended", TPU_WORKER_ID="0", TPU_ACCELERATOR_TYPE="v4-8", TPU_TOPOLOGY="2x2x1")
+# The programs run a few times each, so their compilation is most of the tests' time.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
 
 
 def pytest_addoption(parser):
@@ -32,10 +34,19 @@ def one_chip(chips):
         pytest.skip("the number of chips is nothing to it")
 
 
-@pytest.fixture(params=["lstm", "t5"])
-def small(request):
-    """Overrides for each family, without dropout. The LSTM's texts are short, since it compiles every position."""
-    if request.param == "t5":
-        return {"model": {"family": "t5", "pretrained": str(request.getfixturevalue("tiny_t5")), "dropout": 0}}
+@pytest.fixture
+def small_t5(tiny_t5):
+    return {"model": {"family": "t5", "pretrained": str(tiny_t5), "dropout": 0}}
+
+
+@pytest.fixture
+def small_lstm():
+    """Its texts are short, since each position is compiled."""
     lstm = {"family": "lstm", "units": 12, "layers": 1, "encoder": "uni", "attention": "scaled_luong", "dropout": 0}
     return {"model": lstm | {"max_source_tokens": 7, "max_target_tokens": 7}}
+
+
+@pytest.fixture(params=["small_lstm", "small_t5"])
+def small(request):
+    """Overrides for each family, without dropout."""
+    return request.getfixturevalue(request.param)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 State = tuple[Tensor, Tensor]  # h and c, each (B, H)
 
@@ -24,7 +25,11 @@ class Layer(nn.Module):
 
     def step(self, inputs: Tensor, state: State, context: Tensor | None = None) -> tuple[Tensor, State]:
         """One token, (B, inputs)."""
-        h, c = self.cell(self._joined(inputs, context), state)
+        cell, joined = self.cell, self._joined(inputs, context)
+        if inputs.is_xla:
+            h, c = self._spelled_out(functional.linear(joined, cell.weight_ih, cell.bias_ih), state)
+        else:
+            h, c = cell(joined, state)
         return h + inputs if self.residual else h, (h, c)
 
     def forward(self, inputs: Tensor, state: State, context: Tensor | None = None) -> Tensor:
@@ -53,9 +58,22 @@ class Layer(nn.Module):
         joined = inputs if context is None else torch.cat([inputs, context], dim=-1)
         return torch.dropout(joined, self.dropout, self.training) if self.dropout else joined
 
+    def _spelled_out(self, from_inputs: Tensor, state: State) -> State:
+        """The cell, for XLA. torch's changes slices in place, which XLA does element by element, and across chips."""
+        gates = from_inputs + functional.linear(state[0], self.cell.weight_hh, self.cell.bias_hh)
+        let_in, keep, new, let_out = gates.chunk(4, dim=1)
+        c = keep.sigmoid() * state[1] + let_in.sigmoid() * new.tanh()
+        return let_out.sigmoid() * c.tanh(), c
+
     def _fused(self, inputs: Tensor, state: State, input_weight: Tensor) -> tuple[Tensor, Tensor]:
         """The outputs, and the last c."""
         cell = self.cell
+        if inputs.is_xla:
+            steps = []
+            for from_inputs in functional.linear(inputs, input_weight, cell.bias_ih).unbind(1):
+                state = self._spelled_out(from_inputs, state)
+                steps.append(state[0])
+            return torch.stack(steps, dim=1), state[1]
         outputs, _, c = torch.lstm(
             inputs,
             (state[0][None], state[1][None]),

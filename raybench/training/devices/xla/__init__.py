@@ -2,9 +2,7 @@
 
 import os
 
-from raybench.errors import BadSpec
-
-INSTALL = "python -m pip install --constraint constraints-xla.txt '.[tpu]'"
+from raybench.errors import INSTALL_TPU, BadSpec
 
 
 class _Missing(BadSpec, ImportError):
@@ -17,7 +15,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # errors only: every sharded
 try:
     import torch_xla  # noqa: F401
 except ImportError as error:
-    raise _Missing("resources.device", f"tpu needs torch-xla ({error}). In raybench's folder, run: {INSTALL}") from None
+    raise _Missing("resources.device", f"tpu needs torch-xla ({error}). {INSTALL_TPU}") from None
 
 from raybench.training.devices.xla.place import Xla  # noqa: E402
 

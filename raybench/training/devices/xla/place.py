@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_map_only
 from torch_xla._internal import tpu
 from torch_xla.core import xla_model
 
-from raybench.errors import BadSpec
+from raybench.errors import INSTALL_TPU, BadSpec
 from raybench.models import decoding
 from raybench.models.contract import Example, Ids, Output, Padded, Seq2Seq
 from raybench.optimizers.table import Method
@@ -28,7 +28,6 @@ from raybench.spec.base import Params
 from raybench.spec.model import Generate
 from raybench.spec.resources import Resources
 from raybench.training.devices.place import Place
-from raybench.training.devices.xla import INSTALL
 from raybench.training.devices.xla.chips import Chips
 from raybench.training.devices.xla.decoding import FixedRows
 from raybench.training.devices.xla.watch import Watch
@@ -67,9 +66,7 @@ class Xla(Place):
         if _ON_CPU:
             os.environ["CPU_NUM_DEVICES"] = str(chips)
         elif not torch_xla._found_libtpu:
-            raise BadSpec(
-                "resources.device", f"the TPU's runtime, libtpu, is missing. In raybench's folder:  {INSTALL}"
-            )
+            raise BadSpec("resources.device", f"the TPU's runtime, libtpu, is missing. {INSTALL_TPU}")
         os.environ.setdefault("PJRT_DEVICE", "TPU")
         torch_xla._XLAC._xla_set_mat_mul_precision("highest" if resources.precision == "fp32" else "default")
         return cls(resources)
@@ -93,7 +90,15 @@ class Xla(Place):
 
     def expect(self, model: Seq2Seq, largest: Shape, most_tokens: int) -> None:
         self._shapes = Shapes(largest, model.most_tokens, most_tokens, self.chips.count)
-        torch_xla.sync()  # or else what is still recorded, such as a change of weights, would make a new program
+        self._settle(model)
+
+    def _settle(self, model: Seq2Seq) -> None:
+        """Runs what is still recorded, which would make the next program a new one. Mostly that is a change of weights.
+
+        They are named, because `sync` takes them in the order of their earlier changes, and each order is a program.
+        """
+        torch_xla._XLAC._xla_sync_multi(list(model.parameters()), devices=[], wait=False)
+        torch_xla.sync()
 
     def cut(self, model: Seq2Seq, examples: Sequence[Example], most_tokens: int) -> list[list[Example]]:
         return self._shapes.cut(examples)
@@ -133,7 +138,7 @@ class Xla(Place):
 
     def zero_gradients(self, model: Seq2Seq) -> None:
         """Zeros, not None, so that a step's first micro-batch runs the same program as the others."""
-        torch_xla.sync()
+        self._settle(model)
         for weight in model.trainable():
             weight.grad = torch.zeros_like(weight)
         torch_xla.sync()
