@@ -6,18 +6,12 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 
-class _SuitedToTheDevice(TorchFunctionMode):
-    """Muon orthogonalises in bfloat16. A CPU with no instructions for that is 50 times slower than in 32 bits.
-
-    It also scales the terms of `addmm`, which torch-xla would hand to the host.
-    """
+class _FullPrecisionOnCpu(TorchFunctionMode):
+    """Muon orthogonalises in bfloat16. A CPU with no instructions for that is 50 times slower than in 32 bits."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.Tensor.bfloat16 and args[0].is_cpu:
             return args[0].clone()
-        if function is torch.addmm and args[0].is_xla:
-            term, left, right = (tensor.float() for tensor in args)  # so that the sum is rounded once
-            return (kwargs.get("beta", 1) * term + kwargs.get("alpha", 1) * (left @ right)).to(args[0].dtype)
         return function(*args, **(kwargs or {}))
 
 
@@ -42,5 +36,5 @@ class MuonWithAdamW(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> Any:
         for part, group in zip(self.parts, self.param_groups, strict=True):
             part.param_groups, part.state = [group], self.state  # loading a checkpoint replaces both
-            with _SuitedToTheDevice():
+            with _FullPrecisionOnCpu():
                 part.step()

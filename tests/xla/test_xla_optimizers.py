@@ -8,7 +8,7 @@ from raybench.optimizers.table import OPTIMIZERS, Method
 from raybench.training.devices.xla.watch import compiles, read_backs
 
 TRACED = {"gd", "sgd", "sgdm", "nesterov", "adam", "adamw", "amsgrad", "nadam"}
-READ_BACK = {"adafactor", "prodigy"}
+READ_BACK = {"adafactor", "soap", "prodigy"}
 
 
 class TwoWeights(torch.nn.ParameterList):

@@ -8,7 +8,7 @@ one that zeroes the gradients, one for each shape of micro-batch, and one for th
 import math
 import os
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
 import torch
@@ -30,6 +30,7 @@ from raybench.spec.resources import Resources
 from raybench.training.devices.place import Place
 from raybench.training.devices.xla.chips import Chips
 from raybench.training.devices.xla.decoding import FixedRows
+from raybench.training.devices.xla.mending import Mended
 from raybench.training.devices.xla.watch import Watch
 from raybench.training.shapes import Shape, Shapes, filled_sources, filled_targets
 
@@ -46,7 +47,7 @@ class Xla(Place):
         super().__init__(torch_xla.device(), resources.micro_batch_tokens)
         self._precision = resources.precision
         self._shapes: Shapes
-        self._watch = Watch()
+        self._watch, self._traced = Watch(), False
 
     @classmethod
     def count(cls) -> int:
@@ -153,11 +154,12 @@ class Xla(Place):
 
     def optimizer(self, method: Method, hyperparameters: Params, model: Seq2Seq) -> Optimizer:
         optimizer = super().optimizer(method, hyperparameters, model)
-        self._watch.start(None if trace(optimizer, self.chips.copy) else type(optimizer).__name__)
+        self._traced = trace(optimizer, self.chips.copy)
+        self._watch.start(type(optimizer).__name__)
         return optimizer
 
     def update(self, optimizer: Optimizer, share_of_rate: float) -> None:
-        with self._watch.step():
+        with self._watch.step(), nullcontext() if self._traced else Mended():
             super().update(optimizer, share_of_rate)
             torch_xla.sync()
 

@@ -30,28 +30,24 @@ def _times(metric: str) -> int:
 class Watch:
     def __init__(self) -> None:
         self._said: set[tuple[str, str]] = set()
-        self.start(None)
+        self.start("")
 
-    def start(self, optimizer: str | None) -> None:
-        """A training begins. None is an optimizer that needs no watching."""
+    def start(self, optimizer: str) -> None:
         self._optimizer, self._steps, self._late_compiles = optimizer, 0, 0
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        if self._optimizer is None:
-            yield
-            return
         compiled, read = compiles(), read_backs()
         yield
         self._steps += 1
         if self._steps > _SETTLING_STEPS:
             self._late_compiles += compiles() > compiled
             if read_backs() > read:
-                self._say(self._optimizer, "reads numbers back from the device")
+                self._say("reads numbers back from the device")
             if self._late_compiles >= _MANY_COMPILES:
-                self._say(self._optimizer, "keeps making XLA compile")
+                self._say("keeps making XLA compile")
 
-    def _say(self, optimizer: str, fault: str) -> None:
-        if (optimizer, fault) not in self._said:
-            self._said.add((optimizer, fault))
-            log.warning("The step of %s %s. Its results are right, but it is slow on a TPU.", optimizer, fault)
+    def _say(self, fault: str) -> None:
+        if (self._optimizer, fault) not in self._said:
+            self._said.add((self._optimizer, fault))
+            log.warning("The step of %s %s. Its results are right, but it is slow on a TPU.", self._optimizer, fault)
