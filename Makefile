@@ -19,11 +19,12 @@ test: install
 # torch-xla needs an older torch, so it has an environment of its own.
 .venv-xla/installed: pyproject.toml constraints-xla.txt
 	$(PYTHON) -m venv .venv-xla
-	.venv-xla/bin/python -m pip install --quiet --no-compile --constraint constraints-xla.txt --editable '.[xla]' pytest pytest-xdist
+	.venv-xla/bin/python -m pip install --quiet --no-compile --constraint constraints-xla.txt --editable '.[xla]' hypothesis pytest pytest-xdist
 	touch $@
 
 test-xla: .venv-xla/installed
-	.venv-xla/bin/python -m pytest tests/xla --numprocesses 2 --dist loadfile
+	.venv-xla/bin/python -m pytest tests/xla --numprocesses 2 --dist loadfile --chips 1
+	.venv-xla/bin/python -m pytest tests/xla --numprocesses 2 --dist loadfile --chips 4
 
 test-cluster: install
 	$(BIN)/python -m pytest tests/cluster
