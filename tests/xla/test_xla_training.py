@@ -11,11 +11,11 @@ from raybench.models import table as models
 from raybench.models.contract import Example
 from raybench.spec.model import Generate
 from raybench.spec.resources import Resources
+from raybench.training import checkpoints
 from raybench.training.bench import Bench
 from raybench.training.devices import open_place
 from raybench.training.devices.xla.watch import compiles, read_backs
 from raybench.training.finals import run_final
-from raybench.training import checkpoints
 from raybench.training.loop import Training
 from raybench.training.shapes import Shape
 

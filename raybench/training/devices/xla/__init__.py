@@ -1,5 +1,6 @@
 """TPUs, through torch-xla. Importing this claims no chip."""
 
+import logging
 import os
 
 from raybench.errors import INSTALL_TPU, BadSpec
@@ -12,10 +13,12 @@ class _Missing(BadSpec, ImportError):
 # On finding no TPU, torch-xla would set PJRT_DEVICE=CPU, which is how a user asks for XLA without one.
 os.environ.setdefault("PJRT_SELECT_DEFAULT_DEVICE", "0")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # errors only: every sharded program warns of a deprecation in XLA
+_handlers = list(logging.root.handlers)
 try:
     import torch_xla  # noqa: F401
 except ImportError as error:
     raise _Missing("resources.device", f"tpu needs torch-xla ({error}). {INSTALL_TPU}") from None
+logging.root.handlers[:] = _handlers  # it adds one, which would print each of our messages a second time
 
 from raybench.training.devices.xla.place import Xla  # noqa: E402
 
