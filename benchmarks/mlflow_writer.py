@@ -29,7 +29,11 @@ def write(folder: Folder) -> tuple[float, float]:
 
 def main() -> None:
     for trials in (10, 1_000, 10_000):
-        spec = {"strategies": "random", "train": {"steps": 9, "evals": 9}, "metrics": ["bleu"]}
+        spec: dict[str, object] = {
+            "strategies": "random",
+            "train": {"steps": 9, "evals": 9},
+            "metrics": ["loss", "bleu"],
+        }
         spec |= {"seeds": list(range(10)), "search": {"budget": trials // 10}}
         with tempfile.TemporaryDirectory() as scratch:
             folder = Folder(simulate(Path(scratch), spec))

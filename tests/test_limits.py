@@ -23,9 +23,9 @@ TOO_LARGE = {
     "aliased text": ("metrics", f"[&a {'x' * 1000}{', *a' * 300}]", "more than 250,000 characters"),
     "nesting": ("seeds", "[" * 50_000 + "]" * 50_000, "nested more than 20 deep"),
     "a loop": ("seeds", "&a [*a]", "contains itself"),
-    "commas": ("seeds", "1," * 50_000 + "1", "more than 10,000 values"),
+    "commas": ("seeds", "1," * 1000 + "1", "more than 1,000 entries"),
     "size": ("name", "x" * 300_000, "250,000"),
-    "seeds": ("seeds", str(list(range(1001))), "seeds: this is past the limit of 1,000"),
+    "seeds": ("seeds", str(list(range(1001))), "more than 1,000 entries"),
     "budget": ("search", "{budget: 1e30}", "search.budget: this is past"),
     "evals": ("train", "{evals: 100000000}", "train.evals: this is past"),
     "steps": ("train", f"{{steps: {10**400}}}", "train.steps: this is past"),
@@ -59,7 +59,7 @@ def test_python_values_have_the_same_limits():
         for arguments in ([{"seeds": value}], [{}, {"seeds": value}]):
             with pytest.raises(BadInput, match="Make it smaller"):
                 loading.load(*arguments)
-    with pytest.raises(ValueError, match="more than 10,000 values"):
+    with pytest.raises(ValueError, match="more than 1,000 entries"):
         raybench.Experiment(seeds=range(10**30))
     with pytest.raises(BadInput, match="nested more than"):
         loading.load({}, {"a." * 5000 + "a": 1})
@@ -83,7 +83,9 @@ def test_the_manual_states_every_limit():
     manual = (Path(__file__).parent.parent / "docs/spec.md").read_text("utf-8").partition("## Limits")[2]
     for key, most in limits.MOST.items():
         assert re.search(rf"`{key}`.*\| {most:,} \|", manual)
-    assert all(f" {n:,} " in manual for n in (limits.BYTES, limits.VALUES, limits.DEPTH, limits.SEARCHES))
+    assert all(
+        f" {n:,} " in manual for n in (limits.BYTES, limits.VALUES, limits.ENTRIES, limits.DEPTH, limits.SEARCHES)
+    )
 
 
 PIECES = [

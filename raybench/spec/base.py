@@ -49,8 +49,8 @@ def as_list(value: Any) -> Any:
     """Lets a list be written as one item, or as `a,b,c`: `ray submit` drops quotes."""
     if isinstance(value, str):
         return [yaml.parse_value(item.strip()) for item in value.split(",")]
-    if isinstance(value, range) and value[limits.VALUES :]:
-        raise ValueError(f"this range has more than {limits.VALUES:,} values")
+    if isinstance(value, range) and value[limits.ENTRIES :]:
+        raise ValueError(f"this range has more than {limits.ENTRIES:,} entries")
     return value if isinstance(value, list | tuple | range) else [value]
 
 

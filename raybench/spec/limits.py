@@ -11,13 +11,13 @@ if TYPE_CHECKING:
 
 BYTES = 250_000  # of a file, and characters of all its text once aliases are expanded
 VALUES = 10_000  # keys too
+ENTRIES = 1_000  # of one list
 DEPTH = 20
 SEARCHES = 10_000
 MODELS = 1_000  # each is built once, to find the largest
 MOST = {
     "data": 100,
     "optimizers": 100,
-    "seeds": 1_000,
     "metrics": 100,
     "train.steps": 10**9,
     "train.epochs": 10**5,
@@ -34,9 +34,11 @@ class TooLarge(ValueError):
     """Its message completes the words "the spec"."""
 
 
-def check_size(depth: int = 0, values: int = 0, characters: int = 0) -> None:
+def check_size(depth: int = 0, values: int = 0, characters: int = 0, entries: int = 0) -> None:
     if depth > DEPTH:
         raise TooLarge(f"is nested more than {DEPTH} deep, or contains itself")
+    if entries > ENTRIES:
+        raise TooLarge(f"has a list of more than {ENTRIES:,} entries")
     if values > VALUES:
         raise TooLarge(f"has more than {VALUES:,} values, with each alias counted in full")
     if characters > BYTES:
@@ -51,12 +53,13 @@ def check_document(document: Any) -> None:
             value, depth = waiting.pop()
             parts = list(value.values()) if isinstance(value, Mapping) else value
             if isinstance(parts, list | tuple | set | range):
-                values += len(parts[: VALUES + 1] if isinstance(parts, range) else parts)
-                check_size(depth + 1, values)
+                entries = len(parts[: ENTRIES + 1] if isinstance(parts, range) else parts)
+                check_size(depth + 1, values := values + entries, entries=entries)
                 waiting += [(part, depth + 1) for part in parts]
             elif isinstance(value, str):
-                values, characters = values + value.count(","), characters + len(value)  # `a,b` may be a list
-                check_size(depth, values, characters)
+                entries = value.count(",") + 1  # `a,b` may be a list
+                values, characters = values + entries - 1, characters + len(value)
+                check_size(depth, values, characters, entries)
     except TooLarge as error:
         raise BadSpec("", f"the spec {error}. Make it smaller.") from None
 

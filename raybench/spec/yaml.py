@@ -57,12 +57,17 @@ def _measure(text: str) -> None:
     nodes = characters = 0
     opened: list[tuple[str | None, int, int]] = []  # each collection's anchor, and the counts before it
     anchored: dict[str | None, tuple[int, int]] = {}
+    entries = [0]  # of the document, and of each open collection
     for event in _yaml().parse(text):
+        if isinstance(event, events.NodeEvent):
+            entries[-1] += 1
         if isinstance(event, events.CollectionStartEvent):
             opened.append((event.anchor, nodes, characters))
+            entries.append(0)
             nodes += 1
         elif isinstance(event, events.CollectionEndEvent):
             anchor, nodes_before, characters_before = opened.pop()
+            entries.pop()
             anchored[anchor] = nodes - nodes_before, characters - characters_before
         elif isinstance(event, events.ScalarEvent):
             anchored[event.anchor] = 1, len(event.value)
@@ -72,7 +77,7 @@ def _measure(text: str) -> None:
                 limits.check_size(depth=limits.DEPTH + 1)
             more_nodes, more_characters = anchored.get(event.anchor, (1, 0))
             nodes, characters = nodes + more_nodes, characters + more_characters
-        limits.check_size(len(opened), nodes, characters)
+        limits.check_size(len(opened), nodes, characters, entries[-1])
 
 
 def _lines(node: Node | None, prefix: str = "") -> Iterator[tuple[str, int]]:
