@@ -70,6 +70,8 @@ class Xla(Place):
             raise BadSpec("resources.device", f"the TPU's runtime, libtpu, is missing. {INSTALL_TPU}")
         os.environ.setdefault("PJRT_DEVICE", "TPU")
         torch_xla._XLAC._xla_set_mat_mul_precision("highest" if resources.precision == "fp32" else "default")
+        # torch starts a thread for each device at its first backward pass, and has none for a device opened later.
+        torch.autograd.set_multithreading_enabled(False)
         return cls(resources)
 
     def describe(self) -> str:
