@@ -118,7 +118,11 @@ class Pretrained(Seq2Seq):
 
     def loss(self, source: Padded, target: Padded, smoothing: float | Tensor = 0.0) -> Tensor:
         labels = target.ids.masked_fill(~target.mask, IGNORED)
-        logits = self.network(**self._inputs(source), decoder_input_ids=self._shift(labels), use_cache=False).logits
+        inputs = self._inputs(source)
+        if self.fixed_shapes and inputs["attention_mask"].dim() == 4:  # or else BART makes a mask, and looks at it
+            positions = torch.arange(labels.shape[1], device=labels.device)
+            inputs["decoder_attention_mask"] = (positions <= positions[:, None])[None, None]
+        logits = self.network(**inputs, decoder_input_ids=self._shift(labels), use_cache=False).logits
         return cross_entropy(logits, labels, smoothing)
 
     def _most_new(self, settings: Generate) -> int:

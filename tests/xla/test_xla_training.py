@@ -27,6 +27,8 @@ SHORT = {
     "optimizers.adam.fixed.lr": 0.02,
     "metrics": "loss",
 }
+# Adam's steps would hide a gradient's scale.
+SGD = {"train.batch_size": 22, "optimizers": [{"name": "sgd", "fixed": {"lr": 0.1}}], "metrics": "loss"}
 
 
 @contextmanager
@@ -36,9 +38,9 @@ def unchanged(*counts):
     assert [count() for count in counts] == before
 
 
-def same_weights(one, other, **tolerance):
+def same_weights(one, other):
     on_host = [torch.cat([p.detach().cpu().flatten() for p in bench.model.parameters()]) for bench in (one, other)]
-    torch.testing.assert_close(*on_host, **tolerance or {"rtol": 0, "atol": 2e-4})
+    torch.testing.assert_close(*on_host, rtol=0, atol=2e-4)
 
 
 def test_a_final_has_the_cpus_losses_and_saves_a_model_for_a_cpu(xla, small, tmp_path):
@@ -98,8 +100,11 @@ def test_a_checkpoint_goes_to_a_cpu_and_back(xla, small, tmp_path):
             training.restore(checkpoints.load(tmp_path / "checkpoint"))
             one.place.wait()  # the first copy of a checkpoint's weights to the device may be a program of its own
         assert training.step == until - 2
-        with unchanged(compiles, read_backs):
+        before = compiles()
+        with unchanged(read_backs):
             training.advance(until)
+        # torch-xla treats a weight of one number, as this attention's gain, apart. Its first resumed update is new.
+        assert compiles() - before <= (until == 6 and recipe.model.family == "lstm")
         checkpoints.save(training.state(), tmp_path / "checkpoint")
     Training(plain, recipe).advance(6)
     same_weights(bench, plain)
@@ -146,7 +151,7 @@ def test_dropout_depends_on_the_seed_and_the_step_alone(xla, tiny_t5, tmp_path):
 
 def test_micro_batches_and_the_padded_loss_match_the_cpus(xla, chips, tiny_t5):
     model = {"pretrained": str(tiny_t5), "dropout": 0, "max_target_tokens": 40}
-    overrides = SHORT | {"model": model, "train.loss_on_padding": True}
+    overrides = SGD | {"model": model, "train.loss_on_padding": True}
     tight = open_place("tpu", Resources(workers=chips, micro_batch_tokens=600 // chips))
     (bench, recipe), (plain, _) = bench_and_recipe(overrides, tight), bench_and_recipe(overrides)
     for one in (bench, plain):
@@ -178,12 +183,11 @@ def test_every_part_of_the_lstm_gives_the_cpus_gradients_without_reading_back(xl
 
 def test_bart_trains_and_decodes_as_on_a_cpu(xla, one_chip, tmp_path):
     model = {"pretrained": str(save_tiny_model(tmp_path, "bart")), "dropout": 0}
-    overrides = SHORT | {"model": model, "optimizers": [{"name": "sgd", "fixed": {"lr": 0.1}}], "metrics": "bleu"}
-    del overrides["optimizers.adam.fixed.lr"]
+    overrides = SGD | {"model": model, "metrics": "bleu"}
     (bench, recipe), (plain, _) = bench_and_recipe(overrides, xla), bench_and_recipe(overrides)
-    with unchanged(read_backs):
-        for one in (bench, plain):
-            Training(one, recipe).advance(2)
+    for training in (Training(bench, recipe), Training(plain, recipe)):
+        with unchanged(read_backs):
+            training.advance(2)
     same_weights(bench, plain)
     settings = Generate(method="sample", max_new_tokens=6)
     assert bench.score("test", recipe.metrics, settings)[1] == plain.score("test", recipe.metrics, settings)[1]
