@@ -40,7 +40,7 @@ class Host(NamedTuple):
 class Errand(NamedTuple, Generic[T]):
     work: Callable[[], T]
     device: Device = "cpu"
-    count: int = 0  # the accelerators that it holds meanwhile
+    held: int = 0  # the accelerators that it holds meanwhile
 
 
 class OnThisMachine:
@@ -78,12 +78,13 @@ class InCluster:
     def visit(
         self, errands: Mapping[Host, Errand[T]], patience: float | None = PATIENCE_SECONDS
     ) -> dict[Host, T | Exception]:
-        task, started = ray.remote(max_calls=1, max_retries=0, num_cpus=0)(_carry_out), time.monotonic()
+        task: Any = ray.remote(max_calls=1, max_retries=0, num_cpus=0)(_carry_out)
+        started = time.monotonic()
         running = {
             host: task.options(
                 scheduling_strategy=NodeAffinitySchedulingStrategy(host.id, soft=False),
-                num_gpus=errand.count if errand.device == "cuda" else 0,
-                resources={"TPU": errand.count} if errand.device == "tpu" else {},
+                num_gpus=errand.held if errand.device == "cuda" else 0,
+                resources={"TPU": errand.held} if errand.device == "tpu" else {},
             ).remote(errand)
             for host, errand in errands.items()
         }
@@ -95,7 +96,8 @@ class InCluster:
                 ray.cancel(reference, force=True)
                 answers[host] = TimeoutError(f"no answer in {patience:.0f} s")
             except RayError as error:
-                answers[host] = error.cause if isinstance(error, RayTaskError) else error
+                cause = error.cause if isinstance(error, RayTaskError) else error
+                answers[host] = cause if isinstance(cause, Exception) else error
         return answers
 
     @contextmanager
