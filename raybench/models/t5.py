@@ -105,7 +105,7 @@ class Pretrained(Seq2Seq):
     def reset(self, seed: int) -> None:
         if self._initial is None:
             self._initial = [parameter.to("cpu", copy=True) for parameter in self.parameters()]
-            return
+        # The first time too, so that on a device that compiles the second trial is like the first.
         for parameter, initial in zip(self.parameters(), self._initial, strict=True):
             parameter.copy_(initial)
 

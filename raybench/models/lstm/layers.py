@@ -26,7 +26,7 @@ class Layer(nn.Module):
     def step(self, inputs: Tensor, state: State, context: Tensor | None = None) -> tuple[Tensor, State]:
         """One token, (B, inputs)."""
         cell, joined = self.cell, self._joined(inputs, context)
-        if inputs.is_xla:
+        if inputs.device.type == "xla":
             h, c = self._spelled_out(functional.linear(joined, cell.weight_ih, cell.bias_ih), state)
         else:
             h, c = cell(joined, state)
@@ -68,7 +68,7 @@ class Layer(nn.Module):
     def _fused(self, inputs: Tensor, state: State, input_weight: Tensor) -> tuple[Tensor, Tensor]:
         """The outputs, and the last c."""
         cell = self.cell
-        if inputs.is_xla:
+        if inputs.device.type == "xla":
             steps = []
             for from_inputs in functional.linear(inputs, input_weight, cell.bias_ih).unbind(1):
                 state = self._spelled_out(from_inputs, state)
