@@ -13,7 +13,14 @@ from processes import kill_tree, running, wait_for
 
 from raybench.runtime.cluster import quiet_environment
 
-RAY = [sys.executable, "-c", "from ray.scripts.scripts import main; main()"]
+# The setting that keeps Ray on loopback also makes `ray start` refuse to add a node. Only that check is told otherwise.
+RAY = [
+    sys.executable,
+    "-c",
+    "import types; from ray.scripts import scripts;"
+    "scripts.ray_constants = types.SimpleNamespace(**vars(scripts.ray_constants) | {'ENABLE_RAY_CLUSTER': True});"
+    "scripts.main()",
+]
 
 
 def free_port():

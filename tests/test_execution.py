@@ -127,7 +127,7 @@ def test_a_small_disk_costs_training_and_changes_nothing(reference, tmp_path):
     def watch(job):
         held.append(sum(path.stat().st_size for path in tmp_path.glob("checkpoints/*.safetensors")))
 
-    results = run_in_process(tmp_path, WIDE | {"resources.disk": "500KB"}, lanes=2, watch=watch)
+    results = run_in_process(tmp_path, WIDE | {"resources.disk": "500KB"}, watch=watch)
     assert 0 < max(held) <= 500_000
     assert total(results, "rebuilt") > total(reference, "rebuilt")
     assert tables(results) == tables(reference)

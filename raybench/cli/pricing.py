@@ -71,9 +71,9 @@ def cost_of(plan: Plan) -> str:
     finals = sum(cost.planned.problem.full for cost in searches)
     swept = sum(cost.planned.sweep_steps for cost in searches)
     sweeps = f", {swept:,} for sweeps" if swept else ""
-    each = f"{len(searches) // len(seeds)} for each of the seeds {', '.join(map(str, seeds))}"
+    trials = sum(cost.trials for cost in searches)
     return (
-        f"Searches:  {len(searches)}: {each}, with about {sum(cost.trials for cost in searches):,} trials in all\n"
+        f"Searches:  {len(searches)} over the seeds {', '.join(map(str, seeds))}, with about {trials:,} trials in all\n"
         f"Steps:     at most {charged:,} for searches{sweeps} and {finals:,} for finals. What is shared runs once"
     )
 

@@ -75,7 +75,7 @@ class Coordinator:
 
     def _job_for(self, follower: Follower) -> Job | None:
         planned = follower.planned
-        for trial, keyed in follower.wanted():
+        for trial, keyed in follower.wanted.items():
             if keyed.training not in self.out:
                 self._announce(follower, trial, keyed)
                 # The one trial of mode `default` must win, so its final answers it too.
@@ -177,12 +177,11 @@ class Coordinator:
             out.saved = step
 
     def _catch_up(self, followers: list[Follower], *touched: str) -> None:
-        keys = set(touched).union(*(follower.catch_up() for follower in followers)) & self.shelf.keys
+        keys = set(touched).union(*(follower.catch_up(touched) for follower in followers))
         self.active = [follower for follower in self.active if not follower.finished]
         for key in keys - {out.key for out in self.out.values()}:
-            if not any(key in follower.decodable for follower in self.active):
+            if (steps := self.shelf.steps(key)) and not any(key in follower.decodable for follower in self.active):
                 # Every evaluation before the latest checkpoint is recorded, so no search needs an earlier one.
-                steps = self.shelf.steps(key)
                 for step in steps[:-1] if any(follower.may_continue(key) for follower in self.active) else steps:
                     self.shelf.drop(key, step)
         self._on_change(self)

@@ -2,8 +2,10 @@
 
 import random
 from dataclasses import dataclass
+from functools import lru_cache
 
 from raybench.execution.plan import Plan, Planned
+from raybench.search.ledger import Trial
 from raybench.search.search import Search
 
 
@@ -15,6 +17,7 @@ class Cost:
     checkpoints: int  # the most that the search holds at once
 
 
+@lru_cache(maxsize=1)
 def costs(plan: Plan) -> list[Cost]:
     """One for each search."""
     found: dict[tuple[object, ...], tuple[int, bool, int]] = {}
@@ -31,12 +34,15 @@ def costs(plan: Plan) -> list[Cost]:
 
 def _rehearse(planned: Planned, seed: int) -> tuple[int, int]:
     assert planned.strategy is not None
-    search, scores, held = Search(planned.strategy, planned.problem), random.Random(seed), 0
-    while not search.done:
-        trial = search.wanted()[0]
+    search, scores = Search(planned.strategy, planned.problem), random.Random(seed)
+    orders, held, paused = search.ledger.orders, 0, set[Trial]()
+    while trial := search.awaited:
         # A trial's new checkpoint is written before its old one goes.
-        held = max(held, sum(other.step > 0 for other in search.open_trials()) + (trial.stops[0] < search.problem.full))
+        held = max(held, len(paused) + (trial.stops[0] < search.problem.full))
+        seen = len(orders)
         search.report(trial, trial.loss if trial.step else scores.random())
+        paused.add(trial)
+        paused.difference_update(other for other in (trial, *orders[seen:]) if other.status)
     if planned.decodes_again:
         held = sum(len(trial.losses) for trial in search.ledger.trials)
     return sum(not trial.sweeps for trial in search.ledger.trials), held

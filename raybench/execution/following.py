@@ -1,5 +1,7 @@
 """Follows one search through the journal: answers what is recorded, and says what is still to be trained."""
 
+from collections import OrderedDict, deque
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from raybench.errors import BadInput
@@ -26,20 +28,20 @@ class Follower:
         self.planned, self._journal = planned, journal
         self.search = Search(planned.strategy, planned.problem) if planned.strategy else None
         self.finished = False
-        self._unrecorded: dict[Trial, Keyed] = {}
-        self._known = self._recorded_steps = 0
+        self.steps_done = 0
         self.decodable: set[str] = set()  # the trainings that a later trial may only decode anew
-
-    def wanted(self) -> list[tuple[Trial, Keyed]]:
-        return [(trial, keyed) for trial, keyed in self._unrecorded.items() if trial.stops]
+        # A search may have thousands of trials open, so none of these is ever searched through.
+        self._unrecorded: dict[Trial, Keyed] = {}
+        self._by_training: dict[str, list[Trial]] = {}  # the unrecorded
+        self.wanted: OrderedDict[Trial, Keyed] = OrderedDict()  # those that are on their way to a stop
+        self._orders_seen = 0
 
     def may_continue(self, key: str) -> bool:
         """Whether this search may still need a training's checkpoint, or a final's."""
-        final = self.final()
-        if final and key == final.final:
-            return True
-        is_its_final = self.planned.cell.mode == "default"
-        return any(key == k.training or (is_its_final and key == k.recipe.final) for k in self._unrecorded.values())
+        finals = [self.final()]
+        if self.planned.cell.mode == "default":
+            finals += [keyed.recipe for keyed in self.wanted.values()]
+        return key in self._by_training or any(final and key == final.final for final in finals)
 
     def checkpoint_pays(self, trial: Trial, keyed: Keyed) -> bool:
         """Whether anything could go on from the trial's next stop. A restart can, if its schedule is the same."""
@@ -54,30 +56,49 @@ class Follower:
         winner = self.search.winner if self.search.done else None
         return self.planned.recipe_of(winner.params) if winner else None
 
-    @property
-    def steps_done(self) -> int:
-        return self._recorded_steps + sum(trial.step for trial in self._unrecorded)
-
-    def catch_up(self) -> set[str]:
-        """Returns the trainings that the search has let go of."""
+    def catch_up(self, touched: Iterable[str] = ()) -> set[str]:
+        """`touched` are the trainings that the journal has news of. Returns those that the search has let go of."""
         released = set()
+        pending = deque(trial for training in touched for trial in self._by_training.get(training, ()))
         while self.search:
-            for trial in self.search.ledger.trials[self._known :]:
-                recipe = self.planned.recipe_of(trial.params).with_length(trial.length)
-                self._unrecorded[trial] = Keyed(recipe, recipe.training, recipe.decoding)
-                if self.planned.decodes_again:
-                    self.decodable.add(recipe.training)
-            self._known = len(self.search.ledger.trials)
-            if not [trial for trial, keyed in self.wanted() if self._answer(self.search, trial, keyed)]:
+            pending += self._new_orders(self.search)
+            if not pending:
                 break
-        for trial in [trial for trial in self._unrecorded if trial.status]:
-            keyed = self._unrecorded.pop(trial)
-            self._record_trial(trial, keyed)
-            self._recorded_steps += trial.step
-            released.add(keyed.training)
+            if (keyed := self._unrecorded.get(trial := pending.popleft())) is None:
+                continue
+            before = trial.step
+            while trial.stops and self._answer(self.search, trial, keyed):
+                pass
+            self.steps_done += trial.step - before
+            if trial.stops:
+                self.wanted[trial] = keyed
+            else:
+                self.wanted.pop(trial, None)
+            if trial.status:
+                self._record_trial(trial, keyed)
+                self._forget(trial)
+                released.add(keyed.training)
         if self.search is None or self.search.done:
             self._record_search()
         return released | self.decodable if self.finished else released
+
+    def _new_orders(self, search: Search) -> list[Trial]:
+        orders = search.ledger.orders[self._orders_seen :]
+        self._orders_seen += len(orders)
+        for trial in orders:
+            if trial not in self._unrecorded and trial.stops:
+                recipe = self.planned.recipe_of(trial.params).with_length(trial.length)
+                self._unrecorded[trial] = keyed = Keyed(recipe, recipe.training, recipe.decoding)
+                self._by_training.setdefault(keyed.training, []).append(trial)
+                if self.planned.decodes_again:
+                    self.decodable.add(keyed.training)
+        return orders
+
+    def _forget(self, trial: Trial) -> None:
+        training = self._unrecorded.pop(trial).training
+        self._by_training[training].remove(trial)
+        if not self._by_training[training]:
+            del self._by_training[training]
 
     def _answer(self, search: Search, trial: Trial, keyed: Keyed) -> bool:
         journal, stop = self._journal, trial.stops[0]

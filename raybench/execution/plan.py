@@ -57,7 +57,7 @@ class Planned:
         return bool(decoding) and (self.cell.strategy == "grid" or not continuous)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Plan:
     spec: Experiment
     datasets: dict[tuple[str, int], Dataset]

@@ -19,12 +19,13 @@ class Shelf:
         self.store, self._capacity = store, capacity
         self._sizes: dict[str, dict[int, int]] = defaultdict(dict)  # by key and step, with those still being written
         self._reserved: set[tuple[str, int]] = set()
+        self._held = 0  # their sum
         self.models: list[str] = []  # the finals whose model was found waiting
         for name in filter(_is_ours, store.unfinished()):
             store.delete(name)
         for name, size in store.sizes().items():
             if found := _CHECKPOINT.fullmatch(name):
-                self._sizes[found[1]][int(found[2])] = size
+                self._count(found[1], int(found[2]), size)
             elif found := _MODEL.fullmatch(name):
                 self.models.append(found[1])
 
@@ -35,11 +36,15 @@ class Shelf:
     def steps(self, key: str) -> list[int]:
         return sorted(self._sizes.get(key, ()))
 
+    def _count(self, key: str, step: int, size: int) -> None:
+        self._held += size - self._sizes[key].get(step, 0)
+        self._sizes[key][step] = size
+
     def reserve(
         self, key: str, step: int, size: int, in_use: Collection[str], badness: Callable[[str, int], float]
     ) -> bool:
         """Makes room by dropping the shortest, and of those the worst. False if there can't be room."""
-        excess = sum(sum(sizes.values()) for sizes in self._sizes.values()) + size - self._capacity
+        excess = self._held + size - self._capacity
         if excess > 0:
             droppable = {(k, s): held for k in self._sizes.keys() - in_use for s, held in self._sizes[k].items()}
             if excess > sum(droppable.values()):
@@ -48,7 +53,7 @@ class Shelf:
                 self.drop(*entry)
                 if (excess := excess - droppable[entry]) <= 0:
                     break
-        self._sizes[key][step] = size
+        self._count(key, step, size)
         self._reserved.add((key, step))
         return True
 
@@ -62,12 +67,12 @@ class Shelf:
             if size is None:
                 self.drop(*entry)
             else:
-                self._sizes[key][entry[1]] = size
+                self._count(*entry, size)
 
     def drop(self, key: str, step: int) -> None:
         with suppress(OSError):  # storage is out of reach. `clear` tries again
             self.store.delete(checkpoint_name(key, step))
-        del self._sizes[key][step]
+        self._held -= self._sizes[key].pop(step)
         if not self._sizes[key]:
             del self._sizes[key]
 

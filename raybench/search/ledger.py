@@ -50,6 +50,7 @@ class Ledger:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         self.trials: list[Trial] = []
+        self.orders: list[Trial] = []  # a trial for each order to train or prune, so that no one has to look for them
         self.charged = 0
         self.swept = 0
         self.balance = problem.budget
@@ -73,6 +74,7 @@ class Ledger:
         assert trial.status is None and not trial.stops and 0 < cost <= self.balance
         self._charge(trial, cost)
         trial.stops = list(stops)
+        self.orders.append(trial)
         if goes_on:
             trial.goes_on = goes_on
 
@@ -84,6 +86,7 @@ class Ledger:
     def prune(self, *trials: Trial) -> None:
         for trial in trials:
             trial.status = trial.status or "pruned"
+        self.orders += trials
 
     def _charge(self, trial: Trial, steps: int) -> None:
         trial.charged += steps

@@ -11,13 +11,13 @@ class Search:
         self.problem = problem
         self.ledger = Ledger(problem)
         self._waits = strategy(self.ledger)
-        self._awaited = next(self._waits, None)
+        self.awaited = next(self._waits, None)  # the trial whose result the strategy needs next
         self._open: list[Trial] = []
         self._seen = 0
 
     @property
     def done(self) -> bool:
-        return self._awaited is None
+        return self.awaited is None
 
     def wanted(self) -> list[Trial]:
         """The trials to train, each as far as its `stops[0]`, in any order or all at once."""
@@ -46,8 +46,8 @@ class Search:
         self._resume()
 
     def _resume(self) -> None:
-        while self._awaited is not None and not self._awaited.stops:
-            self._awaited = next(self._waits, None)
+        while self.awaited is not None and not self.awaited.stops:
+            self.awaited = next(self._waits, None)
 
     @property
     def winner(self) -> Trial | None:

@@ -38,7 +38,9 @@ class Asha(Stopper):
         )
 
     def judge(self) -> Callable[[Trial], bool]:
-        scheduler = copy.deepcopy(self._scheduler)
+        # deepcopy would visit every recorded loss, which takes milliseconds once there are thousands.
+        records = {id(losses): losses.copy() for _, losses in self._scheduler._brackets[0]._rungs}
+        scheduler = copy.deepcopy(self._scheduler, records)
         return lambda trial: self._report(scheduler, trial, trial.step, trial.loss)
 
     def tell(self, trial: Trial) -> None:

@@ -25,7 +25,7 @@ class Copy:
     def __init__(self, folder: Folder, storage: Store, label: str) -> None:
         """`label` names the storage in messages."""
         self.folder, self.store = folder, storage.below(folder.root.name)
-        self.label = f"{label.rstrip('/')}/{folder.root.name}"
+        self.label = f"{label.partition('?')[0].rstrip('/')}/{folder.root.name}"
         self.rival: RaybenchError | None = None  # set once another run is found to write there too
         self._journal = folder.journal.name
         self._journal_sizes: set[int | None] = set()  # those that the copy may have, if we alone write to it

@@ -1,0 +1,199 @@
+"""Real signals, real deaths and a real full disk, under Ray."""
+
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import textwrap
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from helpers import TINY, command, read_csv, run_in_process
+from processes import RAYBENCH, alive, can_mount, descendants, mlflow_runs, named, rows, running, wait_for
+
+import raybench
+from raybench.spec import loading
+
+SECONDS_A_STEP = 0.2
+OPTIMIZER = f"""
+import os, pathlib, time, torch
+
+HERE = pathlib.Path(__file__).parent
+
+class Watched(torch.optim.SGD):
+    "Counts its steps in a file. Other files make it slow, or make one rate deadly."
+
+    def step(self):
+        rate = repr(self.param_groups[0]["lr"])
+        with (HERE / "steps").open("a") as steps:
+            steps.write(rate + "\\n")
+        if (HERE / "slow").exists():
+            time.sleep(float((HERE / "slow").read_text() or {SECONDS_A_STEP}))
+        if (HERE / f"deadly {{rate}}").exists():
+            os._exit(1)
+        super().step()
+"""
+
+
+class Experiment:
+    def __init__(self, root):
+        root.mkdir()
+        (root / "watched.py").write_text(OPTIMIZER)
+        self.root, self.out = root, root / "out é"
+        own = {"name": "watched", "class": f"{root}/watched.py:Watched", "space": {"lr": {"log": [0.01, 1]}}}
+        self.spec = {"optimizers": [own], "strategies": "random", "search.budget": 2, "train.steps": 40}
+        self.spec |= {"train.evals": 2, "resources.slots": 1, "resources.checkpoint_every": "1s"}
+        (root / "spec.yaml").write_text(loading.to_yaml(loading.load(TINY, self.spec)))
+        self.reference = run_in_process(root / "reference", self.spec)
+        self.needed = len(self.steps())
+        (root / "steps").write_text("")
+        (root / "slow").touch()
+
+    def steps(self):
+        return (self.root / "steps").read_text().splitlines()
+
+    def start(self, *more, prefix=()):
+        arguments = [*prefix, *RAYBENCH, "run", self.root / "spec.yaml", "--out", self.out, *more]
+        return running(*arguments, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
+
+    def reach(self, steps, run):
+        wait_for(lambda: len(self.steps()) >= steps or run.poll() is not None)
+        assert run.poll() is None, run.stderr.read()
+
+    def finish(self):
+        """Resumes, and gives the number of steps that were taken twice."""
+        (self.root / "slow").unlink(missing_ok=True)
+        run_in_process(self.out, self.spec)
+        self.check()
+        return len(self.steps()) - self.needed
+
+    def check(self):
+        assert (self.out / "results.csv").read_bytes() == self.reference.folder.results.read_bytes()
+        assert read_csv(self.out / "trials.csv", ["seconds"]) == read_csv(self.reference.folder.trials, ["seconds"])
+
+
+@pytest.fixture
+def experiment(tmp_path):
+    return Experiment(tmp_path / "a study")
+
+
+def test_sigkill_leaves_no_process_and_costs_only_the_steps_since_the_last_checkpoint(experiment):
+    with experiment.start() as run:
+        experiment.reach(35, run)
+        second = command("run", experiment.root / "spec.yaml", "--out", experiment.out)
+        assert second.status == 2 and "another run is using" in second.err
+        family = descendants(run)
+        run.kill()
+        wait_for(lambda: not any(map(alive, family)), 60)
+    assert "RUNNING" not in {run.info.status for run in mlflow_runs(experiment.out)}
+    assert experiment.finish() <= 1 / SECONDS_A_STEP + 2
+
+
+def test_ctrl_c_and_sigterm_close_the_runs_and_print_the_command_that_resumes(experiment):
+    def stop(run, steps, send):
+        experiment.reach(steps, run)
+        family = descendants(run)
+        send()
+        assert run.wait(45) == 130
+        wait_for(lambda: not any(map(alive, family)), 30)
+        assert {run.info.status for run in mlflow_runs(experiment.out)} == {"FINISHED", "KILLED"}
+        *_, notice, line = run.stderr.read().splitlines()
+        assert notice.startswith("raybench: interrupted. To resume")
+        return shlex.split(line)
+
+    with experiment.start() as run:
+        printed = stop(run, 30, lambda: os.killpg(run.pid, signal.SIGINT))  # as a terminal sends it
+    with running(*printed, stderr=subprocess.PIPE) as run:
+        assert stop(run, 95, run.terminate) == printed  # in the final
+    assert experiment.finish() <= 2 * (1 / SECONDS_A_STEP + 2)
+
+
+def test_a_time_limit_stops_the_run_and_repeats_nothing(experiment):
+    # The clock starts with the command. So the steps are made slow enough for the limit to fall among them.
+    long = ["--time-limit", "45s", "--set", "resources.checkpoint_every=1h"]
+    (experiment.root / "slow").write_text("2")
+    with experiment.start(*long) as run:
+        assert run.wait(240) == 130
+        assert "the time limit of 45s is reached" in run.stderr.read()
+    assert (experiment.out / "report/index.html").exists()
+    assert experiment.finish() == 0
+
+
+def test_a_worker_that_is_killed_or_hangs_is_replaced_and_a_deadly_trial_fails_alone(experiment):
+    deadly = experiment.root / f"deadly {experiment.reference.trials[1].params['lr']!r}"
+    deadly.touch()
+    with experiment.start("--set", "resources.hang_after=8s") as run:
+        for steps, number in ((12, signal.SIGKILL), (30, signal.SIGSTOP)):
+            experiment.reach(steps, run)
+            [worker] = named(run, "RayTrainWorker")
+            worker.send_signal(number)
+            wait_for(lambda: not alive(worker))  # noqa: B023
+        (experiment.root / "slow").unlink()
+        messages = run.communicate(timeout=600)[1]
+    assert run.returncode == 1, messages
+    assert "A worker died" in messages and "no progress for 8s" in messages and "tried 3 times" in messages
+    assert [trial.status for trial in raybench.load_results(experiment.out).trials][:2] == ["completed", "failed"]
+    assert Counter(experiment.steps())[deadly.name.split()[1]] == 3
+    deadly.unlink()
+    experiment.finish()
+
+
+def fill(disk, leaving=0):
+    with suppress(OSError), (disk / "filler").open("ab", buffering=0) as filler:
+        while True:
+            filler.write(bytes(2**16))
+    os.truncate(disk / "filler", max(0, (disk / "filler").stat().st_size - leaving))
+
+
+@pytest.mark.skipif(not can_mount(), reason="needs unshare, to mount a small disk")
+def test_a_full_disk_stops_the_run_clearly_wherever_it_strikes(experiment):
+    (disk := experiment.root / "disk").mkdir()
+    experiment.out = disk / "out"
+    holding = f"mount -t tmpfs -o size=20M none {shlex.quote(str(disk))} && echo ready && exec sleep 3600"
+    with running("unshare", "-rm", "sh", "-c", holding, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout.readline() == "ready\n"
+        inside, seen = (
+            ["nsenter", "-t", holder.pid, "-U", "-m", "--preserve-credentials"],
+            Path(f"/proc/{holder.pid}/root{disk}"),
+        )
+        with experiment.start(prefix=inside) as run:
+            experiment.reach(8, run)
+            fill(seen)
+            messages = run.communicate(timeout=300)[1]
+        assert run.returncode == 1 and "disk is full" in messages and "Traceback" not in messages, messages
+        assert not rows(seen / "out", "failure")
+
+        # With ever more room, it strikes in the journal, a checkpoint, the outputs, a model and the tables.
+        (experiment.root / "slow").unlink()
+        script = f"""
+            import pathlib, shutil, helpers
+            from faults.test_processes import fill
+            from raybench.errors import is_disk_full
+            disk, stops = pathlib.Path({str(disk)!r}), 0
+            for room in range(0, 10**7, 2**14):
+                fill(disk, leaving=room)
+                try:
+                    helpers.run_in_process(disk / "out", {experiment.spec!r})
+                    break
+                except Exception as error:
+                    assert is_disk_full(error) or "disk is full" in str(error), error
+                    stops += 1
+            assert stops > 3
+            (disk / "filler").unlink()
+        """
+        search_path = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
+        with running(
+            *inside, sys.executable, "-c", textwrap.dedent(script), env=os.environ | {"PYTHONPATH": search_path}
+        ) as run:
+            assert run.wait(300) == 0
+        with experiment.start(prefix=inside) as run:
+            assert run.wait(300) == 0, run.stderr.read()
+        with running(*inside, "cp", "-r", experiment.out, experiment.root / "copy") as run:
+            assert run.wait() == 0
+    experiment.out = experiment.root / "copy"
+    experiment.check()
+    assert not rows(experiment.out, "failure")
+    assert sum(run.data.tags["kind"] == "trial" for run in mlflow_runs(experiment.out)) == 2
