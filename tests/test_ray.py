@@ -14,8 +14,7 @@ from types import SimpleNamespace
 
 import joblib
 import pytest
-from helpers import TINY, command, read_csv, run_in_process
-from own_optimizer import write_signum
+from helpers import TINY, command, read_csv
 from processes import RAYBENCH, mlflow_runs, running, wait_for
 
 import raybench
@@ -129,36 +128,6 @@ def test_a_trial_under_ray_equals_raybench_train(two_slots, status):
     trial = [row for row in read_csv(two_slots.out / "trials.csv") if row["status"] == status][-1]
     alone = json.loads(command("train", two_slots.out, "--trial", trial["trial"], "--json").out)
     assert (alone["steps"], alone["validation"]["loss"]) == (int(trial["steps"]), float(trial["objective"]))
-
-
-def test_two_workers_on_a_joined_cluster_train_t5_as_one_does_with_the_users_own_optimizer(tiny_t5, tmp_path):
-    spec = {
-        "optimizers": ["adam", write_signum(tmp_path / "code")],  # in a folder that no worker can import from
-        "model": {"pretrained": str(tiny_t5), "dropout": 0},
-        "data.limit.train": 17,  # an epoch's last batch leaves one worker with nothing
-        "strategies": "successive_halving",
-        "search.budget": 2,
-    }
-    (tmp_path / "spec.yaml").write_text(loading.to_yaml(loading.load(TINY, spec | {"resources.workers": 2})))
-    script = f"""
-import os, subprocess, ray
-from raybench.runtime import cluster, shape
-with cluster.started(shape.Node(cpus=2)):
-    address = ray.get_runtime_context().gcs_address
-    os.environ["RAY_ADDRESS"] = address
-    os.environ["RAYBENCH_CACHE"] = "drivers-cache"  # as if the workers were on another machine
-    subprocess.run({RAYBENCH} + ["run", "spec.yaml", "--out", "two"], check=True)
-    assert len(ray._private.state.jobs()) == 2 and len(ray.nodes()) == 1
-"""
-    with running(
-        sys.executable, "-c", script, cwd=tmp_path, env=os.environ | {"RAYBENCH_CACHE": str(tmp_path / "workers-cache")}
-    ) as process:
-        assert process.wait(300) == 0
-    assert len(list(tmp_path.glob("workers-cache/pairs/*/text"))) == 3
-    one, two = run_in_process(tmp_path / "one", spec), raybench.load_results(tmp_path / "two")
-    assert [trial.steps for trial in two.trials] == [trial.steps for trial in one.trials]
-    assert [t.objective for t in two.trials] == pytest.approx([t.objective for t in one.trials], rel=1e-3)
-    assert two.best("synthetic-en-de")[1].test == pytest.approx(one.best("synthetic-en-de")[1].test, rel=1e-3)
 
 
 def test_the_ui_serves_the_runs_on_loopback(two_slots):

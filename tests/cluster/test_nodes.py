@@ -114,6 +114,11 @@ def test_a_new_head_resumes_from_s3_with_a_model_and_an_optimizer_that_only_the_
         cluster.add("b")
         cluster.add("c")
         spec = spec_on(cluster, workers=2)
+        with cluster.submit("-m raybench doctor spec.yaml", stdout=subprocess.PIPE) as doctor:
+            findings = doctor.communicate(timeout=300)[0]
+        assert doctor.returncode == 0 and "About " in findings, findings
+        assert findings.count("the loss went from") == findings.count("read and written") == 3, findings
+
         with cluster.submit("-m raybench run spec.yaml", stderr=subprocess.PIPE) as run:
             messages = run.communicate(timeout=600)[1]
         assert run.returncode == 0 and "Resuming from the copy in s3://runs/ray/bench" in messages, messages
