@@ -23,6 +23,7 @@ from ray.job_config import JobConfig
 
 from raybench.errors import BadInput
 from raybench.redaction import redact
+from raybench.runtime import sweeper
 from raybench.runtime.shape import Node
 
 log = logging.getLogger("ray.raybench")
@@ -135,6 +136,7 @@ def started(machine: Node) -> Iterator[None]:
         quiet |= {"TPU_ACCELERATOR_TYPE": "v4-8", "TPU_TOPOLOGY": "2x2x1"}
     with (
         tempfile.TemporaryDirectory(prefix="raybench-home-") as home,
+        sweeper.standing_by(home) as marks,
         environment(quiet),
         _replaced(ray_constants, "ENABLE_RAY_CLUSTER", False),  # the same variable, read at import
     ):
@@ -144,7 +146,7 @@ def started(machine: Node) -> Iterator[None]:
         for_workers = {"HOME": str(Path.home())}
         AuthenticationTokenLoader.instance().reset_cache()
         try:
-            with environment({"HOME": home, "PYTHONUSERBASE": site.getuserbase()}):
+            with environment({"HOME": home, "PYTHONUSERBASE": site.getuserbase()} | marks):
                 context = _connect(
                     "local",
                     num_cpus=machine.cpus,
