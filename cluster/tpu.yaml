@@ -59,7 +59,7 @@ file_mounts:
   ~/raybench-source/pyproject.toml: ./pyproject.toml
   ~/raybench-source/README.md: ./README.md
   ~/raybench-source/constraints-xla.txt: ./constraints-xla.txt
-rsync_exclude: [__pycache__]
+rsync_exclude: [__pycache__, checkpoints] # also when results are fetched
 rsync_filter: []
 cluster_synced_files: []
 file_mounts_sync_continuously: false

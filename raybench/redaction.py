@@ -5,8 +5,9 @@ from urllib.parse import quote, quote_plus, unquote
 
 _URI = re.compile(r"(?<![\w+])[\w+]+://[^\s\"<>]+")
 _AZURE = re.compile(r"(abfss?|wasbs?)://[\w-]+@[^@]*")  # a container's name stands where a user's would
-# A password may hold any character, / and @ too. What follows the host's colon is a port if it is a number.
-_USER = re.compile(r"[^/?:]*:(?!\d+(?:[/?]|$)).*@|[^/?]*@", re.DOTALL)
+# A password may hold any character, / and @ too.
+_USER = re.compile(r"[^/?:]*:.*@|[^/?]*@", re.DOTALL)
+_PORT = re.compile(r"https?://[^/?:@]*:\d+[/?]")  # as HTTP clients read it, whatever @ follows
 # These say where a store is. Without them, a copy of the spec would name another one.
 _HARMLESS = re.compile(r"(endpoint_override|scheme|region|anonymous|sslmode|allow_bucket_creation)=[\w.:/-]*")
 _SHORTEST = 4  # a shorter secret, sought on its own, would be found in ordinary words
@@ -39,7 +40,7 @@ def _split(uri: str) -> tuple[str, list[str]]:
     """What may be shown of a URI, and its secrets."""
     scheme, slashes, rest = uri.partition("://") if "://" in uri else ("", "", uri)
     secrets = []
-    if not _AZURE.fullmatch(uri) and (user := _USER.match(rest)):
+    if not (_AZURE.fullmatch(uri) or _PORT.match(uri)) and (user := _USER.match(rest)):
         secrets.append(user[0][:-1].split(":", 1)[-1])  # a name with no password is a token
         rest = rest[user.end() :]
     rest, _, query = rest.partition("?")

@@ -3,7 +3,7 @@
 import pytest
 
 from raybench.errors import BadInput, BadSpec
-from raybench.execution.machine import least_shape, slots_for
+from raybench.execution.machine import least_shape, once_known, slots_for
 from raybench.runtime.nodes import _allowed
 from raybench.runtime.shape import Machine, Node
 from raybench.spec import loading
@@ -61,6 +61,15 @@ def test_ones_own_machines_are_waited_for_until_all_have_joined():
     config = {"max_workers": 2, "head_node_type": "any", "available_node_types": kinds}
     assert [_allowed(config, [FOUR_GPUS] * joined)[1] for joined in range(3)] == [True, True, False]
     assert least_shape(Resources(device="cuda", slots=8), Machine("it", [HEAD], open_ended=True)).slots == 8
+
+
+def test_a_head_without_a_card_does_not_choose_cpus_for_the_machines_to_come(monkeypatch):
+    monkeypatch.setattr("raybench.execution.machine.LOOK_EVERY_SECONDS", 0)
+    alone, joined = Machine("it", [Node(16)], True), Machine("it", [Node(16), FOUR_GPUS], True)
+    complete = Machine("it", [Node(16), Node(16)])
+    assert once_known(Resources(), iter([alone, alone, joined]).__next__) == joined
+    assert once_known(Resources(), iter([alone, complete]).__next__) == complete
+    assert once_known(Resources(device="cpu"), iter([alone]).__next__) == alone
 
 
 def test_times_and_storage_in_the_spec(monkeypatch):

@@ -3,12 +3,13 @@
 import json
 import random
 import shutil
+from pathlib import Path
 
 import pytest
 import safetensors.torch
-from helpers import Killed, read_csv, run_in_process
+from helpers import Killed, command, read_csv, run_in_process
 
-from raybench.errors import BadSpec, RaybenchError
+from raybench.errors import BadInput, BadSpec, RaybenchError
 from raybench.records.folder import Folder
 from raybench.storage.copy import Copy
 from raybench.storage.disks import Directory
@@ -70,6 +71,90 @@ def test_a_torn_checkpoint_is_noticed_and_trained_again(reference, tmp_path, tea
         tear(path)
     assert outcome(run_in_process(tmp_path, SPEC)) == outcome(reference)
     assert "is missing or torn" in caplog.text
+
+
+def test_a_torn_checkpoint_does_not_hide_the_good_ones_after_it(tmp_path, updates):
+    spec = ALWAYS | {"modes": "default"}
+    run_in_process(tmp_path, spec, hear=killing(6, lambda job, report: report.saved))
+    for path in tmp_path.glob("checkpoints/*.safetensors"):
+        zero_the_end(path)
+    run_in_process(tmp_path, spec, hear=killing(3, lambda job, report: report.saved))
+    updates.clear()
+    run_in_process(tmp_path, spec)
+    assert updates[0] == 4
+
+
+def test_a_torn_best_model_is_trained_again(reference, tmp_path):
+    shutil.copytree(reference.folder.root, tmp_path, dirs_exist_ok=True)
+    (tmp_path / MODEL / "model.safetensors").write_bytes(b"")
+    assert outcome(run_in_process(tmp_path, SPEC)) == outcome(reference)
+
+
+def test_storage_that_takes_nothing_fails_a_final_after_three_tries(tmp_path, monkeypatch, updates):
+    def refuse(self, name):
+        assert len(updates) < 100
+        raise PermissionError(name)
+
+    monkeypatch.setattr(Directory, "writing", refuse)
+    [failure] = run_in_process(tmp_path, ALWAYS | {"modes": "default"}).failures.values()
+    assert "tried 3 times" in failure.traceback and len(updates) == 3 * 9
+
+
+def test_a_cap_that_was_lowered_holds_from_the_first_job(tmp_path):
+    def held():
+        return sum(path.stat().st_size for path in tmp_path.glob("checkpoints/*.safetensors"))
+
+    def watch(job):
+        assert held() <= 200_000
+
+    run_in_process(tmp_path, spec := {"strategies": "successive_halving"}, stop_after=7)
+    assert held() > 400_000
+    run_in_process(tmp_path, spec | {"resources.disk": "200KB"}, watch=watch)
+
+
+def test_asha_stops_if_its_first_trials_all_fail_after_their_first_rung(tmp_path, monkeypatch):
+    update = Training._update
+    monkeypatch.setattr(Training, "_update", lambda training: 1 / 0 if training.step else update(training))
+    with pytest.raises(RaybenchError, match=r"(?s)the first 3 trainings all failed.*ZeroDivisionError"):
+        run_in_process(tmp_path, {"strategies": "asha"})
+
+
+def test_a_device_is_recorded_although_it_finished_no_job(reference, tmp_path, monkeypatch):
+    spec = ALWAYS | {"modes": "default"}
+    run_in_process(tmp_path, spec, hear=killing(0, lambda job, report: report.saved))
+    with monkeypatch.context() as patch:
+        patch.setattr("raybench.training.devices.Place.describe", lambda place: "Card B")
+        run_in_process(tmp_path, spec, hear=killing(3, lambda job, report: report.saved))
+    assert [setup.device for setup in run_in_process(tmp_path, spec).setups] == ["CPU, fp32", "Card B", "CPU, fp32"]
+
+
+def test_a_local_metric_may_move(tmp_path):
+    def run(name):
+        metric = shutil.copytree(Path(__file__).parent / "length_gap", tmp_path / name / "length_gap")
+        return run_in_process(tmp_path / "out", {"modes": "default", "metrics": str(metric)})
+
+    assert run("here").work == run("there").work
+
+
+def test_an_edit_beside_the_pretrained_weights_is_refused(tiny_t5, tmp_path):
+    spec = {"modes": "default", "model": {"pretrained": str(shutil.copytree(tiny_t5, tmp_path / "t5"))}}
+    run_in_process(tmp_path / "out", spec)
+    config = tmp_path / "t5/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"dropout_rate": 0.3}))
+    with pytest.raises(BadInput, match=r"its pretrained model's config\.json changed"):
+        run_in_process(tmp_path / "out", spec)
+
+
+def test_a_metric_without_a_curve_is_taken_at_the_best_step(tmp_path):
+    def final(curve):
+        metric = {"name": "gap", "evaluate": str(Path(__file__).parent / "length_gap"), "curve": curve}
+        results = run_in_process(tmp_path / str(curve), {"modes": "default", "metrics": [metric]})
+        assert command("report", results.folder.root).status == 0
+        return results.best("synthetic-en-de")[1]
+
+    along, at_last = final(True), final(False)
+    assert (at_last.validation, at_last.test) == (along.validation, along.test)
+    assert all("gap" in e.scores for e in along.curve) and not any("gap" in e.scores for e in at_last.curve)
 
 
 def test_checkpoints_that_vanish_in_mid_run_are_trained_again(reference, tmp_path, caplog):
@@ -172,6 +257,15 @@ def test_a_folder_is_restored_whole_from_its_copy(reference, tmp_path):
     results = run_in_process(tmp_path / "new head/study", SPEC)
     assert results.work == reference.work and outcome(results) == outcome(reference)
     assert len(list(results.folder.outputs.iterdir())) == len(reference.finals)
+
+
+def test_a_restore_that_was_cut_short_goes_on(reference, tmp_path, monkeypatch):
+    copy_of(shutil.copytree(reference.folder.root, tmp_path / "old head/study"), tmp_path / "storage")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Directory, "fetch", lambda *_: 1 / 0)
+        copy_of(tmp_path / "new head/study", tmp_path / "storage")
+    copy_of(tmp_path / "new head/study", tmp_path / "storage")
+    assert outcome(run_in_process(tmp_path / "new head/study", SPEC)) == outcome(reference)
 
 
 def test_storage_that_holds_anything_else_is_refused_and_untouched(reference, tmp_path):

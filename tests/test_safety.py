@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import raybench
 from raybench.errors import BadInput
 from raybench.records import journal
-from raybench.records.rows import Work
+from raybench.records.rows import Setup
 from raybench.redaction import redact, without_secrets
 from raybench.report.summary import summary
 from raybench.spec import loading
@@ -298,12 +298,11 @@ def test_what_only_looks_like_an_addition_is_named(old, new, expected):
 
 def test_the_report_names_every_device_and_version(folder, finished):
     assert "more than one" not in summary(finished)
-    job = {"training": "", "slot": 0, "started": 0, "ended": 1}
     journal.append(
         folder / "journal.jsonl",
         finished.start.model_copy(update={"versions": finished.start.versions | {"transformers": "9.1"}}),
-        Work(**job, device="Card A, bf16", versions={"torch": "1.2.3"}),
-        Work(**job, device="Card B, fp32"),
+        Setup(device="Card A, bf16", versions={"torch": "1.2.3"}),
+        Setup(device="Card B, fp32", versions={}),
     )
     shown = command("report", folder).out
     for text in (shown, (folder / "report/summary.md").read_text(), (folder / "report/index.html").read_text()):
@@ -321,6 +320,11 @@ def test_no_password_survives_whatever_it_holds(rest, scheme):
     assert without_secrets(uri) == f"{scheme}://host:5000/path?region=eu"
     shown = redact(f"at {uri}: the password '{password}' is wrong (url: /path?token=swordfish/api)", uri)
     assert "hunter" not in shown and "swordfish" not in shown and "host:5000" in shown
+
+
+@pytest.mark.parametrize("password", ["2024/hunter2", "77?hunter2"])
+def test_a_password_is_not_taken_for_a_port(password):
+    assert without_secrets(f"postgresql://me:{password}@host:5432/db") == "postgresql://host:5432/db"
 
 
 @pytest.mark.parametrize("uri", ["sqlite:////a@b/c.db", "http://host:5000/a@b", "abfss://box@site.example/a", "gs://b"])

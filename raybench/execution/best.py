@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import shutil
 import zipfile
 from collections import Counter
@@ -21,7 +22,7 @@ from raybench.spec.recipe import Recipe
 from raybench.spec.report import Report
 from raybench.spec.space import OPTIMIZER
 from raybench.storage.copy import ORIGIN
-from raybench.storage.disks import Store
+from raybench.storage.disks import Directory, Store
 from raybench.training.jobs import model_name
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,7 @@ class BestModels:
         """Each dataset's best search, unless its model is the one kept."""
         for data in self._spec.data:
             best = self._results.best(str(data.name))
-            if best and _origin(self._folder.models / str(data.name)).get("final") != best[1].key:
+            if best and not _holds(self._folder.models / str(data.name), best[1].key):
                 yield (planned := self._searches[best[0].cell]), planned.recipe_of(best[0].params)
 
     def judge(self, final: str) -> None:
@@ -74,8 +75,11 @@ class BestModels:
         write_whole(new / "spec.yaml", to_yaml(self._spec_of(search, recipe)))
         origin = search.cell._asdict() | {"params": search.params, "final": result.key}
         origin |= result.model_dump(include={"best_step", "validation", "test", "signatures"})
-        origin["files"] = sorted(path.name for path in new.iterdir())
+        origin["files"] = {path.name: path.stat().st_size for path in sorted(new.iterdir())}
         write_whole(new / ORIGIN, json.dumps(origin, indent=2) + "\n")
+        for path in filter(Path.is_file, new.rglob("*")):  # its only other copy is about to go
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
 
         kept.parent.mkdir(exist_ok=True)
         if kept.exists():
@@ -89,7 +93,7 @@ class BestModels:
         if old.exists() and not kept.exists():
             old.rename(kept)
         elif old.exists():
-            ours = _origin(old).get("files", [])
+            ours = _origin(old).get("files", {})
             for path in [path for path in old.iterdir() if path.name != ORIGIN]:
                 if path.name in ours:
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
@@ -124,6 +128,13 @@ class BestModels:
                 "report": Report(),
             }
         )
+
+
+def _holds(model: Path, final: str) -> bool:
+    """With weights that are whole. The user may well edit its other files."""
+    origin, stored = _origin(model), Directory(model)
+    weights = {name: size for name, size in origin.get("files", {}).items() if name.endswith(".safetensors")}
+    return origin.get("final") == final and all(stored.size(name) == size for name, size in weights.items())
 
 
 def _origin(model: Path) -> dict[str, Any]:

@@ -50,6 +50,7 @@ class Coordinator:
         self.waiting = deque(planned for planned in plan.searches if planned.cell not in journal.begun)
         self.active = [Follower(planned, journal) for planned in plan.searches if planned.cell in journal.begun]
         self._catch_up(self.active, *self.shelf.keys)
+        self.shelf.trim(self._badness)
         for final in self.shelf.models:
             self._models.judge(final)
 
@@ -139,6 +140,8 @@ class Coordinator:
         self._record(job, report)
         self.has_stepped |= report.step > job.start
         out.added = max(0, report.step - job.recorded)
+        if report.unreadable and job.start in self.shelf.steps(out.key):
+            self.shelf.drop(out.key, job.start)
         if report.saved:
             self._replace_checkpoint(job, out, report.step)
         if report.last:
@@ -156,7 +159,7 @@ class Coordinator:
         if report.final and report.outputs:
             lines = "".join(f"{output.model_dump_json()}\n" for output in report.outputs)
             write_whole(self.journal.folder.outputs / f"{report.final.key}.jsonl", lines)
-        self.journal.add(*filter(None, (*report.evaluations, report.final, report.work)))
+        self.journal.add(*filter(None, (report.setup, *report.evaluations, report.final, report.work)))
         self._mishaps.note(job, report)
 
     def _make_room(self, job: Job, out: Out, step: int) -> bool:
@@ -175,6 +178,7 @@ class Coordinator:
                 if earlier == out.saved or not decodable:
                     self.shelf.drop(out.key, earlier)
             out.saved = step
+            self._mishaps.forgive(job)
 
     def _catch_up(self, followers: list[Follower], *touched: str) -> None:
         keys = set(touched).union(*(follower.catch_up(touched) for follower in followers))

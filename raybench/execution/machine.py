@@ -1,7 +1,11 @@
 """Fits the spec's `resources` to the machine or cluster that is there."""
 
+import itertools
+import logging
 import math
 import shutil
+import time
+from collections.abc import Callable
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,6 +20,9 @@ from raybench.spec.resources import Device, Resources
 WORKER_BYTES = 15 * 10**8  # the libraries, the activations and the slot's share of Ray
 MOST_THREADS = 16  # beside an accelerator
 COPIES_OF_WEIGHTS = 6  # the weights, their gradients, two moments, the initial ones and the best
+LOOK_EVERY_SECONDS, REMIND_EVERY_LOOKS = 2, 60
+
+log = logging.getLogger(__name__)
 
 
 def this_machine(resources: Resources) -> Machine:
@@ -29,6 +36,17 @@ def this_machine(resources: Resources) -> Machine:
     # Unlike os.cpu_count, joblib minds affinity and container limits.
     node = Node(joblib.cpu_count(), count("cuda"), count("tpu"), psutil.virtual_memory().total)
     return Machine("this machine", [node])
+
+
+def once_known(resources: Resources, look: Callable[[], Machine]) -> Machine:
+    """The kind of slot is chosen once. So while nodes of unknown size are to come, it waits for an accelerator."""
+    looks = itertools.count()
+    while (machine := look()).open_ended and not (machine.gpus or machine.tpus or resources.device == "cpu"):
+        if not next(looks) % REMIND_EVERY_LOOKS:
+            remedy = "To train on CPUs at once, set resources.device=cpu"
+            log.info("Waiting for machines: %s, and those yet to join may have accelerators. %s.", machine, remedy)
+        time.sleep(LOOK_EVERY_SECONDS)
+    return machine
 
 
 def device_for(resources: Resources, machine: Machine) -> Device:

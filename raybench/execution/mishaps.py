@@ -10,7 +10,7 @@ from raybench.redaction import redact
 from raybench.training.jobs import Job, Report
 
 ATTEMPTS = 3  # at getting from one checkpoint to the next
-HOPELESS = 3  # if this many trainings fail alike before any succeeds, the fault is not in their configurations
+HOPELESS = 3  # if this many trainings fail alike, and none is sound, the fault is not in their configurations
 
 log = logging.getLogger(__name__)
 
@@ -19,14 +19,19 @@ class Mishaps:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._losses: Counter[str] = Counter()  # in a row, by the job's key
-        self._any_succeeded = any(work.trained or work.final for work in journal.work)
+        # The trainings that have done a job, and failed no later one.
+        self._sound = {work.training for work in journal.work if work.trained or work.final}
+
+    def forgive(self, job: Job) -> None:
+        """It has got further, for good."""
+        self._losses.pop(job.key, None)
 
     def note(self, job: Job, report: Report) -> None:
         """A job that is lost needs no more than this: the journal lacks its result, so it is asked for again."""
-        if report.work or report.saved:
-            self._losses.pop(job.key, None)
         if report.work:
-            self._any_succeeded |= bool(report.work.trained or report.work.final)
+            self.forgive(job)
+            if report.work.trained or report.work.final:
+                self._sound.add(report.work.training)
         elif report.failure:
             self._fail(report.failure)
         elif report.lost:
@@ -38,15 +43,18 @@ class Mishaps:
                 self._fail(job.failure(f"It was tried {ATTEMPTS} times. The last time:\n{report.lost}\n"))
 
     def _fail(self, failure: Failure) -> None:
+        if not failure.final:
+            self._sound.discard(failure.training)
         self._journal.add(failure.model_copy(update={"traceback": redact(failure.traceback)}))
 
     def stop_if_hopeless(self) -> None:
-        if self._any_succeeded or len(failures := self._journal.failures.values()) < HOPELESS:
+        if self._sound or len(failures := self._journal.failures.values()) < HOPELESS:
             return
         kinds = {failure.training: _last_line(failure.traceback).partition(":")[0] for failure in failures}
         if max(Counter(kinds.values()).values()) >= HOPELESS:
             last = list(failures)[-1].traceback
-            raise RaybenchError(f"the first {len(kinds)} trainings all failed. The last:\n{last}")
+            remedy = "If the remedy changes the spec, give --out a new folder"
+            raise RaybenchError(f"the first {len(kinds)} trainings all failed. {remedy}. The last:\n{last}")
 
 
 def _last_line(text: str) -> str:

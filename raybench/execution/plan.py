@@ -22,8 +22,10 @@ from raybench.search.table import STRATEGIES
 from raybench.spec.base import Params, Value
 from raybench.spec.changes import metric_fingerprints
 from raybench.spec.experiment import Experiment, Mode, Sweep
+from raybench.spec.model import T5
 from raybench.spec.recipe import Recipe
 from raybench.spec.space import OPTIMIZER, Space, joined, plain
+from raybench.storage.inputs import settings_fingerprints
 
 log = logging.getLogger(__name__)
 
@@ -109,6 +111,8 @@ def make_plan(prepared: Prepared, *, weights: bool = True) -> Plan:
     fingerprints |= metric_fingerprints(spec)
     fingerprints["pretrained weights"] = models.fingerprints.get(getattr(spec.model, "pretrained", ""), "")
     fingerprints |= {f"pretrained weights {name}": value for name, value in models.fingerprints.items()}
+    if isinstance(spec.model, T5):
+        fingerprints |= settings_fingerprints(spec.model.pretrained)
     fingerprints |= {f"code of optimizer {c.entry.name}": c.row for c in contenders if c.row not in OPTIMIZERS}
     return Plan(spec, datasets, contenders, models.sizes, fingerprints, searches)
 

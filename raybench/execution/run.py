@@ -15,6 +15,7 @@ from raybench.execution.cost import disk_needed
 from raybench.execution.driving import Site, drive
 from raybench.execution.plan import Plan, make_plan, prepare
 from raybench.execution.progress import Progress
+from raybench.execution.shelf import Shelf
 from raybench.execution.start import start_row
 from raybench.records.folder import Folder, write_whole
 from raybench.records.results import Journal, Results
@@ -27,7 +28,7 @@ from raybench.spec.changes import conflicts
 from raybench.spec.experiment import Experiment
 from raybench.spec.resources import as_time
 from raybench.storage.copy import Copy
-from raybench.storage.disks import open_store
+from raybench.storage.disks import Directory, open_store
 from raybench.tracking import writer
 
 log = logging.getLogger(__name__)
@@ -56,7 +57,8 @@ def run(
             if address := cluster.find_cluster():  # its machines cost money, so it is asked before any corpus is read
                 log_to = stack.enter_context(cluster.logging_aside(uri, resources.storage))
                 stack.enter_context(cluster.joined(address))
-                machines.least_shape(resources, machine := nodes.whole_cluster(address))
+                machine = machines.once_known(resources, lambda: nodes.whole_cluster(address))
+                machines.least_shape(resources, machine)
             prepared = prepare(experiment)
             if not address:
                 machines.least_shape(resources, machine := machines.this_machine(resources))
@@ -150,6 +152,7 @@ def begin(plan: Plan, shape: Shape, folder: Folder) -> Journal:
     """Opens a claimed folder's journal, and records that the plan starts or resumes there."""
     journal = Journal(folder)
     check_resumable(plan, journal)
+    Shelf(Directory(folder.checkpoints), plan.spec.resources.disk).trim()  # first, since the disk may be full
     write_whole(folder.spec, loading.to_yaml(plan.spec))
     journal.add(start_row(plan, shape))
     return journal

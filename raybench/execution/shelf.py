@@ -43,7 +43,18 @@ class Shelf:
     def reserve(
         self, key: str, step: int, size: int, in_use: Collection[str], badness: Callable[[str, int], float]
     ) -> bool:
-        """Makes room by dropping the shortest, and of those the worst. False if there can't be room."""
+        """False if there can't be room."""
+        if fits := self._make_room(size, in_use, badness):
+            self._count(key, step, size)
+            self._reserved.add((key, step))
+        return fits
+
+    def trim(self, badness: Callable[[str, int], float] = lambda key, step: 0) -> None:
+        """The cap may be lower than it was when these were written."""
+        self._make_room(0, (), badness)
+
+    def _make_room(self, size: int, in_use: Collection[str], badness: Callable[[str, int], float]) -> bool:
+        """Drops the shortest, and of those the worst."""
         excess = self._held + size - self._capacity
         if excess > 0:
             droppable = {(k, s): held for k in self._sizes.keys() - in_use for s, held in self._sizes[k].items()}
@@ -53,8 +64,6 @@ class Shelf:
                 self.drop(*entry)
                 if (excess := excess - droppable[entry]) <= 0:
                     break
-        self._count(key, step, size)
-        self._reserved.add((key, step))
         return True
 
     def settle(self, key: str, step: int | None = None) -> None:

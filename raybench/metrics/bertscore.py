@@ -1,6 +1,8 @@
 """BERTScore through `bert-score`."""
 
 import statistics
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -35,6 +37,25 @@ def _scorer(model: str, layer: int, prefix_space: bool) -> Any:
     return scorer
 
 
+@contextmanager
+def _on_its_device(scorer: Any) -> Iterator[None]:
+    """Between scorings, a card's memory is the trials'."""
+    try:
+        scorer._model.to(scorer.device)
+        yield
+    finally:
+        scorer._model.cpu()
+        torch.cuda.empty_cache()
+
+
+def _f1(scorer: Any, outputs: list[str], references: list[list[str]]) -> list[float]:
+    # The library batches in the order of a set, which differs between processes, and so would the rounding.
+    for batch_size in () if scorer.device == "cpu" else (64, 8):
+        with suppress(torch.OutOfMemoryError):
+            return list(scorer.score(outputs, references, batch_size=batch_size)[2].nan_to_num(0).tolist())
+    return list(scorer.score(outputs, references, batch_size=1)[2].nan_to_num(0).tolist())
+
+
 def score(texts: Texts, model: str | None, layer: int | None, prefix_space: bool) -> Score:
     model = model or lang2model[texts.language or "en"]
     # The library's table of best layers knows the older models by their names without an owner.
@@ -45,13 +66,13 @@ def score(texts: Texts, model: str | None, layer: int | None, prefix_space: bool
 
     values = [0.0] * len(texts.outputs)  # an empty output crashes the library
     filled = [index for index, output in enumerate(texts.outputs) if output.strip()]
-    for start in range(0, len(filled), _CHUNK):
-        chunk = filled[start : start + _CHUNK]
-        outputs, references = [texts.outputs[i] for i in chunk], [list(texts.references[i]) for i in chunk]
-        # The library batches in the order of a set, which differs between processes, and so would the rounding.
-        scores = scorer.score(outputs, references, batch_size=1 if scorer.device == "cpu" else 64)[2]
-        for index, value in zip(chunk, scores.nan_to_num(0).tolist(), strict=True):
-            values[index] = value
+    with _on_its_device(scorer):
+        for start in range(0, len(filled), _CHUNK):
+            chunk = filled[start : start + _CHUNK]
+            scores = _f1(scorer, [texts.outputs[i] for i in chunk], [list(texts.references[i]) for i in chunk])
+            for index, value in zip(chunk, scores, strict=True):
+                values[index] = value
+            texts.on_progress()
     versions = f"bert-score:{version('bert-score')}|transformers:{transformers.__version__}"
     how = f"model:{model}|layer:{layer}|space:{'yes' if prefix_space else 'no'}|idf:no|rescaled:no"
     signature = f"bertscore|f1|{reference_count(texts)}|{how}|{versions}"

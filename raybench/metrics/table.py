@@ -8,8 +8,10 @@ from typing import Any
 
 from raybench.metrics.texts import Score, Texts, language_for
 from raybench.spec.experiment import Metric
+from raybench.spec.recipe import Recipe
 
 LOSS = "loss"
+CURVE = "curve"  # an option of slow metrics. If it is false, a final takes them only at its best step
 LOSS_SIGNATURE = "cross-entropy|nats per target token|padding:masked"
 PADDED_LOSS_SIGNATURE = "cross-entropy|nats per target position|padding:counted to {width} tokens"
 
@@ -51,7 +53,7 @@ METRICS: dict[str, Row] = {
     "bertscore": Row(
         "BERTScore's F1, from 0 to 1",
         "bertscore:score",
-        {"model": str, "layer": int, "prefix_space": False},
+        {"model": str, "layer": int, "prefix_space": False, CURVE: True},
         downloads=True,
     ),
 }
@@ -71,11 +73,17 @@ def maximizes(metric: Metric) -> bool:
     return bool(metric.options.get("maximize", row_of(metric).maximize))
 
 
+def curve_metrics(recipe: Recipe) -> list[Metric]:
+    """Those that a final takes at every evaluation."""
+    return [metric for metric in recipe.metrics if metric.options.get(CURVE, True) or metric.name == recipe.objective]
+
+
 def score(metric: Metric, texts: Texts) -> Score:
     row = row_of(metric)
     assert len(texts.outputs) == len(texts.references)
     function = pkgutil.resolve_name(f"{__package__}.{row.function}")
-    result: Score = function(texts._replace(language=language_for(texts)), **(row.defaults | metric.options))
+    options = {name: value for name, value in (row.defaults | metric.options).items() if name != CURVE}
+    result: Score = function(texts._replace(language=language_for(texts)), **options)
     return result
 
 

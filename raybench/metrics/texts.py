@@ -29,6 +29,7 @@ class Texts(NamedTuple):
     references: Sequence[Sequence[str]]  # one or more for each output
     language: str | None = None  # of the references, as a two-letter code. Unknown is treated as English
     sources: Sequence[str] | None = None
+    on_progress: Callable[[], None] = lambda: None  # a slow metric calls it, to show that it doesn't hang
 
     @property
     def english(self) -> bool:

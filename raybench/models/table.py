@@ -14,7 +14,7 @@ FORMAT = 1
 CARD = "raybench.json"
 
 # Named, not imported: an LSTM run never pays for importing transformers.
-_CLASSES = {"t5": "raybench.models.t5:Pretrained", "lstm": "raybench.models.lstm.model:LstmSeq2Seq"}
+_CLASSES = {"t5": "raybench.models.t5.model:Pretrained", "lstm": "raybench.models.lstm.model:LstmSeq2Seq"}
 
 
 def _class(family: str) -> type[Seq2Seq]:

@@ -20,6 +20,7 @@ from raybench.records.rows import (
     Output,
     Row,
     Search,
+    Setup,
     Start,
     Trial,
     Underway,
@@ -37,6 +38,7 @@ class Records:
         self.starts: list[Start] = []
         self.finals: dict[str, Final] = {}
         self.work: list[Work] = []
+        self.setups: list[Setup] = []
         self.failures: dict[str, Failure] = {}  # by what they fail, since the last start
         self.begun: set[Cell] = set()  # the searches that have had a job
         self.underway: dict[str, Underway] = {}  # by training: its latest job since the last start
@@ -75,6 +77,8 @@ class Records:
                 self._searches[row.cell] = row
             case Work():
                 self.work.append(row)
+            case Setup():
+                self.setups.append(row)
             case Failure():
                 self.failures[row.final or row.training + row.decoding] = row
 
@@ -90,6 +94,7 @@ class Records:
         """Adds another experiment's findings. Where both have a search, the one that went further is kept."""
         self.starts += other.starts
         self.work += other.work
+        self.setups += other.setups
         self.finals = other.finals | self.finals
         for training, evaluations in other._evaluations.items():
             self._evaluations[training] = evaluations | self._evaluations[training]

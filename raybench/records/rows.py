@@ -185,8 +185,14 @@ class Work(_Row):
     started: float
     ended: float
     node: str = ""
-    device: str = ""  # such as the card's name and the precision. Like `versions`, only in a worker's first job
-    versions: dict[str, str] = Field(default_factory=dict)  # the worker's own torch and transformers
+
+
+class Setup(_Row):
+    """What a worker trains with. It is recorded before anything that the worker finds or saves is used."""
+
+    kind: Literal["setup"] = "setup"
+    device: str  # such as the card's name and the precision
+    versions: dict[str, str]  # of torch and transformers
 
 
 class Failure(_Row):
@@ -200,6 +206,7 @@ class Failure(_Row):
 
 
 Row = Annotated[
-    Header | Start | Evaluation | Final | Trial | Search | Underway | Work | Failure, Field(discriminator="kind")
+    Header | Start | Evaluation | Final | Trial | Search | Underway | Work | Setup | Failure,
+    Field(discriminator="kind"),
 ]
 ROW: TypeAdapter[Row] = TypeAdapter(Row)

@@ -58,7 +58,7 @@ def page(
         warnings=cautions,
         sections=[found for found in map(section, order) if found["tables"] or found["plots"]],
         setups=distinct(_setup(start.device, start.versions) for start in evidence.records.starts),
-        workers=distinct(_setup(job.device, job.versions) for job in evidence.records.work if job.device),
+        workers=distinct(_setup(setup.device, setup.versions) for setup in evidence.records.setups),
         most_rows=MOST_ROWS,
         open=_OPEN,
     )

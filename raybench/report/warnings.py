@@ -73,9 +73,9 @@ def _unequal(evidence: Evidence) -> Iterator[str]:
 
 def _mixed(evidence: Evidence) -> Iterator[str]:
     """Each start says what the driver had, and each worker what it had itself."""
-    starts, work = evidence.records.starts, evidence.records.work
-    versions = [start.versions for start in starts] + [job.versions for job in work]
-    kinds, devices = distinct(start.device for start in starts), distinct(job.device for job in work if job.device)
+    starts, setups = evidence.records.starts, evidence.records.setups
+    versions = [start.versions for start in starts] + [setup.versions for setup in setups]
+    kinds, devices = distinct(start.device for start in starts), distinct(setup.device for setup in setups)
     seen = {
         "device": devices if len(devices) >= len(kinds) else kinds,
         "precision": distinct(start.precision for start in starts if start.precision != "auto"),

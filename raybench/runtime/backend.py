@@ -36,6 +36,12 @@ class _Backend(Backend):
         worker_group.execute(_join, backend_config.cuda, meeting, f"raybench-{uuid.uuid4().hex}")
 
 
+def _interface_of(address: str) -> str:
+    import psutil
+
+    return next((name for name, held in psutil.net_if_addrs().items() if any(a.address == address for a in held)), "")
+
+
 def _join(cuda: bool, meeting: str | None, file: str) -> None:
     import ray.train
     import torch
@@ -46,6 +52,8 @@ def _join(cuda: bool, meeting: str | None, file: str) -> None:
         torch.cuda.set_device(os.environ["CUDA_VISIBLE_DEVICES"].split(",").index(card))
     context = ray.train.get_context()
     if (size := context.get_world_size()) > 1:
+        if meeting:  # gloo would offer the address that the host's name has, which is often on loopback
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", _interface_of(ray.util.get_node_ip_address()))
         meeting = meeting or f"file://{Path(tempfile.gettempdir()) / file}"
         distributed.init_process_group(
             "nccl" if cuda else "gloo", meeting, world_size=size, rank=context.get_world_rank()

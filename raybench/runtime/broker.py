@@ -37,6 +37,7 @@ class Broker:
         self._briefing, self._hang_after = briefing, hang_after
         self._queue: list[tuple[int, Job]] = []  # each job with the ticket of the trial that brought it
         self._shifts: dict[int, Shift] = {}  # by number. A worker that was given up for lost finds its own gone
+        self._arrivals: dict[int, Shift] = {}  # by slot: workers that are opening their device
         self._numbers = itertools.count()
         self._reports: dict[int, list[Report]] = defaultdict(list)  # by ticket
         self._answers: dict[int, bool] = {}  # by ticket
@@ -85,8 +86,8 @@ class Broker:
 
     async def inspect(self) -> int:
         """Ends the slots that hang, and gives the number that are ready."""
-        for shift in list(self._shifts.values()):
-            if shift.ticket is not None and time.monotonic() > shift.deadline:
+        for shift in [*self._arrivals.values(), *(s for s in self._shifts.values() if s.ticket is not None)]:
+            if time.monotonic() > shift.deadline:
                 cause = f"A worker made no progress for {as_time(self._hang_after)}, which is resources.hang_after"
                 await self.lose(shift.slot, cause)
                 ray.kill(shift.leader)  # Ray Train then starts the whole slot again
@@ -103,6 +104,7 @@ class Broker:
 
     async def lose(self, slot: int, cause: str) -> None:
         cause = self._errors.pop(slot, cause)
+        self._arrivals.pop(slot, None)
         numbers = [number for number, shift in self._shifts.items() if shift.slot == slot]
         for shift in map(self._shifts.pop, numbers):
             if shift.ticket is not None:
@@ -116,6 +118,10 @@ class Broker:
 
     async def briefing(self) -> Any:
         return self._briefing
+
+    async def arrive(self, slot: int, leader: Any) -> None:
+        deadline = time.monotonic() + self._hang_after * PATIENCE_WHILE_PREPARING
+        self._arrivals[slot] = Shift(slot, leader, deadline=deadline)
 
     async def enrol(self, slot: int, leader: Any) -> int:
         """Gives the number of the new shift."""

@@ -54,6 +54,10 @@ def serve(config: dict[str, Any]) -> None:
 
 
 def _serve(broker: Any, slot: int, briefing: Briefing) -> None:
+    train, runtime = ray.train.get_context(), ray.get_runtime_context()
+    if not train.get_world_rank():
+        ray.get(broker.arrive.remote(slot, runtime.current_actor))
+
     import torch
 
     from raybench.training.devices import open_place
@@ -61,7 +65,6 @@ def _serve(broker: Any, slot: int, briefing: Briefing) -> None:
 
     OWN.update(ray.cloudpickle.loads(briefing.optimizers))
     torch.set_num_threads(briefing.shape.threads)
-    train, runtime = ray.train.get_context(), ray.get_runtime_context()
     place = open_place(briefing.shape.device, briefing.resources, train.get_world_rank(), train.get_world_size())
     node = runtime.get_node_id()
     worker = Worker(place, *_files(briefing, node), briefing.resources.checkpoint_every, slot, node[:8])
@@ -88,10 +91,6 @@ def _files(briefing: Briefing, node: str) -> tuple[Inputs, Disk]:
     inputs = Fetched(briefing.datasets, {} if at_home else briefing.parcels, relay)
     if briefing.copy is None:
         return inputs, briefing.checkpoints if at_home else relay
-    try:
-        problem = "" if briefing.copy.size("journal.jsonl") else "the run's journal is not there"
-    except OSError as error:
-        problem = str(error)
-    if problem:
-        raise BadSpec("resources.storage", f"this node can't read it ({problem}). Give every node access, or unset it.")
+    if not briefing.copy.size("journal.jsonl"):  # an error may pass, so it counts only as one false start
+        raise BadSpec("resources.storage", "this node doesn't find the run there. Give every node access, or unset it.")
     return inputs, briefing.checkpoints

@@ -54,6 +54,7 @@ def metric_fingerprints(spec: Experiment) -> dict[str, str]:
 
 def _settings(spec: Experiment) -> dict[str, Any]:
     settings = spec.model_dump(mode="json", exclude=_FREE)  # type: ignore[arg-type]
+    settings["metrics"] = [metric.portable for metric in spec.metrics or []]
     return settings | {key: _by_name(settings[key]) for key in _GROWING}
 
 

@@ -76,6 +76,13 @@ class Metric(BaseModel):
     def options(self) -> dict[str, Any]:
         return self.model_extra or {}
 
+    @property
+    def portable(self) -> dict[str, Any]:
+        """Its name and options, wherever its files lie. Their code is checked by fingerprint."""
+        stated = self.model_dump(mode="json")
+        paths = {key: Path(str(stated[key])) for key in ("evaluate", "model") if key in stated}
+        return stated | {key: path.name for key, path in paths.items() if path.is_absolute()}
+
 
 class Train(Section):
     steps: NonNegativeInt | None = None

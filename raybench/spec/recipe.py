@@ -73,7 +73,7 @@ class Recipe(BaseModel):
     @property
     def final(self) -> str:
         metrics = sorted(self.metrics, key=lambda metric: metric.name)  # listing them in another order changes nothing
-        scoring = [self._generate, [metric.model_dump(mode="json") for metric in metrics]]
+        scoring = [self._generate, [metric.portable for metric in metrics]]
         return digest(self.training, self.length, scoring)
 
     def untrained(self) -> Self:

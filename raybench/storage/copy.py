@@ -53,6 +53,8 @@ class Copy:
                     "or move that folder away to go on from the copy.",
                 )
             log.info("Resuming from the copy in %s.", self.label)
+            if not own:  # its first row shows whose folder this is, if the download is cut short
+                self.folder.journal.write_bytes(copied[: copied.index(b"\n") + 1])
             self._download(sizes)
         local = self._files()  # an outputs file never changes, and they are too many to send at every start
         self._sent = {name: local[name] for name in local.keys() & sizes.keys() if name.startswith("outputs/")}

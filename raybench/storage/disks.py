@@ -10,6 +10,7 @@ from urllib.parse import quote, urlsplit
 
 _PARTIAL = ".partial"
 _BUFFER_BYTES = 2**23
+_GCS_RETRY_SECONDS = 10
 
 
 class Disk(ABC):
@@ -107,6 +108,8 @@ class Bucket(Store):
         from pyarrow import fs
 
         self._uri, self._fs = uri, fs
+        if uri.startswith("gs://") and "retry_limit_seconds" not in uri:  # or one call may hold up a run for 15 minutes
+            uri += f"{'&' if '?' in uri else '?'}retry_limit_seconds={_GCS_RETRY_SECONDS}"
         self._system, path = fs.FileSystem.from_uri(uri)
         self._root = path.rstrip("/")
 

@@ -14,6 +14,7 @@ from raybench.storage.disks import Disk
 
 KIND = "inputs"  # in the cache
 
+_SETTINGS = ("config.json", "tokenizer.json", "tokenizer_config.json", "spiece.model", "vocab.json", "merges.txt")
 _METRIC_FILES = ("model", "evaluate")
 _TRAINERS_LEFTOVERS = (".pt", ".pth", ".h5", ".msgpack", ".ot", ".onnx")  # beside a model's weights, and large
 
@@ -63,6 +64,12 @@ def _model_folder(name: str) -> Path | None:
         return Path(name)
     config = try_to_load_from_cache(name, "config.json")
     return Path(config).parent if isinstance(config, str) else None
+
+
+def settings_fingerprints(name: str) -> dict[str, str]:
+    """Of the files beside a pretrained model's weights that decide what it computes."""
+    files = [folder / file for file in _SETTINGS] if (folder := _model_folder(name)) else []
+    return {f"pretrained model's {file.name}": digest(file.read_bytes().hex()) for file in files if file.is_file()}
 
 
 def _parcel(path: Path) -> Parcel:

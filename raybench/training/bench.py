@@ -1,6 +1,6 @@
 """A model and its tokenized data: what a worker keeps warm from one training to the next."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -86,7 +86,7 @@ class Bench:
             sources = [example.source for example in self.examples[split]]
             largest = self._largest_scored(split)
             outputs = generate(self.model, sources, self.with_room(settings), self.place, self._decoding, largest)
-            groups = _by_direction(self.dataset.splits[split], outputs)
+            groups = _by_direction(self.dataset.splits[split], outputs, self.place.on_progress)
         padded = PADDED_LOSS_SIGNATURE.format(width=self.model.most_tokens[1])
         signature = padded if self.loss_on_padding else LOSS_SIGNATURE
         scores = {
@@ -98,13 +98,15 @@ class Bench:
         return scores, outputs
 
 
-def _by_direction(pairs: Pairs, outputs: list[Text]) -> dict[str, Texts]:
+def _by_direction(pairs: Pairs, outputs: list[Text], on_progress: Callable[[], None]) -> dict[str, Texts]:
     groups, texts = {}, (output.text for output in outputs)
     for direction in dict.fromkeys(view.direction for view in pairs.views if len(view)):
         own = list(Pairs([view for view in pairs.views if view.direction == direction]))
         sources = [pair.source.removeprefix(direction.prefix) for pair in own]
         references = [pair.references for pair in own]
-        groups[str(direction)] = Texts(list(islice(texts, len(own))), references, direction.target, sources)
+        groups[str(direction)] = Texts(
+            list(islice(texts, len(own))), references, direction.target, sources, on_progress
+        )
     return groups
 
 

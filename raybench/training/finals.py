@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from raybench.metrics.table import maximizes
+from raybench.metrics.table import curve_metrics, maximizes
 from raybench.metrics.texts import Score
 from raybench.records.rows import Evaluation, Final, Output
 from raybench.spec.recipe import Recipe
@@ -56,7 +56,7 @@ class Finalist:
         training, recipe, curve = self.training, self.recipe, self._curve
         for step in recipe.evaluations(until)[len(curve) :]:
             training.advance(step, on_step)
-            curve.append(evaluation := training.evaluate(recipe.metrics))
+            curve.append(evaluation := training.evaluate(curve_metrics(recipe)))
             on_evaluation(evaluation)
             if evaluation.diverged:
                 return Final(key=recipe.final, curve=curve, optimizer=training.held()), []
@@ -68,6 +68,8 @@ class Finalist:
         training, recipe, best = self.training, self.recipe, self._best
         for parameter, weight in zip(training.parameters, self._best_weights, strict=True):
             parameter.detach().copy_(weight)
+        left_out = [metric for metric in recipe.metrics if metric not in curve_metrics(recipe)]
+        deferred, _ = self.bench.score("validation", left_out, recipe.generate)
         test, texts = self.bench.score("test", recipe.metrics, recipe.generate)
         outputs = outputs_of(self.bench, test, texts)
         seconds = sum(evaluation.train_seconds for evaluation in self._curve)
@@ -75,7 +77,7 @@ class Finalist:
             key=recipe.final,
             curve=self._curve,
             best_step=best.step,
-            validation=best.scores,
+            validation=best.scores | {name: score.value for name, score in deferred.items()},
             test={name: score.value for name, score in test.items()},
             signatures={name: score.signature for name, score in test.items()},
             empty_share=sum(not output.output for output in outputs) / len(outputs) if outputs else None,

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from pydantic import BaseModel, Field
 
-from raybench.records.rows import Evaluation, Failure, Final, Output, Work
+from raybench.records.rows import Evaluation, Failure, Final, Output, Setup, Work
 from raybench.spec.recipe import Recipe
 
 
@@ -46,7 +46,9 @@ class Report(BaseModel):
     evaluations: list[Evaluation] = Field(default_factory=list)
     preparing: bool = False  # it is about to load a model and tokenize, which is long and silent
     asks_to_save: bool = False  # a checkpoint is due at `step`, and the worker waits for a reply
-    saved: bool = False  # that checkpoint is written
+    saved: bool = False  # that checkpoint is written, if it could be
+    unreadable: bool = False  # the checkpoint that the job was to start from
+    setup: Setup | None = None
     warnings: list[str] = Field(default_factory=list)
 
     last: bool = False  # with none of what follows, the job was paused before it began

@@ -6,11 +6,9 @@ import traceback
 from importlib.metadata import version
 from typing import Any
 
-import torch
-
 from raybench.errors import NewerFormat, is_disk_full
 from raybench.models import table as models
-from raybench.records.rows import Evaluation, Work
+from raybench.records.rows import Evaluation, Setup, Work
 from raybench.spec.recipe import Recipe
 from raybench.storage.disks import Disk
 from raybench.storage.inputs import Inputs
@@ -33,7 +31,7 @@ class Worker:
     ) -> None:
         self.place, self._inputs, self._disk, self._checkpoint_every = place, inputs, disk, checkpoint_every
         self._where: dict[str, Any] = {"slot": slot, "node": node}
-        self._introduced = False
+        self._setup: Setup | None = None
         self._bench: Bench | None = None
         self._paused: Training | None = None  # the last segment's, in case the next continues it
 
@@ -43,6 +41,7 @@ class Worker:
         self.place.on_progress = outbox.beat
         try:
             bench, recipe = self._bench_for(job.recipe, outbox)
+            self._introduce(outbox)
             steps = (self._final if job.final else self._segment)(job, bench, recipe, keeper, outbox)
         except Exception as error:
             outbox.flush(last=True, **self._verdict_on(job, error))
@@ -50,7 +49,9 @@ class Worker:
                 raise
         else:
             times = {"started": started, "ended": time.time()}
-            outbox.flush(last=True, work=Work(training=job.recipe.training, **steps, **times, **self._identity()))
+            outbox.flush(last=True, work=Work(training=job.recipe.training, **steps, **times, **self._where))
+        finally:
+            self.place.on_progress = lambda: None
 
     def _verdict_on(self, job: Job, error: Exception) -> dict[str, Any]:
         if is_disk_full(error):
@@ -61,17 +62,15 @@ class Worker:
             return {"lost": str(error)}
         cause = error.__cause__ if isinstance(error, _InEvaluation) else error
         assert cause is not None
-        # The other workers may be waiting for this one, and a faulted GPU stays so. The slot must start again.
-        if self.place.workers > 1 or isinstance(cause, torch.AcceleratorError):
+        # The other workers may be waiting for this one, and a faulted device stays so. The slot must start again.
+        if self.place.workers > 1 or self.place.may_be_faulted(cause):
             raise cause from None
         return {"failure": job.failure("".join(traceback.format_exception(cause)), in_training=cause is error)}
 
-    def _identity(self) -> dict[str, Any]:
-        if self._introduced:
-            return self._where
-        self._introduced = True
+    def _introduce(self, outbox: Outbox) -> None:
         versions = {name: version(name) for name in ("torch", "transformers")}
-        return self._where | {"device": self.place.describe(), "versions": versions}
+        if (setup := Setup(device=self.place.describe(), versions=versions)) != self._setup:
+            self._setup = outbox.report.setup = setup
 
     def _bench_for(self, recipe: Recipe, outbox: Outbox) -> tuple[Bench, Recipe]:
         """Also gives the recipe with this machine's paths in it."""

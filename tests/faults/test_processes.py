@@ -99,7 +99,7 @@ def test_ctrl_c_and_sigterm_close_the_runs_and_print_the_command_that_resumes(ex
         experiment.reach(steps, run)
         family = descendants(run)
         send()
-        assert run.wait(45) == 130
+        assert run.wait(20) == 130
         wait_for(lambda: not any(map(alive, family)), 30)
         assert {run.info.status for run in mlflow_runs(experiment.out)} == {"FINISHED", "KILLED"}
         *_, notice, line = run.stderr.read().splitlines()
@@ -175,7 +175,7 @@ def test_a_full_disk_stops_the_run_clearly_wherever_it_strikes(experiment):
             from faults.test_processes import fill
             from raybench.errors import is_disk_full
             disk, stops = pathlib.Path({str(disk)!r}), 0
-            for room in range(0, 10**7, 2**14):
+            for room in range(0, 10**7, 2**12):
                 fill(disk, leaving=room)
                 try:
                     helpers.run_in_process(disk / "out", {experiment.spec!r})

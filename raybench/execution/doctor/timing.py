@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from raybench.execution.doctor.workload import Unit
+from raybench.metrics.table import curve_metrics
 from raybench.optimizers.table import method_of
 from raybench.runtime.shape import Shape
 from raybench.spec.experiment import Metric
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 ENOUGH_SECONDS = 1.0  # for one measurement
 
 _FEWEST_PAIRS = 8
+_FEWEST_ON_AN_ACCELERATOR = 512  # which takes as long for a few pairs as for a full batch
 
 
 class Timings(NamedTuple):
@@ -46,10 +48,12 @@ def time_units(
             seconds[Unit("step", name, recipe.optimizer)] = _step(bench, inputs.localized(recipe), shape.processes)
         pairs = {split: len(pairs) / shape.processes for split, pairs in bench.dataset.splits.items()}
         objective = _pair(bench, first, [metric for metric in first.metrics if metric.name == first.objective])
-        metrics = _pair(bench, first, first.metrics)
+        along = _pair(bench, first, in_curve := curve_metrics(first))
+        at_last = along if in_curve == first.metrics else _pair(bench, first, first.metrics)
+        tested = pairs["test"] + pairs["validation"] * (in_curve != first.metrics)
         seconds[Unit("objective", name)] = objective * pairs["validation"]
-        seconds[Unit("metrics", name)] = metrics * pairs["validation"]
-        seconds[Unit("test", name)] = metrics * pairs["test"]
+        seconds[Unit("metrics", name)] = along * pairs["validation"]
+        seconds[Unit("test", name)] = at_last * tested
         del bench  # frees its model before the next is loaded
     return Timings(place.describe(), seconds)
 
@@ -86,7 +90,8 @@ def _pair(bench: "Bench", recipe: Recipe, metrics: Sequence[Metric]) -> float:
         small.score("validation", metrics, settings)
         return time.perf_counter() - started
 
-    return _seconds_each(score, min(_FEWEST_PAIRS, len(validation)), len(validation))
+    fewest = _FEWEST_PAIRS if bench.place.device.type == "cpu" else _FEWEST_ON_AN_ACCELERATOR
+    return _seconds_each(score, min(fewest, len(validation)), len(validation))
 
 
 def _seconds_each(timed: Callable[[int], float], count: int, most: int) -> float:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from raybench.models.cpu.products import Linear
+
 
 class Memory(NamedTuple):
     values: Tensor  # (B, source tokens, width)
@@ -18,7 +20,7 @@ class Memory(NamedTuple):
 class Attention(nn.Module):
     def __init__(self, units: int, width: int) -> None:
         super().__init__()
-        self.key = nn.Linear(width, units, bias=False)
+        self.key = Linear(width, units, bias=False)
 
     def remember(self, values: Tensor, mask: Tensor) -> Memory:
         return Memory(values, self.key(values), values.new_zeros(mask.shape).masked_fill(~mask, -torch.inf))
@@ -63,7 +65,7 @@ class Bahdanau(Attention):
 
     def __init__(self, units: int, width: int, *, bias: bool = False) -> None:
         super().__init__(units, width)
-        self.query = nn.Linear(units, units, bias=bias)
+        self.query = Linear(units, units, bias=bias)
         self.vector = nn.Parameter(torch.ones(units))
 
     def score(self, query: Tensor, keys: Tensor) -> Tensor:

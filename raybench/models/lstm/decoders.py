@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from raybench.models.cpu.products import Linear, recurrence
 from raybench.models.lstm.attention import ATTENTIONS, Memory
 from raybench.models.lstm.encoders import Encoding
 from raybench.models.lstm.layers import Layer, Stack, State
@@ -35,6 +36,7 @@ class Progress(NamedTuple):
 Step = Callable[[Tensor, Progress], tuple[Tensor, Progress]]
 
 
+@recurrence()
 def _unrolled(step: Step, embedded: Tensor, mask: Tensor, progress: Progress) -> Tensor:
     """Takes a step at each position. The longest sentences come first, so the finished ones drop off the end."""
     outputs = []
@@ -92,7 +94,7 @@ class Standard(nn.Module):
         super().__init__()
         self.layers = Stack.of(2 * spec.units, spec.units, spec.layers, spec.dropout, residual=spec.residual)
         self.attention = ATTENTIONS[spec.attention](spec.units, width)
-        self.mix = nn.Linear(spec.units + width, spec.units, bias=False)
+        self.mix = Linear(spec.units + width, spec.units, bias=False)
 
     def start(self, encoding: Encoding, mask: Tensor) -> Progress:
         memory = self.attention.remember(encoding.memory, mask)

@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
+
+from raybench.models.cpu.dropout import dropout
+from raybench.models.cpu.products import linear
 
 State = tuple[Tensor, Tensor]  # h and c, each (B, H)
 
@@ -26,10 +28,10 @@ class Layer(nn.Module):
     def step(self, inputs: Tensor, state: State, context: Tensor | None = None) -> tuple[Tensor, State]:
         """One token, (B, inputs)."""
         cell, joined = self.cell, self._joined(inputs, context)
-        if inputs.device.type == "xla":
-            h, c = self._spelled_out(functional.linear(joined, cell.weight_ih, cell.bias_ih), state)
-        else:
+        if inputs.is_cuda:
             h, c = cell(joined, state)
+        else:
+            h, c = self._spelled_out(linear(joined, cell.weight_ih, cell.bias_ih), state)
         return h + inputs if self.residual else h, (h, c)
 
     def forward(self, inputs: Tensor, state: State, context: Tensor | None = None) -> Tensor:
@@ -56,11 +58,11 @@ class Layer(nn.Module):
 
     def _joined(self, inputs: Tensor, context: Tensor | None = None) -> Tensor:
         joined = inputs if context is None else torch.cat([inputs, context], dim=-1)
-        return torch.dropout(joined, self.dropout, self.training) if self.dropout else joined
+        return dropout(joined, self.dropout) if self.training else joined
 
     def _spelled_out(self, from_inputs: Tensor, state: State) -> State:
-        """The cell, for XLA. torch's changes slices in place, which XLA does element by element, and across chips."""
-        gates = from_inputs + functional.linear(state[0], self.cell.weight_hh, self.cell.bias_hh)
+        """torch's own cell has the slower products on a CPU, and changes slices in place, which XLA does badly."""
+        gates = from_inputs + linear(state[0], self.cell.weight_hh, self.cell.bias_hh)
         let_in, keep, new, let_out = gates.chunk(4, dim=1)
         c = keep.sigmoid() * state[1] + let_in.sigmoid() * new.tanh()
         return let_out.sigmoid() * c.tanh(), c
@@ -70,7 +72,7 @@ class Layer(nn.Module):
         cell = self.cell
         if inputs.device.type == "xla":
             steps = []
-            for from_inputs in functional.linear(inputs, input_weight, cell.bias_ih).unbind(1):
+            for from_inputs in linear(inputs, input_weight, cell.bias_ih).unbind(1):
                 state = self._spelled_out(from_inputs, state)
                 steps.append(state[0])
             return torch.stack(steps, dim=1), state[1]

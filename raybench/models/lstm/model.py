@@ -13,6 +13,8 @@ from torch.nn import functional
 from raybench.corpora.dataset import Dataset
 from raybench.models import decoding, vocabulary
 from raybench.models.contract import Example, Ids, Output, Padded, Seq2Seq
+from raybench.models.cpu.output import output_loss
+from raybench.models.cpu.products import Linear
 from raybench.models.loss import IGNORED, cross_entropy
 from raybench.models.lstm.attention import Attention
 from raybench.models.lstm.decoders import Progress, decoder_for, real_tokens
@@ -39,7 +41,7 @@ class LstmSeq2Seq(Seq2Seq):
         self.target_embedding = nn.Embedding(len(targets), units)
         self.encoder = ENCODERS[spec.encoder](spec)
         self.decoder = decoder_for(spec, self.encoder.width)
-        self.logits = nn.Linear(units, len(targets), bias=False)
+        self.logits = Linear(units, len(targets), bias=False)
         # A cell has one trained bias. PyTorch's second one holds the forget gate's constant +1.
         for name, parameter in self.named_parameters():
             parameter.requires_grad = "bias_hh" not in name
@@ -111,7 +113,8 @@ class LstmSeq2Seq(Seq2Seq):
         order = target.mask.sum(1).argsort(descending=True, stable=True)
         source, target = (Padded(ids[order], mask[order]) for ids, mask in (source, target))
         labels = real_tokens(target.ids, target.mask)
-        return cross_entropy(self(source, target), labels, smoothing)
+        outputs = self.decoder(self._previous(target), target.mask, self.read(source))
+        return output_loss(outputs, self.logits.weight, labels, float(smoothing))
 
     def limits(self, source: Padded, settings: Generate) -> Tensor:
         limits = 2 * source.mask.sum(1)

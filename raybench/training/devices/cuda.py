@@ -83,6 +83,9 @@ class Cuda(Place):
         """Weights, gradients, the optimizer's state and the loss stay in 32 bits. Never fp16: T5 overflows in it."""
         return torch.autocast("cuda", torch.bfloat16, enabled=self._bf16)
 
+    def may_be_faulted(self, error: BaseException) -> bool:
+        return isinstance(error, torch.AcceleratorError)
+
     def wait(self) -> None:
         torch.cuda.synchronize(self.device)
 

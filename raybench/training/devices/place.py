@@ -105,6 +105,10 @@ class Place(Team):
         """With tensors that a checkpoint can be written from."""
         return state
 
+    def may_be_faulted(self, error: BaseException) -> bool:
+        """Whether the error may have left the device useless to this process, for other trials too."""
+        return False
+
     def wait(self) -> None:
         """Returns when the device has done all that it was asked to."""
 

@@ -74,6 +74,9 @@ class Xla(Place):
         torch.autograd.set_multithreading_enabled(False)
         return cls(resources)
 
+    def may_be_faulted(self, error: BaseException) -> bool:
+        return isinstance(error, RuntimeError)  # XLA has no kind of its own for a chip's faults
+
     def describe(self) -> str:
         kind = "XLA on CPU" if _ON_CPU else xla_model.xla_device_kind()
         return f"{kind} x {self.chips.count}, {_PRECISIONS[self._precision]}"

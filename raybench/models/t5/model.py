@@ -1,4 +1,4 @@
-"""T5, or any other Hugging Face sequence-to-sequence model."""
+"""A pretrained network of the library's, with its tokenizer."""
 
 import hashlib
 import json
@@ -12,13 +12,15 @@ import transformers
 from torch import Tensor
 from torch.nn import functional
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
-from transformers.cache_utils import DynamicCache, EncoderDecoderCache, StaticCache
+from transformers.cache_utils import DynamicCache, StaticCache
 
 from raybench.corpora.dataset import Dataset
 from raybench.errors import BadSpec
 from raybench.models import decoding, vetting
-from raybench.models.contract import Ids, Output, Padded, Seq2Seq
+from raybench.models.contract import Ids, Output, Padded, Seq2Seq, Stepper
 from raybench.models.loss import IGNORED, cross_entropy
+from raybench.models.t5 import packed
+from raybench.models.t5.steppers import FixedCache, LibraryStepper, PackedStepper
 from raybench.spec.model import T5, Generate
 from raybench.spec.recipe import digest
 
@@ -28,7 +30,6 @@ _DROPOUTS = ("dropout_rate", "dropout", "attention_dropout", "activation_dropout
 
 class Pretrained(Seq2Seq):
     loss_per_sentence = False
-    micro_batch_overhead = 64
 
     def __init__(self, spec: T5, network: Any, tokenizer: Any, prefix: str) -> None:
         super().__init__()
@@ -39,6 +40,8 @@ class Pretrained(Seq2Seq):
         self.token_count, self.unknown = max(len(tokenizer), self.vocabulary_size), tokenizer.unk_token_id
         self.padding = tokenizer.pad_token_id
         self._initial: list[Tensor] | None = None
+        self.packs = packed.knows(network)
+        self.micro_batch_overhead = 2048 if self.packs else 64  # padding costs a packed batch next to nothing
         self._prompt = self._decoder_prompt()
         # A model may ship with beams, a minimum length or a ban on repeats. Only the spec decides those.
         network.generation_config = GenerationConfig(
@@ -116,8 +119,14 @@ class Pretrained(Seq2Seq):
             return {"input_ids": ids, "attention_mask": source.mask[:, None, None]}
         return {"input_ids": ids, "attention_mask": source.mask.long()}
 
+    @property
+    def _packed(self) -> bool:
+        return self.packs and self.output_weight.is_cpu and not self.fixed_shapes
+
     def loss(self, source: Padded, target: Padded, smoothing: float | Tensor = 0.0) -> Tensor:
         labels = target.ids.masked_fill(~target.mask, IGNORED)
+        if self._packed:
+            return packed.loss(self.network, source, self._shift(labels), target, float(smoothing))
         inputs = self._inputs(source)
         if self.fixed_shapes and inputs["attention_mask"].dim() == 4:  # or else BART makes a mask, and looks at it
             positions = torch.arange(labels.shape[1], device=labels.device)
@@ -132,12 +141,14 @@ class Pretrained(Seq2Seq):
     def limits(self, source: Padded, settings: Generate) -> Tensor:
         return source.ids.new_full((len(source.ids),), self._most_new(settings))
 
-    def stepper(self, source: Padded, settings: Generate) -> "Stepper":
-        cache = None
+    def stepper(self, source: Padded, settings: Generate) -> Stepper:
+        cache, end = None, self.tokenizer.eos_token_id
+        if self._packed:
+            return PackedStepper(self.network, source, self._prompt, end, self._most_new(settings))
         if self.fixed_shapes:
             room = math.ceil((len(self._prompt) + self._most_new(settings)) / _CACHE_STEP) * _CACHE_STEP
-            cache = _FixedCache(StaticCache(self.network.config, room), DynamicCache())
-        return Stepper(self.network, self._inputs(source), self._prompt, self.tokenizer.eos_token_id, cache)
+            cache = FixedCache(StaticCache(self.network.config, room), DynamicCache())
+        return LibraryStepper(self.network, self._inputs(source), self._prompt, end, cache)
 
     def generate(self, source: Padded, settings: Generate) -> list[Output]:
         return decoding.decode(self.stepper(source, settings), source, self.limits(source, settings), settings)
@@ -162,41 +173,6 @@ class Pretrained(Seq2Seq):
         section = T5.model_validate(spec)
         prefix = json.loads((folder / "prefix.json").read_text(encoding="utf-8"))
         return cls(section, *_open(section, str(folder), weights=True), prefix)
-
-
-class Stepper:
-    """Steps through the library's cache of keys and values. It has many heads, so it gives no one attention."""
-
-    def __init__(self, network: Any, inputs: dict[str, Tensor], prompt: Ids, end: int, cache: Any) -> None:
-        self.start, self.end = prompt[-1], end
-        self._network, self._mask = network, inputs["attention_mask"]
-        self._encoded = network.get_encoder()(**inputs)
-        self._cache = cache
-        for token in prompt[:-1]:
-            self.step(torch.full_like(inputs["input_ids"][:, 0], token))
-
-    def step(self, tokens: Tensor) -> tuple[Tensor, None]:
-        result = self._network(
-            encoder_outputs=self._encoded,
-            attention_mask=self._mask,
-            decoder_input_ids=tokens[:, None],
-            cache=self._cache,
-            use_cache=True,
-        )
-        self._cache = result.cache
-        return result.logits[:, -1], None
-
-    def keep(self, rows: Tensor) -> None:
-        self._encoded.last_hidden_state, self._mask = self._encoded.last_hidden_state[rows], self._mask[rows]
-        self._cache.reorder_cache(rows)
-
-
-class _FixedCache(EncoderDecoderCache):
-    def reorder_cache(self, beam_idx: Tensor) -> None:
-        """The library's own first asks the device whether each layer is empty."""
-        layers: list[Any] = [*self.self_attention_cache.layers, *self.cross_attention_cache.layers]
-        for layer in layers:
-            layer.keys, layer.values = layer.keys[beam_idx], layer.values[beam_idx]
 
 
 def _nearest_in_transformers(settings: Generate) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""T5, or any other Hugging Face sequence-to-sequence model."""
