@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-xla test-cluster test-faults lint
+.PHONY: install demo test test-xla test-cluster test-faults lint bench
 
 install: .venv/installed
 
@@ -31,6 +31,14 @@ test-cluster: install
 
 test-faults: install
 	$(BIN)/python -m pytest tests/faults
+
+.peers/installed: benchmarks/peers.txt | .venv/installed
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .peers --requirement $<
+	touch $@
+
+# CASES picks some, as in `make bench CASES=lstm`. `search` runs only when it is named.
+bench: .peers/installed
+	PYTHONPATH=benchmarks:.peers $(BIN)/python -m versus $(CASES)
 
 lint: install
 	$(BIN)/ruff check .

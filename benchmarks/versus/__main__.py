@@ -1,0 +1,100 @@
+"""Prints raybench's speed as a multiple of each peer's: the median of three rounds, with their least and greatest."""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from raybench.report.text import table
+from versus import pool, search, work
+from versus.turns import MEMORY, Figures, play
+from versus.work import BEAM, GREEDY, TRAINING, Setting
+
+OURS = "raybench"
+
+
+class Case(NamedTuple):
+    sides: dict[str, str]  # by label. The first is compared with each of the others
+    arguments: tuple[Any, ...] = ()
+    on_cpu: dict[str, str] = {}  # noqa: RUF012 (more sides, which mean nothing on a GPU)
+
+
+_T5 = "ours:train_t5", "huggingface:train_t5"
+CASES = {
+    "flores": Case(
+        {OURS: _T5[0], "Seq2SeqTrainer": _T5[1]},
+        ("flores", 64, 0),
+        {"products alone": "ours:products_alone", "raybench without oneDNN": "ours:train_t5_with_mkl"},
+    ),
+    "flores-grouped": Case({OURS: _T5[0], "Seq2SeqTrainer, grouped": _T5[1]}, ("flores", 64, 3)),
+    "samsum-grouped": Case({OURS: _T5[0], "Seq2SeqTrainer, grouped": _T5[1]}, ("samsum", 16, 4)),
+    "t5-decoding": Case({OURS: "ours:decode_t5", "generate": "huggingface:decode_t5"}),
+    "lstm": Case({OURS: "ours:lstm", "JoeyNMT": "joey:lstm"}),
+    "idle": Case({OURS: "pool:idle", "a TorchTrainer in each trial": "pool:nested_idle"}),
+    "slots": Case({"two slots": "pool:two_slots", "one slot": "pool:one_slot"}),
+    "start": Case({OURS: "pool:start", "a bare TorchTrainer": "pool:bare_start"}),
+}
+_HIGHER_IS_BETTER = (TRAINING, GREEDY, BEAM, pool.TRIALS)
+_LOWER_IS_BETTER = (pool.IDLE, pool.START, MEMORY)
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _rows(case: str, found: dict[str, Figures]) -> list[list[str]]:
+    (_, ours), *peers = found.items()
+    rows = []
+    for label, theirs in peers:
+        for name, values in theirs.items():
+            own = next((known for known in ours if name.startswith(known)), name)
+            ratios = [a / b if own in _HIGHER_IS_BETTER else b / a for a, b in zip(ours[own], values, strict=True)]
+            ratio = _number(statistics.median(ratios)) if own in _HIGHER_IS_BETTER + _LOWER_IS_BETTER else ""
+            spread = f"{_number(min(ratios))} to {_number(max(ratios))}" if len(ratios) > 1 else ""
+            medians = (_number(statistics.median(each)) for each in (ours[own], values))
+            rows.append([case, label, name, *medians, ratio, spread])
+    return rows
+
+
+def _has_gpu() -> bool:
+    """Asked of another process, since this one's memory would count as its children's."""
+    return subprocess.run([sys.executable, "-c", "import torch; exit(torch.cuda.is_available())"]).returncode == 1
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help=f"of {', '.join(CASES)} and search. By default, all but search")
+    parser.add_argument("--corpora", type=Path, default=os.environ.get("RAYBENCH_TEST_CORPORA"))
+    parser.add_argument("--pretrained", default="google-t5/t5-small")
+    parser.add_argument("--steps", type=int, default=18, help="of a trial in the search")
+    parser.add_argument("--trials", type=int, default=8, help="of the peer's search")
+    options = parser.parse_args()
+    if not options.corpora:
+        parser.error("set RAYBENCH_TEST_CORPORA to a folder of the corpora that docs/development.md lists")
+    if unknown := set(options.cases) - {*CASES, "search"}:
+        parser.error(f"there is no case {unknown.pop()}. Choose from {', '.join(CASES)} and search")
+    os.environ.pop("MLFLOW_TRACKING_URI", None)
+    os.environ["RAY_ADDRESS"] = "local"
+    setting = Setting(options.corpora.absolute(), options.pretrained, _has_gpu())
+    print(f"On {'a GPU' if setting.gpu else 'CPUs'}. A ratio above 1 is in raybench's favour.")
+
+    with tempfile.TemporaryDirectory() as scratch:
+        log = Path(scratch) / "log"
+        for name in options.cases or CASES:
+            if name == "search":
+                races = [search.race(setting, seed, options.steps, options.trials, log) for seed in (1, 2, 3)]
+                cells = [[f"{value:.4g}" for value in race.values()] for race in races]
+                print(f"\n{table(list(races[0]), cells, left=0)}", flush=True)
+            else:
+                case = CASES[name]
+                found = play(case.sides | ({} if setting.gpu else case.on_cpu), (setting, *case.arguments), log)
+                header = ["case", "peer", "figure", "ours", "the peer's", "ratio", f"over {work.ROUNDS} rounds"]
+                print(f"\n{table(header, _rows(name, found), left=3)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,77 @@
+"""The side of `transformers`: its Trainer with its defaults, which has a fused AdamW, and its `generate`."""
+
+import itertools
+import tempfile
+from typing import Any
+
+import torch
+import transformers
+
+from raybench.models.contract import Example
+from versus import work
+from versus.turns import Turns
+from versus.work import Setting
+
+
+def trainer_for(setting: Setting, batches: list[list[Example]], folder: str, **options: Any) -> dict[str, Any]:
+    """Arguments for a Trainer that takes these batches, in order, each padded to its longest."""
+    pad = transformers.DataCollatorForSeq2Seq(transformers.AutoTokenizer.from_pretrained(setting.pretrained))
+    return {
+        "model_init": lambda: transformers.AutoModelForSeq2SeqLM.from_pretrained(setting.pretrained),
+        "train_dataset": batches,
+        "data_collator": lambda one: pad([{"input_ids": e.source, "labels": e.target} for e in one[0]]),
+        "args": transformers.Seq2SeqTrainingArguments(
+            folder,
+            num_train_epochs=1,
+            per_device_train_batch_size=1,  # an item is a whole batch
+            per_device_eval_batch_size=1,
+            train_sampling_strategy="sequential",
+            remove_unused_columns=False,
+            lr_scheduler_type="constant",
+            max_grad_norm=0,
+            bf16=setting.gpu and torch.cuda.is_bf16_supported(),
+            use_cpu=not setting.gpu,
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+            **options,
+        ),
+    }
+
+
+def train_t5(turns: Turns, setting: Setting, corpus: str, size: int, grouped: int) -> None:
+    torch.set_num_threads(1)
+    rounds = work.rounds_of_batches(setting, corpus, size, grouped)
+    ends = list(itertools.accumulate(map(len, rounds)))
+
+    class Timer(transformers.TrainerCallback):
+        def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+            if state.global_step in ends[1:]:
+                turns.rate(work.TRAINING, work.target_tokens(rounds[ends.index(state.global_step)]))
+            if state.global_step in ends[:-1]:
+                turns.begin()
+
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = trainer_for(setting, list(itertools.chain(*rounds)), folder, learning_rate=1e-4)
+        transformers.Seq2SeqTrainer(**arguments, callbacks=[Timer()]).train()
+    turns.note_memory()
+
+
+def decode_t5(turns: Turns, setting: Setting) -> None:
+    torch.set_num_threads(1)
+    warm_up, *rounds = work.test_rounds(setting)
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(setting.pretrained)
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(setting.pretrained).to("cuda" if setting.gpu else "cpu")
+
+    def words(sources: list[list[int]], width: int, most: int) -> int:
+        texts, size = [], 256 if setting.gpu else 32
+        for at in range(0, len(sources), size):
+            batch = tokenizer.pad({"input_ids": sources[at : at + size]}, return_tensors="pt").to(model.device)
+            texts += tokenizer.batch_decode(model.generate(**batch, num_beams=width, max_new_tokens=most), True)
+        return sum(len(text.split()) for text in texts)
+
+    words(warm_up, 1, 8)
+    for sources, (name, width) in itertools.product(rounds, work.BEAMS.items()):
+        turns.begin()
+        turns.rate(name, words(sources, width, work.MOST_NEW_TOKENS))
+    turns.note_memory()

@@ -1,0 +1,82 @@
+"""JoeyNMT's side: its own trainer and search, on a model of the shape of raybench's."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from joeynmt.config import parse_global_args, set_validation_args
+from joeynmt.prediction import predict, prepare
+from joeynmt.training import TrainManager
+
+from versus import work
+from versus.turns import Turns
+from versus.work import Setting
+
+WARM_UP_STEPS = 2
+
+
+def _config(setting: Setting, folder: Path) -> dict[str, Any]:
+    words = {"level": "word", "voc_limit": work.LSTM_WORDS - 4, "max_length": 50}  # its four marks come on top
+    side = {"type": "recurrent", "rnn_type": "lstm", "hidden_size": work.LSTM_UNITS, "dropout": work.LSTM_DROPOUT}
+    side["embeddings"] = {"embedding_dim": work.LSTM_UNITS}
+    files = {"train": "train", "dev": "val", "test": "test_2016_flickr"}
+    return {
+        "name": "peer",
+        "model_dir": str(folder),
+        "use_cuda": setting.gpu,
+        "data": {split: str(setting.multi30k / f"{name}.lc.norm.tok") for split, name in files.items()}
+        | {"src": words | {"lang": "de"}, "trg": words | {"lang": "en"}},
+        "model": {
+            "encoder": side | {"num_layers": 1, "bidirectional": True},
+            "decoder": side | {"num_layers": 2, "attention": "luong", "input_feeding": True},
+        },
+        "training": {
+            "batch_size": 64,
+            "learning_rate": work.LSTM_RATE,
+            "scheduling": "exponential",  # it has no constant schedule
+            "decrease_factor": 1.0,
+            "clip_grad_norm": 5.0,
+            "updates": WARM_UP_STEPS + work.ROUNDS * work.LSTM_STEPS,
+            "validation_freq": 10**6,
+            "logging_freq": 10**6,
+        },
+        "testing": {"batch_size": 256 if setting.gpu else 64, "max_output_length": work.LSTM_LONGEST, "beam_alpha": 1},
+    }
+
+
+def lstm(turns: Turns, setting: Setting) -> None:
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder:
+        args = parse_global_args(_config(setting, Path(folder)), rank=0, mode="train")
+        model, train, dev, test = prepare(args, rank=0, mode="train")
+        shared = {"device": args.device, "n_gpu": args.n_gpu, "autocast": args.autocast}
+        trainer = TrainManager(
+            model=model,
+            model_dir=args.model_dir,
+            rank=0,
+            train_args=args.train,
+            dev_args=set_validation_args(args.test),
+            **shared,
+        )
+        marks: list[int] = []
+
+        def after_step(*_: Any) -> None:
+            done, rest = divmod(trainer.stats.steps + 1 - WARM_UP_STEPS, work.LSTM_STEPS)
+            if done >= 0 and not rest:
+                if marks:
+                    turns.rate(work.TRAINING, trainer.stats.total_tokens - marks[-1])
+                marks.append(trainer.stats.total_tokens)
+                if done < work.ROUNDS:
+                    turns.begin()
+
+        trainer.optimizer.register_step_post_hook(after_step)
+        trainer.train_and_validate(train, dev)
+
+    for _ in range(work.ROUNDS):
+        for name, width in work.BEAMS.items():
+            turns.begin()
+            outputs = predict(model, test, args=args.test._replace(beam_size=width), **shared)[2]
+            turns.rate(name, sum(len(output.split()) for output in outputs))
+    turns.note_memory()
+    turns.figures["million parameters"].append(sum(weight.numel() for weight in model.parameters()) / 1e6)

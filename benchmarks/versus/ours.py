@@ -1,0 +1,108 @@
+"""raybench's side, without Ray."""
+
+import tempfile
+from pathlib import Path
+
+import torch
+
+from raybench.models.contract import Ids
+from raybench.models.cpu import products
+from raybench.spec import loading
+from raybench.spec.model import Generate
+from raybench.training import checkpoints
+from raybench.training.bench import Bench, generate
+from raybench.training.loop import Training
+from versus import work
+from versus.turns import Turns, clock
+from versus.work import Setting
+
+
+def train_t5(turns: Turns, setting: Setting, corpus: str, size: int, grouped: int) -> None:
+    """It is given a round's examples, and draws its own random batches from them."""
+    training = Training(*work.open_bench(setting.t5(corpus, size), setting))
+    for index, batches in enumerate(work.rounds_of_batches(setting, corpus, size, grouped)):
+        training.bench.examples["train"] = [example for batch in batches for example in batch]  # type: ignore[assignment]
+        training.step = 1000 * index * len(batches)  # the start of an epoch
+        if index:
+            turns.begin()
+        training.advance(training.step + len(batches))
+        if index:
+            turns.rate(work.TRAINING, work.target_tokens(batches))
+    turns.note_memory()
+    if not grouped:
+        _time_a_checkpoint(turns, training)
+
+
+def train_t5_with_mkl(turns: Turns, setting: Setting, corpus: str, size: int, grouped: int) -> None:
+    """What is left of the lead where oneDNN is no faster, as on Intel's CPUs."""
+    products.ONEDNN = False
+    train_t5(turns, setting, corpus, size, grouped)
+
+
+def _time_a_checkpoint(turns: Turns, training: Training) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        started = clock()
+        checkpoints.save(training.state(), path := Path(folder) / "checkpoint")
+        saved = clock()
+        training.restore(checkpoints.load(path) or {})
+        turns.figures["seconds to write a checkpoint"].append(saved - started)
+        turns.figures["seconds to read it"].append(clock() - saved)
+
+
+def _decode(turns: Turns, bench: Bench, sources: list[Ids], most: int) -> None:
+    for name, width in work.BEAMS.items():
+        settings = Generate(method="beam", beam_width=width, length_penalty=1) if width > 1 else Generate()
+        turns.begin()
+        texts = generate(bench.model, sources, settings.model_copy(update={"max_new_tokens": most}), bench.place)
+        turns.rate(name, sum(len(text.text.split()) for text in texts))
+
+
+def decode_t5(turns: Turns, setting: Setting) -> None:
+    bench, _ = work.open_bench(setting.t5("flores", 64), setting)
+    warm_up, *rounds = work.test_rounds(setting)
+    generate(bench.model, warm_up, Generate(max_new_tokens=8), bench.place)
+    for sources in rounds:
+        _decode(turns, bench, sources, work.MOST_NEW_TOKENS)
+    turns.note_memory()
+
+
+def lstm(turns: Turns, setting: Setting) -> None:
+    model = {"units": work.LSTM_UNITS, "vocabulary_size": work.LSTM_WORDS, "dropout": work.LSTM_DROPOUT}
+    spec = {
+        "data": {"path": str(setting.multi30k), "source": "de", "target": "en"},
+        "model": model | {"family": "lstm", "layers": 2, "encoder": "bi", "attention": "luong"},
+        "optimizers": [{"name": "adam", "fixed": {"lr": work.LSTM_RATE}}],
+        "train": {"steps": 10**6, "batch_size": 64},
+    }
+    training = Training(*work.open_bench(loading.load(spec), setting))
+    training.advance(2)
+    for _ in range(work.ROUNDS):
+        turns.begin()
+        before = training.tokens
+        training.advance(training.step + work.LSTM_STEPS)
+        turns.rate(work.TRAINING, training.tokens - before)
+    for _ in range(work.ROUNDS):
+        _decode(turns, training.bench, [e.source for e in training.bench.examples["test"]], work.LSTM_LONGEST)
+    turns.note_memory()
+    turns.figures["million parameters"].append(sum(weight.numel() for weight in training.parameters) / 1e6)
+
+
+def products_alone(turns: Turns, setting: Setting, corpus: str, size: int, grouped: int) -> None:
+    """A T5 step's three products for each weight matrix, on real tokens, with every operand laid out beforehand."""
+    network = work.open_bench(setting.t5(corpus, size), setting)[0].model.get_submodule("network")
+    for batches in work.rounds_of_batches(setting, corpus, size, grouped)[1:]:
+        turns.begin()
+        sources, targets = sum(len(e.source) for batch in batches for e in batch), work.target_tokens(batches)
+        for library, multiply in (("torch's own", torch.nn.functional.linear), ("the faster", products.product)):
+            seconds = 0.0
+            for name, layer in network.named_modules():
+                if isinstance(layer, torch.nn.Linear):
+                    of_source = name.startswith("encoder") or name.endswith(("EncDecAttention.k", "EncDecAttention.v"))
+                    for weight in layer.weight.detach().split(2048):
+                        inputs, gradient = (torch.ones(sources if of_source else targets, n) for n in weight.T.shape)
+                        pairs = [(inputs, weight), (gradient, weight.T), (gradient.T.contiguous(), inputs.T)]
+                        started = clock()
+                        for pair in pairs:
+                            multiply(*pair)
+                        seconds += clock() - started
+            turns.figures[f"{work.TRAINING}, {library}"].append(targets / seconds)

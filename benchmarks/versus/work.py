@@ -1,0 +1,108 @@
+"""The work that every side is given."""
+
+import random
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from raybench.spec import loading
+from raybench.spec.experiment import Experiment
+
+if TYPE_CHECKING:
+    from raybench.models.contract import Example
+    from raybench.spec.recipe import Recipe
+    from raybench.training.bench import Bench
+
+ROUNDS = 3
+TRAINING, GREEDY, BEAM = "target tokens a second", "greedy, words a second", "beam, words a second"
+BEAMS = {GREEDY: 1, BEAM: 4}
+MOST_NEW_TOKENS = 128
+ON_A_GPU = 16  # times as much work in a round
+
+LSTM_UNITS, LSTM_WORDS, LSTM_STEPS, LSTM_RATE, LSTM_DROPOUT, LSTM_LONGEST = 256, 6000, 40, 3e-3, 0.2, 50
+
+
+@dataclass(frozen=True)
+class Setting:
+    corpora: Path
+    pretrained: str
+    gpu: bool
+
+    @property
+    def scale(self) -> int:
+        return ON_A_GPU if self.gpu else 1
+
+    def t5(self, corpus: str, batch_size: int) -> Experiment:
+        data = {"flores": {"path": "flores200_dataset", "source": "en", "target": "de"}, "samsum": {"path": "samsum"}}
+        return loading.load(
+            {
+                "data": data[corpus] | {"path": str(self.corpora / data[corpus]["path"])},
+                "model": {"family": "t5", "pretrained": self.pretrained},
+                "optimizers": [{"name": "adamw", "fixed": {"lr": 1e-4}}],
+                "train": {"steps": 10**6, "batch_size": batch_size},
+                "metrics": "loss",
+            }
+        )
+
+    @property
+    def multi30k(self) -> Path:
+        return self.corpora / "multi30k/tok"
+
+
+def open_bench(spec: Experiment, setting: Setting) -> tuple["Bench", "Recipe"]:
+    import torch
+
+    from raybench.execution.plan import prepare, recipe_for
+    from raybench.training.bench import Bench
+    from raybench.training.devices import open_place
+
+    torch.set_num_threads(1)
+    spec, datasets, contenders = prepare(spec)
+    [dataset] = datasets.values()
+    place = open_place("cuda" if setting.gpu else "cpu", spec.resources)
+    return Bench(spec.model, dataset, place), recipe_for(spec, dataset, contenders[0], spec.seeds[0])
+
+
+def tokenized(spec: Experiment) -> dict[str, list["Example"]]:
+    """By split. No weights are loaded for it."""
+    from raybench.execution.plan import prepare
+    from raybench.models import table
+    from raybench.training.tokens import Examples
+
+    spec, datasets, _ = prepare(spec)
+    [dataset] = datasets.values()
+    model = table.create(spec.model, dataset, weights=False)
+    return {split: list(Examples(model, pairs, for_training=False)) for split, pairs in dataset.splits.items()}
+
+
+def rounds_of_batches(setting: Setting, corpus: str, size: int, grouped: int) -> list[list[list["Example"]]]:
+    """A small round to warm up, and then the timed ones.
+
+    Their batches are random, or with `grouped` that many of the Trainer's own, evenly spread from short to long.
+    """
+    import torch
+    from transformers.trainer_pt_utils import get_length_grouped_indices
+
+    examples, rounds = tokenized(setting.t5(corpus, size))["train"], []
+    for seed in range(ROUNDS):
+        if grouped:
+            lengths, dice = [len(example.source) for example in examples], torch.Generator().manual_seed(seed)
+            order = get_length_grouped_indices(lengths, size, generator=dice)
+            epoch = [[examples[i] for i in order[at : at + size]] for at in range(0, len(order) - size + 1, size)]
+            epoch.sort(key=lambda batch: sum(len(example.source) for example in batch))
+            count = grouped * setting.scale
+            rounds.append([epoch[int((index + 0.5) / count * len(epoch))] for index in range(count)])
+        else:
+            rounds.append([random.Random(f"{seed} {index}").sample(examples, size) for index in range(setting.scale)])
+    return [rounds[0] if setting.gpu else [examples[:8]], *rounds]
+
+
+def target_tokens(batches: list[list["Example"]]) -> int:
+    return sum(len(example.target) for batch in batches for example in batch)
+
+
+def test_rounds(setting: Setting) -> list[list[Any]]:
+    """FLORES's test sources, in their own order. The first round is to warm up."""
+    sources = [example.source for example in tokenized(setting.t5("flores", 64))["test"]]
+    size = len(sources) if setting.gpu else 64
+    return [sources[-4:], *((sources * ROUNDS)[at * size : (at + 1) * size] for at in range(ROUNDS))]

@@ -1,0 +1,187 @@
+"""Each faster way on a CPU, against the plain computation."""
+
+import random
+
+import pytest
+import torch
+import transformers
+from helpers import CPU, bench_and_recipe, save_tiny_model
+from torch.nn import functional
+
+from raybench.models.contract import Padded
+from raybench.models.cpu import output, products
+from raybench.models.cpu.dropout import dropout, relu_dropout_
+from raybench.models.t5 import packed
+from raybench.spec.model import Generate
+
+
+@pytest.fixture(autouse=True)
+def every_path_on_small_shapes(monkeypatch):
+    monkeypatch.setattr(products, "ONEDNN", torch.backends.mkldnn.is_available())
+    monkeypatch.setattr(products, "LEAST_WEIGHTS", 1)
+    monkeypatch.setattr(output, "SLICE", 7)
+    monkeypatch.setattr(packed, "_RUN_CELLS", 200)
+    torch.manual_seed(0)
+
+
+def with_gradients(value, *leaves):
+    return value.detach(), *torch.autograd.grad(
+        (value * torch.linspace(1, 2, value.numel()).view_as(value)).sum(), leaves
+    )
+
+
+def leaves(*shapes):
+    return [torch.randn(shape, requires_grad=True) for shape in shapes]
+
+
+@pytest.mark.parametrize(("rows", "outputs"), [((5,), 4), ((2, 3), 40), ((1,), 1)])
+def test_a_product_is_torchs(rows, outputs):
+    given = leaves((*rows, 8), (outputs, 8), (outputs,))
+    torch.testing.assert_close(*(with_gradients(f(*given), *given) for f in (products.linear, functional.linear)))
+
+
+def test_a_recurrence_gives_each_weight_the_sum_of_its_steps():
+    def unrolled(linear, state, weight):
+        linear(state, weight)  # a use that the result doesn't depend on
+        for rows in (5, 5, 3):
+            state = linear(state[:rows], weight).tanh()
+        return state
+
+    given = leaves((5, 6), (6, 6))
+    with products.recurrence():
+        fast = unrolled(products.linear, *given)
+    torch.testing.assert_close(
+        with_gradients(fast, *given), with_gradients(unrolled(functional.linear, *given), *given)
+    )
+
+
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+@pytest.mark.parametrize("size", [1, 30])  # the larger would overflow a softmax that didn't subtract its maximum
+def test_the_output_loss_is_the_cross_entropy(smoothing, size):
+    hidden, weight = leaves((9, 8), (30, 8))
+    labels = torch.tensor([0, 29, 7, 7, 7, 6, 28, 13, 14])
+    logits = (size * hidden @ weight.T).double()
+    plain = functional.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing).float()
+    fast = output.output_loss(size * hidden, weight, labels, smoothing)
+    torch.testing.assert_close(*(with_gradients(x / 3, hidden, weight) for x in (fast, plain)), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.5])
+def test_dropout_keeps_the_mean_drops_independently_and_follows_the_seed(rate):
+    def mask(seed):
+        torch.manual_seed(seed)
+        return dropout(torch.ones(1001, 999), rate)
+
+    first, again, other, later = mask(1), mask(1), mask(2), dropout(torch.ones(1001, 999), rate)
+    assert torch.equal(first, again) and first.unique().tolist() == pytest.approx([0, 1 / (1 - rate)], rel=1e-4)
+    assert float((first == 0).float().mean()) == pytest.approx(rate, abs=2e-3)
+    masks = torch.stack([m.flatten() for m in (first, first.roll(1), first.roll(1, 0), other, later)])
+    assert (masks.corrcoef() - torch.eye(5)).abs().max() < 5e-3
+
+
+@pytest.mark.parametrize("rate", [0, 1e-9, 0.3, 1])
+def test_relu_and_dropout_in_one_are_the_two_in_turn(rate):
+    [values], results = leaves((20, 30)), []
+    for way in (lambda: relu_dropout_(values * 1, rate), lambda: dropout(values.relu(), rate)):
+        torch.manual_seed(1)
+        results.append(with_gradients(way(), values))
+    torch.testing.assert_close(*results)
+
+
+KINDS = {
+    "original": {},
+    "gelu": {"feed_forward_proj": "gelu"},
+    "1.1": {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False},
+}
+
+
+@pytest.fixture(params=KINDS)
+def t5(request, tiny_t5, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_t5)
+    sizes = {"d_model": 16, "d_kv": 4, "num_heads": 3, "d_ff": 40, "num_layers": 2, "num_decoder_layers": 3}
+    config = transformers.T5Config(vocab_size=len(tokenizer), decoder_start_token_id=0, **sizes, **KINDS[request.param])
+    network = transformers.T5ForConditionalGeneration(config)
+    for weight in network.parameters():  # or every norm's weight would be 1
+        weight.data += 0.2 * torch.randn_like(weight)
+    for part in network, tokenizer:
+        part.save_pretrained(tmp_path)
+    model = bench_and_recipe({"model": {"family": "t5", "pretrained": str(tmp_path)}})[0].model
+    if request.param == "1.1":
+        model.network.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.output_weight))
+    assert model.packs
+    return model.eval()
+
+
+def sentences(seed, count=12):
+    dice = random.Random(seed)
+    lengths = [1, *(dice.randint(1, 9) for _ in range(count - 2)), 20]
+    return Padded.of([[dice.randrange(2, 30) for _ in range(length)] for length in lengths], CPU.device)
+
+
+def loss_and_gradients(model):
+    model.zero_grad()
+    (loss := model.loss(sentences(1), sentences(2), 0.1)).backward()
+    return loss.detach(), {name: weight.grad for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+def test_packed_t5_has_the_librarys_loss_and_gradients(t5):
+    fast = loss_and_gradients(t5)
+    t5.packs = False
+    torch.testing.assert_close(fast, loss_and_gradients(t5), rtol=2e-4, atol=2e-4)
+
+
+def test_packed_t5_drops_wherever_the_library_does(t5, monkeypatch):
+    """Dropout is replaced by a function that no layer's scale or order is blind to."""
+
+    def bend(values, rate=0.5, training=True, *_):
+        return values * (1 + rate * values.tanh()) if training else values
+
+    monkeypatch.setattr(packed, "dropout", bend)
+    monkeypatch.setattr(packed, "relu_dropout_", lambda values, rate: bend(values.relu(), rate))
+    monkeypatch.setattr(functional, "dropout", lambda values, p, training, *_: bend(values, p, training))
+    for part in t5.network, t5.network.encoder, t5.network.decoder:
+        part.config._attn_implementation = "eager"  # the fused kernel has a dropout of its own
+    plain, fast = loss_and_gradients(t5), loss_and_gradients(t5.train())
+    t5.packs = False
+    torch.testing.assert_close(fast, loss_and_gradients(t5), rtol=2e-4, atol=2e-4)
+    assert abs(plain[0] - fast[0]) > 0.01
+
+
+def test_the_packed_stepper_has_the_librarys_logits_whichever_rows_go_on(t5):
+    source, settings, dice = sentences(3), Generate(max_new_tokens=8), random.Random(1)
+    with torch.no_grad():
+        fast = t5.stepper(source, settings)
+        t5.packs = False
+        steppers, rows = (fast, t5.stepper(source, settings)), len(source.ids)
+        for kept in (30, None, 12, 11, 4, 6, 1, None):
+            tokens = torch.randint(30, (rows,))
+            torch.testing.assert_close(*(stepper.step(tokens)[0] for stepper in steppers), rtol=2e-4, atol=2e-4)
+            if kept:
+                chosen, rows = torch.tensor(dice.choices(range(rows), k=kept)), kept
+                for stepper in steppers:
+                    stepper.keep(chosen)
+
+
+def test_a_network_that_the_packed_path_does_not_know_takes_the_librarys(tiny_t5, tmp_path):
+    bart = bench_and_recipe({"model": {"family": "t5", "pretrained": str(save_tiny_model(tmp_path, "bart"))}})[0].model
+    assert not bart.packs
+
+    class Adapted(torch.nn.Linear):
+        pass
+
+    network = transformers.AutoModelForSeq2SeqLM.from_pretrained(tiny_t5)
+    assert packed.knows(network)
+    network.encoder.block[0].layer[0].SelfAttention.q = Adapted(16, 16, bias=False)
+    assert not packed.knows(network)
+
+
+@pytest.mark.parametrize("architecture", ["standard", "gnmt"])
+@pytest.mark.parametrize("attention", ["luong", "normed_bahdanau"])
+def test_the_lstm_has_the_loss_and_gradients_of_its_padded_form(architecture, attention, monkeypatch):
+    spec = {"family": "lstm", "units": 8, "layers": 2, "attention": attention, "architecture": architecture}
+    model = bench_and_recipe({"model": spec})[0].model.eval()
+    model.reset(1)
+    fast = loss_and_gradients(model)
+    monkeypatch.setattr(products, "ONEDNN", False)
+    model.fixed_shapes = True
+    torch.testing.assert_close(fast, loss_and_gradients(model), rtol=1e-4, atol=1e-5)
