@@ -1,6 +1,8 @@
 """Each faster way on a CPU, against the plain computation."""
 
 import random
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from torch.nn import functional
 from raybench.models.contract import Padded
 from raybench.models.cpu import output, products
 from raybench.models.cpu.dropout import dropout, relu_dropout_
+from raybench.models.cpu.linear import linear, recurrence, rowwise
 from raybench.models.t5 import packed
 from raybench.spec.model import Generate
 
@@ -37,22 +40,35 @@ def leaves(*shapes):
 @pytest.mark.parametrize(("rows", "outputs"), [((5,), 4), ((2, 3), 40), ((1,), 1)])
 def test_a_product_is_torchs(rows, outputs):
     given = leaves((*rows, 8), (outputs, 8), (outputs,))
-    torch.testing.assert_close(*(with_gradients(f(*given), *given) for f in (products.linear, functional.linear)))
+    torch.testing.assert_close(*(with_gradients(f(*given), *given) for f in (linear, functional.linear)))
 
 
 def test_a_recurrence_gives_each_weight_the_sum_of_its_steps():
-    def unrolled(linear, state, weight):
-        linear(state, weight)  # a use that the result doesn't depend on
+    def unrolled(times, state, weight):
+        times(state, weight)  # a use that the result doesn't depend on
         for rows in (5, 5, 3):
-            state = linear(state[:rows], weight).tanh()
+            state = times(state[:rows], weight).tanh()
         return state
 
     given = leaves((5, 6), (6, 6))
-    with products.recurrence():
-        fast = unrolled(products.linear, *given)
+    with recurrence():
+        fast = unrolled(linear, *given)
     torch.testing.assert_close(
         with_gradients(fast, *given), with_gradients(unrolled(functional.linear, *given), *given)
     )
+
+
+def test_a_recurrence_gives_each_rows_matrix_the_sum_of_its_steps():
+    def unrolled(times, state, matrices):
+        for rows in (4, 4, 2, 1):
+            state = times(state[:rows], matrices).tanh() + state.mean(0)
+        return state
+
+    given = leaves((4, 6), (5, 6, 6))
+    with recurrence():
+        fast = unrolled(rowwise, *given)
+    plain = unrolled(lambda vectors, matrices: torch.stack([*map(torch.matmul, vectors, matrices)]), *given)
+    torch.testing.assert_close(with_gradients(fast, *given), with_gradients(plain, *given))
 
 
 @pytest.mark.parametrize("smoothing", [0, 0.1])
@@ -130,6 +146,16 @@ def test_packed_t5_has_the_librarys_loss_and_gradients(t5):
     torch.testing.assert_close(fast, loss_and_gradients(t5), rtol=2e-4, atol=2e-4)
 
 
+def test_packed_t5_leaves_frozen_weights_out_and_hides_no_nan(t5):
+    t5.network.shared.weight.requires_grad = False
+    fast = loss_and_gradients(t5)
+    t5.packs = False
+    torch.testing.assert_close(fast, loss_and_gradients(t5), rtol=2e-4, atol=2e-4)
+    t5.packs = True
+    t5.network.encoder.block[0].layer[1].DenseReluDense.wo.weight.data[0, 0] = torch.nan
+    assert loss_and_gradients(t5)[0].isnan()
+
+
 def test_packed_t5_drops_wherever_the_library_does(t5, monkeypatch):
     """Dropout is replaced by a function that no layer's scale or order is blind to."""
 
@@ -171,17 +197,46 @@ def test_a_network_that_the_packed_path_does_not_know_takes_the_librarys(tiny_t5
 
     network = transformers.AutoModelForSeq2SeqLM.from_pretrained(tiny_t5)
     assert packed.knows(network)
+    with network.lm_head.register_forward_hook(lambda *_: None):
+        assert not packed.knows(network)
     network.encoder.block[0].layer[0].SelfAttention.q = Adapted(16, 16, bias=False)
     assert not packed.knows(network)
 
 
-@pytest.mark.parametrize("architecture", ["standard", "gnmt"])
-@pytest.mark.parametrize("attention", ["luong", "normed_bahdanau"])
-def test_the_lstm_has_the_loss_and_gradients_of_its_padded_form(architecture, attention, monkeypatch):
+@pytest.mark.parametrize("encoder", ["uni", "bi", "gnmt"])
+@pytest.mark.parametrize(("architecture", "attention"), [("standard", "luong"), ("gnmt", "normed_bahdanau")])
+def test_the_lstm_has_the_loss_gradients_and_outputs_of_its_padded_form(encoder, architecture, attention, monkeypatch):
     spec = {"family": "lstm", "units": 8, "layers": 2, "attention": attention, "architecture": architecture}
-    model = bench_and_recipe({"model": spec})[0].model.eval()
+    model = bench_and_recipe({"model": spec | {"encoder": encoder}})[0].model.eval()
     model.reset(1)
-    fast = loss_and_gradients(model)
+    for weight in model.trainable():  # or every source would have the same output
+        weight.data *= 10
+
+    def results():
+        with torch.no_grad():
+            outputs = model.generate(sentences(3), Generate(method="beam", beam_width=3))
+        return loss_and_gradients(model), outputs
+
+    fast = results()
     monkeypatch.setattr(products, "ONEDNN", False)
     model.fixed_shapes = True
-    torch.testing.assert_close(fast, loss_and_gradients(model), rtol=1e-4, atol=1e-5)
+    plain = results()
+    torch.testing.assert_close(fast[0], plain[0], rtol=1e-3, atol=1e-3)
+    assert fast[1] == plain[1] and len({tuple(output.ids) for output in fast[1]}) > 3
+
+
+_MANY_SHAPES = """
+import psutil, torch
+from raybench.models.cpu import products
+products.ONEDNN, weight, sizes = True, torch.ones(400, 400), []
+torch.set_num_threads(1)
+for rows in (torch.randperm(1000, generator=torch.Generator().manual_seed(0)) + 1).tolist():
+    products.product(torch.ones(rows, 400), weight)
+    sizes.append(psutil.Process().memory_info().rss)
+print((sizes[-1] - sizes[500]) / (sizes[500] - sizes[0]))
+"""
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+def test_the_kernels_of_old_shapes_are_let_go():
+    assert float(subprocess.check_output([sys.executable, "-c", _MANY_SHAPES])) < 0.5

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import Counter
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from pydantic import ValidationError
 from small_models import tiny_lstm
 
 from raybench.models.contract import Padded
+from raybench.models.lstm.layers import Layer
 from raybench.models.lstm.model import Stepper
 from raybench.models.vocabulary import END, START
 from raybench.spec.model import Generate, Lstm
@@ -192,7 +194,7 @@ def test_dropout_acts_on_the_input_of_every_layer_and_nowhere_else(section, monk
     source, target = padded(SOURCES[:1]), padded(TARGETS[:1])
     assert not torch.equal(model(source, target), model(source, target))
     # A factor in place of the random mask lets the definition follow.
-    monkeypatch.setattr(torch, "dropout", lambda x, p, train: x * (1 - p) if train else x)
+    monkeypatch.setattr("raybench.models.lstm.layers.dropout", lambda x, p: x * (1 - p))
     torch.testing.assert_close(
         model(source, target), Definition(model, lambda x: 0.75 * x).logits(SOURCES[0], TARGETS[0])
     )
@@ -227,12 +229,17 @@ def test_exactly_the_listed_combinations_exist():
 
 
 def test_training_computes_only_what_it_needs():
-    model, calls = tiny_lstm(layers=3, encoder="gnmt", architecture="gnmt_v2"), {}
+    model, calls, stepped = tiny_lstm(layers=3, encoder="gnmt", architecture="gnmt_v2"), Counter(), {}
+
+    def counting(key, step):
+        return lambda inputs, *rest: stepped.setdefault(key, []).append(len(inputs)) or step(inputs, *rest)
+
     for key, module in model.named_modules():
-        module.register_forward_hook(lambda _, inputs, __, key=key: calls.setdefault(key, []).append(inputs[0]))
+        module.register_forward_hook(lambda *_, key=key: calls.update([key]))
+        if isinstance(module, Layer):
+            module.step = counting(key, module.step)
+    model.decoder.register_forward_hook(lambda _, __, outputs: calls.update(scored=len(outputs)))
     model.loss(padded(SOURCES), padded(TARGETS))
-    assert [len(rows) for rows in calls["logits"]] == [14]
-    assert len(calls["decoder.attention.key"]) == 1
+    assert calls["scored"] == 14 and calls["decoder.attention.key"] == 1
     # Every other layer is one fused call.
-    stepped = {key: [len(rows) for rows in inputs] for key, inputs in calls.items() if key.endswith(".cell")}
-    assert stepped == {"decoder.bottom.cell": [4, 4, 3, 2, 1]}
+    assert stepped == {"decoder.bottom": [4, 4, 3, 2, 1]}

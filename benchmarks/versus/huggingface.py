@@ -10,7 +10,7 @@ import transformers
 from raybench.models.contract import Example
 from versus import work
 from versus.turns import Turns
-from versus.work import Setting
+from versus.work import Batches, Setting
 
 
 def trainer_for(setting: Setting, batches: list[list[Example]], folder: str, **options: Any) -> dict[str, Any]:
@@ -39,9 +39,9 @@ def trainer_for(setting: Setting, batches: list[list[Example]], folder: str, **o
     }
 
 
-def train_t5(turns: Turns, setting: Setting, corpus: str, size: int, grouped: int) -> None:
+def train_t5(turns: Turns, setting: Setting, wanted: Batches) -> None:
     torch.set_num_threads(1)
-    rounds = work.rounds_of_batches(setting, corpus, size, grouped)
+    rounds = work.rounds_of_batches(setting, wanted)
     ends = list(itertools.accumulate(map(len, rounds)))
 
     class Timer(transformers.TrainerCallback):
@@ -63,15 +63,15 @@ def decode_t5(turns: Turns, setting: Setting) -> None:
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(setting.pretrained)
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(setting.pretrained).to("cuda" if setting.gpu else "cpu")
 
-    def words(sources: list[list[int]], width: int, most: int) -> int:
+    def outputs(sources: list[list[int]], width: int, most: int) -> list[str]:
         texts, size = [], 256 if setting.gpu else 32
         for at in range(0, len(sources), size):
             batch = tokenizer.pad({"input_ids": sources[at : at + size]}, return_tensors="pt").to(model.device)
             texts += tokenizer.batch_decode(model.generate(**batch, num_beams=width, max_new_tokens=most), True)
-        return sum(len(text.split()) for text in texts)
+        return texts
 
-    words(warm_up, 1, 8)
+    outputs(warm_up, 1, 8)
     for sources, (name, width) in itertools.product(rounds, work.BEAMS.items()):
         turns.begin()
-        turns.rate(name, words(sources, width, work.MOST_NEW_TOKENS))
+        turns.decoded(name, outputs(sources, width, work.MOST_NEW_TOKENS))
     turns.note_memory()

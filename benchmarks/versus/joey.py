@@ -20,13 +20,16 @@ def _config(setting: Setting, folder: Path) -> dict[str, Any]:
     words = {"level": "word", "voc_limit": work.LSTM_WORDS - 4, "max_length": 50}  # its four marks come on top
     side = {"type": "recurrent", "rnn_type": "lstm", "hidden_size": work.LSTM_UNITS, "dropout": work.LSTM_DROPOUT}
     side["embeddings"] = {"embedding_dim": work.LSTM_UNITS}
-    files = {"train": "train", "dev": "val", "test": "test_2016_flickr"}
+    files = {"train": "train", "dev": "val"}
+    for language in ("de", "en"):
+        lines = (setting.multi30k / f"test_2016_flickr.lc.norm.tok.{language}").read_bytes().splitlines(keepends=True)
+        (folder / f"test.{language}").write_bytes(b"".join(lines[: setting.lstm_sentences]))
     return {
         "name": "peer",
         "model_dir": str(folder),
         "use_cuda": setting.gpu,
         "data": {split: str(setting.multi30k / f"{name}.lc.norm.tok") for split, name in files.items()}
-        | {"src": words | {"lang": "de"}, "trg": words | {"lang": "en"}},
+        | {"test": str(folder / "test"), "src": words | {"lang": "de"}, "trg": words | {"lang": "en"}},
         "model": {
             "encoder": side | {"num_layers": 1, "bidirectional": True},
             "decoder": side | {"num_layers": 2, "attention": "luong", "input_feeding": True},
@@ -41,7 +44,7 @@ def _config(setting: Setting, folder: Path) -> dict[str, Any]:
             "validation_freq": 10**6,
             "logging_freq": 10**6,
         },
-        "testing": {"batch_size": 256 if setting.gpu else 64, "max_output_length": work.LSTM_LONGEST, "beam_alpha": 1},
+        "testing": {"batch_size": 256 if setting.gpu else 64, "max_output_length": work.LSTM_OUTPUT, "beam_alpha": 1},
     }
 
 
@@ -73,10 +76,11 @@ def lstm(turns: Turns, setting: Setting) -> None:
         trainer.optimizer.register_step_post_hook(after_step)
         trainer.train_and_validate(train, dev)
 
+    work.forbid(model.decoder.output_layer, model.eos_index)
     for _ in range(work.ROUNDS):
         for name, width in work.BEAMS.items():
             turns.begin()
             outputs = predict(model, test, args=args.test._replace(beam_size=width), **shared)[2]
-            turns.rate(name, sum(len(output.split()) for output in outputs))
+            turns.decoded(name, outputs)
     turns.note_memory()
     turns.figures["million parameters"].append(sum(weight.numel() for weight in model.parameters()) / 1e6)

@@ -7,6 +7,7 @@ import torch
 
 from raybench.models.contract import Ids
 from raybench.models.cpu import products
+from raybench.models.vocabulary import END
 from raybench.spec import loading
 from raybench.spec.model import Generate
 from raybench.training import checkpoints
@@ -14,29 +15,29 @@ from raybench.training.bench import Bench, generate
 from raybench.training.loop import Training
 from versus import work
 from versus.turns import Turns, clock
-from versus.work import Setting
+from versus.work import Batches, Setting
 
 
-def train_t5(turns: Turns, setting: Setting, corpus: str, size: int, grouped: int) -> None:
+def train_t5(turns: Turns, setting: Setting, wanted: Batches) -> None:
     """It is given a round's examples, and draws its own random batches from them."""
-    training = Training(*work.open_bench(setting.t5(corpus, size), setting))
-    for index, batches in enumerate(work.rounds_of_batches(setting, corpus, size, grouped)):
+    training = Training(*work.open_bench(setting.t5(wanted.corpus, wanted.size), setting))
+    for index, batches in enumerate(work.rounds_of_batches(setting, wanted)):
         training.bench.examples["train"] = [example for batch in batches for example in batch]  # type: ignore[assignment]
-        training.step = 1000 * index * len(batches)  # the start of an epoch
+        training.step = 1000 * index * len(batches)  # the start of another epoch, so it takes each example once
         if index:
             turns.begin()
         training.advance(training.step + len(batches))
         if index:
             turns.rate(work.TRAINING, work.target_tokens(batches))
     turns.note_memory()
-    if not grouped:
+    if not wanted.grouped:
         _time_a_checkpoint(turns, training)
 
 
-def train_t5_with_mkl(turns: Turns, setting: Setting, corpus: str, size: int, grouped: int) -> None:
+def train_t5_with_mkl(turns: Turns, setting: Setting, wanted: Batches) -> None:
     """What is left of the lead where oneDNN is no faster, as on Intel's CPUs."""
     products.ONEDNN = False
-    train_t5(turns, setting, corpus, size, grouped)
+    train_t5(turns, setting, wanted)
 
 
 def _time_a_checkpoint(turns: Turns, training: Training) -> None:
@@ -54,7 +55,7 @@ def _decode(turns: Turns, bench: Bench, sources: list[Ids], most: int) -> None:
         settings = Generate(method="beam", beam_width=width, length_penalty=1) if width > 1 else Generate()
         turns.begin()
         texts = generate(bench.model, sources, settings.model_copy(update={"max_new_tokens": most}), bench.place)
-        turns.rate(name, sum(len(text.text.split()) for text in texts))
+        turns.decoded(name, [text.text for text in texts])
 
 
 def decode_t5(turns: Turns, setting: Setting) -> None:
@@ -81,16 +82,18 @@ def lstm(turns: Turns, setting: Setting) -> None:
         before = training.tokens
         training.advance(training.step + work.LSTM_STEPS)
         turns.rate(work.TRAINING, training.tokens - before)
+    work.forbid(training.model.logits, END)
+    sources = [example.source for example in training.bench.examples["test"]][: setting.lstm_sentences]
     for _ in range(work.ROUNDS):
-        _decode(turns, training.bench, [e.source for e in training.bench.examples["test"]], work.LSTM_LONGEST)
+        _decode(turns, training.bench, sources, work.LSTM_OUTPUT)
     turns.note_memory()
     turns.figures["million parameters"].append(sum(weight.numel() for weight in training.parameters) / 1e6)
 
 
-def products_alone(turns: Turns, setting: Setting, corpus: str, size: int, grouped: int) -> None:
+def products_alone(turns: Turns, setting: Setting, wanted: Batches) -> None:
     """A T5 step's three products for each weight matrix, on real tokens, with every operand laid out beforehand."""
-    network = work.open_bench(setting.t5(corpus, size), setting)[0].model.get_submodule("network")
-    for batches in work.rounds_of_batches(setting, corpus, size, grouped)[1:]:
+    network = work.open_bench(setting.t5(wanted.corpus, wanted.size), setting)[0].model.get_submodule("network")
+    for batches in work.rounds_of_batches(setting, wanted)[1:]:
         turns.begin()
         sources, targets = sum(len(e.source) for batch in batches for e in batch), work.target_tokens(batches)
         for library, multiply in (("torch's own", torch.nn.functional.linear), ("the faster", products.product)):

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ray import train, tune
+from ray import train
 from ray.train.torch import TorchTrainer
 
 from raybench.runtime import cluster
@@ -47,6 +47,8 @@ if __name__ == "__main__":
         if mode == "bare":
             fit({"folder": folder})
         else:
+            from ray import tune
+
             one_by_one = tune.TuneConfig(num_samples=TRIALS, max_concurrent_trials=1, reuse_actors=True)
             where = tune.RunConfig(storage_path=folder)
             tune.Tuner(fit, param_space={"folder": folder}, tune_config=one_by_one, run_config=where).fit()

@@ -50,17 +50,18 @@ def race(setting: Setting, seed: int, steps: int, trials: int, log: Path) -> dic
         (folder / "spec.yaml").write_text(loading.to_yaml(spec_for(setting, seed, steps)))
         command = [sys.executable, "-m", "raybench", "run", f"{folder}/spec.yaml", "--out", f"{folder}/out"]
         figures = {"peer's best loss": target, "found after": found - started, "whole search": whole}
-        best, started = math.inf, time.time()
+        best, started, journal, seen = math.inf, time.time(), folder / "out/journal.jsonl", 0
         with subprocess.Popen(command, stdout=file, stderr=file) as run:
             while best > target and time.time() - started < whole and run.poll() is None:
                 time.sleep(0.5)
-                with suppress(raybench.BadInput):  # it has written nothing yet
-                    results = raybench.load_results(folder / "out")
-                    losses = (e.scores.get("loss") for key in results.underway for e in results.evaluations(key))
-                    best = min(filter(None, losses), default=math.inf)
+                with suppress(raybench.BadInput, FileNotFoundError):  # it has written nothing yet
+                    if (size := journal.stat().st_size) > seen:
+                        results, seen = raybench.load_results(folder / "out"), size
+                        losses = (e.scores.get("loss") for key in results.underway for e in results.evaluations(key))
+                        best = min(filter(None, losses), default=math.inf)
             reached = time.time() - started if best <= target else math.nan
             run.send_signal(signal.SIGTERM)
-    return figures | {"our best loss": best, "reached after": reached}
+    return figures | {"our best loss": best, "reached after": reached, "ratio": figures["found after"] / reached}
 
 
 def _peer(setting: Setting, seed: int, steps: int, trials: int, folder: str) -> None:

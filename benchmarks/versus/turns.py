@@ -33,6 +33,11 @@ class Turns:
         """Records the amount for each second since the turn began."""
         self.figures[name].append(amount / (clock() - self._started))
 
+    def decoded(self, name: str, outputs: list[str]) -> None:
+        """Their length is recorded too: rates of words compare only where it is alike."""
+        self.rate(name, words := sum(len(output.split()) for output in outputs))
+        self.figures[name.replace("a second", "an output")].append(words / len(outputs))
+
     def note_memory(self) -> None:
         cuda = sys.modules["torch"].cuda
         on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

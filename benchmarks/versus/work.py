@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from raybench.spec import loading
 from raybench.spec.experiment import Experiment
@@ -19,7 +19,8 @@ BEAMS = {GREEDY: 1, BEAM: 4}
 MOST_NEW_TOKENS = 128
 ON_A_GPU = 16  # times as much work in a round
 
-LSTM_UNITS, LSTM_WORDS, LSTM_STEPS, LSTM_RATE, LSTM_DROPOUT, LSTM_LONGEST = 256, 6000, 40, 3e-3, 0.2, 50
+LSTM_UNITS, LSTM_WORDS, LSTM_STEPS, LSTM_RATE, LSTM_DROPOUT = 256, 6000, 30, 3e-3, 0.2
+LSTM_OUTPUT = 14  # tokens: the mean of the test set's references
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,22 @@ class Setting:
         )
 
     @property
+    def lstm_sentences(self) -> int:
+        """How many of the test set's are decoded."""
+        return 1000 if self.gpu else 500
+
+    @property
     def multi30k(self) -> Path:
         return self.corpora / "multi30k/tok"
+
+
+class Batches(NamedTuple):
+    """Those of one round of T5's training."""
+
+    corpus: str
+    size: int
+    count_on_cpu: int = 1
+    grouped: bool = False  # the Trainer's own, by length and evenly spread from short to long. Otherwise random
 
 
 def open_bench(spec: Experiment, setting: Setting) -> tuple["Bench", "Recipe"]:
@@ -75,26 +90,32 @@ def tokenized(spec: Experiment) -> dict[str, list["Example"]]:
     return {split: list(Examples(model, pairs, for_training=False)) for split, pairs in dataset.splits.items()}
 
 
-def rounds_of_batches(setting: Setting, corpus: str, size: int, grouped: int) -> list[list[list["Example"]]]:
-    """A small round to warm up, and then the timed ones.
-
-    Their batches are random, or with `grouped` that many of the Trainer's own, evenly spread from short to long.
-    """
+def rounds_of_batches(setting: Setting, wanted: Batches) -> list[list[list["Example"]]]:
+    """A round to warm up, which is small on a CPU, and then the timed ones."""
     import torch
     from transformers.trainer_pt_utils import get_length_grouped_indices
 
-    examples, rounds = tokenized(setting.t5(corpus, size))["train"], []
+    size, count = wanted.size, wanted.count_on_cpu * setting.scale
+    examples, rounds = tokenized(setting.t5(wanted.corpus, size))["train"], []
     for seed in range(ROUNDS):
-        if grouped:
+        if wanted.grouped:
             lengths, dice = [len(example.source) for example in examples], torch.Generator().manual_seed(seed)
             order = get_length_grouped_indices(lengths, size, generator=dice)
             epoch = [[examples[i] for i in order[at : at + size]] for at in range(0, len(order) - size + 1, size)]
             epoch.sort(key=lambda batch: sum(len(example.source) for example in batch))
-            count = grouped * setting.scale
             rounds.append([epoch[int((index + 0.5) / count * len(epoch))] for index in range(count)])
         else:
-            rounds.append([random.Random(f"{seed} {index}").sample(examples, size) for index in range(setting.scale)])
+            rounds.append([random.Random(f"{seed} {index}").sample(examples, size) for index in range(count)])
     return [rounds[0] if setting.gpu else [examples[:8]], *rounds]
+
+
+def forbid(output_layer: Any, token: int) -> None:
+    """Two LSTMs that have barely trained would stop, or loop, by chance. Without an end mark, both do equal work."""
+
+    def hook(layer: Any, inputs: Any, logits: Any) -> None:
+        logits[..., token] = -1e4
+
+    output_layer.register_forward_hook(hook)
 
 
 def target_tokens(batches: list[list["Example"]]) -> int:

@@ -53,8 +53,6 @@ class Seq2Seq(nn.Module, ABC):
     # The training loss is divided by the batch's sentences if this is true, and else by its target tokens.
     loss_per_sentence: ClassVar[bool]
 
-    # Starting one more micro-batch on a CPU costs about as much as computing this many tokens.
-    micro_batch_overhead: int
     vocabulary_size: int  # of the output layer
     token_count: int  # every id, on either side, is below this
     unknown: int | None  # the id of what the vocabulary can't spell
@@ -78,6 +76,11 @@ class Seq2Seq(nn.Module, ABC):
     @property
     @abstractmethod
     def output_weight(self) -> Tensor: ...
+
+    @property
+    @abstractmethod
+    def micro_batch_overhead(self) -> int:
+        """Starting one more micro-batch on a CPU costs about as much as computing this many tokens."""
 
     def fingerprint(self) -> str:
         """Names the pretrained weights. Empty for a model that starts from the seed."""

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from raybench.models.contract import Output, Padded, Stepper
+from raybench.models.cpu.linear import recurrence
 from raybench.spec.model import Generate
 
 
+@recurrence()
 def decode(model: Stepper, source: Padded, limits: Tensor, settings: Generate) -> list[Output]:
     """`limits` has the most tokens for each output, its end mark included."""
     if settings.method == "beam":
@@ -20,7 +22,7 @@ def decode(model: Stepper, source: Padded, limits: Tensor, settings: Generate) -
     elif settings.method == "sample":
         tokens = _token_by_token(model, limits, _sampler(source, settings))
     else:
-        tokens = _token_by_token(model, limits, lambda logits, sentences: logits.argmax(1))
+        tokens = _token_by_token(model, limits, _likeliest)
     rows = [row[:limit] for row, limit in zip(tokens.tolist(), limits.tolist(), strict=True)]
     return [Output(row[: row.index(model.end)], False) if model.end in row else Output(row, True) for row in rows]
 
@@ -41,6 +43,11 @@ def _token_by_token(model: Stepper, limits: Tensor, choose: Choose) -> Tensor:
             sentences, tokens = sentences[rows], tokens[rows]
             model.keep(rows)
     return outputs
+
+
+def _likeliest(logits: Tensor, sentences: Tensor) -> Tensor:
+    """On a CPU, NumPy's is ten times faster than torch's."""
+    return torch.from_numpy(logits.detach().numpy().argmax(1)) if logits.is_cpu else logits.argmax(1)
 
 
 def _sampler(source: Padded, settings: Generate) -> Choose:

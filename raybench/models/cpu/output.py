@@ -32,11 +32,12 @@ class _Loss(torch.autograd.Function):
         return (log_totals - (hidden * wanted).sum(1)).sum()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
         hidden, weight, labels, wanted, factors, *kept = ctx.saved_tensors
         of_hidden, of_weight = -gradient * wanted, torch.empty_like(weight)
         columns = hidden.T.contiguous()
         slices = weight.split(SLICE), of_weight.split(SLICE), kept, gradient * factors
+        # (words, width) twice, (tokens, words) and (tokens): a slice's softmax is its shares times its factor.
         for words, of_words, shares, factor in zip(*slices, strict=True):
             of_hidden.addcmul_(product(shares, words.T), factor[:, None])
             of_words.copy_(product(columns * factor, shares.T).T)

@@ -5,16 +5,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from raybench.models.cpu.products import Linear
+from raybench.models.cpu.linear import Linear, rowwise
 
 
 class Memory(NamedTuple):
+    """A query may have fewer rows than this. They are then the first ones."""
+
     values: Tensor  # (B, source tokens, width)
-    keys: Tensor  # (B, source tokens, H), computed once for all the steps
+    keys: Tensor  # (B, source tokens, H), computed once for all the steps. Luong's are transposed
     bias: Tensor  # (B, source tokens): 0, or minus infinity at padding
 
-    def keep(self, rows: Tensor | slice) -> "Memory":
-        return Memory(self.values[rows], self.keys[rows], self.bias[rows])
+    def keep(self, rows: Tensor) -> "Memory":
+        return Memory(*(part.index_select(0, rows) for part in self))
 
 
 class Attention(nn.Module):
@@ -31,8 +33,8 @@ class Attention(nn.Module):
 
     def forward(self, query: Tensor, memory: Memory) -> tuple[Tensor, Tensor]:
         """The context, (B, width), and the weights, (B, source tokens)."""
-        weights = (self.score(query, memory.keys) + memory.bias).softmax(1)
-        return (weights[:, :, None] * memory.values).sum(1), weights
+        weights = (self.score(query, memory.keys) + memory.bias[: len(query)]).softmax(1)
+        return rowwise(weights, memory.values), weights
 
     def reset(self) -> None:
         """Sets the parameters that don't start uniform."""
@@ -41,8 +43,12 @@ class Attention(nn.Module):
 class Luong(Attention):
     """Scores `q·k`."""
 
+    def remember(self, values: Tensor, mask: Tensor) -> Memory:
+        memory = super().remember(values, mask)
+        return memory._replace(keys=memory.keys.mT.contiguous())
+
     def score(self, query: Tensor, keys: Tensor) -> Tensor:
-        return (keys * query[:, None]).sum(2)
+        return rowwise(query, keys)
 
 
 class ScaledLuong(Luong):
@@ -69,7 +75,7 @@ class Bahdanau(Attention):
         self.vector = nn.Parameter(torch.ones(units))
 
     def score(self, query: Tensor, keys: Tensor) -> Tensor:
-        return torch.tanh(keys + self.query(query)[:, None]) @ self.vector
+        return torch.tanh(keys[: len(query)] + self.query(query)[:, None]) @ self.vector
 
 
 class NormedBahdanau(Bahdanau):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from raybench.models.cpu.products import Linear, recurrence
+from raybench.models.cpu.linear import Linear, recurrence
 from raybench.models.lstm.attention import ATTENTIONS, Memory
 from raybench.models.lstm.encoders import Encoding
 from raybench.models.lstm.layers import Layer, Stack, State
@@ -26,11 +26,16 @@ class Progress(NamedTuple):
     feed: Tensor | None = None  # what the last step's attention adds to the next input
     attention: Tensor | None = None  # the last step's weights, (B, source tokens)
 
-    def keep(self, rows: Tensor | slice) -> "Progress":
-        states = [(h[rows], c[rows]) for h, c in self.states]
+    def keep(self, rows: Tensor) -> "Progress":
+        states = [(h.index_select(0, rows), c.index_select(0, rows)) for h, c in self.states]
         if self.memory is None or self.feed is None:
             return Progress(states)
-        return Progress(states, self.memory.keep(rows), self.feed[rows])
+        return Progress(states, self.memory.keep(rows), self.feed.index_select(0, rows))
+
+    def first(self, count: int) -> "Progress":
+        """The memory stays whole, so that all steps share one gradient for it."""
+        states = [(h[:count], c[:count]) for h, c in self.states]
+        return Progress(states, self.memory, None if self.feed is None else self.feed[:count])
 
 
 Step = Callable[[Tensor, Progress], tuple[Tensor, Progress]]
@@ -42,7 +47,7 @@ def _unrolled(step: Step, embedded: Tensor, mask: Tensor, progress: Progress) ->
     outputs = []
     for inputs in real_tokens(embedded, mask).split(mask.sum(0).tolist()):
         if len(inputs) < len(progress.states[0][0]):
-            progress = progress.keep(slice(len(inputs)))
+            progress = progress.first(len(inputs))
         output, progress = step(inputs, progress)
         outputs.append(output)
     return torch.cat(outputs)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from raybench.models.cpu.dropout import dropout
-from raybench.models.cpu.products import linear
+from raybench.models.cpu.linear import linear, recurrence
+from raybench.models.cpu.products import gains
 
 State = tuple[Tensor, Tensor]  # h and c, each (B, H)
 
@@ -40,21 +41,34 @@ class Layer(nn.Module):
         return outputs + inputs if self.residual else outputs
 
     def read(self, inputs: Tensor, mask: Tensor) -> tuple[Tensor, State]:
-        """As `forward` from a state of zeros, and gives each padded sentence's own last state too.
+        """As `forward` from a state of zeros, and gives each padded sentence's own last state too."""
+        way = self._read_real_tokens if gains(inputs, self.cell.weight_hh) else self._read_through_padding
+        outputs, c = way(self._joined(inputs), mask, inputs.new_zeros(len(inputs), self.cell.hidden_size))
+        return outputs + inputs if self.residual else outputs, (_last(outputs, mask), c)
 
-        Packed sequences would do that, but a CPU runs them step by step. Instead, one more input is 1 at padding,
-        where it shuts the input gate and opens the forget gate. So c comes through the padding unchanged, and h is
-        picked from the outputs.
+    def _read_through_padding(self, inputs: Tensor, mask: Tensor, zeros: Tensor) -> tuple[Tensor, Tensor]:
+        """In one fused call. The outputs, and the last c.
+
+        One more input is 1 at padding, where it shuts the input gate and opens the forget gate. So c comes through.
         """
-        units = self.cell.hidden_size
-        zeros = inputs.new_zeros(len(inputs), units)
-        outputs, c = self._fused(
-            torch.cat([self._joined(inputs), ~mask[:, :, None]], dim=2),
-            (zeros, zeros),
-            torch.cat([self.cell.weight_ih, self.hold], dim=1),
+        weight = torch.cat([self.cell.weight_ih, self.hold], dim=1)
+        return self._fused(torch.cat([inputs, ~mask[:, :, None]], dim=2), (zeros, zeros), weight)
+
+    @recurrence()
+    def _read_real_tokens(self, inputs: Tensor, mask: Tensor, zeros: Tensor) -> tuple[Tensor, Tensor]:
+        """The same, step by step. That pays where the products outweigh a step's fixed cost."""
+        order = mask.sum(1).argsort(descending=True, stable=True)
+        # Position by position, and the longest sentences first. So the finished ones drop off the end.
+        places = torch.arange(mask.numel()).view_as(mask)[order].T[mask[order].T]
+        tokens, states = inputs.flatten(0, 1).index_select(0, places), [(zeros, zeros)]
+        for step in linear(tokens, self.cell.weight_ih, self.cell.bias_ih).split(mask.sum(0)[mask.any(0)].tolist()):
+            h, c = states[-1]
+            states.append(self._spelled_out(step, (h[: len(step)], c[: len(step)])))
+        h, c = (
+            zeros.repeat(mask.shape[1], 1).index_copy_(0, places, torch.cat(steps[1:])).view(*mask.shape, -1)
+            for steps in zip(*states, strict=True)
         )
-        h = outputs[torch.arange(len(outputs), device=mask.device), mask.sum(1) - 1]
-        return outputs + inputs if self.residual else outputs, (h, c)
+        return h, _last(c, mask)
 
     def _joined(self, inputs: Tensor, context: Tensor | None = None) -> Tensor:
         joined = inputs if context is None else torch.cat([inputs, context], dim=-1)
@@ -88,6 +102,11 @@ class Layer(nn.Module):
             batch_first=True,
         )
         return outputs, c[0]
+
+
+def _last(vectors: Tensor, mask: Tensor) -> Tensor:
+    """Each sentence's at its last real token."""
+    return vectors[torch.arange(len(vectors), device=mask.device), mask.sum(1) - 1]
 
 
 class Stack(nn.ModuleList):

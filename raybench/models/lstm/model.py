@@ -13,8 +13,8 @@ from torch.nn import functional
 from raybench.corpora.dataset import Dataset
 from raybench.models import decoding, vocabulary
 from raybench.models.contract import Example, Ids, Output, Padded, Seq2Seq
+from raybench.models.cpu.linear import Linear
 from raybench.models.cpu.output import output_loss
-from raybench.models.cpu.products import Linear
 from raybench.models.loss import IGNORED, cross_entropy
 from raybench.models.lstm.attention import Attention
 from raybench.models.lstm.decoders import Progress, decoder_for, real_tokens
@@ -34,8 +34,6 @@ class LstmSeq2Seq(Seq2Seq):
         self.vocabulary_size, self.token_count = len(targets), max(len(sources), len(targets))
         self.most_tokens = spec.max_source_tokens, spec.max_target_tokens
         units = spec.units
-        # Each step of the decoder's loop has a fixed cost, which a narrow model's arithmetic doesn't outweigh.
-        self.micro_batch_overhead = 2**25 // units**2 + 128
 
         self.source_embedding = nn.Embedding(len(sources), units)
         self.target_embedding = nn.Embedding(len(targets), units)
@@ -71,6 +69,11 @@ class LstmSeq2Seq(Seq2Seq):
     @property
     def output_weight(self) -> Tensor:
         return self.logits.weight
+
+    @property
+    def micro_batch_overhead(self) -> int:
+        """Each step of the decoder's loop has a fixed cost, which a narrow model's arithmetic doesn't outweigh."""
+        return 2**27 // self.spec.units**2 + 128
 
     @property
     def tokenization(self) -> str:

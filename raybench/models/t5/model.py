@@ -41,7 +41,6 @@ class Pretrained(Seq2Seq):
         self.padding = tokenizer.pad_token_id
         self._initial: list[Tensor] | None = None
         self.packs = packed.knows(network)
-        self.micro_batch_overhead = 2048 if self.packs else 64  # padding costs a packed batch next to nothing
         self._prompt = self._decoder_prompt()
         # A model may ship with beams, a minimum length or a ban on repeats. Only the spec decides those.
         network.generation_config = GenerationConfig(
@@ -122,6 +121,10 @@ class Pretrained(Seq2Seq):
     @property
     def _packed(self) -> bool:
         return self.packs and self.output_weight.is_cpu and not self.fixed_shapes
+
+    @property
+    def micro_batch_overhead(self) -> int:
+        return 2048 if self._packed else 64  # padding costs a packed batch next to nothing
 
     def loss(self, source: Padded, target: Padded, smoothing: float | Tensor = 0.0) -> Tensor:
         labels = target.ids.masked_fill(~target.mask, IGNORED)

@@ -12,18 +12,19 @@ from torch.nn import functional
 
 from raybench.models.contract import Padded
 from raybench.models.cpu.dropout import dropout, relu_dropout_
+from raybench.models.cpu.linear import linear
 from raybench.models.cpu.output import output_loss
-from raybench.models.cpu.products import linear
 
 _RUN_CELLS = 2**15  # sentences × tokens², so that a run's attention weights stay in the cache
 
 
 def knows(network: Any) -> bool:
-    """Whether it is the library's own T5, with no layer replaced."""
+    """Whether it is the library's own T5, with no layer replaced or hooked."""
     own = ("transformers.models.t5.", "transformers.activations", "torch.nn.")
     plain = all(type(module).__module__.startswith(own) for module in network.modules())
     biased = any(isinstance(module, nn.Linear) and module.bias is not None for module in network.modules())
-    return type(network).__name__ == "T5ForConditionalGeneration" and plain and not biased
+    hooked = any(module._forward_hooks or module._forward_pre_hooks for module in network.modules())
+    return type(network).__name__ == "T5ForConditionalGeneration" and plain and not biased and not hooked
 
 
 class Run(NamedTuple):
@@ -76,10 +77,11 @@ class _Norm(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         scale = (torch.linalg.vector_norm(hidden, dim=1, keepdim=True).square() / hidden.shape[1] + epsilon).rsqrt()
         ctx.save_for_backward(unit := hidden * scale, scale, weight)
-        return unit * weight
+        normed: Tensor = unit * weight
+        return normed
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
         unit, scale, weight = ctx.saved_tensors
         both = gradient * unit
         along = (both @ weight)[:, None] / len(weight)
@@ -135,14 +137,17 @@ def _attend(layer: Any, hidden: Tensor, looks: _Looks, memory: Tensor | None = N
     return hidden + _dropped(layer, linear(torch.cat(contexts), attention.o.weight))
 
 
-def position_bias(stack: Any, length: int) -> Tensor:
-    """(1, heads, length, length). In the decoder, it also hides the future."""
-    bias: Tensor = stack.block[0].layer[0].SelfAttention.compute_bias(length, length).contiguous()
-    return bias + torch.full((length, length), -torch.inf).triu(1) if stack.is_decoder else bias
+def position_bias(stack: Any, queries: int, keys: int) -> Tensor:
+    """(1, heads, queries, keys)."""
+    bias: Tensor = stack.block[0].layer[0].SelfAttention.compute_bias(queries, keys).contiguous()
+    return bias
 
 
 def _at_themselves(stack: Any, runs: Sequence[Run]) -> _Looks:
-    bias = position_bias(stack, max(run.mask.shape[1] for run in runs))
+    length = max(run.mask.shape[1] for run in runs)
+    bias = position_bias(stack, length, length)
+    if stack.is_decoder:
+        bias = bias + torch.full((length, length), -torch.inf).triu(1)
     biases = [bias[..., : run.mask.shape[1], : run.mask.shape[1]] for run in runs]
     return _Looks(runs, runs, [own if run.full else own + run.hiding for run, own in zip(runs, biases, strict=True)])
 

@@ -1,13 +1,14 @@
 """Two ways to decode a token at a time: the library's, for any model and device, and a faster one for T5 on a CPU."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from transformers.cache_utils import EncoderDecoderCache
 
 from raybench.models.contract import Ids, Padded
-from raybench.models.cpu.products import product
+from raybench.models.cpu.linear import linear
 from raybench.models.t5 import packed
 
 
@@ -46,23 +47,34 @@ class FixedCache(EncoderDecoderCache):
             layer.keys, layer.values = layer.keys[beam_idx], layer.values[beam_idx]
 
 
+class _Cached(NamedTuple):
+    """One block's, each (sentences or rows, heads, tokens, width of a head)."""
+
+    keys: Tensor
+    values: Tensor
+
+    def keep(self, rows: Tensor) -> "_Cached":
+        return _Cached(self.keys.index_select(0, rows), self.values.index_select(0, rows))
+
+    def attend(self, queries: Tensor, bias: Tensor) -> Tensor:
+        return functional.scaled_dot_product_attention(queries, self.keys, self.values, bias, scale=1.0)
+
+
 class PackedStepper:
     """A sentence's beams share its source's keys and values, which the library copies for each at every step."""
 
     def __init__(self, network: Any, source: Padded, prompt: Ids, end: int, most_new: int) -> None:
         self.start, self.end = prompt[-1], end
         self._network, self._blocks, self._heads = network, network.decoder.block, network.config.num_heads
-        self._bias, self._position = packed.position_bias(network.decoder, len(prompt) + most_new), 0
+        # It depends on the distance alone. That falls from left to right, to 0.
+        self._bias = packed.position_bias(network.decoder, len(prompt) + most_new, 1).mT.flip(3)
 
         memory, whole = packed.encode(network, source, *packed.runs_of(source.mask)), packed.Run.of(source.mask)
-        across = [block.layer[1].EncDecAttention for block in self._blocks]
-        # For each block, its keys and then its values: (sentences or rows, heads, tokens, width of a head).
         self._sources = [
-            whole.spread(product(memory, projection.weight), self._heads).contiguous()
-            for attention in across
-            for projection in (attention.k, attention.v)
+            _Cached(*(whole.spread(linear(memory, p.weight), self._heads).contiguous() for p in (across.k, across.v)))
+            for across in (block.layer[1].EncDecAttention for block in self._blocks)
         ]
-        self._past = [cached[:, :, :0] for cached in self._sources]
+        self._past = [_Cached(keys[:, :, :0], values[:, :, :0]) for keys, values in self._sources]
         self._hiding = whole.hiding
         # For each row: its sentence, its place among that sentence's rows, and its row in `_past`.
         self._sentences = self._parents = torch.arange(len(source.ids))
@@ -73,31 +85,29 @@ class PackedStepper:
     def step(self, tokens: Tensor) -> tuple[Tensor, None]:
         hidden = self._network.decoder.embed_tokens(tokens)
         for index, block in enumerate(self._blocks):
-            hidden = hidden + self._look_back(block.layer[0], hidden, 2 * index)
-            hidden = hidden + self._look_across(block.layer[1], hidden, 2 * index)
+            hidden = hidden + self._look_back(block.layer[0], hidden, index)
+            hidden = hidden + self._look_across(block.layer[1], hidden, self._sources[index])
             hidden = packed.feed_forward(block.layer[2], hidden)
-        self._parents, self._position = torch.arange(len(tokens)), self._position + 1
-        return product(packed.outputs(self._network, hidden), self._network.lm_head.weight), None
+        self._parents = torch.arange(len(tokens))
+        return linear(packed.outputs(self._network, hidden), self._network.lm_head.weight), None
 
-    def _look_back(self, layer: Any, hidden: Tensor, at: int) -> Tensor:
+    def _look_back(self, layer: Any, hidden: Tensor, index: int) -> Tensor:
         attention, normed = layer.SelfAttention, packed.norm(layer.layer_norm, hidden)
         query, key, value = (
-            product(normed, projection.weight).view(len(hidden), self._heads, 1, -1)
+            linear(normed, projection.weight).view(len(hidden), self._heads, 1, -1)
             for projection in (attention.q, attention.k, attention.v)
         )
-        for index, new in ((at, key), (at + 1, value)):
-            self._past[index] = torch.cat([self._past[index].index_select(0, self._parents), new], dim=2)
-        bias = self._bias[:, :, self._position, None, : self._position + 1]
-        context = _attention(query, *self._past[at : at + 2], bias)
-        return product(context.flatten(1), attention.o.weight)
+        keys, values = self._past[index].keep(self._parents)
+        self._past[index] = past = _Cached(torch.cat([keys, key], dim=2), torch.cat([values, value], dim=2))
+        return linear(past.attend(query, self._bias[..., -past.keys.shape[2] :]).flatten(1), attention.o.weight)
 
-    def _look_across(self, layer: Any, hidden: Tensor, at: int) -> Tensor:
+    def _look_across(self, layer: Any, hidden: Tensor, source: _Cached) -> Tensor:
         attention = layer.EncDecAttention
-        query = product(packed.norm(layer.layer_norm, hidden), attention.q.weight).view(len(hidden), self._heads, -1)
+        query = linear(packed.norm(layer.layer_norm, hidden), attention.q.weight).view(len(hidden), self._heads, -1)
         queries = query.new_zeros(len(self._hiding), self._heads, int(self._places.max()) + 1, query.shape[2])
         queries[self._sentences, :, self._places] = query
-        contexts = _attention(queries, *self._sources[at : at + 2], self._hiding)
-        return product(contexts[self._sentences, :, self._places].flatten(1), attention.o.weight)
+        contexts = source.attend(queries, self._hiding)
+        return linear(contexts[self._sentences, :, self._places].flatten(1), attention.o.weight)
 
     def keep(self, rows: Tensor) -> None:
         self._parents, self._sentences = self._parents[rows], self._sentences[rows]
@@ -106,8 +116,4 @@ class PackedStepper:
         if len(live) <= 0.8 * len(self._hiding):  # dropping sentences costs a copy, so several go at once
             self._sentences, self._hiding = renumbered, self._hiding[live]
             for index, cached in enumerate(self._sources):
-                self._sources[index] = cached.index_select(0, live)
-
-
-def _attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
-    return torch.nn.functional.scaled_dot_product_attention(queries, keys, values, bias, scale=1.0)
+                self._sources[index] = cached.keep(live)
