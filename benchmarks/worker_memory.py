@@ -51,7 +51,9 @@ def main() -> None:
     rows = []
     for at in range(0, len(jobs), 20):
         started, ended = jobs[at].started, jobs[at : at + 20][-1].ended
-        rows.append([f"{at + 1} to {at + 20}", f"{max(size for when, size in samples if started <= when <= ended):.2f}"])
+        rows.append(
+            [f"{at + 1} to {at + 20}", f"{max(size for when, size in samples if started <= when <= ended):.2f}"]
+        )
     print(table(["trials", "the worker's peak, GB"], rows, left=1))
 
 

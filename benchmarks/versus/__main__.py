@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from raybench.report.text import table
 from versus import pool, search, work
 from versus.turns import MEMORY, Figures, play
-from versus.work import BEAM, GREEDY, TRAINING, Batches, Setting
+from versus.work import TRAINING, Batches, Setting
 
 OURS = "raybench"
 
@@ -42,7 +42,7 @@ CASES = {
     "slots": Case({"two slots": "pool:two_slots", "one slot": "pool:one_slot"}),
     "start": Case({OURS: "pool:start", "a bare TorchTrainer": "pool:bare_start"}),
 }
-_HIGHER_IS_BETTER = (TRAINING, GREEDY, BEAM, pool.TRIALS)
+_HIGHER_IS_BETTER = (TRAINING, *work.T5_DECODINGS, pool.TRIALS)
 _LOWER_IS_BETTER = (pool.IDLE, pool.START, MEMORY)
 
 
@@ -58,7 +58,7 @@ def _rows(case: str, found: dict[str, Figures]) -> list[list[str]]:
             own = next((known for known in ours if name.startswith(known)), name)
             ratios = [a / b if own in _HIGHER_IS_BETTER else b / a for a, b in zip(ours[own], values, strict=True)]
             ratio = _number(statistics.median(ratios)) if own in _HIGHER_IS_BETTER + _LOWER_IS_BETTER else ""
-            spread = f"{_number(min(ratios))} to {_number(max(ratios))}" if len(ratios) > 1 else ""
+            spread = f"{_number(min(ratios))} to {_number(max(ratios))}" if ratio and len(ratios) > 1 else ""
             medians = (_number(statistics.median(each)) for each in (ours[own], values))
             rows.append([case, label, name, *medians, ratio, spread])
     for name, values in ours.items():

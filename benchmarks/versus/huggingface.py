@@ -63,15 +63,16 @@ def decode_t5(turns: Turns, setting: Setting) -> None:
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(setting.pretrained)
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(setting.pretrained).to("cuda" if setting.gpu else "cpu")
 
-    def outputs(sources: list[list[int]], width: int, most: int) -> list[str]:
+    def outputs(sources: list[list[int]], width: int, penalty: int, most: int) -> list[str]:
         texts, size = [], 256 if setting.gpu else 32
         for at in range(0, len(sources), size):
             batch = tokenizer.pad({"input_ids": sources[at : at + size]}, return_tensors="pt").to(model.device)
-            texts += tokenizer.batch_decode(model.generate(**batch, num_beams=width, max_new_tokens=most), True)
+            ids = model.generate(**batch, num_beams=width, length_penalty=float(penalty), max_new_tokens=most)
+            texts += tokenizer.batch_decode(ids, skip_special_tokens=True)
         return texts
 
-    outputs(warm_up, 1, 8)
-    for sources, (name, width) in itertools.product(rounds, work.BEAMS.items()):
+    outputs(warm_up, 1, 0, 8)
+    for sources, (name, way) in itertools.product(rounds, work.T5_DECODINGS.items()):
         turns.begin()
-        turns.decoded(name, outputs(sources, width, work.MOST_NEW_TOKENS))
+        turns.decoded(name, outputs(sources, *way, work.MOST_NEW_TOKENS))
     turns.note_memory()

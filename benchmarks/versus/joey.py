@@ -78,7 +78,7 @@ def lstm(turns: Turns, setting: Setting) -> None:
 
     work.forbid(model.decoder.output_layer, model.eos_index)
     for _ in range(work.ROUNDS):
-        for name, width in work.BEAMS.items():
+        for name, (width, _) in work.DECODINGS.items():
             turns.begin()
             outputs = predict(model, test, args=args.test._replace(beam_size=width), **shared)[2]
             turns.decoded(name, outputs)

@@ -50,9 +50,9 @@ def _time_a_checkpoint(turns: Turns, training: Training) -> None:
         turns.figures["seconds to read it"].append(clock() - saved)
 
 
-def _decode(turns: Turns, bench: Bench, sources: list[Ids], most: int) -> None:
-    for name, width in work.BEAMS.items():
-        settings = Generate(method="beam", beam_width=width, length_penalty=1) if width > 1 else Generate()
+def _decode(turns: Turns, bench: Bench, sources: list[Ids], most: int, ways: dict[str, tuple[int, int]]) -> None:
+    for name, (width, penalty) in ways.items():
+        settings = Generate(method="beam", beam_width=width, length_penalty=penalty) if width > 1 else Generate()
         turns.begin()
         texts = generate(bench.model, sources, settings.model_copy(update={"max_new_tokens": most}), bench.place)
         turns.decoded(name, [text.text for text in texts])
@@ -63,7 +63,7 @@ def decode_t5(turns: Turns, setting: Setting) -> None:
     warm_up, *rounds = work.test_rounds(setting)
     generate(bench.model, warm_up, Generate(max_new_tokens=8), bench.place)
     for sources in rounds:
-        _decode(turns, bench, sources, work.MOST_NEW_TOKENS)
+        _decode(turns, bench, sources, work.MOST_NEW_TOKENS, work.T5_DECODINGS)
     turns.note_memory()
 
 
@@ -85,7 +85,7 @@ def lstm(turns: Turns, setting: Setting) -> None:
     work.forbid(training.model.logits, END)
     sources = [example.source for example in training.bench.examples["test"]][: setting.lstm_sentences]
     for _ in range(work.ROUNDS):
-        _decode(turns, training.bench, sources, work.LSTM_OUTPUT)
+        _decode(turns, training.bench, sources, work.LSTM_OUTPUT, work.DECODINGS)
     turns.note_memory()
     turns.figures["million parameters"].append(sum(weight.numel() for weight in training.parameters) / 1e6)
 

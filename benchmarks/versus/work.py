@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 
 ROUNDS = 3
 TRAINING, GREEDY, BEAM = "target tokens a second", "greedy, words a second", "beam, words a second"
-BEAMS = {GREEDY: 1, BEAM: 4}
+PENALIZED = "beam with a length penalty, words a second"
+DECODINGS = {GREEDY: (1, 0), BEAM: (4, 0)}  # the beam's width, and the length penalty
+# With a penalty, `generate` stops at a guess, and raybench when no beam can win any more.
+T5_DECODINGS = DECODINGS | {PENALIZED: (4, 1)}
 MOST_NEW_TOKENS = 128
 ON_A_GPU = 16  # times as much work in a round
 
@@ -125,5 +128,5 @@ def target_tokens(batches: list[list["Example"]]) -> int:
 def test_rounds(setting: Setting) -> list[list[Any]]:
     """FLORES's test sources, in their own order. The first round is to warm up."""
     sources = [example.source for example in tokenized(setting.t5("flores", 64))["test"]]
-    size = len(sources) if setting.gpu else 64
+    size = len(sources) if setting.gpu else 32
     return [sources[-4:], *((sources * ROUNDS)[at * size : (at + 1) * size] for at in range(ROUNDS))]
