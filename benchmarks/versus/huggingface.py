@@ -72,7 +72,7 @@ def decode_t5(turns: Turns, setting: Setting) -> None:
         return texts
 
     outputs(warm_up, 1, 0, 8)
-    for sources, (name, way) in itertools.product(rounds, work.T5_DECODINGS.items()):
+    for sources, (name, (width, penalty)) in itertools.product(rounds, work.T5_DECODINGS.items()):
         turns.begin()
-        turns.decoded(name, outputs(sources, *way, work.MOST_NEW_TOKENS))
+        turns.decoded(name, outputs(sources, width, penalty, work.MOST_NEW_TOKENS))
     turns.note_memory()

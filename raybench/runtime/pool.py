@@ -106,7 +106,7 @@ class Pool:
     def _keep(self, slot: int) -> None:
         while not self._closing.is_set():
             try:
-                slots.keep_slot(slot, self.shape, self.name, self._scratch)
+                slots.keep_slot(slot, self.shape, self.name, self._scratch, may_grow=self._wanted is not None)
                 return
             except Exception as error:  # the controller itself has failed. The broker stops the run if that goes on
                 if self._closing.is_set():

@@ -9,6 +9,7 @@ import ray
 from ray.exceptions import RayError
 from ray.train.v2._internal.exceptions import UserExceptionWithTraceback, WorkerGroupStartupFailedError
 from ray.train.v2._internal.execution.callback import WorkerGroupCallback
+from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
@@ -23,9 +24,12 @@ SETTINGS = {
 }
 
 
-def keep_slot(slot: int, shape: Shape, broker: str, scratch: Path) -> None:
-    """Returns when the broker closes. Until then, Ray Train replaces the workers whenever one is lost."""
-    _LeanTrainer(
+def keep_slot(slot: int, shape: Shape, broker: str, scratch: Path, *, may_grow: bool) -> None:
+    """Returns when the broker closes. Until then, Ray Train replaces the workers whenever one is lost.
+
+    `may_grow` says whether there may be an autoscaler to ask for machines.
+    """
+    (_LeanTrainer if may_grow else _LocalTrainer)(
         _serve,
         train_loop_config={"broker": broker, "slot": slot},
         backend_config=XlaConfig() if shape.device == "tpu" else TorchGroup(cuda=shape.device == "cuda"),
@@ -59,6 +63,23 @@ class _LeanTrainer(DataParallelTrainer):
     def _create_default_callbacks(self) -> list[Any]:
         unused = ("DatasetsCallback", "PlacementGroupCleanerCallback")
         return [callback for callback in super()._create_default_callbacks() if type(callback).__name__ not in unused]
+
+
+class _LocalTrainer(_LeanTrainer):
+    """Nor does it wait for the process that talks to an autoscaler."""
+
+    def _initialize_and_run_controller(self, **options: Any) -> Any:
+        return super()._initialize_and_run_controller(
+            **options | {"scaling_policy": _AsksForNothing(self.scaling_config)}
+        )
+
+
+class _AsksForNothing(FixedScalingPolicy):
+    def after_controller_start(self, train_run_context: Any) -> None:
+        pass
+
+    def _maybe_send_resource_request(self) -> None:
+        pass
 
 
 class _Lookout(WorkerGroupCallback):
