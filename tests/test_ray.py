@@ -142,12 +142,37 @@ def test_the_ui_serves_the_runs_on_loopback(two_slots):
         assert wait_for(answer, 90)["experiment"]["name"] == "tiny"
 
 
-def test_one_run_has_every_optimizer_through_the_python_api(tmp_path):
+# Writes how many of Tune's trials are still in memory when it adds its twentieth.
+COUNT_TRIALS = """
+import gc, pathlib, weakref
+from raybench.runtime.tuner import _Forgetful
+add, trials = _Forgetful.on_trial_add, []
+def counted(self, controller, trial):
+    add(self, controller, trial)
+    trials.append(weakref.ref(trial))
+    if len(trials) == 20:
+        gc.collect()
+        pathlib.Path("alive").write_text(str(sum(each() is not None for each in trials)))
+_Forgetful.on_trial_add = counted
+"""
+
+
+@pytest.fixture(scope="module")
+def through_the_api(tmp_path_factory):
+    root = tmp_path_factory.mktemp("api")
     spec = {"optimizers": list(OPTIMIZERS), "strategies": "asha", "search.budget": 1, "data.limit.train": 24}
     spec |= {"resources.slots": 1, "train.steps": 3}
     script = f"import raybench; raybench.run(raybench.Experiment(**{TINY}), 'out', overrides={spec})"
-    with running(sys.executable, "-c", script, cwd=tmp_path) as process:
+    with running(sys.executable, "-c", COUNT_TRIALS + script, cwd=root) as process:
         assert process.wait(300) == 0
-    results = raybench.load_results(tmp_path / "out")
+    return root
+
+
+def test_one_run_has_every_optimizer_through_the_python_api(through_the_api):
+    results = raybench.load_results(through_the_api / "out")
     assert [search.cell.optimizer for search in results.searches[1:]] == list(OPTIMIZERS)
     assert all(results.final_of(search).optimizer == search.params for search in results.searches[1:])
+
+
+def test_the_driver_forgets_tunes_ended_trials(through_the_api):
+    assert int((through_the_api / "alive").read_text()) <= 5

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import ray
 from ray import tune
+from ray.tune.progress_reporter import TrialProgressCallback
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
@@ -57,6 +58,7 @@ def tune_until_done(source: Source, first: Job, pool: "Pool", scratch: Path, mus
                 name=pool.name,
                 storage_path=str(scratch),
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+                callbacks=[_Silent()],
                 verbose=0,
             ),
         ).fit()
@@ -99,6 +101,15 @@ class _Forgetful(FIFOScheduler):
             for folder in (ended.path, ended.local_path, ended.storage.trial_working_directory):
                 shutil.rmtree(folder, ignore_errors=True)
         controller._stopped_trials.clear()
+
+
+class _Silent(TrialProgressCallback):
+    """Takes the place of Tune's own, which holds on to every trial even when it prints nothing."""
+
+    def _ignore(self, *args: Any, **info: Any) -> None:
+        pass
+
+    on_trial_result = on_trial_error = on_trial_complete = _ignore
 
 
 class _Dispatcher(Searcher):
