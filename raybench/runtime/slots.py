@@ -69,9 +69,8 @@ class _LocalTrainer(_LeanTrainer):
     """Nor does it wait for the process that talks to an autoscaler."""
 
     def _initialize_and_run_controller(self, **options: Any) -> Any:
-        return super()._initialize_and_run_controller(
-            **options | {"scaling_policy": _AsksForNothing(self.scaling_config)}
-        )
+        options["scaling_policy"] = _AsksForNothing(self.scaling_config)  # type: ignore[arg-type]
+        return super()._initialize_and_run_controller(**options)
 
 
 class _AsksForNothing(FixedScalingPolicy):
