@@ -28,6 +28,7 @@ _SETTINGS = {
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "TUNE_GLOBAL_CHECKPOINT_S": str(10**9),  # the journal resumes a run, not Tune's snapshots
     "RAY_AIR_NEW_OUTPUT": "0",
+    "RAY_TUNE_CALLBACKS": f"{__name__}._Silent",  # given in RunConfig, it would make Tune import MLflow, with telemetry
 }
 
 
@@ -58,7 +59,6 @@ def tune_until_done(source: Source, first: Job, pool: "Pool", scratch: Path, mus
                 name=pool.name,
                 storage_path=str(scratch),
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
-                callbacks=[_Silent()],
                 verbose=0,
             ),
         ).fit()
