@@ -30,7 +30,7 @@ test-cluster: install
 	$(BIN)/python -m pytest tests/cluster
 
 test-faults: install
-	$(BIN)/python -m pytest tests/faults
+	$(BIN)/python -m pytest tests/faults --numprocesses 2 --dist loadfile
 
 .peers/installed: benchmarks/peers.txt | .venv/installed
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .peers --requirement $<

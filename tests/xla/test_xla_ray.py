@@ -25,6 +25,7 @@ def run_and_compare(folder, overrides, resources, **environment):
     spec = loading.load(TINY, overrides | {"resources": {"device": "tpu", "threads": 1} | resources})
     (folder / "spec.yaml").write_text(loading.to_yaml(spec))
     arguments = *RAYBENCH, "run", folder / "spec.yaml", "--out", folder / "xla"
+    environment["CPU_NUM_DEVICES"] = "4"  # opening XLA in this process lowers it to the chips that it takes
     with running(*arguments, env=os.environ | environment, stderr=subprocess.PIPE) as process:
         _, errors = process.communicate(timeout=1200)
     assert process.returncode == 0, errors
