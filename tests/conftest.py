@@ -14,8 +14,8 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
-    """Ray's tests take longest, so they start first, and the rest run beside them."""
-    items.sort(key=lambda item: item.path.name != "test_ray.py")
+    """The tests that start processes take longest, so they go first, and the rest run beside them."""
+    items.sort(key=lambda item: item.path.name not in ("test_ray.py", "test_workers.py"))
     if "PYTEST_XDIST_WORKER" in os.environ:
         os.nice(19)  # Ray lowers its workers' priority, and the other tests would starve them
 

@@ -8,6 +8,7 @@ import pytest
 from helpers import TINY, command, read_csv, run_in_process
 from processes import RAYBENCH, running
 
+import raybench
 from raybench.runtime.xla import environment_for
 from raybench.spec import loading
 
@@ -21,7 +22,6 @@ SEARCH = {
 
 
 def run_and_compare(folder, overrides, resources, **environment):
-    """Returns the journal's rows of work."""
     spec = loading.load(TINY, overrides | {"resources": {"device": "tpu", "threads": 1} | resources})
     (folder / "spec.yaml").write_text(loading.to_yaml(spec))
     arguments = *RAYBENCH, "run", folder / "spec.yaml", "--out", folder / "xla"
@@ -35,26 +35,29 @@ def run_and_compare(folder, overrides, resources, **environment):
         ours, theirs = (read_csv(folder / name / table) for name in ("xla", "cpu"))
         assert [row["params"] for row in ours] == [row["params"] for row in theirs]
         assert [float(row[loss]) for row in ours] == pytest.approx([float(row[loss]) for row in theirs], rel=1e-4)
-    rows = map(json.loads, (folder / "xla" / "journal.jsonl").read_text().splitlines())
-    return [row for row in rows if row.get("kind") == "work"]
+    return raybench.load_results(folder / "xla")
+
+
+def devices(results):
+    return {setup.device.split(",")[0] for setup in results.setups}
 
 
 def test_trials_on_a_chip_each_give_the_cpus_results(one_chip, small_lstm, tmp_path):
     if len(os.sched_getaffinity(0)) < 2:
         pytest.skip("needs two cores")
-    work = run_and_compare(tmp_path, SEARCH | small_lstm | {"strategies": "successive_halving"}, {"slots": 2})
-    assert {row["device"].split(",")[0] for row in work if row.get("device")} == {"XLA on CPU x 1"}
+    results = run_and_compare(tmp_path, SEARCH | small_lstm | {"strategies": "successive_halving"}, {"slots": 2})
+    assert devices(results) == {"XLA on CPU x 1"}
 
 
 def test_trials_across_four_chips_give_the_cpus_results_and_only_the_first_compiles(chips, small_t5, tmp_path):
     if chips != 4:
         pytest.skip("needs --chips 4")
     flags = f"{os.environ['XLA_FLAGS']} --xla_dump_to={tmp_path / 'programs'}"
-    work = run_and_compare(tmp_path, SEARCH | small_t5 | {"strategies": "random"}, {"workers": 4}, XLA_FLAGS=flags)
-    assert {row["device"].split(",")[0] for row in work if row.get("device")} == {"XLA on CPU x 4"}
+    results = run_and_compare(tmp_path, SEARCH | small_t5 | {"strategies": "random"}, {"workers": 4}, XLA_FLAGS=flags)
+    assert devices(results) == {"XLA on CPU x 4"}
 
     times = [file.stat().st_mtime for file in (tmp_path / "programs").glob("*before_optimizations.txt")]
-    first, *later = [sum(row["started"] < at < row["ended"] for at in times) for row in work if row.get("trained")]
+    first, *later = [sum(job.started < at < job.ended for at in times) for job in results.work if job.trained]
     assert first > 0 and later == [0, 0, 0]
 
 
