@@ -93,7 +93,10 @@ def main() -> None:
         log = Path(scratch) / "log"
         for name in options.cases or CASES:
             if name == "search":
-                races = [search.race(setting, seed, options.steps, options.trials, log) for seed in (1, 2, 3)]
+                races = []
+                for seed in (1, 2, 3):
+                    races.append(search.race(setting, seed, options.steps, options.trials, log))
+                    print(f"Seed {seed}: {races[-1]}", file=sys.stderr, flush=True)
                 cells = [[f"{value:.4g}" for value in race.values()] for race in races]
                 print(f"\n{table(list(races[0]), cells, left=0)}", flush=True)
             else:
