@@ -40,7 +40,8 @@ def spec_for(setting: Setting, seed: int, steps: int) -> Experiment:
 
 
 def race(setting: Setting, seed: int, steps: int, trials: int, log: Path) -> dict[str, float]:
-    with tempfile.TemporaryDirectory() as scratch, log.open("a") as file:
+    # The MLflow writer of an interrupted run may still be closing its runs when the folder goes.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, log.open("a") as file:
         folder, started = Path(scratch), time.time()
         arguments = json.dumps([str(setting.corpora), setting.pretrained, setting.gpu, seed, steps, trials, scratch])
         subprocess.run([sys.executable, "-m", "versus.search", arguments], stdout=file, stderr=file, check=True)
