@@ -86,6 +86,8 @@ def main() -> None:
         parser.error(f"there is no case {unknown.pop()}. Choose from {', '.join(CASES)} and search")
     os.environ.pop("MLFLOW_TRACKING_URI", None)
     os.environ["RAY_ADDRESS"] = "local"
+    # One card: the Trainer would spread its batches over all that it sees.
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     setting = Setting(options.corpora.absolute(), options.pretrained, _has_gpu())
     print(f"On {'a GPU' if setting.gpu else 'CPUs'}. A ratio above 1 is in raybench's favour.")
 
@@ -97,8 +99,8 @@ def main() -> None:
                 for seed in (1, 2, 3):
                     races.append(search.race(setting, seed, options.steps, options.trials, log))
                     print(f"Seed {seed}: {races[-1]}", file=sys.stderr, flush=True)
-                cells = [[f"{value:.4g}" for value in race.values()] for race in races]
-                print(f"\n{table(list(races[0]), cells, left=0)}", flush=True)
+                cells = [[figure, *(f"{race[figure]:.5g}" for race in races)] for figure in races[0]]
+                print(f"\n{table(['seed', '1', '2', '3'], cells, left=1)}", flush=True)
             else:
                 case = CASES[name]
                 found = play(case.sides | ({} if setting.gpu else case.on_cpu), (setting, *case.arguments), log)

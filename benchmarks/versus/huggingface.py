@@ -12,6 +12,8 @@ from versus import work
 from versus.turns import Turns
 from versus.work import Batches, Setting
 
+torch.backends.cuda.enable_cudnn_sdp(False)  # as raybench does: it would plan anew for each shape
+
 
 def trainer_for(setting: Setting, batches: list[list[Example]], folder: str, **options: Any) -> dict[str, Any]:
     """Arguments for a Trainer that takes these batches, in order, each padded to its longest."""
@@ -29,7 +31,7 @@ def trainer_for(setting: Setting, batches: list[list[Example]], folder: str, **o
             remove_unused_columns=False,
             lr_scheduler_type="constant",
             max_grad_norm=0,
-            bf16=setting.gpu and torch.cuda.is_bf16_supported(),
+            bf16=setting.gpu and torch.cuda.is_bf16_supported(including_emulation=False),
             use_cpu=not setting.gpu,
             save_strategy="no",
             report_to="none",

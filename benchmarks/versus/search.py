@@ -1,7 +1,9 @@
 """A whole search of AdamW's rate for T5-small on SAMSum, from the command on, with all cores.
 
-Both sides have the same range, batches and validation pairs. The peer runs all its trials. raybench then runs until one
-of its evaluations is as good as the peer's best, or for as long as the peer took.
+Both sides have the same batches and validation pairs, and no dropout, so a rate has the same loss on both. Both try the
+same rates in the same order, so that neither is luckier: Optuna's first ten would be random in any case.
+The peer runs all its trials. raybench then runs until one of its evaluations is as good as the peer's best, or for as
+long as the peer took.
 """
 
 import json
@@ -13,23 +15,35 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import joblib
 
 import raybench
+from raybench.search.problem import Problem
 from raybench.spec import loading
 from raybench.spec.experiment import Experiment
 from versus import work
 from versus.work import Setting
 
 RATES, BATCH_SIZE, EVALS, VALIDATION_PAIRS = (1e-5, 1e-2), 8, 3, 32
+ROUNDING = 1e-3  # losses this close are the same
+
+
+class Seen(NamedTuple):
+    """An evaluation."""
+
+    loss: float
+    trial: int
+    step: int
+    seconds: float  # since its side's command
 
 
 def spec_for(setting: Setting, seed: int, steps: int) -> Experiment:
     slots = 1 if setting.gpu else joblib.cpu_count()
     overrides = {
         "data.limit": {"train": steps * BATCH_SIZE, "validation": VALIDATION_PAIRS, "test": 1},
+        "model.dropout": 0,
         "optimizers": [{"name": "adamw", "fixed": {"weight_decay": 0}, "space": {"lr": {"log": list(RATES)}}}],
         "seeds": seed,
         "train": {"steps": steps, "batch_size": BATCH_SIZE, "evals": EVALS},
@@ -40,69 +54,76 @@ def spec_for(setting: Setting, seed: int, steps: int) -> Experiment:
 
 
 def race(setting: Setting, seed: int, steps: int, trials: int, log: Path) -> dict[str, float]:
+    spec = spec_for(setting, seed, steps)
     # The MLflow writer of an interrupted run may still be closing its runs when the folder goes.
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, log.open("a") as file:
-        folder, started = Path(scratch), time.time()
-        arguments = json.dumps([str(setting.corpora), setting.pretrained, setting.gpu, seed, steps, trials, scratch])
-        subprocess.run([sys.executable, "-m", "versus.search", arguments], stdout=file, stderr=file, check=True)
-        whole = time.time() - started
-        target, found = min(json.loads((folder / "evaluations.json").read_text()))
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        theirs, whole = _peer(setting, spec, trials, Path(scratch), log)
+        target = min(theirs)
+        ours, busy = _ours(spec, target.loss + ROUNDING, whole, Path(scratch), log)
+    print(f"The peer: {theirs}\nraybench: {ours}", file=sys.stderr)
+    best = min(ours)
+    reached = best.seconds if best.loss <= target.loss + ROUNDING else math.nan
+    gaps = [abs(a.loss - b.loss) for a in ours for b in theirs if (a.trial, a.step) == (b.trial, b.step)]
+    return {
+        "the peer's best loss": target.loss,
+        "its trial": target.trial + 1,
+        "found after, seconds": target.seconds,
+        "the peer's whole search": whole,
+        "our best loss": best.loss,
+        "our trial": best.trial + 1,
+        "reached after, seconds": reached,
+        "ratio": target.seconds / reached,
+        "the widest gap in one trial's losses": max(gaps),
+        "the peer's first evaluation, seconds": theirs[0].seconds,
+        "the peer's seconds for each later one": (theirs[-1].seconds - theirs[0].seconds) / (len(theirs) - 1),
+        "our first evaluation, seconds": ours[0].seconds,
+        "a slot's busy seconds for each": busy / len(ours),
+        "our evaluations": len(ours),
+    }
 
-        (folder / "spec.yaml").write_text(loading.to_yaml(spec_for(setting, seed, steps)))
-        command = [sys.executable, "-m", "raybench", "run", f"{folder}/spec.yaml", "--out", f"{folder}/out"]
-        figures = {"peer's best loss": target, "found after": found - started, "whole search": whole}
-        best, started, journal, seen = math.inf, time.time(), folder / "out/journal.jsonl", 0
-        with subprocess.Popen(command, stdout=file, stderr=file) as run:
-            while best > target and time.time() - started < whole and run.poll() is None:
-                time.sleep(0.5)
-                with suppress(raybench.BadInput, FileNotFoundError):  # it has written nothing yet
-                    if (size := journal.stat().st_size) > seen:
-                        results, seen = raybench.load_results(folder / "out"), size
-                        losses = (e.scores.get("loss") for key in results.underway for e in results.evaluations(key))
-                        best = min(filter(None, losses), default=math.inf)
-            reached = time.time() - started if best <= target else math.nan
-            run.send_signal(signal.SIGTERM)
-    return figures | {"our best loss": best, "reached after": reached, "ratio": figures["found after"] / reached}
 
-
-def _peer(setting: Setting, seed: int, steps: int, trials: int, folder: str) -> None:
-    import optuna
-    import transformers
-
+def _peer(setting: Setting, spec: Experiment, trials: int, folder: Path, log: Path) -> tuple[list[Seen], float]:
+    """Also gives the seconds of its whole search. It is handed its tokens."""
     from raybench.training.batches import batch_at
-    from versus.huggingface import trainer_for
 
-    examples, evaluations = work.tokenized(spec_for(setting, seed, steps)), []
+    [seed], steps, examples = spec.seeds, spec.train.steps or 0, work.tokenized(spec)
     validation = sorted(examples["validation"], key=lambda example: len(example.source))
-
-    class Trainer(transformers.Seq2SeqTrainer):
-        """Its own validation loss is a mean of batches' means. This is the mean over tokens, as raybench's is."""
-
-        def prediction_step(self, model: Any, inputs: Any, *args: Any, **options: Any) -> Any:
-            loss, *rest = super().prediction_step(model, inputs, *args, **options)
-            share = (inputs["labels"] != -100).sum() / work.target_tokens([validation])
-            return loss * share * math.ceil(len(validation) / BATCH_SIZE), *rest
-
-    def objective(metrics: dict[str, float]) -> float:
-        if math.isfinite(metrics["eval_loss"]):
-            evaluations.append((metrics["eval_loss"], time.time()))
-        return metrics["eval_loss"]
-
-    batches = [batch_at(examples["train"], BATCH_SIZE, seed, step) for step in range(steps)]
-    Trainer(
-        **trainer_for(setting, batches, folder, eval_strategy="steps", eval_steps=steps // EVALS, seed=seed),
-        eval_dataset=[validation[at : at + BATCH_SIZE] for at in range(0, len(validation), BATCH_SIZE)],  # type: ignore[arg-type]
-    ).hyperparameter_search(
-        lambda trial: {"learning_rate": trial.suggest_float("learning_rate", *RATES, log=True)},
-        objective,
-        n_trials=trials,
-        backend="optuna",
-        sampler=optuna.samplers.TPESampler(seed=seed),
-        pruner=optuna.pruners.MedianPruner(n_startup_trials=2),  # by default it would prune none of the first five
-    )
-    Path(folder, "evaluations.json").write_text(json.dumps(evaluations))
+    stream = Problem(spec.optimizers[0].space, seed, [steps], 0)
+    task = {
+        "pretrained": setting.pretrained,
+        "gpu": setting.gpu,
+        "train": [batch_at(examples["train"], BATCH_SIZE, seed, step) for step in range(steps)],
+        "validation": [validation[at : at + BATCH_SIZE] for at in range(0, len(validation), BATCH_SIZE)],
+        "eval_steps": steps // EVALS,
+        "rates": [stream.draw(number)["lr"] for number in range(trials)],
+    }
+    (folder / "task.json").write_text(json.dumps(task))
+    with log.open("a") as file:
+        started = time.time()
+        if subprocess.run([sys.executable, "-m", "versus.optuna_search", folder], stdout=file, stderr=file).returncode:
+            sys.exit(f"The peer failed:\n{log.read_text()[-4000:]}")
+    found = json.loads((folder / "evaluations.json").read_text())
+    return [Seen(loss, trial, step, at - started) for loss, trial, step, at in found], time.time() - started
 
 
-if __name__ == "__main__":
-    corpora, pretrained, gpu, *rest = json.loads(sys.argv[1])
-    _peer(Setting(Path(corpora), pretrained, gpu), *rest)
+def _ours(spec: Experiment, target: float, seconds: float, folder: Path, log: Path) -> tuple[list[Seen], float]:
+    """Also gives the seconds that the slots spent in training and evaluating."""
+    (folder / "spec.yaml").write_text(loading.to_yaml(spec))
+    command = [sys.executable, "-m", "raybench", "run", f"{folder}/spec.yaml", "--out", f"{folder}/out"]
+    found: dict[tuple[str, int], Seen] = {}
+    started, size, busy = time.time(), 0, 0.0
+    with log.open("a") as file, subprocess.Popen(command, stdout=file, stderr=file) as run:
+        while all(seen.loss > target for seen in found.values()) and time.time() - started < seconds:
+            if run.poll() is not None:
+                sys.exit(f"raybench ended early:\n{log.read_text()[-4000:]}")
+            time.sleep(0.5)
+            with suppress(raybench.BadInput, FileNotFoundError):  # it has written nothing yet
+                if size == (size := (folder / "out/journal.jsonl").stat().st_size):
+                    continue
+                results, now = raybench.load_results(folder / "out"), time.time() - started
+                for key, trial in results.underway.items():
+                    for new in (e for e in results.evaluations(key) if (key, e.step) not in found):
+                        found[key, new.step] = Seen(new.scores.get("loss", math.inf), trial.number, new.step, now)
+                        busy += new.train_seconds + new.eval_seconds
+        run.send_signal(signal.SIGTERM)
+    return list(found.values()), busy

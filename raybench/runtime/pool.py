@@ -29,6 +29,7 @@ from raybench.spec.resources import Resources
 from raybench.storage import inputs
 from raybench.storage.disks import Directory, Store
 
+HEAD_START_SECONDS = 30
 CLOSING_SECONDS = 3
 LOOK_EVERY_SECONDS = 1
 REMIND_EVERY_SECONDS = 120  # of slots that are still not ready
@@ -82,10 +83,13 @@ class Pool:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Starts the slots, and waits for none."""
+        """Starts the slots, and waits for none to be ready."""
         with environment(slots.SETTINGS):
             try:
                 self._grow()
+                if not self._wanted:  # Ray starts few processes at a time. Tune's can wait for the workers' imports
+                    with suppress(RayError):
+                        ray.get(self.broker.await_a_worker.remote(HEAD_START_SECONDS))
                 (watch := threading.Thread(target=self._watch, daemon=True)).start()
                 yield
                 self._closing.set()

@@ -17,6 +17,7 @@ from raybench.tracking import database
 from raybench.tracking.outline import Outline
 from raybench.tracking.writer import BEHIND, DOWN, FINISH, LEVEL, REFUSED, STOP
 
+NICENESS = 15  # that of Ray's workers, which would otherwise wait for MLflow's imports
 EVERY_SECONDS = 2
 LONGEST_PAUSE_SECONDS = 15  # between attempts on a store that is down
 # Once it is told to end, it gives up after this many attempts, or seconds, without a run written.
@@ -114,6 +115,7 @@ class _Log(io.TextIOBase):
 
 
 def main() -> int:
+    os.nice(NICENESS)
     folder, uri, orders = Folder(sys.argv[1]), os.environ["MLFLOW_TRACKING_URI"], Orders()
     sys.stdout = sys.stderr = _Log(uri)
     logging.basicConfig(format="%(asctime)s %(message)s")
