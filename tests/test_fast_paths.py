@@ -115,6 +115,7 @@ KINDS = {
 def t5(request, tiny_t5, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_t5)
     sizes = {"d_model": 16, "d_kv": 4, "num_heads": 3, "d_ff": 40, "num_layers": 2, "num_decoder_layers": 3}
+    sizes["relative_attention_num_buckets"] = 8  # so that short outputs reach the logarithmic ones
     config = transformers.T5Config(vocab_size=len(tokenizer), decoder_start_token_id=0, **sizes, **KINDS[request.param])
     network = transformers.T5ForConditionalGeneration(config)
     for weight in network.parameters():  # or every norm's weight would be 1
@@ -201,6 +202,13 @@ def test_a_network_that_the_packed_path_does_not_know_takes_the_librarys(tiny_t5
         assert not packed.knows(network)
     network.encoder.block[0].layer[0].SelfAttention.q = Adapted(16, 16, bias=False)
     assert not packed.knows(network)
+
+
+def test_a_hook_that_is_added_later_is_not_skipped(tiny_t5):
+    bench, calls = bench_and_recipe({"model": {"family": "t5", "pretrained": str(tiny_t5)}})[0], []
+    plain = bench.loss("validation")
+    with bench.model.network.lm_head.register_forward_hook(lambda *_: calls.append(1)):
+        assert bench.loss("validation") == pytest.approx(plain, rel=1e-5) and calls
 
 
 @pytest.mark.parametrize("encoder", ["uni", "bi", "gnmt"])

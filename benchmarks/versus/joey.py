@@ -44,7 +44,7 @@ def _config(setting: Setting, folder: Path) -> dict[str, Any]:
             "validation_freq": 10**6,
             "logging_freq": 10**6,
         },
-        "testing": {"batch_size": 256 if setting.gpu else 64, "max_output_length": work.LSTM_OUTPUT, "beam_alpha": 1},
+        "testing": {"batch_size": 256, "max_output_length": work.LSTM_OUTPUT, "beam_alpha": 1},
     }
 
 

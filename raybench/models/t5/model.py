@@ -120,7 +120,8 @@ class Pretrained(Seq2Seq):
 
     @property
     def _packed(self) -> bool:
-        return self.packs and self.output_weight.is_cpu and not self.fixed_shapes
+        suits = self.packs and self.output_weight.is_cpu and not self.fixed_shapes
+        return suits and packed.knows(self.network)  # a hook may have been added since, as in a debugger
 
     @property
     def micro_batch_overhead(self) -> int:
