@@ -5,7 +5,7 @@ python analysis/modes.py results/quickstart
 
 from collections.abc import Iterator
 
-from raybench.cli.reporting import analyse
+from raybench.cli.analysing import analyse
 from raybench.report import figures, tables
 from raybench.report.canvas import Plot
 from raybench.report.evidence import Evidence

@@ -6,7 +6,7 @@ python analysis/optimizers.py http://localhost:5000 --experiment basic-mode --ex
 
 from collections.abc import Iterator
 
-from raybench.cli.reporting import analyse
+from raybench.cli.analysing import analyse
 from raybench.report import figures, ranks, study, tables
 from raybench.report.canvas import Plot
 from raybench.report.evidence import Evidence

@@ -22,7 +22,7 @@ import psutil
 import raybench
 from raybench.search.table import STRATEGIES
 from raybench.spec import loading
-from raybench.tracking.writer import embedded_uri
+from raybench.tracking.database import embedded_uri
 
 SPEC = {
     "name": "kills",

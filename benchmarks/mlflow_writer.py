@@ -9,13 +9,13 @@ from pathlib import Path
 from simulated import simulate
 
 from raybench.records.folder import Folder
-from raybench.tracking import writer
+from raybench.tracking import database, writer
 
 
 def write(folder: Folder) -> tuple[float, float]:
     """Brings MLflow level. Returns the process's CPU seconds, and its peak memory in MB."""
     folder.logs.mkdir(exist_ok=True)
-    environment = os.environ | writer.QUIET | {"MLFLOW_TRACKING_URI": writer.embedded_uri(folder)}
+    environment = os.environ | writer.QUIET | {"MLFLOW_TRACKING_URI": database.embedded_uri(folder)}
     command = [sys.executable, "-m", "raybench.tracking.process", str(folder.root)]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, env=environment, bufsize=0

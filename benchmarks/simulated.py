@@ -11,6 +11,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from raybench.digests import digest
 from raybench.execution.spaces import Contender, contenders
 from raybench.metrics.table import METRICS
 from raybench.records import rows
@@ -24,7 +25,6 @@ from raybench.search.search import Search
 from raybench.search.table import STRATEGIES
 from raybench.spec import loading
 from raybench.spec.experiment import Experiment
-from raybench.spec.recipe import digest
 
 UNTRAINED_LOSS = 5.0
 _BEST_RATES = {"sgd": 0.3, "sgdm": 0.03}
@@ -89,7 +89,6 @@ def simulated_rows(document: Mapping[str, Any], law: Law = usual_law) -> Iterato
         sweeps={name: c.sweep.lr.model_dump() for name, c in entries.items() if c.sweep},
         grids=dict.fromkeys(names, grid),
         random_start=random_start(Problem({}, 0, grid, budget)),
-        corpora={name: name for name in names},
         fingerprints={},
         versions={"python": "none: a simulation"},
         device="cpu",

@@ -74,6 +74,7 @@ file_mounts:
   ~/raybench-source/cluster/install.sh: ./cluster/install.sh
   ~/raybench-source/pyproject.toml: ./pyproject.toml
   ~/raybench-source/README.md: ./README.md
+  ~/raybench-source/LICENSE: ./LICENSE
   ~/raybench-source/constraints.txt: ./constraints.txt
 rsync_exclude: [__pycache__, checkpoints] # also when results are fetched
 rsync_filter: []

@@ -11,5 +11,5 @@ if __name__ == "__main__":
     raybench.main(
         "optimizer-study",
         {"name": "basic-mode", "modes": ["basic"]},
-        variants=[raybench.SMOKE, raybench.AS_PUBLISHED],
+        variants=[raybench.SMOKE, raybench.POULOS_2024],
     )

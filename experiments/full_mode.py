@@ -11,5 +11,5 @@ if __name__ == "__main__":
     raybench.main(
         "optimizer-study",
         {"name": "full-mode", "modes": ["full"]},
-        variants=[raybench.SMOKE, raybench.AS_PUBLISHED],
+        variants=[raybench.SMOKE, raybench.POULOS_2024],
     )

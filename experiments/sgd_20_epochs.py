@@ -8,4 +8,4 @@ ray submit cluster/tpu.yaml experiments/sgd_20_epochs.py
 import raybench
 
 if __name__ == "__main__":
-    raybench.main("sgd-20-epochs", variants=[raybench.SMOKE, raybench.AS_PUBLISHED])
+    raybench.main("sgd-20-epochs", variants=[raybench.SMOKE, raybench.POULOS_2024])

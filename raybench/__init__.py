@@ -4,26 +4,39 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from raybench.api import run
     from raybench.cli import main
-    from raybench.errors import BadInput, RaybenchError
-    from raybench.execution.run import run
+    from raybench.errors import BadInput, RaybenchError, TimeUp
     from raybench.records.results import load_results
     from raybench.spec.experiment import Experiment
-    from raybench.spec.variants import AS_PUBLISHED, SMOKE, Variant
+    from raybench.spec.variants import POULOS_2024, SMOKE, Variant
 
-__all__ = ["AS_PUBLISHED", "SMOKE", "BadInput", "Experiment", "RaybenchError", "Variant", "load_results", "main", "run"]
+__version__ = "0.1.0"
+__all__ = [
+    "POULOS_2024",
+    "SMOKE",
+    "BadInput",
+    "Experiment",
+    "RaybenchError",
+    "TimeUp",
+    "Variant",
+    "load_results",
+    "main",
+    "run",
+]
 
 # Imported on first use, so that `raybench --help` and Ray's helper processes start quickly.
 _HOMES = {
-    "AS_PUBLISHED": "raybench.spec.variants",
+    "POULOS_2024": "raybench.spec.variants",
     "SMOKE": "raybench.spec.variants",
     "BadInput": "raybench.errors",
     "Experiment": "raybench.spec.experiment",
     "RaybenchError": "raybench.errors",
+    "TimeUp": "raybench.errors",
     "Variant": "raybench.spec.variants",
     "load_results": "raybench.records.results",
     "main": "raybench.cli",
-    "run": "raybench.execution.run",
+    "run": "raybench.api",
 }
 
 

@@ -50,6 +50,11 @@ def is_disk_full(error: BaseException | None) -> bool:
     return False
 
 
+def first_line(error: BaseException) -> str:
+    """Of a library's message, to quote within a sentence."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+
+
 def unknown(kind: str, name: object, valid: Iterable[str]) -> str:
     """Says that `name` is no valid `kind`, and offers the nearest name that is."""
     names = list(valid)

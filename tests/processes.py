@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 import psutil
 
 import raybench
-from raybench.tracking.writer import embedded_uri
+from raybench.tracking.database import embedded_uri
 
 RAYBENCH = [sys.executable, "-m", "raybench"]
 

@@ -2,6 +2,7 @@ import io
 import json
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -33,6 +34,11 @@ def test_help_imports_nothing_heavy():
     status, modules = imported_by("-m", "raybench", "--help")
     assert status == 0 and "raybench.cli" in modules
     assert not modules & {"torch", "ray", "mlflow", "pydantic", "numpy"}
+
+
+def test_the_version_is_the_packages():
+    shown = subprocess.run([sys.executable, "-m", "raybench", "--version"], capture_output=True, text=True).stdout
+    assert shown == f"raybench {version('raybench')}\n"
 
 
 def test_train_needs_no_ray(spec):

@@ -40,7 +40,14 @@ def test_every_node_gets_what_builds_the_package_and_installs_it_pinned(name):
     assert set(extras.split(",")) <= PROJECT["optional-dependencies"].keys()
     assert ("tpu" in extras) == ("xla" in constraints) == (name == "tpu")
 
-    sent = ["raybench", "cluster/install.sh", "pyproject.toml", PROJECT["readme"], constraints]
+    sent = [
+        "raybench",
+        "cluster/install.sh",
+        "pyproject.toml",
+        PROJECT["readme"],
+        *PROJECT["license-files"],
+        constraints,
+    ]
     assert config["file_mounts"] == {f"~/raybench-source/{path}": f"./{path}" for path in sent}
     assert all((ROOT / path).exists() for path in sent) and script in config["file_mounts"]
     assert re.search(r"^python_version=3\.11\.\d+$", (ROOT / "cluster/install.sh").read_text(), re.M)

@@ -76,6 +76,32 @@ def test_a_name_may_give_the_direction(tmp_path):
     assert pairs_in(tmp_path, name="multi30k-en-de", source=None, target=None) == PAIRS
     with pytest.raises(BadInput, match="says de, not en"):
         read(tmp_path, name="multi30k-de-en")
+    assert pairs_in(tmp_path, name="MULTI30K-eng-deu", source=None, target=None) == PAIRS
+    with pytest.raises(BadInput, match="iwslt2017-fr gives no direction"):
+        read_corpus(Data(name="iwslt2017-fr"))
+
+
+def test_a_renamed_folder_is_not_answered_from_the_cache(tmp_path):
+    for folder in ("corpus", "de-en"):
+        write_files(tmp_path, {f"{folder}/train.tsv": "one\ttwo\nthree\tfour\n"})
+    assert [pairs_in(tmp_path / folder)[0].source for folder in ("corpus", "de-en")] == ["one", "two"]
+
+
+def test_references_are_refused_where_there_are_no_fields(tmp_path):
+    write_aligned(tmp_path, "train")
+    with pytest.raises(BadInput, match="references: this corpus has no fields"):
+        read(tmp_path, references="ref2")
+
+
+def test_long_pairs_are_left_out_before_a_subset_is_drawn(tmp_path):
+    long = [pair._replace(**{side: f"{'very ' * 9}{pair[0]}"}) for pair in PAIRS for side in ("source", "target")]
+    for split in ("train", "val", "test"):
+        write_aligned(tmp_path, split, long + PAIRS)
+    longest = max(len(pair.target) for pair in PAIRS)
+    dataset = read(tmp_path, limit={"characters": longest, "train": 30}).draw(1)
+    assert sizes(dataset) == [30, 40, 40] and set(dataset.splits["train"]) < set(PAIRS)
+    with pytest.raises(BadInput, match=r"no pairs for train\. Raise data\.limit\.characters"):
+        read(tmp_path, limit={"characters": 5}).draw(1)
 
 
 def test_files_that_are_passed_over_for_a_cut_are_named(tmp_path, caplog):

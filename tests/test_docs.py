@@ -1,10 +1,16 @@
 """The manual against the code."""
 
+import inspect
 import re
+import shlex
 from pathlib import Path
 
 import pytest
+from helpers import run_in_process
 
+import raybench
+from raybench.cli.arguments import parser
+from raybench.execution import spaces
 from raybench.metrics.table import METRICS
 from raybench.optimizers.table import OPTIMIZERS
 from raybench.search.table import STRATEGIES
@@ -14,6 +20,8 @@ from raybench.training.schedules import SCHEDULES
 
 ROOT = Path(__file__).parent.parent
 PAGES = {path.name: path.read_text("utf-8") for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
+SHELL = "".join(re.findall(r"```sh\n(.*?)```", "".join(PAGES.values()), re.S))
+COMMANDS = re.findall(r"^raybench (\w.*)", SHELL, re.M) + re.findall(r"^\| `raybench (.*?)`", PAGES["README.md"], re.M)
 
 
 def test_the_spec_reference_has_every_key_and_no_other():
@@ -34,6 +42,20 @@ def test_the_spec_reference_has_every_key_and_no_other():
     assert listed - sections.keys() == keys | set(experiment.Experiment.valid_keys()) - sections.keys()
 
 
+def test_the_manual_lists_the_public_api_and_no_more():
+    rows = re.findall(r"^\| (`.*?) \|", PAGES["spec.md"].partition("## Python")[2], re.M)
+    listed = {name for row in rows for name in re.findall(r"`(\w+)[(`]", row)}
+    assert listed == set(raybench.__all__) and all(getattr(raybench, name) for name in listed)
+    for function in (raybench.run, raybench.main):
+        [row] = [row for row in rows if row.startswith(f"`{function.__name__}(")]
+        assert re.findall(r"[( ](\w+)(?=[,=)])", row) == list(inspect.signature(function).parameters)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("findings/*/*.yaml")), ids=lambda path: path.stem)
+def test_each_study_is_a_valid_spec(path):
+    assert spaces.contenders(loading.load(path))
+
+
 def test_every_name_is_in_the_manual():
     assert all(f"`{name}`" in PAGES["search.md"] for name in [*STRATEGIES, *SCHEDULES])
     assert all(f"`{name}`" in PAGES["metrics.md"] for name in METRICS)
@@ -50,3 +72,29 @@ def test_each_example_is_a_valid_spec(text, tmp_path):
     (tmp_path / "example.yaml").write_text(text)
     written = yaml.read(tmp_path / "example.yaml")[0]
     assert loading.load(tmp_path / "example.yaml").model_fields_set >= written.keys()
+
+
+def test_the_optimizer_in_the_manual_trains(tmp_path):
+    [code], [text] = (re.findall(rf"```{kind}\n(.*?)```", PAGES["extending.md"], re.S) for kind in ("python", "yaml"))
+    (tmp_path / "signum.py").write_text(code)
+    (tmp_path / "spec.yaml").write_text(text.replace("signum.py", str(tmp_path / "signum.py")))
+    untrained, _, signum = run_in_process(tmp_path / "out", yaml.read(tmp_path / "spec.yaml")[0]).searches
+    assert signum.objective < untrained.objective
+
+
+@pytest.mark.parametrize("line", COMMANDS)
+def test_each_command_in_the_manual_is_understood(line):
+    words = shlex.split(line.rstrip("\\"), comments=True)
+    assert parser().parse_args(words).command == words[0]
+
+
+def test_every_link_leads_somewhere():
+    for name, text in PAGES.items():
+        for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\(([^)]+)\)", text)):
+            page = (ROOT if name == "README.md" else ROOT / "docs") / (target or name)
+            assert page.exists(), (name, target)
+            titles = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.M) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles], (
+                name,
+                anchor,
+            )

@@ -68,7 +68,7 @@ def test_the_work_counted_is_that_of_a_real_run(tmp_path):
         return sum((Counter({unit.kind: n}) for unit, n in workload(plan, shared=shared).items()), Counter())
 
     counted, finals = kinds(shared=True), results.finals.values()
-    assert counted["step"] == sum(work.trained + work.rebuilt + work.final for work in results.work)
+    assert counted["step"] == sum(work.trained + work.rebuilt + work.final_steps for work in results.work)
     assert counted["metrics"] == sum(len(final.curve) for final in finals) and counted["test"] == len(finals)
     assert kinds(shared=False)["step"] == 2 * 9 * (1 + 2 * (2 + 1)) > counted["step"]
 

@@ -86,7 +86,7 @@ def test_no_search_overspends_and_its_best_full_trial_wins(reference):
 def test_a_final_repeats_its_winner_with_every_metric(reference):
     for search in (search for search in reference.searches[1:] if search.winner is not None):
         final, winner = reference.final_of(search), reference.trial(search.cell, search.winner)
-        assert final.optimizer == winner.params == search.params
+        assert final.hyperparameters == winner.params == search.params
         assert [e.scores["loss"] for e in final.curve] == [e.scores["loss"] for e in reference.curve(winner)]
         assert all("bleu" in evaluation.scores for evaluation in final.curve)
     pruned = [trial for trial in reference.trials if trial.status == "pruned"]
@@ -208,7 +208,7 @@ def test_a_trial_that_raises_fails_alone_and_is_tried_again_on_resuming(referenc
     fail_when(monkeypatch, lambda training: training.recipe.training == victim)
     results = run_in_process(tmp_path, WIDE)
     assert {trial.training for trial in results.trials if trial.status == "failed"} == {victim}
-    assert "MemoryError" in results.failures[victim].traceback and len(results.searches) == 11
+    assert "MemoryError" in results.failed[victim].traceback and len(results.searches) == 11
     monkeypatch.undo()
     assert tables(run_in_process(tmp_path, WIDE)) == tables(reference)
 

@@ -29,7 +29,7 @@ def script(monkeypatch, tmp_path):
 
     def spec_of(name, *arguments):
         asked = []
-        monkeypatch.setattr("raybench.cli.commands.run", asked.append)
+        monkeypatch.setattr("raybench.cli.commands.run.command", asked.append)
         monkeypatch.setattr("sys.argv", [name, *arguments])
         with pytest.raises(SystemExit, match="0"):
             runpy.run_path(str(EXPERIMENTS / f"{name}.py"), run_name="__main__")

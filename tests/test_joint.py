@@ -141,7 +141,7 @@ def test_test_scores_change_no_decision(study, tmp_path):
 def script(monkeypatch, *arguments):
     """The searches that the study's script asks for, on the synthetic corpus and with a narrow model."""
     asked = []
-    monkeypatch.setattr("raybench.cli.commands.run", lambda given: asked.append((given.spec, given.overrides)))
+    monkeypatch.setattr("raybench.cli.commands.run.command", lambda given: asked.append((given.spec, given.overrides)))
     monkeypatch.setattr("sys.argv", ["nmt_search.py", *arguments])
     with pytest.raises(SystemExit, match="0"):
         runpy.run_path(str(Path(__file__).parent.parent / "experiments/nmt_search.py"), run_name="__main__")

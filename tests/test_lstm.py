@@ -44,11 +44,16 @@ def padded(rows):
     return Padded.of(rows, CPU.device)
 
 
+def forced_logits(model, source, target):
+    """Of the real tokens, position by position. The longest targets come first."""
+    return model.logits(model.decoder(model._previous(target), target.mask, model.read(source)))
+
+
 def forced(model, source, target):
     """Teacher forcing's logits, for each sentence."""
     order = target.mask.sum(1).argsort(descending=True)
     source, target = (Padded(ids[order], mask[order]) for ids, mask in (source, target))
-    logits, sentence = model(source, target), order[target.mask.T.nonzero()[:, 1]]
+    logits, sentence = forced_logits(model, source, target), order[target.mask.T.nonzero()[:, 1]]
     return [logits[sentence == index] for index in range(len(order))]
 
 
@@ -192,11 +197,11 @@ def test_it_overfits_a_small_batch(section):
 def test_dropout_acts_on_the_input_of_every_layer_and_nowhere_else(section, monkeypatch):
     model = tiny_lstm(spread=0.7, dropout=0.25, **section).double()
     source, target = padded(SOURCES[:1]), padded(TARGETS[:1])
-    assert not torch.equal(model(source, target), model(source, target))
+    assert not torch.equal(forced_logits(model, source, target), forced_logits(model, source, target))
     # A factor in place of the random mask lets the definition follow.
     monkeypatch.setattr("raybench.models.lstm.layers.dropout", lambda x, p: x * (1 - p))
     torch.testing.assert_close(
-        model(source, target), Definition(model, lambda x: 0.75 * x).logits(SOURCES[0], TARGETS[0])
+        forced_logits(model, source, target), Definition(model, lambda x: 0.75 * x).logits(SOURCES[0], TARGETS[0])
     )
 
 

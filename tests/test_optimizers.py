@@ -66,7 +66,7 @@ def test_it_resumes_exactly_and_a_final_holds_the_sampled_values(name, model, tm
 
     final, _ = run_final(bench, recipe)
     assert final.curve[-1].scores == last.scores != {}
-    assert final.optimizer == resumed.held() == OPTIMIZERS[name].defaults | drawn
+    assert final.hyperparameters == resumed.held() == OPTIMIZERS[name].defaults | drawn
 
 
 @every_optimizer

@@ -1,4 +1,6 @@
+import inspect
 import json
+import sys
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from own_optimizer import write_signum
 import raybench
 from raybench.errors import BadInput
 from raybench.optimizers import own
+from raybench.optimizers.table import OWN
 from raybench.spec import loading, yaml
 
 
@@ -23,7 +26,7 @@ def test_a_class_in_a_file_joins_the_contest_and_is_never_mixed_with_its_next_ve
     results = run_in_process(tmp_path / "out", spec)
     search = results.searches[-1]
     assert search.cell.optimizer == "signum" and search.objective < results.searches[0].objective
-    assert results.final_of(search).optimizer == search.params and search.params.keys() == {"lr", "momentum"}
+    assert results.final_of(search).hyperparameters == search.params and search.params.keys() == {"lr", "momentum"}
     trial = results.trials[-1]
     named = f"optimizers.1.class={spec['optimizers'][1]['class']}"
     alone = json.loads(command("train", tmp_path / "out", "--trial", trial.id, "--set", named, "--json").out)
@@ -34,9 +37,64 @@ def test_a_class_in_a_file_joins_the_contest_and_is_never_mixed_with_its_next_ve
         file.write_text(code + "\nSCALE = 2")
         with pytest.raises(BadInput, match="code of optimizer signum changed"):
             run_in_process(tmp_path / "out", spec)
+        edited = command("train", tmp_path / "out", "--trial", trial.id, "--set", named)
+        assert edited.status == 0 and "so the scores may differ" in edited.err  # as after adding a breakpoint
         file.write_text(code)
+    rated = ["--set", named, "--set", "optimizers.signum.fixed.lr=0.5", "--json"]
+    assert (
+        json.loads(command("train", tmp_path / "out", "--trial", trial.id, *rated).out)["hyperparameters"]["lr"] == 0.5
+    )
     file.write_text("raise SystemExit('imported')")
     assert command("report", tmp_path / "out").status == 0
+    assert command("train", tmp_path / "out", "--trial", results.trials[0].id).status == 0  # one of sgd's
+
+
+def test_an_edited_neighbour_is_imported_again(tmp_path):
+    entry = write_signum(tmp_path)
+    own.register(entry["class"], [])
+    (tmp_path / "sign_rule.py").write_text("def direction(average):\n    return 'edited'\n")
+    step = inspect.unwrap(OWN[own.register(entry["class"], [])].constructor.step)
+    assert step.__globals__["direction"](None) == "edited"
+
+
+def test_a_module_that_was_edited_since_its_import_is_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (file := tmp_path / "edited_later.py").write_text("import torch\nclass Mine(torch.optim.SGD): pass\n")
+    before = own.register("edited_later:Mine", [])
+    file.write_text(file.read_text() + "SCALE = 2\n")
+    with pytest.raises(ValueError, match="has changed since it was imported"):
+        own.register("edited_later:Mine", [])
+    del sys.modules["edited_later"]
+    assert own.register("edited_later:Mine", []) != before
+
+
+CELL = """
+import torch
+POWER, log = 1, []
+def direction(gradient): return gradient.sign()
+def make(scale):
+    class Base(torch.optim.Optimizer):
+        floor = 0.0
+        def __init__(self, params, lr=0.1, rule=direction): super().__init__(params, {"lr": lr})
+        @torch.no_grad()
+        def step(self): log.append(scale * POWER + self.floor)
+    class Mine(Base): pass
+    return Mine
+Mine = make(0.5)
+"""
+
+
+def in_a_notebook(cell):
+    exec(cell, names := {"__name__": "__main__"})
+    return names["Mine"]
+
+
+@pytest.mark.parametrize("edit", [("= 1,", "= 2,"), (".sign()", ".tanh()"), ("0.0", "0.1"), ("(0.5)", "(0.9)")])
+def test_a_class_in_a_notebook_is_known_by_all_that_it_uses(edit):
+    first = own.register(mine := in_a_notebook(CELL), [])
+    mine([torch.ones(1)]).step()
+    assert own.register(mine, []) == own.register(in_a_notebook(f"{CELL}\nUNUSED = 1"), []) == first
+    assert own.register(in_a_notebook(CELL.replace(*edit)), []) != first
 
 
 def test_an_installed_class_equals_its_row_of_the_table(tmp_path):

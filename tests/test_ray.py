@@ -10,6 +10,7 @@ import sys
 import urllib.request
 from collections import Counter
 from contextlib import suppress
+from pathlib import Path
 from types import SimpleNamespace
 
 import joblib
@@ -163,15 +164,24 @@ def through_the_api(tmp_path_factory):
     spec = {"optimizers": list(OPTIMIZERS), "strategies": "asha", "search.budget": 1, "data.limit.train": 24}
     spec |= {"resources.slots": 1, "train.steps": 3}
     script = f"import raybench; raybench.run(raybench.Experiment(**{TINY}), 'out', overrides={spec})"
+    [example] = re.findall(
+        r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/spec.md").read_text("utf-8"), re.S
+    )
+    script += f"\nimport ray; assert not ray.is_initialized()\n{example}"
     with running(sys.executable, "-c", COUNT_TRIALS + script, cwd=root) as process:
-        assert process.wait(300) == 0
+        assert process.wait(500) == 0
     return root
 
 
 def test_one_run_has_every_optimizer_through_the_python_api(through_the_api):
     results = raybench.load_results(through_the_api / "out")
     assert [search.cell.optimizer for search in results.searches[1:]] == list(OPTIMIZERS)
-    assert all(results.final_of(search).optimizer == search.params for search in results.searches[1:])
+    assert all(results.final_of(search).hyperparameters == search.params for search in results.searches[1:])
+
+
+def test_the_manuals_example_runs_second_in_the_same_process(through_the_api):
+    searches = raybench.load_results(through_the_api / "results/mine").searches
+    assert [search.cell.optimizer for search in searches] == ["untrained", "sgd", "adam"]
 
 
 def test_the_driver_forgets_tunes_ended_trials(through_the_api):

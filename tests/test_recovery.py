@@ -57,7 +57,7 @@ def test_a_kill_costs_one_checkpoints_worth_in_segments_and_finals_alike(referen
         kills += 1
         assert len(list(tmp_path.glob("checkpoints/*.safetensors"))) <= 4
     assert kills > 5 and outcome(results) == outcome(reference)
-    assert len(updates) < sum(work.trained + work.rebuilt + work.final for work in reference.work) + kills
+    assert len(updates) < sum(work.trained + work.rebuilt + work.final_steps for work in reference.work) + kills
 
 
 def zero_the_end(path):
@@ -96,7 +96,7 @@ def test_storage_that_takes_nothing_fails_a_final_after_three_tries(tmp_path, mo
         raise PermissionError(name)
 
     monkeypatch.setattr(Directory, "writing", refuse)
-    [failure] = run_in_process(tmp_path, ALWAYS | {"modes": "default"}).failures.values()
+    [failure] = run_in_process(tmp_path, ALWAYS | {"modes": "default"}).failures
     assert "tried 3 times" in failure.traceback and len(updates) == 3 * 9
 
 
@@ -238,7 +238,7 @@ def test_a_final_that_raises_leaves_its_trial_standing(reference, tmp_path, monk
         fail_to_decode(patch, lambda settings: True)
         results = run_in_process(tmp_path, SPEC)
     assert read_csv(results.folder.trials, ["seconds"]) == read_csv(reference.folder.trials, ["seconds"])
-    assert not results.finals and all(failure.final for failure in results.failures.values())
+    assert not results.finals and all(failure.final for failure in results.failures)
     assert outcome(run_in_process(tmp_path, SPEC)) == outcome(reference)
 
 
@@ -288,3 +288,19 @@ def test_of_two_runs_on_one_copy_the_slower_stops(reference, tmp_path):
         copy.update()
     assert second.rival is None and "another run writes to the bucket/study" in str(first.rival)
     assert (tmp_path / "storage/study/journal.jsonl").read_bytes() == second.folder.journal.read_bytes()
+
+
+def test_rows_that_a_later_release_added_are_refused_as_such(tmp_path):
+    results = run_in_process(tmp_path, {"modes": "default"})
+    with results.folder.journal.open("a") as file:
+        file.write(results.start.model_copy(update={"format": 2}).model_dump_json() + "\n")
+    assert "has format 2" in command("report", tmp_path).err
+
+
+def test_meteor_with_and_without_wordnet_is_never_mixed(tmp_path, monkeypatch):
+    spec = {"modes": "default", "metrics": "meteor"}
+    monkeypatch.setattr("raybench.metrics.meteor.installed_wordnet", lambda: None)
+    run_in_process(tmp_path, spec)
+    monkeypatch.setattr("raybench.metrics.meteor.installed_wordnet", object)
+    with pytest.raises(BadInput, match="its WordNet for METEOR changed"):
+        run_in_process(tmp_path, spec)

@@ -8,12 +8,12 @@ from helpers import TINY, command, read_csv, run_in_process
 
 from raybench.errors import BadInput
 from raybench.execution.plan import make_plan, prepare
-from raybench.replay import safety
-from raybench.replay.curves import Curve, Task
 from raybench.replay.matching import Matcher
 from raybench.replay.reading import curve_of, read_tasks
 from raybench.replay.simulation import play, simulate, speedup
 from raybench.replay.study import replay
+from raybench.search import safety
+from raybench.search.curves import Curve, Task
 from raybench.search.ledger import Trial
 from raybench.search.problem import Problem
 from raybench.search.table import STRATEGIES

@@ -12,7 +12,7 @@ from scipy import stats
 from simulated import UNTRAINED_LOSS, simulated_rows, usual_law
 
 from raybench.records.results import Records
-from raybench.records.rows import Cell, Final
+from raybench.records.rows import Cell, Final, Search
 from raybench.report import canvas, formats, ranks, rounds, study, tables, tuning
 from raybench.report.answer import opening
 from raybench.report.evidence import Evidence
@@ -370,3 +370,12 @@ def test_published_figures_stand_beside_ours_only_in_that_study(usual):
     assert float(table["rouge1", "adam"]["ours mean"]) == pytest.approx(fmean(ours))
     assert [row["verdict"] for row in rows(study.claims(evidence))][::3] == ["not tested"] * 2
     assert study.claims(usual).rows == study.published(usual, DATA).rows == []
+
+
+def test_a_winner_whose_final_failed_is_not_called_missing():
+    made = [
+        row.model_copy(update={"final": None}) if isinstance(row, Search) and row.winner is not None else row
+        for row in simulated_rows(ONE)
+    ]
+    found = "\n".join(warnings(Evidence(Records(made))))
+    assert "The winner's final failed or diverged for adam" in found and "no winner" not in found

@@ -252,7 +252,7 @@ def test_the_other_scripts_write_their_parts(script, written, tmp_path, monkeypa
     monkeypatch.setattr("sys.argv", [script, str(simulate(tmp_path, spec))])
     with pytest.raises(SystemExit, match=r"^0$"):
         runpy.run_path(ROOT / "analysis" / script, run_name="__main__")
-    assert one(tmp_path / "report", written).stat().st_size > 0
+    assert one(tmp_path / "report/analysis", written).stat().st_size > 0
 
 
 @pytest.mark.parametrize(

@@ -216,3 +216,8 @@ def test_a_model_folder_is_made_absolute_for_the_workers(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert load("model.pretrained=mine").model.pretrained == str(tmp_path / "mine")
     assert load("model.pretrained=owner/name").model.pretrained == "owner/name"
+
+
+def test_an_option_of_a_metric_that_is_not_listed_is_refused():
+    with pytest.raises(BadInput, match="the spec lists no metrics"):
+        loading.load("quickstart", {"metrics.bleu.lowercase": True})

@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 from verdict_errors import false_winners, gap_found
 
-from raybench.report.statistics import Interval, expected_lowest, judge, more_seeds, paired_interval, ranks
+from raybench.report.statistics import Interval, expected_lowest, judge, more_seeds, paired_interval
 
 REPEATS = 2000
 
@@ -61,11 +61,6 @@ def test_more_seeds_is_the_fewest_that_would_decide(differences):
     needed = len(differences) + more_seeds(differences, 0.5, 3)
     assert verdict_with(needed - 1) == "undecided" != verdict_with(needed)
     assert more_seeds([100, -100], 0.5) is None
-
-
-def test_ranks_are_scipys():
-    losses = [0.3, float("inf"), 0.1, 0.3, float("inf")]
-    assert ranks(losses) == stats.rankdata(losses).tolist()
 
 
 def test_the_expected_lowest_is_the_mean_over_all_subsets():

@@ -41,7 +41,7 @@ def test_a_stored_folder_reports_generates_and_resumes(kept, tmp_path, monkeypat
     objectives = [[float(row.pop("objective")) for row in table] for table in (ours, theirs)]
     assert ours == theirs and objectives[0] == pytest.approx(objectives[1], rel=1e-5)  # CPUs round differently
 
-    mirror = Mirror(Outline(folder), uri := database.uri_of(folder.mlflow))
+    mirror = Mirror(Outline(folder), uri := database.embedded_uri(folder))
     mirror.catch_up()
     mirror.close()
     assert_level(client := MlflowClient(uri), results)

@@ -13,10 +13,10 @@ from tracked import assert_level, contents, runs_of
 from raybench.errors import BadInput
 from raybench.records.folder import Folder
 from raybench.tracking import blocks, database, names, ui
+from raybench.tracking.database import embedded_uri
 from raybench.tracking.embedded import Embedded
 from raybench.tracking.mirror import Mirror
 from raybench.tracking.outline import Outline
-from raybench.tracking.writer import embedded_uri
 
 SPEC = {"strategies": ["asha", "random"]}
 

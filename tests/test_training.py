@@ -158,7 +158,7 @@ def test_the_luong_decays(schedule, halves_at):
 
 
 def test_the_rate_rises_at_each_plateau_whether_or_not_the_training_is_paused(tmp_path):
-    train = {"steps": 20, "batch_size": 4, "evals": 20, "schedule": "raise_on_plateau", "patience": 2, "clip": 0.01}
+    train = {"steps": 20, "batch_size": 4, "evals": 20, "schedule": "raise_on_plateau", "raise_after": 2, "clip": 0.01}
     overrides = {"data.limit.train": 4, "optimizers": [{"name": "sgd", "fixed": {"lr": 100}}], "train": train}
     training = Training(*bench_and_recipe(overrides))
     best, stalls, rate = math.inf, 0, 100

@@ -19,22 +19,6 @@ if TYPE_CHECKING:
 
 DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 
-_HANDLERS = {
-    "run": "commands:run",
-    "train": "commands:train",
-    "report": "reporting:report",
-    "ui": "commands:ui",
-    "track": "tracking:track",
-    "data": "showing:data",
-    "init": "starting:init",
-    "score": "scoring:score",
-    "evaluate": "scoring:evaluate",
-    "generate": "generating:generate",
-    "replay": "replaying:replay_command",
-    "doctor": "doctoring:doctor",
-    "list": "commands:list_names",
-}
-
 
 def console() -> NoReturn:
     speak_utf8()
@@ -44,7 +28,6 @@ def console() -> NoReturn:
 def main(
     spec: "Source | list[str]",
     overrides: Mapping[str, Any] | None = None,
-    argv: Sequence[str] | None = None,
     *,
     variants: Sequence["Variant"] = (),
 ) -> NoReturn:
@@ -54,7 +37,7 @@ def main(
     those of --set. A list of presets for `spec` adds --preset, with the first as its default.
     """
     speak_utf8()
-    arguments = scripts.parse(spec, variants, argv)
+    arguments = scripts.parse(spec, variants)
 
     def run() -> int:
         arguments.command, arguments.overrides, arguments.set = "run", scripts.changes(arguments, overrides or {}), []
@@ -76,7 +59,7 @@ def execute(arguments: "argparse.Namespace") -> int:
 
 
 def _handle(arguments: "argparse.Namespace") -> int | None:
-    status: int | None = pkgutil.resolve_name(f"{__name__}.{_HANDLERS[arguments.command]}")(arguments)
+    status: int | None = pkgutil.resolve_name(f"{__name__}.commands.{arguments.command}:command")(arguments)
     return status
 
 

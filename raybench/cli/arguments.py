@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from raybench import __version__
+
 _MODEL = "a folder in a run's models/, or a Hugging Face model's name or folder"
 
 
@@ -61,11 +63,14 @@ def parser() -> argparse.ArgumentParser:
         description="Compares optimizers, tuning modes and search strategies on your translation or "
         "summarization data, at equal compute, and hands back the best model.",
         epilog="Start with: raybench run quickstart",
+        allow_abbrev=False,  # or a new flag could break a command that shortens an old one
     )
+    root.add_argument("--version", action="version", version=f"raybench {__version__}")
     commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def add(name: str, purpose: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.")
+        description = f"{purpose[0].upper()}{purpose[1:]}."
+        return commands.add_parser(name, help=purpose, description=description, allow_abbrev=False)
 
     run = add("run", "run an experiment, or resume it")
     run.add_argument("spec", metavar="SPEC", help="a YAML file, or a preset's name")

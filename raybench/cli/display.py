@@ -4,15 +4,20 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from raybench.redaction import redact
+from raybench.report.text import number
+
+if TYPE_CHECKING:
+    from raybench.execution.progress import Progress as RunProgress
 
 LINE_EVERY_SECONDS = 20  # where there is no terminal to draw a bar on
 
-console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, force_jupyter=False, soft_wrap=True)
 
 
 class _Handler(logging.Handler):
@@ -53,8 +58,9 @@ def messages() -> Iterator[None]:
 
 
 @contextmanager
-def progress_bar() -> Iterator[Callable[[float, str], None]]:
-    """Yields a function that takes the share done and a line of text."""
+def progress_bar(*, live: bool = True) -> Iterator[Callable[[float, str], None]]:
+    """Yields a function that takes the share done and a line of text. A `live` bar would erase a debugger's prompt."""
+    live &= console.is_terminal
     columns = BarColumn(20), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
     bar = Progress(*columns, console=console, transient=True, refresh_per_second=2, redirect_stdout=False)
     task = bar.add_task("", total=1)
@@ -62,7 +68,7 @@ def progress_bar() -> Iterator[Callable[[float, str], None]]:
 
     def show(share: float, text: str) -> None:
         nonlocal printed_at
-        if console.is_terminal:
+        if live:
             bar.update(task, completed=share, description=text)
             bar.start()
         elif time.monotonic() - printed_at > LINE_EVERY_SECONDS:
@@ -72,8 +78,18 @@ def progress_bar() -> Iterator[Callable[[float, str], None]]:
     try:
         yield show
     finally:
-        if console.is_terminal:
+        if live:
             bar.stop()
+
+
+def describe(progress: "RunProgress") -> str:
+    parts = [f"{progress.searches_done}/{progress.searches} searches"]
+    if progress.best:
+        values = " / ".join(number(value, progress.objective) for value in progress.best.values())
+        parts.append(f"best {progress.objective} {values}")
+    if progress.seconds_left is not None:
+        parts.append(f"about {duration(progress.seconds_left)} left")
+    return ", ".join(parts)
 
 
 def duration(seconds: float) -> str:

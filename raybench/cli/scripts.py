@@ -9,9 +9,9 @@ from raybench.cli.arguments import experiment_parser
 from raybench.spec.variants import Variant
 
 
-def parse(spec: object, variants: Sequence[Variant], argv: Sequence[str] | None) -> Namespace:
+def parse(spec: object, variants: Sequence[Variant]) -> Namespace:
     about = sys.modules["__main__"].__doc__ or "Runs this experiment, or resumes it."
-    parser = ArgumentParser(description=about, formatter_class=RawDescriptionHelpFormatter)
+    parser = ArgumentParser(description=about, allow_abbrev=False, formatter_class=RawDescriptionHelpFormatter)
     if isinstance(spec, list):
         parser.add_argument("--preset", dest="spec", choices=spec, default=spec[0], help="default: %(default)s")
     else:
@@ -19,7 +19,7 @@ def parse(spec: object, variants: Sequence[Variant], argv: Sequence[str] | None)
     for variant in variants:
         about = variant.about.replace("%", "%%")
         parser.add_argument(f"--{variant.name}", action="append_const", dest="chosen", const=variant, help=about)
-    arguments = experiment_parser(parser).parse_args(argv)
+    arguments = experiment_parser(parser).parse_args()
     # The script's order counts, so that the order of the flags changes nothing.
     arguments.chosen = [variant for variant in variants if variant in (getattr(arguments, "chosen", None) or [])]
     return arguments

@@ -14,7 +14,7 @@ from typing import IO
 from raybench import cache
 from raybench.corpora import limits
 from raybench.corpora.parts import checksum
-from raybench.errors import BadInput
+from raybench.errors import BadInput, first_line
 
 _ARCHIVE = re.compile(r"\.(zip|7z|tgz|tbz2|txz|tar(\.(gz|bz2|xz))?)$", re.IGNORECASE)
 
@@ -44,7 +44,7 @@ def _unpack(path: Path, folder: Path) -> None:
                 with content, destination.open("wb") as file:
                     shutil.copyfileobj(content, file)
     except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError) as error:
-        raise BadInput(f"{path} can't be unpacked: {str(error).splitlines()[0]}. Get it again.") from None
+        raise BadInput(f"{path} can't be unpacked: {first_line(error)}. Get it again.") from None
 
 
 def _checked(path: Path, members: Iterator[Member]) -> Iterator[Member]:

@@ -49,7 +49,8 @@ class Corpus:
         dataset = self.as_it_is(seed, cut=True)
         for split in SPLITS:
             if not dataset.splits[split]:
-                raise BadSpec("data", f"{self.name} leaves no pairs for {split}. Give it more pairs.")
+                remedy = "Raise data.limit.characters" if self.data.limit.characters else "Give it more pairs"
+                raise BadSpec("data", f"{self.name} leaves no pairs for {split}. {remedy}.")
         return dataset
 
     def as_it_is(self, seed: int, *, cut: bool) -> Dataset:

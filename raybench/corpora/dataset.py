@@ -10,8 +10,8 @@ import numpy as np
 import numpy.typing as npt
 
 from raybench.corpora.store import SPLITS, Pair, Rows, Split, Store
+from raybench.digests import digest
 from raybench.spec.data import Task
-from raybench.spec.recipe import digest
 
 __all__ = ["SPLITS", "Dataset", "Direction", "Pair", "Pairs", "Split", "View"]
 
@@ -81,11 +81,6 @@ class Pairs(Sequence[Pair]):
     def column(self, name: str) -> npt.NDArray[Any]:
         """One of the store's index."""
         return np.concatenate([view.column(name) for view in self.views] or [np.zeros(0, np.uint64)])
-
-    @property
-    def directions(self) -> list[Direction]:
-        """Each pair's."""
-        return [view.direction for view in self.views for _ in range(len(view))]
 
     @cached_property
     def fingerprint(self) -> str:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from raybench import cache
+from raybench.digests import digest
 from raybench.errors import BadInput
-from raybench.spec.recipe import digest
 
 TIMEOUT_SECONDS = 30
 

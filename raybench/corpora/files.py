@@ -13,6 +13,7 @@ from raybench.corpora.parts import Marked, Part, Wanted
 from raybench.corpora.store import Facts
 from raybench.corpora.text import opened, plain_name
 from raybench.errors import BadInput, BadSpec, unknown
+from raybench.records.folder import JOURNAL
 
 Format = Callable[[Path, Wanted, list[str]], fields.Records]
 Files = dict[str, Path]  # by the name below the corpus's path
@@ -98,7 +99,7 @@ def _walk(folder: Path, depth: int) -> Iterator[Path]:
             continue
         if not entry.is_dir():
             yield path
-        elif depth and not (path / "journal.jsonl").exists():  # a run's results are no corpus
+        elif depth and not (path / JOURNAL).exists():  # a run's results are no corpus
             yield from _walk(path, depth - 1)
 
 

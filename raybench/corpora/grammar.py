@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 from raybench.corpora import fields
 from raybench.corpora.dataset import SPLITS, Pair, Split
 from raybench.corpora.parts import Part
-from raybench.spec.recipe import digest
+from raybench.digests import digest
 
 SIZES: dict[Split, int] = {"train": 6000, "validation": 100, "test": 200}
 

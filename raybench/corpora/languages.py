@@ -25,7 +25,6 @@ WORD = re.compile(
 
 class Language(NamedTuple):
     code: str  # two letters, if the language has them
-    code3: str
     name: str
 
 
@@ -41,7 +40,7 @@ def identify(label: str) -> Language | None:
         # Most three-letter words are the code of some rare language: believe those only with a script.
         if entry and (hasattr(entry, "alpha_2") or script):
             name = re.sub(r" \(.*\)", "", entry.name).removeprefix("Modern ")
-            return Language(getattr(entry, "alpha_2", entry.alpha_3), entry.alpha_3, name)
+            return Language(getattr(entry, "alpha_2", entry.alpha_3), name)
     return None
 
 

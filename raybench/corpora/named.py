@@ -122,5 +122,13 @@ CORPORA: dict[str, Named] = {
 
 def look_up(name: str | None) -> Named | None:
     """A name may go on after a hyphen, so that `multi30k-de-en` and `multi30k-en-de` can be in one experiment."""
-    keys = [key for key in CORPORA if f"{name}-".lower().startswith(f"{key}-")]
-    return CORPORA[max(keys, key=len)] if keys else None
+    return CORPORA.get(_key(name))
+
+
+def suffix_of(name: str | None) -> list[str]:
+    """The words that follow a named corpus's own name."""
+    return str(name).lower().removeprefix(key).split("-")[1:] if (key := _key(name)) else []
+
+
+def _key(name: str | None) -> str:
+    return max((key for key in CORPORA if f"{name}-".lower().startswith(f"{key}-")), key=len, default="")

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from raybench.corpora import languages
 from raybench.corpora.store import Facts, Pair, Split, Store
-from raybench.errors import BadInput
+from raybench.errors import BadInput, BadSpec
 
 
 class Wanted(NamedTuple):
@@ -21,6 +22,11 @@ class Wanted(NamedTuple):
     one_of_several: bool = False  # then a file must say which language a side is in
     like: list[str] | None = None  # the first part's columns, which a later one with no header shares
 
+    def refuse_references(self) -> None:
+        """For a layout with no fields."""
+        if self.references:
+            raise BadSpec("references", "this corpus has no fields to name. Put its pairs in a CSV or JSON Lines file.")
+
 
 Marked = Iterable[tuple[Pair, Split | None]]  # each pair, with the split that the file gives it
 
@@ -32,7 +38,9 @@ class Part(NamedTuple):
     content: str = ""  # a digest, for a part that has no files
 
     def stored(self, wanted: Wanted) -> Store:
-        origin = [self.name, self.content, wanted, [(file.name, checksum(file)) for file in self.files]]
+        # A folder named de-en gives a table with no header its order.
+        orders = [match[1] for file in self.files[:1] for match in languages.directions_in(file.parent.name)]
+        origin = [self.name, self.content, wanted, orders, [(file.name, checksum(file)) for file in self.files]]
         return Store.of(origin, lambda facts: self.read(wanted, facts))
 
 

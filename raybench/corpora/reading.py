@@ -53,9 +53,11 @@ def read(data: Data, *, to_score: bool) -> list[Reading]:
 
 def sides_of(data: Data, row: named.Named | None) -> list[tuple[str | None, str | None]]:
     sources, targets = ([side] if isinstance(side, str | None) else side for side in (data.source, data.target))
-    named_for = re.search(r"-([a-z]{2})-([a-z]{2})$", data.name or "")
-    if row and named_for and data.name not in named.CORPORA:
-        for key, side, code in (("source", sources, named_for[1]), ("target", targets, named_for[2])):
+    codes = [word for word in named.suffix_of(data.name) if languages.identify(word)]
+    if len(codes) not in (0, 2) and not (data.path or data.hub or data.source or data.target):
+        raise BadSpec("name", f"{data.name} gives no direction. Write it as in multi30k-en-de, or set data.target.")
+    if len(codes) == 2:
+        for key, side, code in zip(("source", "target"), (sources, targets), codes, strict=True):
             if side == [None]:
                 side[0] = code
             elif languages.of_field(side[0]) not in (None, languages.identify(code)):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from raybench.corpora.dataset import SPLITS, Pairs, Split
+from raybench.corpora.dataset import SPLITS, Pairs, Split, View
 from raybench.spec.data import Limit
 
 HELD_OUT_SHARE = 0.1
@@ -63,6 +63,8 @@ def limit(splits: dict[Split, Pairs], limits: Limit, seed: int) -> dict[Split, P
     limited = {}
     for split, pairs in splits.items():
         most, views = getattr(limits, split), []
+        if limits.characters:
+            pairs = Pairs([view.where(_longer_side(view) <= limits.characters) for view in pairs.views])
         for direction in dict.fromkeys(view.direction for view in pairs.views):
             own = Pairs([view for view in pairs.views if view.direction == direction])
             if most is not None and most < len(own):
@@ -70,3 +72,7 @@ def limit(splits: dict[Split, Pairs], limits: Limit, seed: int) -> dict[Split, P
             views += own.views
         limited[split] = Pairs(views)
     return limited
+
+
+def _longer_side(view: View) -> npt.NDArray[Any]:
+    return np.asarray(np.maximum(view.column("source_length"), view.column("target_length")))

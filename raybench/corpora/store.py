@@ -17,7 +17,7 @@ import numpy as np
 import numpy.typing as npt
 
 from raybench import cache
-from raybench.spec.recipe import digest
+from raybench.digests import digest
 
 Split = Literal["train", "validation", "test"]
 SPLITS: tuple[Split, ...] = ("train", "validation", "test")

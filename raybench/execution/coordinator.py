@@ -72,7 +72,7 @@ class Coordinator:
 
     def _missing_model(self) -> tuple[Planned, Recipe] | None:
         """A best model that was deleted by hand, or lost."""
-        return next((pair for pair in self._models.missing() if pair[1].final not in self.journal.failures), None)
+        return next((pair for pair in self._models.missing() if pair[1].final not in self.journal.failed), None)
 
     def _job_for(self, follower: Follower) -> Job | None:
         planned = follower.planned
@@ -80,7 +80,7 @@ class Coordinator:
             if keyed.training not in self.out:
                 self._announce(follower, trial, keyed)
                 # The one trial of mode `default` must win, so its final answers it too.
-                if planned.cell.mode == "default" and keyed.recipe.final not in self.journal.failures:
+                if planned.cell.mode == "default" and keyed.recipe.final not in self.journal.failed:
                     return self._final(planned, keyed.recipe, report=keyed.recipe.grid)
                 return self._segment(follower, trial, keyed)
         final = follower.final()

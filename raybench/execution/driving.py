@@ -55,7 +55,8 @@ def drive(plan: Plan, journal: Journal, site: Site, deadline: float, on_progress
         )
         datasets = {dataset.fingerprint: dataset for dataset in plan.datasets.values()}
         recipes = [planned.recipe for planned in plan.searches]
-        needs = Needs(plan.spec.resources, datasets, recipes, coordinator.shelf.store, copy.store if copy else None)
+        rows, stores = [contender.row for contender in plan.contenders], (coordinator.shelf.store, copy and copy.store)
+        needs = Needs(plan.spec.resources, datasets, recipes, rows, *stores)
         with ExitStack() as stack:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="raybench-ray-")))
             if site.wanted is None:

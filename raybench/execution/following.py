@@ -146,7 +146,7 @@ class Follower:
     def _record_search(self) -> None:
         journal, cell, final = self._journal, self.planned.cell, self.final()
         result = journal.finals.get(final.final) if final else None
-        if final and result is None and final.final not in journal.failures:
+        if final and result is None and final.final not in journal.failed:
             return
         row = rows.Search(cell=cell, final=result.key if result else None)
         if self.search:

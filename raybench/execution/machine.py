@@ -84,10 +84,6 @@ def _share_of_cpus(shape: Shape, machine: Machine) -> int:
     return max(1, min(MOST_THREADS, min(shares, default=1)))
 
 
-def most_slots(resources: Resources, machine: Machine) -> int:
-    return least_shape(resources, machine).room(machine.nodes)
-
-
 def slots_for(resources: Resources, machine: Machine, model_bytes: int, useful: float) -> int:
     """`auto` takes as many as the processors, the memory and the amount of work allow."""
     shape = least_shape(resources, machine)

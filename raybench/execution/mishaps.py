@@ -20,7 +20,7 @@ class Mishaps:
         self._journal = journal
         self._losses: Counter[str] = Counter()  # in a row, by the job's key
         # The trainings that have done a job, and failed no later one.
-        self._sound = {work.training for work in journal.work if work.trained or work.final}
+        self._sound = {work.training for work in journal.work if work.trained or work.final_steps}
 
     def forgive(self, job: Job) -> None:
         """It has got further, for good."""
@@ -30,7 +30,7 @@ class Mishaps:
         """A job that is lost needs no more than this: the journal lacks its result, so it is asked for again."""
         if report.work:
             self.forgive(job)
-            if report.work.trained or report.work.final:
+            if report.work.trained or report.work.final_steps:
                 self._sound.add(report.work.training)
         elif report.failure:
             self._fail(report.failure)
@@ -48,7 +48,7 @@ class Mishaps:
         self._journal.add(failure.model_copy(update={"traceback": redact(failure.traceback)}))
 
     def stop_if_hopeless(self) -> None:
-        if self._sound or len(failures := self._journal.failures.values()) < HOPELESS:
+        if self._sound or len(failures := self._journal.failures) < HOPELESS:
             return
         kinds = {failure.training: _last_line(failure.traceback).partition(":")[0] for failure in failures}
         if max(Counter(kinds.values()).values()) >= HOPELESS:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from raybench.corpora.dataset import Dataset
 from raybench.errors import BadSpec
-from raybench.execution import checks, inspection, rehearsal, spaces
+from raybench.execution import checks, inspection, rehearsal, scoring, spaces
 from raybench.execution.spaces import Contender
 from raybench.execution.survey import Survey, survey
 from raybench.optimizers.table import OPTIMIZERS
@@ -19,9 +19,8 @@ from raybench.search.halving import possible_ends
 from raybench.search.ledger import Strategy
 from raybench.search.problem import Problem
 from raybench.search.table import STRATEGIES
-from raybench.spec.base import Params, Value
-from raybench.spec.changes import metric_fingerprints
-from raybench.spec.experiment import Experiment, Mode, Sweep
+from raybench.spec.base import Mode, Params, Value
+from raybench.spec.experiment import Experiment, Sweep
 from raybench.spec.model import T5
 from raybench.spec.recipe import Recipe
 from raybench.spec.space import OPTIMIZER, Space, joined, plain
@@ -108,7 +107,8 @@ def make_plan(prepared: Prepared, *, weights: bool = True) -> Plan:
 
     fingerprints = {f"data {name}, seed {seed}": dataset.fingerprint for (name, seed), dataset in datasets.items()}
     fingerprints |= {f"text of data {d.name}": datasets[str(d.name), spec.seeds[0]].whole_corpus for d in spec.data}
-    fingerprints |= metric_fingerprints(spec)
+    targets = {direction.target for dataset in datasets.values() for direction in dataset.directions}
+    fingerprints |= scoring.fingerprints(spec.metrics or [], targets)
     fingerprints["pretrained weights"] = models.fingerprints.get(getattr(spec.model, "pretrained", ""), "")
     fingerprints |= {f"pretrained weights {name}": value for name, value in models.fingerprints.items()}
     if isinstance(spec.model, T5):

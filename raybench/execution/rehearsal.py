@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from pydantic import ValidationError
 
-from raybench.errors import BadSpec, unknown
+from raybench.errors import BadSpec, first_line, unknown
 from raybench.execution.spaces import Contender
 from raybench.optimizers.table import OPTIMIZERS
 from raybench.spec.base import Params, Value
@@ -78,7 +78,7 @@ def check_optimizer(contender: Contender, *, untuned: bool) -> float:
         try:
             return Probe(method, values).steps(1)
         except Exception as error:
-            raise BadSpec(where, f"{name} {complaint}: {str(error).splitlines()[0].rstrip('.')}.") from None
+            raise BadSpec(where, f"{name} {complaint}: {first_line(error)}.") from None
 
     attempt(contender.key, usual, "can't take a step")
     for where, key, value in _values(contender, ranged):

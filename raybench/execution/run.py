@@ -22,6 +22,7 @@ from raybench.records.results import Journal, Results
 from raybench.records.tables import write_tables
 from raybench.redaction import redact, without_secrets
 from raybench.runtime import cluster, nodes
+from raybench.runtime.logs import logging_aside
 from raybench.runtime.shape import Machine, Shape
 from raybench.spec import loading
 from raybench.spec.changes import conflicts
@@ -42,11 +43,6 @@ def run(
     on_plan: Callable[[Plan], None] = lambda plan: None,
     on_progress: Callable[[Progress], None] = lambda progress: None,
 ) -> Results:
-    """Runs a spec: an `Experiment`, a dict, a YAML file or a preset's name.
-
-    `out` is the results folder, `results/<name>` by default. What it already holds is not trained again.
-    `overrides` maps dotted keys to values, as `--set` does.
-    """
     started = time.monotonic()
     with ExitStack() as stack:
         with loading.opened(spec, overrides) as experiment:
@@ -55,7 +51,7 @@ def run(
             folder.check_usable()
             uri = writer.choose_uri(experiment.tracking.uri, folder)
             if address := cluster.find_cluster():  # its machines cost money, so it is asked before any corpus is read
-                log_to = stack.enter_context(cluster.logging_aside(uri, resources.storage))
+                log_to = stack.enter_context(logging_aside(uri, resources.storage))
                 stack.enter_context(cluster.joined(address))
                 machine = machines.once_known(resources, lambda: nodes.whole_cluster(address))
                 machines.least_shape(resources, machine)
@@ -65,7 +61,7 @@ def run(
             plan = make_plan(prepared)
             shape = fit(plan, machine, folder)
             if not address:  # Ray Train takes seconds to import, which no bad spec should wait for
-                log_to = stack.enter_context(cluster.logging_aside(uri, resources.storage))
+                log_to = stack.enter_context(logging_aside(uri, resources.storage))
             stack.enter_context(folder.claimed())
             log_to(folder.logs / "ray.log")
             with _reaching(resources.storage):

@@ -1,12 +1,14 @@
 """Checks the spec's metrics, and proves each on two sentences, so that none first fails after hours of training."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from raybench.corpora.corpus import Corpus
-from raybench.errors import BadSpec, unknown
+from raybench.corpora.parts import checksum
+from raybench.digests import digest
+from raybench.errors import BadSpec, first_line, unknown
 from raybench.metrics.table import EVALUATE, LOSS, METRICS, USUAL, row_of, score
 from raybench.metrics.texts import Texts
 from raybench.spec.experiment import Metric
@@ -80,7 +82,7 @@ def blamed_on(index: int | None, metric: Metric) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # from anybody's code
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+        cause = first_line(error)
         key = "search.objective" if index is None else f"metrics.{index}"
         raise BadSpec(key, f"{metric.name} can't be computed: {cause}.") from None
 
@@ -97,3 +99,28 @@ def _proven(metric: Metric, languages: set[str | None], is_objective: bool) -> M
                 raise ValueError("it doesn't show whether higher is better. Add `maximize: true` or `maximize: false`")
             options["maximize"] = best >= worst
     return Metric(name=metric.name, **options)
+
+
+def fingerprints(metrics: Sequence[Metric], languages: Collection[str | None]) -> dict[str, str]:
+    """Of what the scores depend on outside the spec: local scripts and models, and what a metric finds installed."""
+    found = {}
+    for metric in metrics:
+        options = metric.options
+        if (path := Path(str(options.get(EVALUATE, "")))).is_absolute() and path.exists():
+            found[f"code of metric {metric.name}"] = digest(*map(checksum, _files(path, "*.py")))
+        elif (path := Path(str(options.get("model", "")))).is_absolute() and path.exists():
+            found[f"model of metric {metric.name}"] = digest(*map(checksum, _files(path, "*.safetensors")))
+        elif metric.name == "bleu" and options.get("tokenize") is None:
+            for language in {"ja", "ko"}.intersection(languages):
+                from raybench.metrics.sacre import usual_tokenizer
+
+                found[f"BLEU tokenizer for {language}"] = usual_tokenizer(language)
+        elif metric.name == "meteor" and options.get("wordnet") is None:
+            from raybench.metrics.meteor import installed_wordnet
+
+            found["WordNet for METEOR"] = "installed" if installed_wordnet() else "none"
+    return found
+
+
+def _files(path: Path, pattern: str) -> list[Path]:
+    return sorted(path.glob(pattern)) if path.is_dir() else [path]

@@ -1,5 +1,6 @@
 """Trains once, in this process, with no Ray: the way to put a breakpoint in the loop."""
 
+import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,12 @@ from raybench.execution.rehearsal import check_optimizer
 from raybench.records import rows
 from raybench.records.results import load_results
 from raybench.spec import loading, stored
+from raybench.spec.experiment import Experiment
 
 OnStep = Callable[[int, int], None]  # the step, and the last step
 OnEvaluation = Callable[[rows.Evaluation], None]
+
+log = logging.getLogger(__name__)
 
 
 def train_spec(
@@ -32,7 +36,7 @@ def train_trial(
     if trial_id not in trials:
         hint = unknown("trial", trial_id, trials).partition(" Choose from")[0]
         raise BadInput(f"{folder}: {hint} The ids are in the trial column of trials.csv.")
-    stored.refuse_code(results.start.spec, overrides, folder)
+    stored.refuse_code(results.start.spec, trials[trial_id].optimizer, overrides, folder)
     overrides = {"resources.threads": results.start.threads, "resources.workers": 1, **overrides}
     return _train(results.start.spec, overrides, trials[trial_id], on_step, on_evaluation)
 
@@ -45,19 +49,15 @@ def _train(
     on_evaluation: OnEvaluation,
 ) -> rows.Final:
     with loading.opened(source, overrides) as spec:
-        data, seed = spec.data[0], spec.seeds[0]
-        if trial:
-            data, seed = next(data for data in spec.data if data.name == trial.cell.dataset), trial.cell.seed
-        spec, datasets, contenders = prepare(spec.model_copy(update={"data": [data], "seeds": [seed]}))
-        [dataset] = datasets.values()
-        name = trial and trial.params.get("optimizer", trial.cell.optimizer)
-        contender = next(c for c in contenders if name in (None, c.entry.name))
+        spec, datasets, (contender, *_) = prepare(_narrowed(spec, trial))
+        [dataset], [seed] = datasets.values(), spec.seeds
         machine = machines.this_machine(spec.resources)
         device = machines.device_for(spec.resources, machine)
         workers = spec.resources.workers if device == "tpu" else 1  # one process drives all of a trial's chips
         resources = spec.resources.model_copy(update={"slots": 1, "workers": workers, "slots_per_gpu": 1})
-        machines.most_slots(resources, machine)
-        check_optimizer(contender, untuned=trial is None)
+        machines.least_shape(resources, machine)
+        if trial is None:  # a trial's run has made this check, in which a breakpoint would stop again and again
+            check_optimizer(contender, untuned=True)
 
         import torch
 
@@ -68,7 +68,9 @@ def _train(
         torch.set_num_threads(resources.threads or machine.cpus)
         recipe = recipe_for(spec, dataset, contender, seed)
         if trial:
-            recipe = recipe.with_params(trial.params).with_length(trial.length)
+            changed = {key.partition(".fixed.")[2] or key for key in overrides}
+            params = {key: value for key, value in trial.params.items() if key not in changed}
+            recipe = recipe.with_params(params).with_length(trial.length)
         place = open_place(device, resources)
         bench = Bench(recipe.model, dataset, place)
 
@@ -76,11 +78,26 @@ def _train(
         recipe = recipe.model_copy(
             update={"weights": {getattr(recipe.model, "pretrained", ""): bench.model.fingerprint()}}
         )
-        if recipe.training != trial.training and all(map(stored.changes_no_result, overrides)):
-            raise BadInput(
-                f"the data, the pretrained model or the optimizer's code has changed since {trial.id} ran. Restore it."
-            )
+        if recipe.training != trial.training:
+            differing = "The settings, the data, the pretrained model or the optimizer's code"
+            log.warning("%s are not those of %s, so the scores may differ.", differing, trial.id)
     until = min(trial.steps, recipe.steps) if trial else recipe.length
     return run_final(
         bench, recipe, until=until, on_step=lambda step: on_step(step, until), on_evaluation=on_evaluation
     )[0]
+
+
+def _narrowed(spec: Experiment, trial: rows.Trial | None) -> Experiment:
+    """To one corpus and seed. For a trial, to its optimizer too, so that no other's code is loaded."""
+    if trial is None:
+        return spec.model_copy(update={"data": spec.data[:1], "seeds": spec.seeds[:1]})
+    of_sections = {key: values for key, values in spec.search.space.items() if "." in key}
+    narrowed = {
+        "data": [data for data in spec.data if data.name == trial.cell.dataset],
+        "seeds": [trial.cell.seed],
+        "optimizers": [entry for entry in spec.optimizers if entry.name == trial.optimizer],
+        "search": spec.search.model_copy(update={"space": of_sections, "joint": False}),
+    }
+    if not (narrowed["data"] and narrowed["optimizers"]):
+        raise BadInput(f"--set has left out the corpus or the optimizer of {trial.id}. Change only their keys.")
+    return spec.model_copy(update=narrowed)

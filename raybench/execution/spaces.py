@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from raybench.errors import BadSpec, unknown
 from raybench.optimizers import own
 from raybench.optimizers.table import OPTIMIZERS, Method, method_of
-from raybench.spec.base import Params, Value
-from raybench.spec.experiment import Experiment, Mode, Optimizer, Sweep, Train
+from raybench.spec.base import Mode, Params, Value
+from raybench.spec.experiment import Experiment, Optimizer, Sweep, Train
 from raybench.spec.model import METHOD_KEYS, VOCABULARY_FILES, Generate
 from raybench.spec.space import Range, Space
 

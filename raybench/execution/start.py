@@ -32,7 +32,6 @@ def start_row(plan: Plan, shape: Shape) -> Start:
         sweeps={c.entry.name: c.sweep.lr.model_dump() for c in plan.contenders if c.sweep},
         grids={planned.cell.dataset: planned.problem.grid for planned in searches},
         random_start=max(random_start(planned.problem) for planned in searches),
-        corpora={name: plan.datasets[name, spec.seeds[0]].whole_corpus for name in (str(d.name) for d in spec.data)},
         fingerprints=plan.fingerprints,
         versions={"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES},
         device=shape.device,

@@ -75,7 +75,7 @@ def _open(where: str, card: dict[str, Any] | None, spec: Experiment, dataset: Da
 
 def _as_trained(card: dict[str, Any], source: str | None, target: str | None) -> Direction:
     """The direction of a saved model that fits these languages, with the prefix that it learnt for it."""
-    known = [Direction(*direction) for direction in card["directions"]]
+    known = card["directions"]
     fitting = [
         direction
         for direction in known

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 @cache
-def _tokenizer(language: str | None) -> str:
+def usual_tokenizer(language: str | None) -> str:
     if language in _MECAB:
         module, fallback = _MECAB[language]
         if find_spec(module):
@@ -36,7 +36,7 @@ def bleu(texts: Texts, lowercase: bool, tokenize: str | None, smooth: str) -> Sc
     for name, value, valid in (("tokenize", tokenize, BLEU.TOKENIZERS), ("smooth", smooth, BLEU.SMOOTH_DEFAULTS)):
         if value is not None and value not in valid:
             raise ValueError(f"{name} is one of {', '.join(valid)}, not {value!r}")
-    tokenize = tokenize or _tokenizer(texts.language)
+    tokenize = tokenize or usual_tokenizer(texts.language)
     whole = BLEU(lowercase, force=True, tokenize=tokenize, smooth_method=smooth)
     return _score(whole, texts, BLEU(lowercase, force=True, tokenize=tokenize, effective_order=True))
 

@@ -23,7 +23,7 @@ class Row:
     options: Mapping[str, Any] = field(default_factory=dict)  # each one's default, or its type if that is None
     maximize: bool = True
     scale: int = 1  # 100 for a score out of 100
-    downloads: bool = False  # or needs something else that may be missing
+    downloads: bool = False  # its model, so a dry run doesn't try it
 
     @property
     def defaults(self) -> dict[str, Any]:

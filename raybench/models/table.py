@@ -29,7 +29,8 @@ def create(spec: Model, dataset: Dataset, *, weights: bool = True) -> Seq2Seq:
 def save(model: Seq2Seq, spec: Model, settings: Generate, directions: list[Direction], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     model.save(folder, settings)
-    card = {"format": FORMAT, "model": spec.model_dump(), "generate": settings.model_dump(), "directions": directions}
+    card = {"format": FORMAT, "model": spec.model_dump(), "generate": settings.model_dump()}
+    card["directions"] = [direction._asdict() for direction in directions]
     (folder / CARD).write_text(json.dumps(card, indent=2) + "\n", encoding="utf-8")
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePath
 from typing import Any
 
+from raybench.corpora.dataset import Direction
 from raybench.errors import BadInput, BadSpec, NewerFormat
 from raybench.spec.model import FAMILIES, VOCABULARY_FILES
 
@@ -56,7 +57,8 @@ def read_card(path: Path, newest: int) -> dict[str, Any]:
         # Its vocabularies are in the folder. The paths only say where they came from.
         card["model"] = {key: value for key, value in card["model"].items() if key not in VOCABULARY_FILES}
         FAMILIES[card["model"]["family"]].model_validate(card["model"])
-        if not isinstance(card["generate"], dict) or any(len(direction) != 3 for direction in card["directions"]):
+        card["directions"] = [Direction(one["source"], one["target"], one["prefix"]) for one in card["directions"]]
+        if not isinstance(card["generate"], dict):
             raise ValueError
     except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
         raise BadInput(f"{path} is damaged, or is not from raybench. Copy the folder again.") from None

@@ -13,10 +13,10 @@ import regex
 
 from raybench import cache
 from raybench.corpora.dataset import Pairs
+from raybench.digests import digest
 from raybench.errors import BadSpec
 from raybench.models.contract import Ids
 from raybench.spec.model import Lstm, VocabularyFile
-from raybench.spec.recipe import digest
 
 Side = Literal["source", "target"]
 

@@ -1,21 +1,20 @@
 """A user's own optimizer class, as a row of the table."""
 
-import hashlib
 import importlib.util
 import inspect
 import pkgutil
 import sys
-import sysconfig
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
+from raybench.digests import digest
 from raybench.errors import unknown
+from raybench.optimizers.code import fingerprint, local_modules
 from raybench.optimizers.table import OWN, Method
 from raybench.spec.base import Params
-from raybench.spec.recipe import digest
 
 # The modules that were loaded from the user's files. Other machines don't have them, so they travel by value.
 LOCAL_MODULES: dict[str, ModuleType] = {}
@@ -31,13 +30,12 @@ def register(given: str | type, mentioned: Collection[str]) -> str:
     found = _load(given) if isinstance(given, str) else given
     if not (isinstance(found, type) and issubclass(found, Optimizer)):
         raise ValueError(f"{given} is not a subclass of torch.optim.Optimizer")
-    homes = [sys.modules.get(kind.__module__) for kind in found.__mro__]
-    LOCAL_MODULES.update(_local_modules(homes))
+    LOCAL_MODULES.update(local_modules(found.__mro__))
     named = _arguments(found, mentioned)
     # The constructor's numeric defaults, and those of any other argument that the spec mentions.
     defaults: Params = {key: named[key] if isinstance(named.get(key), bool | str) else None for key in mentioned}
     defaults |= {key: value for key, value in named.items() if type(value) in (int, float)}
-    name = f"{found.__name__}({', '.join(sorted(defaults))})@{_fingerprint(found, homes)}"
+    name = f"{found.__name__}({', '.join(sorted(defaults))})@{fingerprint(found)}"
     OWN[name] = Method(
         "Your own",
         found,
@@ -54,8 +52,8 @@ def _load(reference: str) -> object:
     file = Path(where) if where.endswith(".py") else None
     if file and not file.is_file():
         raise ValueError(f"there is no file {file}. A path in a spec is relative to that file")
-    for known, loaded in LOCAL_MODULES.items():  # an earlier experiment's, with the name of one beside this file
-        if file and (beside := file.with_name(f"{known}.py")).is_file() and str(beside) != loaded.__file__:
+    for known in LOCAL_MODULES:  # an earlier experiment's may have been edited since, or be from another folder
+        if file and file.with_name(f"{known}.py").is_file():
             sys.modules.pop(known, None)
     try:
         with _importing_from(file.absolute().parent if file else Path.cwd()):
@@ -81,31 +79,6 @@ def _importing_from(folder: Path) -> Iterator[None]:
         sys.path.remove(str(folder))
 
 
-def _local_modules(roots: list[ModuleType | None]) -> dict[str, ModuleType]:
-    """The user's own modules among these, and among those that they import from, however indirectly."""
-    found: dict[str, ModuleType] = {}
-    waiting = [module for module in roots if module and (_is_local(module) or module.__name__ == "__main__")]
-    while waiting:
-        if (module := waiting.pop()).__name__ not in found:
-            found[module.__name__] = module
-            imported = [value for value in vars(module).values() if inspect.ismodule(value) or callable(value)]
-            waiting += [home for home in map(inspect.getmodule, imported) if home and _is_local(home)]
-    found.pop("__main__", None)
-    return found
-
-
-def _is_local(module: ModuleType) -> bool:
-    file = getattr(module, "__file__", None)
-    if (
-        not isinstance(file, str)
-        or not Path(file).is_file()
-        or module.__name__.split(".")[0] in ("__main__", "raybench")
-    ):
-        return False
-    installed = {"site-packages", "dist-packages"} & set(Path(file).parts)
-    return not installed and not Path(file).is_relative_to(sysconfig.get_path("stdlib"))
-
-
 def _arguments(optimizer: type, mentioned: Collection[str]) -> dict[str, Any]:
     """The constructor's defaults by name, with a pair of betas as beta1 and beta2."""
     parameters = list(inspect.signature(optimizer).parameters.values())[1:]
@@ -127,22 +100,3 @@ def _arguments(optimizer: type, mentioned: Collection[str]) -> dict[str, Any]:
 
 def _methods(kind: type) -> list[FunctionType]:
     return [function for member in vars(kind).values() if inspect.isfunction(function := inspect.unwrap(member))]
-
-
-def _fingerprint(optimizer: type, homes: list[ModuleType | None]) -> str:
-    """Changes with the user's code, so that results of two versions are never mixed. Installed code isn't read."""
-    sha = hashlib.sha256()
-    modules = _local_modules([home for home in homes if home and home.__name__ != "__main__"])
-    for source in sorted(Path(str(module.__file__)).read_bytes() for module in modules.values()):
-        sha.update(source)
-    if optimizer.__module__ not in modules:
-        sha.update(optimizer.__module__.encode())
-    for kind in optimizer.__mro__:
-        if kind.__module__ == "__main__":  # a script or a notebook, of which only the class counts
-            sha.update(repr([(_instructions(m.__code__), m.__defaults__) for m in _methods(kind)]).encode())
-    return sha.hexdigest()[:12]
-
-
-def _instructions(code: CodeType) -> object:
-    constants = [_instructions(c) if isinstance(c, CodeType) else c for c in code.co_consts if type(c) is not frozenset]
-    return code.co_code, code.co_names, constants

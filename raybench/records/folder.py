@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 
 from raybench.errors import BadInput
 
+JOURNAL = "journal.jsonl"
 _HEADER = b'{"kind":"journal","format":'  # how a journal of any format starts
 
 
@@ -20,7 +21,7 @@ class Folder:
         check_local(root)
         self.root = Path(root).expanduser().absolute()
         self.spec = self.root / "spec.yaml"
-        self.journal = self.root / "journal.jsonl"
+        self.journal = self.root / JOURNAL
         self.trials = self.root / "trials.csv"
         self.results = self.root / "results.csv"
         self.mlflow = self.root / "mlflow.db"

@@ -30,7 +30,7 @@ class Reader:
 
 def parse(line: bytes, number: int, origin: Path | str) -> Row:
     try:
-        if number == 1 and (version := json.loads(line)["format"]) > FORMAT:
+        if (number == 1 or line.startswith(b'{"kind":"start"')) and (version := json.loads(line)["format"]) > FORMAT:
             raise NewerFormat(origin, version, FORMAT)
         return ROW.validate_json(line)
     except (ValueError, KeyError, TypeError):

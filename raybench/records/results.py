@@ -39,7 +39,7 @@ class Records:
         self.finals: dict[str, Final] = {}
         self.work: list[Work] = []
         self.setups: list[Setup] = []
-        self.failures: dict[str, Failure] = {}  # by what they fail, since the last start
+        self.failed: dict[str, Failure] = {}  # by what they fail, since the last start
         self.begun: set[Cell] = set()  # the searches that have had a job
         self.underway: dict[str, Underway] = {}  # by training: its latest job since the last start
         self.leaders: dict[str, float] = {}  # by dataset: the best objective of a full-length trial
@@ -80,11 +80,11 @@ class Records:
             case Setup():
                 self.setups.append(row)
             case Failure():
-                self.failures[row.final or row.training + row.decoding] = row
+                self.failed[row.final or row.training + row.decoding] = row
 
     def _forget_failures(self) -> None:
         """A new start tries failed trials again, and their searches may then decide otherwise."""
-        self.failures.clear()
+        self.failed.clear()
         for cell, trials in self._trials.items():
             if any(trial.status == "failed" for trial in trials.values()):
                 trials.clear()
@@ -124,6 +124,11 @@ class Records:
         """The finished trials, in the plan's order."""
         return [trial for cell in self.start.cells for trial in self.trials_of(cell)]
 
+    @property
+    def failures(self) -> list[Failure]:
+        """Since the last start."""
+        return list(self.failed.values())
+
     def search(self, cell: Cell) -> Search | None:
         return self._searches.get(cell)
 
@@ -134,7 +139,7 @@ class Records:
         return [trial for _, trial in sorted(self._trials[cell].items())]
 
     def has_failed(self, training: str, decoding: str) -> bool:
-        return training in self.failures or training + decoding in self.failures
+        return training in self.failed or training + decoding in self.failures
 
     def final_of(self, search: Search) -> Final | None:
         return self.finals.get(search.final or "")
@@ -151,12 +156,7 @@ class Records:
         return []
 
     def curve(self, trial: Trial) -> list[Evaluation]:
-        return [
-            evaluation
-            for evaluation in self.evaluations(trial.training)
-            if evaluation.decoding == trial.decoding
-            if evaluation.step == trial.steps or (evaluation.step < trial.steps and evaluation.on_grid)
-        ]
+        return [e for e in self.evaluations(trial.training) if e.is_on_curve(trial.decoding, trial.steps)]
 
     def badness(self, objective: float) -> float:
         """The objective, signed so that lower is better."""
@@ -180,6 +180,9 @@ class Results(Records):
         super().__init__()
         self.folder = folder
         self._reader = journal.Reader(folder.journal)
+
+    def __repr__(self) -> str:
+        return f"<Results in {self.folder.root}: {len(self.searches)} searches, {len(self.trials)} trials>"
 
     def refresh(self) -> list[Row]:
         """Takes in the rows that were added to the journal, and returns them."""

@@ -52,6 +52,7 @@ class Start(_Row):
     """Written each time the experiment is started or resumed."""
 
     kind: Literal["start"] = "start"
+    format: int = FORMAT  # of the rows from here on, since a later release may resume this journal
     time: float
     name: str
     spec: dict[str, Any]  # spec.yaml is a copy for people, who may edit it
@@ -62,11 +63,10 @@ class Start(_Row):
     sweeps: dict[str, Any]  # by optimizer: the range of its rate sweep
     grids: dict[str, list[int]]  # by dataset: the steps at which a full training is evaluated
     random_start: int  # the trials that TPE draws at random
-    corpora: dict[str, str]  # by dataset: a fingerprint of all its pairs, whichever of them a seed draws
-    fingerprints: dict[str, str]
+    fingerprints: dict[str, str]  # by a description, which is part of the format: one that is reworded isn't compared
     versions: dict[str, str]
     device: str
-    precision: str = "auto"  # as the spec asks. What that comes to on a worker is in `Work.device`
+    precision: str = "auto"  # as the spec asks. What that comes to on a worker is in `Setup.device`
     slots: int
     workers: int
     threads: int
@@ -95,6 +95,10 @@ class Evaluation(_Row):
     train_seconds: float = 0.0
     eval_seconds: float = 0.0
 
+    def is_on_curve(self, decoding: str, end: int) -> bool:
+        """Of a trial of this training that went as far as `end`."""
+        return self.decoding == decoding and (0 < self.step == end or (0 < self.step < end and self.on_grid))
+
 
 class Final(_Row):
     """A training with every metric, tested at its best evaluation. It has no test if it diverged."""
@@ -108,7 +112,7 @@ class Final(_Row):
     signatures: dict[str, str] = Field(default_factory=dict)
     empty_share: float | None = None
     capped_share: float | None = None
-    optimizer: Params = Field(default_factory=dict)  # read back from the optimizer object
+    hyperparameters: Params = Field(default_factory=dict)  # read back from the optimizer object
     target_tokens_per_second: float = 0.0
 
 
@@ -180,7 +184,7 @@ class Work(_Row):
     training: str
     trained: int = 0  # steps that gave new evaluations
     rebuilt: int = 0  # steps repeated for want of a checkpoint
-    final: int = 0
+    final_steps: int = 0
     slot: int
     started: float
     ended: float

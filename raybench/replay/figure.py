@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from raybench.replay.curves import Task
 from raybench.replay.simulation import Outcome
 from raybench.replay.study import BASELINE, Finding
+from raybench.search.curves import Task
 
 _STRATEGY, _BASELINE = "#0072B2", "#777777"
 _COLUMNS = 4
@@ -15,6 +15,8 @@ _COLUMNS = 4
 
 def draw(findings: list[Finding], stem: Path) -> None:
     from matplotlib.figure import Figure
+
+    from raybench.report.canvas import style
 
     names = [[name for name in finding.outcomes if name != BASELINE] or [BASELINE] for finding in findings]
     columns = min(_COLUMNS, max(map(len, names)))
@@ -46,8 +48,9 @@ def draw(findings: list[Finding], stem: Path) -> None:
         best, middle = np.quantile([curve.final for curve in task.finished], [0, 0.5])
         margin = 0.05 * (middle - best) or 0.5
         panels[0].set_ylim(sorted(task.shown(loss) for loss in (best - margin, middle + margin)))
-    for suffix in (".svg", ".png"):
-        figure.savefig(stem.with_suffix(suffix), dpi=110)
+    with style():
+        figure.savefig(stem.with_suffix(".svg"), metadata={"Date": None})
+        figure.savefig(stem.with_suffix(".png"), dpi=110)
 
 
 def _band(panel: Any, task: Task, outcome: Outcome, colour: str) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from raybench.replay.curves import Curve
+from raybench.search.curves import Curve
 from raybench.search.ledger import Trial
 from raybench.search.problem import Problem, quantile
 from raybench.spec.base import Params, Value
@@ -30,8 +30,10 @@ class Matcher:
             column = [curve.params.get(key) for curve in curves]
             levels = list(dict.fromkeys(column))
             if len(levels) > 1:
-                ordered = all(type(level) in (int, float) for level in levels)
-                ranks = {level: rank for rank, level in enumerate(sorted(levels) if ordered else levels)}  # type: ignore[type-var]
+                # In a joint search, only some curves have a key.
+                if ordered := all(level is None or type(level) in (int, float) for level in levels):
+                    levels.sort(key=lambda level: (level is not None, float(level or 0)))
+                ranks = {level: rank for rank, level in enumerate(levels)}
                 written = {"int": [0, len(levels) - 1]} if ordered else {"choice": list(range(len(levels)))}
                 # The rate keeps its name, for which the grid looks. Other names may mean something to Ray.
                 self.space["lr" if key == "lr" else f"x{len(columns)}"] = Range.model_validate(written)

@@ -13,9 +13,10 @@ from pydantic import ConfigDict, Field, PositiveInt, ValidationError, model_vali
 
 from raybench.corpora.text import TextFile
 from raybench.errors import BadInput
+from raybench.records.folder import JOURNAL
 from raybench.records.results import Results, load_results
 from raybench.records.rows import Trial
-from raybench.replay.curves import Curve, Task
+from raybench.search.curves import Curve, Task, curve_of
 from raybench.spec.base import Params, Section
 
 FEWEST_CURVES = 3
@@ -25,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 def read_tasks(path: Path) -> list[Task]:
-    if (path / "journal.jsonl").exists():
+    if (path / JOURNAL).exists():
         tasks = _from_results(load_results(path))
     elif path.is_dir():
         files = sorted(file for pattern in ("*.jsonl", "*.jsonl.gz") for file in path.glob(pattern))
@@ -47,13 +48,6 @@ def read_tasks(path: Path) -> list[Task]:
             ", ".join(t.name for t in tasks if t not in usable),
         )
     return usable
-
-
-def curve_of(trial: Trial, results: Results) -> Curve:
-    evaluations = results.curve(trial)
-    objective = results.start.objective
-    losses = [math.inf if e.diverged else results.badness(e.scores[objective]) for e in evaluations]
-    return Curve(trial.params, [evaluation.step for evaluation in evaluations], losses)
 
 
 def _from_results(results: Results) -> list[Task]:

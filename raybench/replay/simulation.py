@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from raybench.replay.curves import Curve, Task
 from raybench.replay.matching import Matcher, RecordedProblem
+from raybench.search.curves import Curve, Task
 from raybench.search.ledger import Strategy, Trial
 from raybench.search.problem import Problem
 from raybench.search.search import Search

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 import joblib
 
 from raybench.errors import BadSpec, unknown
-from raybench.replay import safety
-from raybench.replay.curves import Task
 from raybench.replay.matching import Matcher
 from raybench.replay.simulation import Outcome, problem_for, simulate
+from raybench.search import safety
+from raybench.search.curves import Task
 from raybench.search.table import STRATEGIES
 from raybench.spec.experiment import Experiment
 

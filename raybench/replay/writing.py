@@ -7,14 +7,15 @@ from pathlib import Path
 from raybench.records.folder import write_whole
 from raybench.records.tables import write_csv
 from raybench.records.written import writing
-from raybench.replay import matching, safety
+from raybench.replay import matching
 from raybench.replay.figure import draw
 from raybench.replay.simulation import Outcome, speedup
 from raybench.replay.study import BASELINE, Finding
 from raybench.report.text import table
+from raybench.search import safety
+from raybench.search.safety import ENOUGH_CURVES
 from raybench.spec.experiment import Search
 
-FEW_CURVES = 40
 FILES = ("replay.md", "strategies.csv", "best_so_far.csv", "safety.csv", "best_so_far.svg", "best_so_far.png")
 
 
@@ -72,7 +73,7 @@ def _task(finding: Finding, settings: Search) -> list[str]:
         f"best at {settings.budget:g}",
     ]
     about = f"{len(task.curves)} curves. A top-5% model has {task.metric} {task.shown(task.target):.4g} or better."
-    if len(task.curves) < FEW_CURVES:
+    if len(task.curves) < ENOUGH_CURVES:
         about += " With so few curves, these figures rest on one or two models."
     return [f"## {task.name}", f"{about} {task.caveat}".strip(), table(header, rows, left=1), *_safety(finding)]
 
@@ -95,8 +96,8 @@ def _safety(finding: Finding) -> list[str]:
         for rung in rungs
     ]
     header = ["rung at evaluation", "step", "rank correlation with the end", "top 5% stopped here", "lost from here on"]
-    doubt = f" That is only a hint: a verdict takes {FEW_CURVES} curves, and here are {curves}." * (curves < FEW_CURVES)
-    return [table(header, rows, left=0), _advice(rungs) + doubt]
+    doubt = f" That is only a hint: a verdict takes {ENOUGH_CURVES} curves, and here are {curves}."
+    return [table(header, rows, left=0), _advice(rungs) + doubt * (curves < ENOUGH_CURVES)]
 
 
 def _advice(rungs: list[safety.Rung]) -> str:
@@ -151,7 +152,7 @@ def _write(findings: list[Finding], settings: Search, folder: Path) -> None:
     )
     write_csv(
         folder / "safety.csv",
-        ["task", *safety.Rung._fields],
+        ["task", "evaluation", "step", "correlation", "stopped", "lost"],
         ([finding.task.name, *rung] for finding in findings for rung in finding.rungs),
     )
     draw(findings, folder / "best_so_far")

@@ -4,6 +4,7 @@ import io
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import wraps
 from itertools import cycle
 from typing import Any, NamedTuple, ParamSpec
@@ -71,13 +72,18 @@ def strategy_looks(strategies: Sequence[str]) -> dict[str, Look]:
     return {name: {"color": colour, "marker": marker, "linestyle": dashes} for name, colour, marker, dashes in looks}
 
 
-def styled(draw: Callable[P, Iterator[Plot]]) -> Callable[P, list[Plot]]:
+@contextmanager
+def style() -> Iterator[None]:
     """Draws under the settings here, and leaves the caller's own as they were."""
+    with matplotlib.rc_context(_SETTINGS), warnings.catch_warnings():  # type: ignore[arg-type]
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # a browser finds it in another font
+        yield
 
+
+def styled(draw: Callable[P, Iterator[Plot]]) -> Callable[P, list[Plot]]:
     @wraps(draw)
     def drawn(*args: P.args, **kwargs: P.kwargs) -> list[Plot]:
-        with matplotlib.rc_context(_SETTINGS), warnings.catch_warnings():  # type: ignore[arg-type]
-            warnings.filterwarnings("ignore", "Glyph .* missing")  # a browser finds it in another font
+        with style():
             return list(draw(*args, **kwargs))
 
     return drawn

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar, get_args
 from raybench.metrics.table import LOSS
 from raybench.records.results import Records
 from raybench.records.rows import UNTRAINED, Cell, Final, Search, Trial
-from raybench.spec.experiment import Mode
+from raybench.spec.base import Mode
 from raybench.spec.report import Report
 from raybench.spec.space import OPTIMIZER, Range, Space
 
@@ -72,7 +72,7 @@ class Evidence:
         return Arm(optimizer, mode, "none" if mode == "default" else strategy or self.strategy)
 
     def rivals(self, mode: str | None = None) -> list[str]:
-        """The optimizers that have this mode. A joint search is one rival, though its optimizers are two untuned."""
+        """The optimizers that have this mode. A joint search is one, such as `sgd+adam`, except in `default`."""
         return distinct(arm.optimizer for arm in self.arms if arm.mode == (mode or self.mode))
 
     def arms_of(self, dataset: str) -> list[Arm]:
@@ -82,7 +82,7 @@ class Evidence:
         return self._cells.get((dataset, arm), [])
 
     def searches(self, dataset: str, arm: Arm) -> dict[int, Search]:
-        """Those that have finished, by seed. One that was scored without the primary metric has yet to."""
+        """Those that have finished, by seed. One whose final lacks the primary metric counts as unfinished."""
         found = (search for cell in self.cells(dataset, arm) if (search := self.records.search(cell)))
         return {search.cell.seed: search for search in found if not self.lacks(search, self.metric)}
 

@@ -52,8 +52,7 @@ def _differences(first: Records, second: Records) -> Iterator[str]:
 
 
 def _fingerprints(records: Records) -> dict[str, str]:
-    texts = {f"text in data {name}": value for name, value in records.start.corpora.items()}
-    return texts | {name: value for start in records.starts for name, value in start.fingerprints.items()}
+    return {name: value for start in records.starts for name, value in start.fingerprints.items()}
 
 
 def _joined(starts: list[Start]) -> Start:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jinja2
-from markupsafe import Markup
 
 from raybench.report.answer import answer, opening
 from raybench.report.evidence import BASELINE, Evidence, distinct
@@ -51,7 +50,7 @@ def page(
         lstrip_blocks=True,
     )
     # matplotlib has escaped the text in its own drawing.
-    environment.filters |= {"shown": shown, "inline": lambda svg: Markup(svg[svg.index("<svg") :])}
+    environment.filters |= {"shown": shown, "inline": lambda svg: svg[svg.index("<svg") :]}
     return environment.get_template("page.html").render(
         evidence=evidence,
         opening=opening(evidence, comparisons),

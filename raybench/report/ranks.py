@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from statistics import fmean
 from typing import NamedTuple
 
+from scipy.stats import rankdata
+
 from raybench.report.evidence import Arm, Evidence
-from raybench.report.statistics import ranks
 from raybench.report.table import Entry, Number, Table, spread
 from raybench.report.verdicts import strategy_arms
 
@@ -28,7 +29,7 @@ def rankings(evidence: Evidence, options: Options, split: str = "test") -> dict[
             for seed in evidence.seeds:
                 losses = [-evidence.sign * each[seed] if seed in each else math.inf for each in scores]
                 if min(losses) < math.inf and all(seed in evidence.searches(dataset, arm) for arm in arms):
-                    contests.append(ranks(losses))
+                    contests.append(rankdata(losses).tolist())
                     seeds.add(seed)
         if contests:
             means = map(fmean, zip(*contests, strict=True))

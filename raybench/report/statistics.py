@@ -56,11 +56,6 @@ def more_seeds(differences: Sequence[float], margin: float, family: int = 1) -> 
     return more if more < len(counts) else None
 
 
-def ranks(losses: Sequence[float]) -> list[float]:
-    """The lowest has rank 1. Ties share the mean of their ranks."""
-    return [sum(other < loss for other in losses) + (losses.count(loss) + 1) / 2 for loss in losses]
-
-
 def expected_lowest(losses: Sequence[float]) -> npt.NDArray[np.float64]:
     """The expected lowest of 1, 2, ... n random draws: the mean over all subsets of each size, which is unbiased."""
     ordered, count = np.sort(losses), len(losses)

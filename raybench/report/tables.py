@@ -186,7 +186,7 @@ def steps_spent(evidence: Evidence) -> str:
         "to sweeps": sum(search.swept for search in found) or None,
         "trained": sum(job.trained for job in work),
         "rebuilt": sum(job.rebuilt for job in work),
-        "spent on finals": sum(job.final for job in work),
+        "spent on finals": sum(job.final_steps for job in work),
     }
     return f"{', '.join(f'{count:,} {what}' for what, count in counts.items() if count is not None)}."
 

@@ -1,24 +1,23 @@
 """What a reader must know before trusting the answer. Each check gives sentences, with the remedy."""
 
-from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from itertools import product
 from statistics import fmean
 
 from raybench.optimizers.table import OPTIMIZERS
 from raybench.records.rows import Cell
-from raybench.replay import safety
-from raybench.replay.curves import Curve, Task
 from raybench.report.bounds import at_bounds
 from raybench.report.evidence import Arm, Evidence, distinct
 from raybench.report.text import counted, listed, value
 from raybench.report.tuning import unpruned
+from raybench.search import safety
+from raybench.search.curves import Task, curve_of
+from raybench.search.problem import Problem
 
 MANY_DIVERGED = 0.25
 MANY_OUTPUTS = 0.05
 FEWEST_LEARNED = 5  # trials that TPE must choose itself, to be more than random
-FEWEST_CURVES = 10  # for a hint on early stopping
-ENOUGH_CURVES = 40
+CURVES_FOR_A_HINT = 10  # on early stopping
 
 _LEARNERS = ("tpe", "hyperopt", "tpe_asha")
 
@@ -61,7 +60,8 @@ def _short_tpe(evidence: Evidence) -> Iterator[str]:
         if count < FEWEST_LEARNED:
             yield (
                 f"{strategy} chose at most {counted(count, 'trial')} a search after its random start of {start}, "
-                "so it is too short to be more than random search. Raise search.budget to 10 or more."
+                "so it is too short to be more than random search. "
+                f"Raise search.budget to {max(10, start + FEWEST_LEARNED)} or more."
             )
 
 
@@ -87,13 +87,18 @@ def _mixed(evidence: Evidence) -> Iterator[str]:
 
 
 def _no_model(evidence: Evidence, dataset: str) -> Iterator[str]:
-    lost = [
-        f"{arm} (seed {', '.join(map(str, sorted(seeds)))})"
-        for arm in evidence.arms_of(dataset)
-        if (seeds := evidence.lost(dataset, arm))
-    ]
-    if lost:
-        yield f"There is no winner for {listed(lost, 4)}: no training reached full length unbroken."
+    causes = {
+        False: "There is no winner for {}: no training reached full length unbroken.",
+        True: "The winner's final failed or diverged for {}. The run's command tries a failed one again.",
+    }
+    for won, cause in causes.items():
+        lost = []
+        for arm in evidence.arms_of(dataset):
+            searches = evidence.searches(dataset, arm)
+            if seeds := [s for s in sorted(evidence.lost(dataset, arm)) if (searches[s].winner is not None) == won]:
+                lost.append(f"{arm} (seed {', '.join(map(str, seeds))})")
+        if lost:
+            yield cause.format(listed(lost, 4))
 
 
 def _no_gain(evidence: Evidence, dataset: str) -> Iterator[str]:
@@ -138,26 +143,24 @@ def _outputs(evidence: Evidence, dataset: str) -> Iterator[str]:
 
 def _early_stopping(evidence: Evidence, dataset: str) -> Iterator[str]:
     """Judged on the curves of searches that stop nothing, at the rungs where the others did."""
-    records, grid, objective = evidence.records, evidence.start.grids[dataset], evidence.start.objective
-    stops = {trial.steps for trial in evidence.trials(dataset, evidence.arms) if trial.status == "pruned"}
-    rungs = sorted({grid[max(0, bisect_right(grid, step) - 1)] for step in stops} | {grid[-1]})
-    unsafe, later, fewest = [], [], ENOUGH_CURVES
+    grid, objective, search = evidence.start.grids[dataset], evidence.start.objective, evidence.start.spec["search"]
+    pruning = {trial.cell.strategy for trial in evidence.trials(dataset, evidence.arms) if trial.status == "pruned"}
+    problem = Problem({}, 0, grid, 0, search["eta"], first_rung=search["first_rung"])
+    rungs = problem.rungs if pruning - {"restart_halving"} else []  # that one has rounds of its own
+    unsafe, later, fewest = [], [], safety.ENOUGH_CURVES
     for optimizer, mode in product(evidence.optimizers, evidence.modes if len(rungs) > 1 else []):
-        curves = []
-        for trial in unpruned(evidence, dataset, optimizer, mode):
-            if (steps := [e.step for e in records.curve(trial)]) == grid[: len(steps)] and steps:
-                scores = [e.scores.get(objective) if not e.diverged else None for e in records.curve(trial)]
-                curves.append(Curve({}, steps, [float("inf") if s is None else records.badness(s) for s in scores]))
+        recorded = (curve_of(trial, evidence.records) for trial in unpruned(evidence, dataset, optimizer, mode))
+        curves = [curve for curve in recorded if curve.steps and curve.steps == grid[: len(curve.steps)]]
         task = Task(dataset, objective, evidence.start.maximize, curves)
-        if len({curve.final for curve in task.finished}) >= FEWEST_CURVES:
-            examined = safety.examine(task, grid, rungs, evidence.start.spec["search"]["eta"])
+        if len({curve.final for curve in task.finished}) >= CURVES_FOR_A_HINT:
+            examined = safety.examine(task, grid, rungs, problem.eta)
             if (first := safety.first_safe(examined)) is not examined[0]:
                 unsafe.append(f"{optimizer} {mode}")
                 later.append(first.evaluation if first else 0)
                 fewest = min(fewest, len(curves))
     if unsafe:
         remedy = f"Set search.first_rung: {max(later)}" if all(later) else "Prefer a strategy that trains to the end"
-        doubt = f" With only {fewest} full curves, this is a hint." * (fewest < ENOUGH_CURVES)
+        doubt = f" With only {fewest} full curves, this is a hint." * (fewest < safety.ENOUGH_CURVES)
         yield (
             f"Early stopping looks unsafe for {listed(unsafe, 4)}: the trials that end best don't lead at the first "
             f"rung. {remedy}.{doubt}"

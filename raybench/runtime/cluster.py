@@ -1,7 +1,5 @@
 """Joins the Ray cluster that this runs on, or starts a local Ray that talks to nothing but loopback."""
 
-import io
-import logging
 import os
 import secrets
 import signal
@@ -10,48 +8,21 @@ import socket
 import sys
 import tempfile
 import threading
-import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import ray
-from ray._private import ray_constants, services, utils, worker
+from ray._private import ray_constants, services, utils
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 from ray.job_config import JobConfig
 
 from raybench.errors import BadInput
-from raybench.redaction import redact
 from raybench.runtime import sweeper
+from raybench.runtime.logs import log
+from raybench.runtime.patching import environment, replaced
 from raybench.runtime.shape import Node
-
-log = logging.getLogger("ray.raybench")
-
-
-@contextmanager
-def environment(variables: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
-
-
-@contextmanager
-def _replaced(module: object, name: str, value: object) -> Iterator[None]:
-    """For the few things that Ray has no setting for."""
-    before = getattr(module, name)
-    setattr(module, name, value)
-    try:
-        yield
-    finally:
-        setattr(module, name, before)
 
 
 def find_cluster() -> str | None:
@@ -98,7 +69,7 @@ def _connect(address: str, **options: Any) -> Any:
     """Ray would take SIGTERM for itself, and exit with no word of how to resume."""
     on_sigterm, in_main = signal.getsignal(signal.SIGTERM), threading.current_thread() is threading.main_thread()
     try:
-        with _replaced(utils, "set_sigterm_handler", lambda handler: None):
+        with replaced(utils, "set_sigterm_handler", lambda handler: None):
             return ray.init(address, configure_logging=False, job_config=_Job(), **options)
     finally:
         if in_main and on_sigterm is not None:  # Ray's core sets one too, which Python doesn't know of
@@ -138,7 +109,7 @@ def started(machine: Node) -> Iterator[None]:
         tempfile.TemporaryDirectory(prefix="raybench-home-") as home,
         sweeper.standing_by(home) as marks,
         environment(quiet),
-        _replaced(ray_constants, "ENABLE_RAY_CLUSTER", False),  # the same variable, read at import
+        replaced(ray_constants, "ENABLE_RAY_CLUSTER", False),  # the same variable, read at import
     ):
         # Every head asks the clouds' metadata addresses where it runs, unless its home has this file.
         # So Ray's own processes get a home that does, and the workers get the user's back.
@@ -160,51 +131,3 @@ def started(machine: Node) -> Iterator[None]:
         finally:
             ray.shutdown()
             AuthenticationTokenLoader.instance().reset_cache()
-
-
-@contextmanager
-def logging_aside(*uris: str | None) -> Iterator[Callable[[Path], None]]:
-    """Keeps Ray's messages and warnings, and what its workers print, off the terminal, and the secrets of `uris` out.
-
-    It yields a function that names their file. Until that is called, they wait in memory.
-    """
-    import ray.train  # these two give their loggers handlers when they are imported
-    import ray.tune  # noqa: F401
-
-    handler = _LogFile(uris)
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
-    loggers = [logging.getLogger(name) for name in ("ray", "ray.tune", "ray.train", "ray.data")]
-    before = [(logger.handlers, logger.propagate) for logger in loggers]
-    log.setLevel(logging.INFO)
-    logging.getLogger("ray.tune.analysis").setLevel(logging.ERROR)  # it misses log files that were never asked for
-    for logger in loggers:
-        logger.handlers, logger.propagate = [handler], False
-    try:
-        with warnings.catch_warnings(), _replaced(worker, "print_to_stdstream", _log_output):
-            warnings.showwarning = lambda message, *_, **__: log.warning("%s", message)
-            yield handler.open
-    finally:
-        for logger, (handlers, propagate) in zip(loggers, before, strict=True):
-            logger.handlers, logger.propagate = handlers, propagate
-        with suppress(OSError):
-            handler.stream.close()
-
-
-class _LogFile(logging.StreamHandler[Any]):
-    def __init__(self, uris: tuple[str | None, ...]) -> None:
-        super().__init__(io.StringIO())
-        self._uris = uris
-
-    def open(self, path: Path) -> None:
-        early, self.stream = self.stream.getvalue(), path.open("a", encoding="utf-8")
-        self.stream.write(early)
-
-    def format(self, record: logging.LogRecord) -> str:
-        return redact(super().format(record), *self._uris)
-
-    def handleError(self, record: logging.LogRecord) -> None:
-        """A full disk is reported once, by whatever else meets it."""
-
-
-def _log_output(output: dict[str, Any], ignore_prefix: bool) -> None:
-    log.info("(%s) %s", output.get("pid"), "\n".join(output["lines"]))

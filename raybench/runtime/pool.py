@@ -5,13 +5,14 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import ray
+from ray._private import auto_init_hook
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -20,7 +21,7 @@ from raybench.optimizers.own import LOCAL_MODULES
 from raybench.optimizers.table import OWN
 from raybench.runtime import nodes, slots
 from raybench.runtime.broker import Broker
-from raybench.runtime.cluster import environment
+from raybench.runtime.patching import environment
 from raybench.runtime.relay import Porter
 from raybench.runtime.serving import Briefing
 from raybench.runtime.shape import Machine, Shape
@@ -43,6 +44,7 @@ class Needs(NamedTuple):
     resources: Resources
     datasets: Mapping[str, Dataset]  # by fingerprint
     recipes: Sequence[Recipe]  # between them, they name every file
+    optimizers: Sequence[str]  # their rows of the table
     checkpoints: Store
     copy: Store | None
 
@@ -54,6 +56,7 @@ class Pool:
         self.name = f"raybench-{uuid.uuid4().hex}"
         self.lanes = 1  # jobs out at once: one more than the slots that fit, so that one that finishes finds another
         self._threads: list[threading.Thread] = []
+        self._watcher = threading.Thread(target=self._watch, daemon=True)
         self._closing = threading.Event()
         self._said, self._said_at = (0, False), time.monotonic()
 
@@ -69,7 +72,7 @@ class Pool:
             shape,
             needs.resources,
             needs.datasets,
-            own_optimizers(),
+            own_optimizers(needs.optimizers),
             needs.checkpoints,
             needs.copy,
             home,
@@ -90,10 +93,10 @@ class Pool:
                 if not self._wanted:  # Ray starts few processes at a time. Tune's can wait for the workers' imports
                     with suppress(RayError):
                         ray.get(self.broker.await_a_worker.remote(HEAD_START_SECONDS))
-                (watch := threading.Thread(target=self._watch, daemon=True)).start()
+                self._watcher.start()
                 yield
                 self._closing.set()
-                watch.join()
+                self._watcher.join()
             finally:
                 self._close()
 
@@ -145,19 +148,21 @@ class Pool:
         self._closing.set()
         self.broker.close.remote("the run has ended")
         deadline = time.monotonic() + CLOSING_SECONDS
-        for thread in self._threads:
+        for thread in filter(threading.Thread.is_alive, [self._watcher, *self._threads]):
             thread.join(max(0, deadline - time.monotonic()))
+            if thread.is_alive():  # its next call would start another Ray, which wouldn't keep to loopback
+                auto_init_hook.enable_auto_connect = False
         for actor in filter(None, (self.broker, self._porter)):  # the caller's own Ray may live on
             ray.kill(actor)
 
 
-def own_optimizers() -> bytes:
+def own_optimizers(rows: Iterable[str]) -> bytes:
     """Classes from the user's files travel with their code, since other machines don't have those files."""
     modules = [module for name, module in LOCAL_MODULES.items() if sys.modules.get(name) is module]
     for module in modules:
         ray.cloudpickle.register_pickle_by_value(module)
     try:
-        return bytes(ray.cloudpickle.dumps(OWN))
+        return bytes(ray.cloudpickle.dumps({row: OWN[row] for row in rows if row in OWN}))
     finally:
         for module in modules:
             ray.cloudpickle.unregister_pickle_by_value(module)

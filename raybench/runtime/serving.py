@@ -12,6 +12,7 @@ import ray.train
 from raybench.corpora.dataset import Dataset
 from raybench.errors import BadSpec
 from raybench.optimizers.table import OWN
+from raybench.records.folder import JOURNAL
 from raybench.runtime.broker import Dismissed
 from raybench.runtime.relay import Relay
 from raybench.runtime.shape import Shape
@@ -91,6 +92,6 @@ def _files(briefing: Briefing, node: str) -> tuple[Inputs, Disk]:
     inputs = Fetched(briefing.datasets, {} if at_home else briefing.parcels, relay)
     if briefing.copy is None:
         return inputs, briefing.checkpoints if at_home else relay
-    if not briefing.copy.size("journal.jsonl"):  # an error may pass, so it counts only as one false start
+    if not briefing.copy.size(JOURNAL):  # an error may pass, so it counts only as one false start
         raise BadSpec("resources.storage", "this node doesn't find the run there. Give every node access, or unset it.")
     return inputs, briefing.checkpoints

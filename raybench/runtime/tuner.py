@@ -16,7 +16,7 @@ from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
 from raybench.errors import RaybenchError
-from raybench.runtime.cluster import environment
+from raybench.runtime.patching import environment
 from raybench.training.jobs import Job, Report
 
 if TYPE_CHECKING:

@@ -108,7 +108,7 @@ class InCluster:
         with tempfile.TemporaryDirectory(prefix="raybench-") as empty:
             porter: Any = ray.remote(Porter).options(num_cpus=0, scheduling_strategy=here).remote(files, Path(empty))
             try:
-                yield partial(_fetched, datasets, parcels, porter, own_optimizers())
+                yield partial(_fetched, datasets, parcels, porter, own_optimizers(OWN))
             finally:
                 ray.kill(porter)
 

@@ -20,8 +20,6 @@ _FIRST_METRICS_PORT = 8431
 class XlaConfig(BackendConfig):
     """For `ScalingConfig(num_workers=1, use_tpu=True, resources_per_worker={"TPU": chips})`."""
 
-    backend: str = "xla"  # where this is None, TorchTrainer puts `torch_tpu`'s
-
     @property
     def backend_cls(self) -> type[Backend]:
         return _Backend

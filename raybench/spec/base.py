@@ -1,7 +1,7 @@
 """What all sections of a spec share."""
 
 from collections.abc import Iterable
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
 from pydantic_core import PydanticCustomError
@@ -10,6 +10,7 @@ from raybench.errors import unknown
 from raybench.spec import limits, yaml
 
 Value = bool | int | float | str | None
+Mode = Literal["default", "basic", "full"]
 Params = dict[str, Value]
 
 

@@ -1,11 +1,9 @@
 """Which changes to a spec extend an experiment, and which would make it another, whose results must stay apart."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from raybench.spec.experiment import Experiment
-from raybench.spec.recipe import digest
 
 # These say where things are, and how they run. What the data, weights and code are is checked by fingerprint.
 _FREE = {
@@ -40,16 +38,6 @@ def disagreements(one: Experiment, other: Experiment) -> Iterator[str]:
     """Each difference that keeps two experiments from being pooled, in words. Their lists may differ."""
     found = _shared_differences(_settings(one), _settings(other))
     return (f"{key} is {a} in the first, and {b} in the second" for key, a, b in found if key not in _UNSEEN)
-
-
-def metric_fingerprints(spec: Experiment) -> dict[str, str]:
-    """Of the code of each metric that is a local script, or a folder of them."""
-    found = {}
-    for metric in spec.metrics or []:
-        if (path := Path(str(metric.options.get("evaluate", "")))).is_absolute() and path.exists():
-            scripts = sorted(path.glob("*.py")) if path.is_dir() else [path]
-            found[f"code of metric {metric.name}"] = digest([script.read_bytes().hex() for script in scripts])
-    return found
 
 
 def _settings(spec: Experiment) -> dict[str, Any]:

@@ -20,6 +20,7 @@ class Limit(Section):
     train: PositiveInt | None = None
     validation: PositiveInt | None = None
     test: PositiveInt | None = None
+    characters: PositiveInt | None = None
 
 
 def _texts(value: Any) -> Any:

@@ -1,7 +1,7 @@
 """The spec of an experiment. docs/spec.md says what each key means."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import (
     BaseModel,
@@ -16,14 +16,13 @@ from pydantic import (
     model_validator,
 )
 
-from raybench.spec.base import Many, Params, Section
+from raybench.spec.base import Many, Mode, Params, Section
 from raybench.spec.data import NAME, SYNTHETIC, Data
 from raybench.spec.model import Generate, Lstm, Model
 from raybench.spec.report import Report
 from raybench.spec.resources import Resources
 from raybench.spec.space import Range, Space
 
-Mode = Literal["default", "basic", "full"]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 
@@ -78,7 +77,7 @@ class Metric(BaseModel):
 
     @property
     def portable(self) -> dict[str, Any]:
-        """Its name and options, wherever its files lie. Their code is checked by fingerprint."""
+        """Its name and options, wherever its files lie. Those files are checked by fingerprint."""
         stated = self.model_dump(mode="json")
         paths = {key: Path(str(stated[key])) for key in ("evaluate", "model") if key in stated}
         return stated | {key: path.name for key, path in paths.items() if path.is_absolute()}
@@ -92,7 +91,7 @@ class Train(Section):
     schedule: str = "constant"
     warmup_steps: NonNegativeInt | None = None
     raise_by: float = Field(0.5, gt=0)
-    patience: PositiveInt = 1
+    raise_after: PositiveInt = 1
     clip: NonNegativeFloat | None = None
     label_smoothing: float = Field(0.0, ge=0, lt=1)
     loss_on_padding: bool = False

@@ -33,6 +33,8 @@ def apply(document: dict[str, Any], key: str, value: Any) -> None:
         raise BadSpec("", f"the key {key[:40]}… is nested more than {limits.DEPTH} deep.")
     if path[0] in _LISTS_OF_NAMES and len(path) > 1:
         entries = as_list(document.get(path[0], "adam" if path[0] == "optimizers" else []))
+        if entries in ([], [None]):
+            raise BadSpec(key, f"the spec lists no {path[0]}. List them first, as in --set metrics=bleu,chrf.")
         document[path[0]] = [{"name": entry} if isinstance(entry, str) else entry for entry in entries]
     model = document.get("model")
     sets_family = key in ("model.family", "model.pretrained")
@@ -72,7 +74,7 @@ def _assign(node: Any, path: list[str], value: Any, key: str) -> None:
     if isinstance(node, list):
         names = [str(entry["name"]) if isinstance(entry, dict) and "name" in entry else "" for entry in node]
         if head not in names and not head.isdecimal():
-            if key.split(".")[0] == "optimizers" and head not in ("fixed", "space"):
+            if key.split(".")[0] == "optimizers" and head not in ("fixed", "space", "sweep"):
                 raise BadSpec(key, unknown("entry", head, names))
             for entry in node:
                 _assign(entry, path, value, key)

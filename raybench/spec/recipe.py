@@ -1,20 +1,14 @@
 """Everything that determines one training, and the keys under which its results are recorded."""
 
-import hashlib
-import json
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from raybench.digests import digest
 from raybench.spec.base import Params
 from raybench.spec.experiment import Metric, Train
 from raybench.spec.model import T5, Generate, Lstm, Model
 from raybench.spec.space import OPTIMIZER
-
-
-def digest(*parts: Any) -> str:
-    """A short name for JSON values, the same in every process and release."""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _stated(section: BaseModel, *exclude: str) -> dict[str, Any]:

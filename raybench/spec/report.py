@@ -6,13 +6,13 @@ from typing import Literal
 from pydantic import Field
 
 from raybench.errors import BadSpec, unknown
-from raybench.spec.base import Section
+from raybench.spec.base import Mode, Section
 
 
 class Report(Section):
     metric: str | None = None
     margin: float | None = Field(None, gt=0)
-    mode: Literal["default", "basic", "full"] | None = None
+    mode: Mode | None = None
     strategy: str | None = None
     study: Literal["auto", "poulos_2024", "none"] = "auto"
 

@@ -10,19 +10,15 @@ from raybench.errors import BadInput
 from raybench.spec import loading
 from raybench.spec.experiment import Experiment
 
-_PLACES = re.compile(
-    r"resources\..*|optimizers\..*class|metrics\..*(evaluate|model)|data\.(.*\.)?path|model\.(pretrained|.*_vocabulary)"
-)
 
-
-def changes_no_result(key: str) -> bool:
-    """Whether this key only says where something is, or how it runs."""
-    return bool(_PLACES.fullmatch(key))
-
-
-def refuse_code(document: Mapping[str, Any], overrides: Mapping[str, Any], folder: Path) -> None:
-    """Refuses a spec that names code, unless `overrides` names each piece of it anew."""
-    if unnamed := {key: value for key, value in _code(loading.load(document)) if key not in overrides}:
+def refuse_code(document: Mapping[str, Any], optimizer: str, overrides: Mapping[str, Any], folder: Path) -> None:
+    """Refuses a spec that names code for its metrics or this optimizer, unless `overrides` names each piece anew."""
+    if unnamed := {key: value for key, value in _code(loading.load(document), optimizer) if key not in overrides}:
+        if inline := next((key for key, value in unnamed.items() if str(value).startswith("__main__:")), None):
+            raise BadInput(
+                f"{optimizer} was defined in a script or a notebook. Put its class in a file, and name that: "
+                f"--set {inline}=FILE.py:CLASS"
+            )
         flags = " ".join(f"--set {shlex.quote(f'{key}={value}')}" for key, value in unnamed.items())
         raise BadInput(
             f"the spec in {folder} names code, which raybench doesn't run on a folder's word. "
@@ -30,10 +26,10 @@ def refuse_code(document: Mapping[str, Any], overrides: Mapping[str, Any], folde
         )
 
 
-def _code(spec: Experiment) -> Iterator[tuple[str, object]]:
+def _code(spec: Experiment, name: str) -> Iterator[tuple[str, object]]:
     """Entries go by their index, since a name may hold a dot."""
     for index, optimizer in enumerate(spec.optimizers):
-        if optimizer.constructor is not None:
+        if optimizer.name == name and optimizer.constructor is not None:
             yield f"optimizers.{index}.class", optimizer.constructor
     for index, metric in enumerate(spec.metrics or []):
         if "evaluate" in metric.options or re.search("^evaluate:|/", metric.name):

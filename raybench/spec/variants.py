@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from raybench.spec.data import SYNTHETIC
+
 
 class Variant(NamedTuple):
     name: str  # of the flag. It is also added to the experiment's name, so the results are kept apart
@@ -14,7 +16,7 @@ SMOKE = Variant(
     "smoke",
     "take the same path in minutes, with a tiny LSTM on the built-in corpus, and download nothing",
     {
-        "data": {"name": "synthetic-en-de", "limit": {"train": 48, "validation": 16, "test": 16}},
+        "data": {"name": SYNTHETIC, "limit": {"train": 48, "validation": 16, "test": 16}},
         "model": {"family": "lstm", "units": 16, "layers": 1, "encoder": "uni", "max_target_tokens": 32},
         "seeds": [1],
         "train.steps": 18,
@@ -25,7 +27,7 @@ SMOKE = Variant(
     },
 )
 
-AS_PUBLISHED = Variant(
+POULOS_2024 = Variant(
     "as-published",
     "follow the protocol of Poulos 2024, with its faults: rates up to 1e-3, 30 trials of TPE alone, "
     "padding in the loss, outputs of 21 tokens, ASCII ROUGE, and 32 bits",

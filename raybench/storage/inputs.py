@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from raybench import cache
 from raybench.corpora import store
 from raybench.corpora.dataset import Dataset
+from raybench.digests import digest
 from raybench.spec.model import Lstm
-from raybench.spec.recipe import Recipe, digest
+from raybench.spec.recipe import Recipe
 from raybench.storage.disks import Disk
 
 KIND = "inputs"  # in the cache

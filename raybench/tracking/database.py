@@ -23,9 +23,13 @@ def uri_of(path: Path) -> str:
     return "sqlite:///" + "".join(quote(char) if char in "%?#" else char for char in str(path))
 
 
+def embedded_uri(folder: Folder) -> str:
+    return uri_of(folder.mlflow)
+
+
 def lock(folder: Folder, uri: str) -> BaseFileLock:
     """The one writer's."""
-    return FileLock(folder.logs / ("mlflow-db.lock" if uri == uri_of(folder.mlflow) else "mlflow.lock"))
+    return FileLock(folder.logs / ("mlflow-db.lock" if uri == embedded_uri(folder) else "mlflow.lock"))
 
 
 def connect(folder: Folder) -> sqlite3.Connection:

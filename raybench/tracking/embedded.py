@@ -32,7 +32,7 @@ class Embedded(Store):
     uploads_are_free = True
 
     def __init__(self, folder: Folder, journal: str) -> None:
-        uri = database.uri_of(folder.mlflow)
+        uri = database.embedded_uri(folder)
         if not (database.settle(folder) and _opens(uri)):
             _make(folder)
         super().__init__(uri, journal)
@@ -110,7 +110,7 @@ def _opens(uri: str) -> bool:
 
 
 def _make(folder: Folder) -> None:
-    """Aside, since MLflow can't go on with tables that a kill or a full disk left half made."""
+    """Under another name first, since MLflow can't go on with tables that a kill or a full disk left half made."""
     folder.logs.mkdir(exist_ok=True)
     for left in folder.logs.glob("mlflow.new-*.db*"):
         left.unlink()

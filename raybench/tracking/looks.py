@@ -41,7 +41,7 @@ def of_trial(trial: Trial | Underway, curve: Iterable[Evaluation]) -> Look:
 
 def of_final(search: Search, final: Final) -> Look:
     tags = {"kind": "final"} | {f"signature.{name}": signature for name, signature in final.signatures.items()}
-    mirrors, params = names.mirrors_final(final.key), search.params | final.optimizer
+    mirrors, params = names.mirrors_final(final.key), search.params | final.hyperparameters
     return Look(mirrors, names.final(search.cell), _status(final), tags, params, _tested(final))
 
 

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from raybench.digests import digest
 from raybench.records.results import Results
 from raybench.records.rows import Cell, Evaluation, Final, Search, Trial, Underway
 from raybench.spec.protocol import notice
-from raybench.spec.recipe import digest
 from raybench.tracking import database, looks, names
 from raybench.tracking.embedded import Embedded
 from raybench.tracking.looks import PARENT, RUNNING, Look, Place
@@ -38,7 +38,7 @@ class Mirror:
         self._outline, folder = outline, outline.folder
         for _ in outline.read():
             pass
-        store = Embedded(folder, outline.id) if uri == database.uri_of(folder.mlflow) else Store(uri, outline.id)
+        store = Embedded(folder, outline.id) if uri == database.embedded_uri(folder) else Store(uri, outline.id)
         start, self._store = outline.start, store
         store.open_experiment(start.name, names.experiment_tags(start.metrics, notice(start.spec)))
         self._overview = Overview(store, outline)
@@ -96,7 +96,7 @@ class Mirror:
         for run in list(self._store.runs({}, running=True)):
             if self._is_stray(run):
                 self._store.discard(run.id)
-            elif run.tags.get(ENDED_AS):  # it has all but this
+            elif run.tags.get(ENDED_AS):  # only its status is missing
                 self._store.set_status(run.id, _ending(run.tags["status"]))
             elif run.id not in self._overview.ids:
                 self._store.log(run.id, tags={"status": "interrupted"})

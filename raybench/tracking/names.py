@@ -4,9 +4,9 @@ import json
 import re
 from collections.abc import Mapping
 
+from raybench.digests import digest
 from raybench.errors import NewerFormat
 from raybench.records.rows import UNTRAINED, Cell, Params
-from raybench.spec.recipe import digest
 
 FORMAT = 1  # of the runs and their tags
 

@@ -77,7 +77,7 @@ class Outline:
         for row in self._rows(self._evaluations.get(trial.training, [])):
             assert isinstance(row, Final | Evaluation)
             for e in row.curve if isinstance(row, Final) else [row]:
-                if e.decoding == trial.decoding and (0 < e.step == end or (0 < e.step < end and e.on_grid)):
+                if e.is_on_curve(trial.decoding, end):
                     by_step.setdefault(e.step, e)
         return [by_step[step] for step in sorted(by_step)]
 

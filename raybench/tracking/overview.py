@@ -1,4 +1,4 @@
-"""The run that stands for a whole experiment. It has the spec, the report, the best models and the journal."""
+"""The run that has an experiment's spec, report and best models, and its child, which has the journal."""
 
 import hashlib
 import time
@@ -46,7 +46,7 @@ class Overview:
         return self._id, self._copy_id
 
     def _held_already(self, tags: Mapping[str, str]) -> tuple[int, int]:
-        """The bytes that MLflow has, and their checksum. None count if the folder is an earlier or another copy."""
+        """The bytes that MLflow has, and their checksum. (0, 0) if this journal doesn't start with those bytes."""
         copied, checksum = int(tags.get(blocks.COPIED, 0)), 0
         with self._folder.journal.open("rb") as file:
             for start in range(0, copied, blocks.BLOCK):

@@ -17,13 +17,12 @@ from raybench.tracking import database
 from raybench.tracking.outline import Outline
 from raybench.tracking.writer import BEHIND, DOWN, FINISH, LEVEL, REFUSED, STOP
 
-NICENESS = 15  # that of Ray's workers, which would otherwise wait for MLflow's imports
 EVERY_SECONDS = 2
 LONGEST_PAUSE_SECONDS = 15  # between attempts on a store that is down
 # Once it is told to end, it gives up after this many attempts, or seconds, without a run written.
 LAST_ATTEMPTS, LAST_SECONDS = 3, 20
 CATCH_UP_SECONDS = {STOP: 1, b"": 10}  # before it closes its runs, if the driver is interrupted, or gone
-LIFE_SECONDS = 30  # from then on, whatever the store does
+LIFE_SECONDS = 30  # it exits this long after either, even if a request hangs
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +69,7 @@ def follow(folder: Folder, uri: str, orders: Orders) -> int:
         if not (last := orders.ending.is_set()):
             wrote_at = time.monotonic()
         try:
-            orders.begun = uri != database.uri_of(folder.mlflow) or folder.mlflow.exists()
+            orders.begun = uri != database.embedded_uri(folder) or folder.mlflow.exists()
             mirror = mirror or Mirror(outline, uri)
             orders.begun = True
             mirror.catch_up(go_on)
@@ -115,7 +114,8 @@ class _Log(io.TextIOBase):
 
 
 def main() -> int:
-    os.nice(NICENESS)
+    # The priority of Ray's workers, which would otherwise wait for MLflow's imports.
+    os.nice(int(os.environ.get("RAY_worker_niceness", "15")))  # noqa: SIM112
     folder, uri, orders = Folder(sys.argv[1]), os.environ["MLFLOW_TRACKING_URI"], Orders()
     sys.stdout = sys.stderr = _Log(uri)
     logging.basicConfig(format="%(asctime)s %(message)s")

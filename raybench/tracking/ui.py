@@ -26,7 +26,7 @@ class Server(NamedTuple):
 
 def server_for(folder: Folder, port: int | None) -> Server:
     folder.check_contained()
-    uri, port = writer.embedded_uri(folder), _free_port(port)
+    uri, port = database.embedded_uri(folder), _free_port(port)
     # The run may have been tracked elsewhere, or killed, but its journal has everything.
     if _is_behind(folder, uri) and not (own := writer.Writer(folder, uri)).finish(math.inf):
         raise RaybenchError(f"{folder.mlflow} is behind the journal: {own.cause}.")

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from raybench.errors import BadSpec
 from raybench.records.folder import Folder
 from raybench.redaction import without_secrets
-from raybench.tracking import database
+from raybench.tracking.database import embedded_uri
 
 QUIET = {"MLFLOW_DISABLE_TELEMETRY": "true"}
 TIMEOUT = {"MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}  # unless the user has set another
@@ -28,14 +28,10 @@ SILENCE_SECONDS = 15  # before a wait is explained
 RESTARTS = 2  # of a writer that dies, once the run has ended
 
 FINISH, STOP = b"f", b"s"  # orders, on its standard input
-DOWN = "down"  # a line of its standard output. A number is of the runs still to write, and anything else a refusal
+DOWN = "down"  # each line of its standard output is this, the number of runs left, or the message of a refusal
 LEVEL, BEHIND, REFUSED = 0, 3, 4  # its exit statuses
 
 log = logging.getLogger(__name__)
-
-
-def embedded_uri(folder: Folder) -> str:
-    return database.uri_of(folder.mlflow)
 
 
 def choose_uri(given: str | None, folder: Folder) -> str:

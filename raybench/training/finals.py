@@ -59,7 +59,7 @@ class Finalist:
             curve.append(evaluation := training.evaluate(curve_metrics(recipe)))
             on_evaluation(evaluation)
             if evaluation.diverged:
-                return Final(key=recipe.final, curve=curve, optimizer=training.held()), []
+                return Final(key=recipe.final, curve=curve, hyperparameters=training.held()), []
             if evaluation is self._best:
                 self._best_weights = training.evaluated_weights()
         return self._test()
@@ -82,7 +82,7 @@ class Finalist:
             signatures={name: score.signature for name, score in test.items()},
             empty_share=sum(not output.output for output in outputs) / len(outputs) if outputs else None,
             capped_share=sum(output.capped for output in outputs) / len(outputs) if outputs else None,
-            optimizer=training.held() if training.step else {},
+            hyperparameters=training.held() if training.step else {},
             target_tokens_per_second=training.tokens / seconds if seconds else 0.0,
         )
         return final, outputs

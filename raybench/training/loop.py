@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from raybench.digests import digest
 from raybench.metrics.table import LOSS
 from raybench.models.contract import Example
 from raybench.optimizers.build import evaluating, held_by
@@ -15,7 +16,7 @@ from raybench.optimizers.table import method_of
 from raybench.records.rows import Evaluation
 from raybench.spec.base import Params
 from raybench.spec.experiment import Metric
-from raybench.spec.recipe import Recipe, digest
+from raybench.spec.recipe import Recipe
 from raybench.training.batches import batch_at
 from raybench.training.bench import Bench
 from raybench.training.memory import Allowance, too_large
@@ -80,7 +81,7 @@ class Training:
             with evaluating(self.optimizer, self.parameters):
                 self._validation_losses[self.step] = self.bench.loss("validation")
             self.model.train()
-        self._plateau.observe(self._validation_losses[self.step], self.recipe.train.patience)
+        self._plateau.observe(self._validation_losses[self.step], self.recipe.train.raise_after)
 
     def _update(self) -> None:
         recipe, train = self.recipe, self.recipe.train

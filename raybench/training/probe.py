@@ -18,11 +18,12 @@ class Probe:
         self.optimizer = build(method, hyperparameters, self.weights, self.weights[:1])
 
     def steps(self, *numbers: int) -> "Probe":
-        for number in numbers:
-            torch.manual_seed(number)
-            for weight in self.weights:
-                weight.grad = torch.randn_like(weight)
-            self.optimizer.step()
+        with torch.random.fork_rng(devices=[]):  # this may be the user's own process
+            for number in numbers:
+                torch.default_generator.manual_seed(number)
+                for weight in self.weights:
+                    weight.grad = torch.randn_like(weight)
+                self.optimizer.step()
         return self
 
     def state_per_weight(self) -> float:

@@ -12,8 +12,8 @@ import numpy as np
 
 from raybench import cache
 from raybench.corpora.dataset import Pairs, View
+from raybench.digests import digest
 from raybench.models.contract import Example, Seq2Seq
-from raybench.spec.recipe import digest
 
 _CHUNK = 2000  # pairs that are tokenized at once
 _WORTH_A_WORD = 200_000  # pairs

@@ -127,11 +127,11 @@ class Worker:
         try:
             final, outputs = finalist.run(recipe.length, lambda step: keeper.after_step(finalist, step), on_evaluation)
         except Paused:
-            return {"final": finalist.training.step - first}
+            return {"final_steps": finalist.training.step - first}
         if job.save and final.test:
             settings, directions = bench.with_room(recipe.generate), bench.dataset.directions
             keeper.save_model(lambda folder: models.save(bench.model, job.recipe.model, settings, directions, folder))
         signatures = {name: self._inputs.as_at_home(text) for name, text in final.signatures.items()}
         outbox.report.final = final.model_copy(update={"key": job.recipe.final, "signatures": signatures})
         outbox.report.outputs = outputs
-        return {"final": finalist.training.step - first}
+        return {"final_steps": finalist.training.step - first}

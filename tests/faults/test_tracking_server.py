@@ -24,7 +24,7 @@ from tracked import assert_level, runs_of
 
 from raybench.records.folder import Folder
 from raybench.records.results import load_results
-from raybench.tracking import blocks, writer
+from raybench.tracking import blocks, database, writer
 from raybench.tracking.mirror import Mirror
 from raybench.tracking.outline import Outline
 
@@ -281,7 +281,7 @@ def test_the_folders_own_database_survives_a_full_disk_and_deletion(growing, fin
             return db.execute(query).fetchone()[0]
         return 0
 
-    with writer.following(folder, writer.embedded_uri(folder)):
+    with writer.following(folder, database.embedded_uri(folder)):
         trials = growing.to(0.3)
         wait_for(lambda: ended() >= trials > 0)
         [process] = writers()
@@ -294,7 +294,7 @@ def test_the_folders_own_database_survives_a_full_disk_and_deletion(growing, fin
         assert not (folder.logs / "mlflow.old.db").exists()
         folder.mlflow.unlink()
         growing.to(1)
-    assert_level(MlflowClient(writer.embedded_uri(folder)), finished)
+    assert_level(MlflowClient(database.embedded_uri(folder)), finished)
 
 
 def test_the_report_from_a_server_alone_equals_the_folders(server, tmp_path, monkeypatch):

@@ -68,6 +68,7 @@ def name_of(blank: Blank) -> str:
 
 
 def _read(words: tuple[str, str], paths: tuple[Path, Path], wanted: Wanted, facts: Facts) -> Marked:
+    wanted.refuse_references()
     facts["source"], facts["target"] = words
     source, target = (TextFile(path, wanted, facts["warnings"]) for path in paths)
     name = plain_name(source.path).lower()

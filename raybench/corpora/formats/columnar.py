@@ -5,7 +5,7 @@ from pathlib import Path
 from raybench.corpora import limits
 from raybench.corpora.fields import Records, flatten
 from raybench.corpora.parts import Wanted
-from raybench.errors import BadInput
+from raybench.errors import BadInput, first_line
 
 
 def records(path: Path, wanted: Wanted, warnings: list[str]) -> Records:
@@ -27,4 +27,4 @@ def records(path: Path, wanted: Wanted, warnings: list[str]) -> Records:
             for number, record in enumerate((record for batch in batches for record in batch.to_pylist()), 1):
                 yield f"row {number}", dict(flatten(record))
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-        raise BadInput(f"{path} can't be read: {str(error).splitlines()[0].rstrip('.')}. Write it again.") from None
+        raise BadInput(f"{path} can't be read: {first_line(error)}. Write it again.") from None

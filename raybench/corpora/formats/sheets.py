@@ -14,7 +14,7 @@ from raybench.corpora import limits, splits
 from raybench.corpora.fields import Records
 from raybench.corpora.formats import grid
 from raybench.corpora.parts import Wanted
-from raybench.errors import BadInput
+from raybench.errors import BadInput, first_line
 
 
 class NoText:
@@ -39,7 +39,7 @@ def _workbook(path: Path) -> Iterator[Any]:
         with closing(book):
             yield book
     except (zipfile.BadZipFile, OSError, KeyError, ValueError, SyntaxError) as error:
-        cause = str(error).splitlines()[0]
+        cause = first_line(error)
         raise BadInput(f"{path} can't be read as a workbook: {cause}. Save it again as .xlsx or .csv.") from None
 
 

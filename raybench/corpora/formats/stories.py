@@ -35,6 +35,7 @@ def find(files: Mapping[str, Path]) -> list[Part]:
 
 
 def _read(paths: list[Path], read: Callable[[Path, str], Pair], listed: int, wanted: Wanted, facts: Facts) -> Marked:
+    wanted.refuse_references()
     facts["source"], facts["target"] = ("article", "highlights") if read is _story else ("document", "summary")
     if listed > len(paths):
         facts["warnings"].append(f"only {len(paths):,} of the {listed:,} articles in its list are there.")

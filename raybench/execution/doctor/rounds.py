@@ -17,6 +17,7 @@ from raybench.execution.plan import Plan, make_plan, prepare
 from raybench.execution.run import fit, folder_for
 from raybench.redaction import redact, without_secrets
 from raybench.runtime import cluster, nodes
+from raybench.runtime.logs import logging_aside
 from raybench.runtime.shape import Machine, Shape
 from raybench.runtime.visits import Errand, Host, Hosts, InCluster, OnThisMachine
 from raybench.spec import loading
@@ -41,7 +42,7 @@ def examine(
         resources = spec.resources
         hosts: Hosts
         if address := cluster.find_cluster():
-            stack.enter_context(cluster.logging_aside(resources.storage))(Path(os.devnull))
+            stack.enter_context(logging_aside(resources.storage))(Path(os.devnull))
             stack.enter_context(cluster.joined(address))
             machine, hosts = nodes.whole_cluster(address), InCluster()
         else:

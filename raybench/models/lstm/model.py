@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from raybench.corpora.dataset import Dataset
+from raybench.digests import digest
 from raybench.models import decoding, vocabulary
 from raybench.models.contract import Example, Ids, Output, Padded, Seq2Seq
 from raybench.models.cpu.linear import Linear
@@ -21,7 +22,6 @@ from raybench.models.lstm.decoders import Progress, decoder_for, real_tokens
 from raybench.models.lstm.encoders import ENCODERS, reverse
 from raybench.models.vocabulary import END, PAD, START, UNKNOWN, Vocabulary, vocabulary_for
 from raybench.spec.model import Generate, Lstm
-from raybench.spec.recipe import digest
 
 
 class LstmSeq2Seq(Seq2Seq):
@@ -99,11 +99,6 @@ class LstmSeq2Seq(Seq2Seq):
         if self.spec.reverse_source:
             embedded = reverse(embedded, source.mask)
         return self.decoder.start(self.encoder(embedded, source.mask), source.mask)
-
-    def forward(self, source: Padded, target: Padded) -> Tensor:
-        """Teacher forcing, with the longest targets first. The logits of the real tokens, position by position."""
-        logits: Tensor = self.logits(self.decoder(self._previous(target), target.mask, self.read(source)))
-        return logits
 
     def _previous(self, target: Padded) -> Tensor:
         embedded: Tensor = self.target_embedding(functional.pad(target.ids[:, :-1], (1, 0), value=START))

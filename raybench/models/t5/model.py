@@ -15,14 +15,14 @@ from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer, Gener
 from transformers.cache_utils import DynamicCache, StaticCache
 
 from raybench.corpora.dataset import Dataset
-from raybench.errors import BadSpec
+from raybench.digests import digest
+from raybench.errors import BadSpec, first_line
 from raybench.models import decoding, vetting
 from raybench.models.contract import Ids, Output, Padded, Seq2Seq, Stepper
 from raybench.models.loss import IGNORED, cross_entropy
 from raybench.models.t5 import packed
 from raybench.models.t5.steppers import FixedCache, LibraryStepper, PackedStepper
 from raybench.spec.model import T5, Generate
-from raybench.spec.recipe import digest
 
 _CACHE_STEP = 32  # tokens. Limits that differ by a little, as those of two seeds do, then share a compiled program
 _DROPOUTS = ("dropout_rate", "dropout", "attention_dropout", "activation_dropout")
@@ -210,5 +210,5 @@ def _open(spec: T5, where: str, weights: bool) -> tuple[Any, Any]:
         raise BadSpec(
             "model.pretrained",
             f"can't load {where!r}. Give a Hugging Face model's name, such as google-t5/t5-small, or its folder. "
-            f"({str(error).splitlines()[0]})",
+            f"({first_line(error)})",
         ) from None

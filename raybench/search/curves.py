@@ -5,6 +5,8 @@ from bisect import bisect_right
 from dataclasses import dataclass
 from functools import cached_property
 
+from raybench.records.results import Records
+from raybench.records.rows import Trial
 from raybench.spec.base import Params
 
 TOP_SHARE = 0.05
@@ -28,6 +30,12 @@ class Curve:
         """The last loss recorded by that step. If there is none yet, nothing speaks for the training."""
         known = bisect_right(self.steps, step)
         return self.losses[known - 1] if known else float("inf")
+
+
+def curve_of(trial: Trial, records: Records) -> Curve:
+    evaluations, objective = records.curve(trial), records.start.objective
+    losses = [float("inf") if e.diverged else records.badness(e.scores[objective]) for e in evaluations]
+    return Curve(trial.params, [evaluation.step for evaluation in evaluations], losses)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from raybench.records.results import load_results
 from raybench.tracking.writer import Writer, choose_uri
 
 
-def track(arguments: Namespace) -> None:
+def command(arguments: Namespace) -> None:
     folder = load_results(arguments.folder).folder
     folder.check_contained()
     # Never the URI in the folder's spec: the folder may be anybody's.

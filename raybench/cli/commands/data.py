@@ -22,7 +22,7 @@ _LINE_ENDS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # to m
 log = logging.getLogger(__name__)
 
 
-def data(arguments: Namespace) -> None:
+def command(arguments: Namespace) -> None:
     changes = overrides.parse(arguments.set)
     source: loading.Source = arguments.corpus
     if naming.is_a_spec(arguments.corpus):

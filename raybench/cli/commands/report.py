@@ -1,62 +1,31 @@
-"""`raybench report`, and what the scripts in analysis/ share with it."""
+"""`raybench report`."""
 
 import argparse
 import re
-import sys
-from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
 
 from pydantic import ValidationError
 
-from raybench.cli import guarded, speak_utf8
-from raybench.cli.arguments import report_parser
 from raybench.errors import BadInput, BadSpec
 from raybench.records.results import Records, Results, load_results
 from raybench.records.tables import write_tables
-from raybench.records.written import write_files
-from raybench.report import formats
 from raybench.report.evidence import Evidence
 from raybench.report.merging import merge
-from raybench.report.table import Table
-from raybench.report.writing import files_of, write_report
+from raybench.report.writing import write_report
 from raybench.spec import loading, overrides
 from raybench.spec.report import Report
 
-if TYPE_CHECKING:
-    from raybench.report.canvas import Plot
 
-Parts = Callable[[Evidence], Iterable["Table | Plot"]]
-
-
-def report(arguments: argparse.Namespace) -> None:
-    evidence = _evidence(arguments)
-    folder = _folder(arguments, evidence)
+def command(arguments: argparse.Namespace) -> None:
+    evidence = evidence_of(arguments)
+    folder = folder_of(arguments, evidence)
     print(write_report(evidence, folder))
     if isinstance(evidence.records, Results) and not arguments.out:
         write_tables(evidence.records)
     print(f"\nReport: {folder / 'index.html'}")
 
 
-def analyse(parts: Parts, about: str | None) -> NoReturn:
-    """Makes a script that takes the arguments of `raybench report`, and writes the tables and figures of `parts`."""
-    speak_utf8()
-    parser = argparse.ArgumentParser(description=about, formatter_class=argparse.RawDescriptionHelpFormatter)
-    arguments = report_parser(parser).parse_args()
-
-    def write() -> None:
-        evidence = _evidence(arguments)
-        made, folder = list(parts(evidence)), _folder(arguments, evidence)
-        write_files(files := files_of(made), folder, "analysis")
-        for table in made:
-            if isinstance(table, Table) and table.rows:
-                print(f"{table.caption}:\n{formats.grid(table)}\n{table.about}\n")
-        print(f"Wrote {len(files)} files in {folder}." if files else "These results have nothing for this script.")
-
-    sys.exit(guarded(write))
-
-
-def _evidence(arguments: argparse.Namespace) -> Evidence:
+def evidence_of(arguments: argparse.Namespace) -> Evidence:
     parts: dict[str, Records] = {}
     uris = [source for source in arguments.sources if "://" in source or source == "databricks"]
     if arguments.experiment and not uris:
@@ -89,7 +58,7 @@ def _settings(records: Records, changes: list[str]) -> Report:
         raise BadSpec(f"report.{problem.key}".rstrip("."), problem.problem) from None
 
 
-def _folder(arguments: argparse.Namespace, evidence: Evidence) -> Path:
+def folder_of(arguments: argparse.Namespace, evidence: Evidence) -> Path:
     if arguments.out:
         return Path(arguments.out)
     if isinstance(evidence.records, Results):

@@ -9,7 +9,7 @@ from raybench.execution.using import generator
 from raybench.spec import overrides
 
 
-def generate(arguments: Namespace) -> None:
+def command(arguments: Namespace) -> None:
     outputs_for = generator(arguments.model, arguments.source, arguments.target, overrides.parse(arguments.set))
     if hasattr(sys.stdin, "reconfigure"):
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline="\n")  # a lone CR starts no line

@@ -12,7 +12,7 @@ from raybench.spec import overrides
 _KINDS = {"objective": "trials' evaluations", "metrics": "finals' evaluations", "test": "tests"}
 
 
-def doctor(arguments: Namespace) -> None:
+def command(arguments: Namespace) -> None:
     failures = 0
     for part in examine(arguments.spec, overrides.parse(arguments.set), arguments.out):
         if isinstance(part, Section):

@@ -6,12 +6,13 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
-from raybench.replay.curves import Task
+from raybench.search.curves import Task
 
 # A first rung is safe if halving from it loses at most this share of the top-5% models, and its ranking
 # agrees at least this well with the final one. Without the second, a few curves would often pass by luck.
 TOLERATED_LOSS = 0.25
 LEAST_CORRELATION = 0.5
+ENOUGH_CURVES = 40  # with fewer, the answer is only a hint
 
 
 class Rung(NamedTuple):

@@ -51,7 +51,7 @@ resources: {device: auto, slots: auto, disk: 20GB}   # trials side by side, and 
 """)
 
 
-def init(arguments: Namespace) -> None:
+def command(arguments: Namespace) -> None:
     arguments.corpus = arguments.corpus or SYNTHETIC
     changes = overrides.parse(arguments.set)
     if other := next((key for key in changes if key.split(".")[0] not in ("data", "model")), None):

@@ -17,7 +17,7 @@ from raybench.spec import loading, overrides
 KEYS = ("strategies", "search.budget", "search.eta", "search.first_rung", "search.parallel", "train.evals")
 
 
-def replay_command(arguments: Namespace) -> None:
+def command(arguments: Namespace) -> None:
     changes = overrides.parse(arguments.set)
     for key in changes:
         if key not in KEYS:

@@ -1,4 +1,4 @@
-"""`raybench score` and `raybench evaluate`."""
+"""`raybench score`."""
 
 import json
 import logging
@@ -6,7 +6,6 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from raybench.cli import naming
 from raybench.corpora import languages
 from raybench.corpora.parts import Wanted
 from raybench.corpora.text import TextFile, plain_name
@@ -14,13 +13,12 @@ from raybench.errors import BadInput
 from raybench.execution import scoring
 from raybench.metrics import table as metrics
 from raybench.metrics.texts import Score, Texts
-from raybench.records.folder import write_whole
 from raybench.spec import loading, overrides
 
 log = logging.getLogger(__name__)
 
 
-def score(arguments: Namespace) -> None:
+def command(arguments: Namespace) -> None:
     changes = overrides.parse(arguments.set)
     with loading.opened({"data": {"name": "text"}, "metrics": arguments.metrics or "bleu,chrf"}, changes) as spec:
         scoring.check_names(spec.metrics or [])
@@ -35,7 +33,7 @@ def score(arguments: Namespace) -> None:
         for index, metric in enumerate(chosen):
             with scoring.blamed_on(index, metric):
                 scores[metric.name] = metrics.score(metric, texts)
-    _print(scores, arguments.json)
+    print_scores(scores, arguments.json)
 
 
 def _texts(arguments: Namespace, stated: Any, encoding: str | None) -> Texts:
@@ -65,24 +63,7 @@ def _texts(arguments: Namespace, stated: Any, encoding: str | None) -> Texts:
     return Texts(files[sets], references, language and language.code, files[-1] if arguments.src else None)
 
 
-def evaluate(arguments: Namespace) -> None:
-    from raybench.execution.using import evaluate as evaluate_model
-
-    if arguments.outputs and (arguments.outputs.exists() or not arguments.outputs.absolute().parent.is_dir()):
-        raise BadInput(f"--outputs {arguments.outputs}: give a new file, in a folder that exists.")
-    if arguments.outputs and arguments.metrics == metrics.LOSS:
-        raise BadInput("--outputs needs a metric that reads outputs. Add one, as in --metrics loss,bleu.")
-    document = {"data": naming.data_section(arguments)} | ({"metrics": arguments.metrics} if arguments.metrics else {})
-    scored = evaluate_model(arguments.model, document, overrides.parse(arguments.set))
-    log.info("Scored %d pairs of %s.", scored.pairs, scored.parts)
-    if scored.empty or scored.capped:
-        log.warning("%d outputs are empty, and %d were cut at the length limit.", scored.empty, scored.capped)
-    _print(scored.scores, arguments.json)
-    if arguments.outputs:
-        write_whole(arguments.outputs, "".join(f"{output.model_dump_json()}\n" for output in scored.outputs()))
-
-
-def _print(scores: dict[str, Score], as_json: bool) -> None:
+def print_scores(scores: dict[str, Score], as_json: bool) -> None:
     if as_json:
         print(json.dumps({name: one.value for name, one in scores.items()}, indent=2))
     width = max(map(len, scores))

@@ -1,0 +1,1 @@
+"""A module for each command, with its `command(arguments)`. Only the one that is called is imported."""

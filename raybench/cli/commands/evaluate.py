@@ -1,0 +1,29 @@
+"""`raybench evaluate`."""
+
+import logging
+from argparse import Namespace
+
+from raybench.cli import naming
+from raybench.cli.commands.score import print_scores
+from raybench.errors import BadInput
+from raybench.execution.using import evaluate
+from raybench.metrics import table as metrics
+from raybench.records.folder import write_whole
+from raybench.spec import overrides
+
+log = logging.getLogger(__name__)
+
+
+def command(arguments: Namespace) -> None:
+    if arguments.outputs and (arguments.outputs.exists() or not arguments.outputs.absolute().parent.is_dir()):
+        raise BadInput(f"--outputs {arguments.outputs}: give a new file, in a folder that exists.")
+    if arguments.outputs and arguments.metrics == metrics.LOSS:
+        raise BadInput("--outputs needs a metric that reads outputs. Add one, as in --metrics loss,bleu.")
+    document = {"data": naming.data_section(arguments)} | ({"metrics": arguments.metrics} if arguments.metrics else {})
+    scored = evaluate(arguments.model, document, overrides.parse(arguments.set))
+    log.info("Scored %d pairs of %s.", scored.pairs, scored.parts)
+    if scored.empty or scored.capped:
+        log.warning("%d outputs are empty, and %d were cut at the length limit.", scored.empty, scored.capped)
+    print_scores(scored.scores, arguments.json)
+    if arguments.outputs:
+        write_whole(arguments.outputs, "".join(f"{output.model_dump_json()}\n" for output in scored.outputs()))

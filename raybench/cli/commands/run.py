@@ -1,0 +1,57 @@
+"""`raybench run`."""
+
+import shlex
+import sys
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from raybench.cli import display, stopping
+from raybench.errors import RaybenchError
+from raybench.records.results import Results
+from raybench.spec import overrides
+from raybench.spec.data import SYNTHETIC
+
+OWN_FILES = "raybench run t5-small --set data.path=corpus/ --set data.source=en --set data.target=de"
+
+
+def command(arguments: Namespace) -> None:
+    changes: dict[str, Any] = {**arguments.overrides, **overrides.parse(arguments.set)}
+    from raybench.cli.pricing import cost_of, price
+
+    if arguments.dry_run:
+        price(arguments.spec, changes, arguments.out)
+        return
+    from raybench.execution.run import run as run_experiment
+    from raybench.report.summary import summary
+
+    with display.progress_bar() as show:
+        results = run_experiment(
+            arguments.spec,
+            arguments.out,
+            overrides=changes,
+            on_plan=lambda plan: display.console.print(f"{cost_of(plan)}\n") if arguments.shows_cost else None,
+            on_progress=lambda progress: show(progress.share, display.describe(progress)),
+        )
+    print(f"{summary(results)}\n\n{_what_next(results)}")
+    if results.failures:
+        raise RaybenchError(
+            f"{len(results.failures)} jobs failed, and the same command tries them again. The first:\n"
+            + results.failures[0].traceback
+        )
+
+
+def _what_next(results: Results) -> str:
+    def shown(path: Path) -> str:
+        return shlex.quote(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))
+
+    program = shlex.join(stopping.program()) if Path(sys.argv[0]).name == "raybench" else "raybench"
+
+    folder = results.folder
+    lines = {"Report": shown(folder.report / "index.html"), "Results": shown(folder.root)}
+    lines["MLflow"] = f"{program} ui {shown(folder.root)}"
+    for model in sorted(folder.models.glob("*")):
+        lines["Best model" if len(results.start.grids) == 1 else f"Best for {model.name}"] = shown(model)
+    if any(cell.dataset == SYNTHETIC for cell in results.start.cells):
+        lines["T5 on your files"] = OWN_FILES.replace("raybench", program)
+    return "\n".join(f"{label + ':':<17} {value}" for label, value in lines.items())
