@@ -1,7 +1,8 @@
 """A whole search of AdamW's rate for T5-small on SAMSum, from the command on, with all cores.
 
-Both sides have the same batches and validation pairs, and no dropout, so a rate has the same loss on both. Both try the
-same rates in the same order, so that neither is luckier: Optuna's first ten would be random in any case.
+Both sides have the same batches and validation pairs, and no dropout, and try the same rates in the same order, so
+that neither is luckier: Optuna's first ten would be random in any case. Their losses still part, as Adam at a high rate
+amplifies rounding.
 The peer runs all its trials. raybench then runs until one of its evaluations is as good as the peer's best, or for as
 long as the peer took.
 """

@@ -55,8 +55,10 @@ def drive(plan: Plan, journal: Journal, site: Site, deadline: float, on_progress
         )
         datasets = {dataset.fingerprint: dataset for dataset in plan.datasets.values()}
         recipes = [planned.recipe for planned in plan.searches]
-        rows, stores = [contender.row for contender in plan.contenders], (coordinator.shelf.store, copy and copy.store)
-        needs = Needs(plan.spec.resources, datasets, recipes, rows, *stores)
+        rows = [contender.row for contender in plan.contenders]
+        needs = Needs(
+            plan.spec.resources, datasets, recipes, rows, coordinator.shelf.store, copy.store if copy else None
+        )
         with ExitStack() as stack:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="raybench-ray-")))
             if site.wanted is None:

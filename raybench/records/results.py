@@ -139,7 +139,7 @@ class Records:
         return [trial for _, trial in sorted(self._trials[cell].items())]
 
     def has_failed(self, training: str, decoding: str) -> bool:
-        return training in self.failed or training + decoding in self.failures
+        return training in self.failed or training + decoding in self.failed
 
     def final_of(self, search: Search) -> Final | None:
         return self.finals.get(search.final or "")
