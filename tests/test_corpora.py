@@ -83,8 +83,8 @@ def test_a_name_may_give_the_direction(tmp_path):
 
 def test_a_renamed_folder_is_not_answered_from_the_cache(tmp_path):
     for folder in ("corpus", "de-en"):
-        write_files(tmp_path, {f"{folder}/train.tsv": "one\ttwo\nthree\tfour\n"})
-    assert [pairs_in(tmp_path / folder)[0].source for folder in ("corpus", "de-en")] == ["one", "two"]
+        write_files(tmp_path, {f"{folder}/train.tsv": "".join(f"{one}\t{other}\n" for one, other, _ in PAIRS)})
+    assert [pairs_in(tmp_path / folder)[0].source for folder in ("corpus", "de-en")] == list(PAIRS[0][:2])
 
 
 def test_references_are_refused_where_there_are_no_fields(tmp_path):

@@ -84,7 +84,7 @@ def test_the_optimizer_in_the_manual_trains(tmp_path):
 
 @pytest.mark.parametrize("line", COMMANDS)
 def test_each_command_in_the_manual_is_understood(line):
-    words = shlex.split(line.rstrip("\\"), comments=True)
+    words = shlex.split(line.rstrip("\\").partition(" < ")[0], comments=True)
     assert parser().parse_args(words).command == words[0]
 
 

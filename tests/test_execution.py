@@ -230,7 +230,10 @@ def test_additions_reuse_all_that_is_recorded(tmp_path):
     run_in_process(tmp_path / "extended", {"strategies": "random"})
     extended, afresh = (run_in_process(tmp_path / name, more) for name in ("extended", "afresh"))
     assert tables(extended) == tables(afresh)
-    assert (total(extended, "trained"), total(extended, "final")) == (total(afresh, "trained"), total(afresh, "final"))
+    assert (total(extended, "trained"), total(extended, "final_steps")) == (
+        total(afresh, "trained"),
+        total(afresh, "final_steps"),
+    )
     assert f"{total(afresh, 'trained'):,} trained, {total(afresh, 'rebuilt'):,} rebuilt" in summary(afresh)
 
 

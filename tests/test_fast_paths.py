@@ -117,6 +117,7 @@ def t5(request, tiny_t5, tmp_path):
     sizes = {"d_model": 16, "d_kv": 4, "num_heads": 3, "d_ff": 40, "num_layers": 2, "num_decoder_layers": 3}
     sizes["relative_attention_num_buckets"] = 8  # so that short outputs reach the logarithmic ones
     config = transformers.T5Config(vocab_size=len(tokenizer), decoder_start_token_id=0, **sizes, **KINDS[request.param])
+    torch.manual_seed(0)
     network = transformers.T5ForConditionalGeneration(config)
     for weight in network.parameters():  # or every norm's weight would be 1
         weight.data += 0.2 * torch.randn_like(weight)
@@ -124,7 +125,7 @@ def t5(request, tiny_t5, tmp_path):
         part.save_pretrained(tmp_path)
     model = bench_and_recipe({"model": {"family": "t5", "pretrained": str(tmp_path)}})[0].model
     if request.param == "1.1":
-        model.network.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.output_weight))
+        model.network.lm_head.weight = torch.nn.Parameter(0.2 * torch.randn_like(model.output_weight))
     assert model.packs
     return model.eval()
 

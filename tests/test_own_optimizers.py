@@ -40,9 +40,10 @@ def test_a_class_in_a_file_joins_the_contest_and_is_never_mixed_with_its_next_ve
         edited = command("train", tmp_path / "out", "--trial", trial.id, "--set", named)
         assert edited.status == 0 and "so the scores may differ" in edited.err  # as after adding a breakpoint
         file.write_text(code)
-    rated = ["--set", named, "--set", "optimizers.signum.fixed.lr=0.5", "--json"]
+    rated = ["--set", named, "--set", "optimizers.signum.fixed.lr=0.002", "--json"]
     assert (
-        json.loads(command("train", tmp_path / "out", "--trial", trial.id, *rated).out)["hyperparameters"]["lr"] == 0.5
+        json.loads(command("train", tmp_path / "out", "--trial", trial.id, *rated).out)["hyperparameters"]["lr"]
+        == 0.002
     )
     file.write_text("raise SystemExit('imported')")
     assert command("report", tmp_path / "out").status == 0

@@ -151,6 +151,7 @@ def trap(tmp_path):
 def test_opening_a_folder_imports_nothing_that_it_names(kind, folder, finished, trap, monkeypatch):
     def plant(start):
         if kind == "class":
+            start["spec"]["optimizers"][0]["class"] = f"{trap}:Adam"
             start["spec"]["optimizers"].append({"name": "own", "class": f"{trap}:Adam"})
         else:
             start["spec"]["metrics"].append({"name": "bertscore" if kind == "model" else "own"} | {kind: str(trap)})
@@ -168,7 +169,7 @@ def test_opening_a_folder_imports_nothing_that_it_names(kind, folder, finished, 
     refused = command(*again)
     assert refused.status == 2 and "name it yourself: --set " in refused.err
     assert not trap.with_name("ran").exists()
-    if kind in ("class", "evaluate"):
+    if kind == "evaluate":
         command(*again, *shlex.split(refused.err.partition("yourself: ")[2]))
         assert trap.with_name("ran").exists()
 

@@ -155,7 +155,7 @@ def test_newer_runs_are_refused(folder):
 
 def test_searches_without_a_winner_and_the_protocol_show_everywhere(empty, tmp_path):
     spec = {"optimizers": "sgd", "search.space.lr.log": [1e6, 1e9], "seeds": [1, 2], "train.loss_on_padding": True}
-    folder = run_in_process(tmp_path, spec).folder
+    folder = run_in_process(tmp_path, spec | {"model.max_target_tokens": 24}).folder
     shutil.copy(empty, folder.mlflow)
     shown = command("report", tmp_path).out
     assert shown.startswith("Partly as published") and "21 tokens" not in shown and "Nothing can be" in shown

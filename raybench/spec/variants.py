@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from raybench.spec.data import SYNTHETIC
-
 
 class Variant(NamedTuple):
     name: str  # of the flag. It is also added to the experiment's name, so the results are kept apart
@@ -16,7 +14,7 @@ SMOKE = Variant(
     "smoke",
     "take the same path in minutes, with a tiny LSTM on the built-in corpus, and download nothing",
     {
-        "data": {"name": SYNTHETIC, "limit": {"train": 48, "validation": 16, "test": 16}},
+        "data": {"name": "synthetic-en-de", "limit": {"train": 48, "validation": 16, "test": 16}},
         "model": {"family": "lstm", "units": 16, "layers": 1, "encoder": "uni", "max_target_tokens": 32},
         "seeds": [1],
         "train.steps": 18,
