@@ -125,7 +125,7 @@ def t5(request, tiny_t5, tmp_path):
         part.save_pretrained(tmp_path)
     model = bench_and_recipe({"model": {"family": "t5", "pretrained": str(tmp_path)}})[0].model
     if request.param == "1.1":
-        model.network.lm_head.weight = torch.nn.Parameter(0.2 * torch.randn_like(model.output_weight))
+        model.network.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.output_weight))
     assert model.packs
     return model.eval()
 
@@ -142,17 +142,24 @@ def loss_and_gradients(model):
     return loss.detach(), {name: weight.grad for name, weight in model.named_parameters() if weight.requires_grad}
 
 
+def assert_alike(fast, plain):
+    """Rounding errors go with a tensor's largest value, which here may be in the hundreds."""
+    assert fast[0].item() == pytest.approx(plain[0].item(), rel=1e-5) and fast[1].keys() == plain[1].keys()
+    for name, gradient in plain[1].items():
+        assert (fast[1][name] - gradient).abs().max() <= 2e-4 * gradient.abs().max(), name
+
+
 def test_packed_t5_has_the_librarys_loss_and_gradients(t5):
     fast = loss_and_gradients(t5)
     t5.packs = False
-    torch.testing.assert_close(fast, loss_and_gradients(t5), rtol=2e-4, atol=2e-4)
+    assert_alike(fast, loss_and_gradients(t5))
 
 
 def test_packed_t5_leaves_frozen_weights_out_and_hides_no_nan(t5):
     t5.network.shared.weight.requires_grad = False
     fast = loss_and_gradients(t5)
     t5.packs = False
-    torch.testing.assert_close(fast, loss_and_gradients(t5), rtol=2e-4, atol=2e-4)
+    assert_alike(fast, loss_and_gradients(t5))
     t5.packs = True
     t5.network.encoder.block[0].layer[1].DenseReluDense.wo.weight.data[0, 0] = torch.nan
     assert loss_and_gradients(t5)[0].isnan()
@@ -171,7 +178,7 @@ def test_packed_t5_drops_wherever_the_library_does(t5, monkeypatch):
         part.config._attn_implementation = "eager"  # the fused kernel has a dropout of its own
     plain, fast = loss_and_gradients(t5), loss_and_gradients(t5.train())
     t5.packs = False
-    torch.testing.assert_close(fast, loss_and_gradients(t5), rtol=2e-4, atol=2e-4)
+    assert_alike(fast, loss_and_gradients(t5))
     assert abs(plain[0] - fast[0]) > 0.01
 
 

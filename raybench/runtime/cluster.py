@@ -9,13 +9,14 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import ray
-from ray._private import ray_constants, services, utils
+from ray._private import auto_init_hook, ray_constants, services, state, utils, worker
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+from ray.exceptions import RayError
 from ray.job_config import JobConfig
 
 from raybench.errors import BadInput
@@ -23,6 +24,9 @@ from raybench.runtime import sweeper
 from raybench.runtime.logs import log
 from raybench.runtime.patching import environment, replaced
 from raybench.runtime.shape import Node
+
+POOL_THREAD = "raybench-pool"  # the name of each
+ENDING_SECONDS = 3
 
 
 def find_cluster() -> str | None:
@@ -76,6 +80,21 @@ def _connect(address: str, **options: Any) -> Any:
             signal.signal(signal.SIGTERM, on_sigterm)
 
 
+def _disconnect() -> None:
+    """A thread that is inside Ray when it shuts down can crash the process, as a slot's is that waits for a machine."""
+    if threads := [thread for thread in threading.enumerate() if thread.name == POOL_THREAD]:
+        with suppress(RayError, ValueError):
+            for actor in state.actors(job_id=worker.global_worker.current_job_id).values():
+                if actor["ActorClassName"] == "TrainController" and actor["State"] != "DEAD":
+                    worker.global_worker.core_worker.kill_actor(ray.ActorID.from_hex(actor["ActorID"]), True)
+        for thread in threads:
+            thread.join(ENDING_SECONDS)
+            if thread.is_alive():  # its next call would start another Ray, which wouldn't keep to loopback
+                auto_init_hook.enable_auto_connect = False
+                break
+    ray.shutdown()
+
+
 @contextmanager
 def joined(address: str) -> Iterator[None]:
     if ray.is_initialized():  # the caller's own, which stays up
@@ -85,7 +104,7 @@ def joined(address: str) -> Iterator[None]:
         _connect(address)
         yield
     finally:
-        ray.shutdown()
+        _disconnect()
 
 
 def quiet_environment() -> dict[str, str]:
@@ -129,5 +148,5 @@ def started(machine: Node) -> Iterator[None]:
             log.info("The logs of Ray's processes are in %s/logs", context.address_info["session_dir"])
             yield
         finally:
-            ray.shutdown()
+            _disconnect()
             AuthenticationTokenLoader.instance().reset_cache()

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import ray
-from ray._private import auto_init_hook
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -21,6 +20,7 @@ from raybench.optimizers.own import LOCAL_MODULES
 from raybench.optimizers.table import OWN
 from raybench.runtime import nodes, slots
 from raybench.runtime.broker import Broker
+from raybench.runtime.cluster import POOL_THREAD
 from raybench.runtime.patching import environment
 from raybench.runtime.relay import Porter
 from raybench.runtime.serving import Briefing
@@ -56,7 +56,7 @@ class Pool:
         self.name = f"raybench-{uuid.uuid4().hex}"
         self.lanes = 1  # jobs out at once: one more than the slots that fit, so that one that finishes finds another
         self._threads: list[threading.Thread] = []
-        self._watcher = threading.Thread(target=self._watch, daemon=True)
+        self._watcher = threading.Thread(target=self._watch, name=POOL_THREAD, daemon=True)
         self._closing = threading.Event()
         self._said, self._said_at = (0, False), time.monotonic()
 
@@ -104,7 +104,8 @@ class Pool:
         """Gives the number of slots that fit on the nodes that are there."""
         wanted = self._wanted() if self._wanted else self.shape.slots
         while len(self._threads) < wanted:
-            self._threads.append(threading.Thread(target=self._keep, args=(len(self._threads),), daemon=True))
+            slot = len(self._threads)
+            self._threads.append(threading.Thread(target=self._keep, args=(slot,), name=POOL_THREAD, daemon=True))
             self._threads[-1].start()
         fitting = min(len(self._threads), self.shape.room(nodes.present())) if self._wanted else wanted
         self.lanes = max(self.lanes, fitting + 1)
@@ -148,10 +149,8 @@ class Pool:
         self._closing.set()
         self.broker.close.remote("the run has ended")
         deadline = time.monotonic() + CLOSING_SECONDS
-        for thread in filter(threading.Thread.is_alive, [self._watcher, *self._threads]):
+        for thread in self._threads:
             thread.join(max(0, deadline - time.monotonic()))
-            if thread.is_alive():  # its next call would start another Ray, which wouldn't keep to loopback
-                auto_init_hook.enable_auto_connect = False
         for actor in filter(None, (self.broker, self._porter)):  # the caller's own Ray may live on
             ray.kill(actor)
 

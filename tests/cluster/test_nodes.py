@@ -13,6 +13,7 @@ from own_optimizer import write_signum
 from processes import can_mount, mlflow_runs, rows, running, wait_for
 
 import raybench
+from raybench.runtime.cluster import POOL_THREAD
 from raybench.spec import loading
 from raybench.storage.disks import open_store
 
@@ -135,3 +136,18 @@ def test_a_new_head_resumes_from_s3_with_a_model_and_an_optimizer_that_only_the_
         for name in ("journal.jsonl", "results.csv", "report/index.html", "models/synthetic-en-de/model.safetensors"):
             assert sizes[name] == (after.folder.root / name).stat().st_size
         assert not any(name.startswith("checkpoints/") for name in sizes)
+
+
+def test_no_thread_is_left_inside_ray_by_a_slot_that_never_got_its_machine():
+    script = f"""
+import threading, raybench
+from contextlib import suppress
+with suppress(raybench.TimeUp):
+    raybench.run({TINY}, "out", overrides={{"resources.time_limit": "15s"}})
+print([thread.name for thread in threading.enumerate()])
+"""
+    with cluster_on_loopback(TWO_MAY_COME) as cluster:
+        (cluster.home / "waiting.py").write_text(script)
+        with cluster.submit("waiting.py", stdout=subprocess.PIPE) as run:
+            names = run.communicate(timeout=200)[0]
+    assert run.returncode == 0 and "MainThread" in names and POOL_THREAD not in names
