@@ -83,10 +83,11 @@ def _connect(address: str, **options: Any) -> Any:
 def _disconnect() -> None:
     """A thread that is inside Ray when it shuts down can crash the process, as a slot's is that waits for a machine."""
     if threads := [thread for thread in threading.enumerate() if thread.name == POOL_THREAD]:
+        driver: Any = worker.global_worker
         with suppress(RayError, ValueError):
-            for actor in state.actors(job_id=worker.global_worker.current_job_id).values():
+            for actor in state.actors(job_id=driver.current_job_id).values():
                 if actor["ActorClassName"] == "TrainController" and actor["State"] != "DEAD":
-                    worker.global_worker.core_worker.kill_actor(ray.ActorID.from_hex(actor["ActorID"]), True)
+                    driver.core_worker.kill_actor(ray.ActorID.from_hex(actor["ActorID"]), True)
         for thread in threads:
             thread.join(ENDING_SECONDS)
             if thread.is_alive():  # its next call would start another Ray, which wouldn't keep to loopback

@@ -51,7 +51,7 @@ def test_a_final_has_the_cpus_losses_and_saves_a_model_for_a_cpu(xla, small, tmp
         assert one.train_loss == pytest.approx(other.train_loss, rel=1e-5)
         assert one.scores == pytest.approx(other.scores, rel=1e-5)
     assert ours.test == pytest.approx(theirs.test, rel=1e-5)
-    assert ours.optimizer == theirs.optimizer
+    assert ours.hyperparameters == theirs.hyperparameters
     assert bench.model.device.type == "xla" and len(bench.model.trainable()) == len(plain.model.trainable())
 
     for name, saved in (("xla", bench), ("cpu", plain)):
