@@ -5,7 +5,6 @@ import itertools
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,11 +56,6 @@ class Broker:
             await self._changed.wait_for(lambda: condition() or self._closed is not None)
 
     # For Tune's trials, and the driver.
-
-    async def await_a_worker(self, seconds: float) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self._until(lambda: bool(self._arrivals or self._shifts))
 
     async def news(self, ticket: int, job: Job | None = None) -> list[Report]:
         """Queues the job, if one is given, and waits for reports on it."""
@@ -128,7 +122,6 @@ class Broker:
     async def arrive(self, slot: int, leader: Any) -> None:
         deadline = time.monotonic() + self._hang_after * PATIENCE_WHILE_PREPARING
         self._arrivals[slot] = Shift(slot, leader, deadline=deadline)
-        await self._announce()
 
     async def enrol(self, slot: int, leader: Any) -> int:
         """Gives the number of the new shift."""

@@ -30,7 +30,6 @@ from raybench.spec.resources import Resources
 from raybench.storage import inputs
 from raybench.storage.disks import Directory, Store
 
-HEAD_START_SECONDS = 30
 CLOSING_SECONDS = 3
 LOOK_EVERY_SECONDS = 1
 REMIND_EVERY_SECONDS = 120  # of slots that are still not ready
@@ -86,13 +85,14 @@ class Pool:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Starts the slots, and waits for none to be ready."""
+        """Starts the slots, and waits for none.
+
+        Tune's actors should be up before a worker is. Otherwise jobs that are shorter than an actor's start go to
+        the first one that is up, and Tune cancels and starts the others again and again.
+        """
         with environment(slots.SETTINGS):
             try:
                 self._grow()
-                if not self._wanted:  # Ray starts few processes at a time. Tune's can wait for the workers' imports
-                    with suppress(RayError):
-                        ray.get(self.broker.await_a_worker.remote(HEAD_START_SECONDS))
                 self._watcher.start()
                 yield
                 self._closing.set()
