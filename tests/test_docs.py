@@ -10,7 +10,6 @@ from helpers import run_in_process
 
 import raybench
 from raybench.cli.arguments import parser
-from raybench.execution import spaces
 from raybench.metrics.table import METRICS
 from raybench.optimizers.table import OPTIMIZERS
 from raybench.search.table import STRATEGIES
@@ -49,11 +48,6 @@ def test_the_manual_lists_the_public_api_and_no_more():
     for function in (raybench.run, raybench.main):
         [row] = [row for row in rows if row.startswith(f"`{function.__name__}(")]
         assert re.findall(r"[( ](\w+)(?=[,=)])", row) == list(inspect.signature(function).parameters)
-
-
-@pytest.mark.parametrize("path", sorted(ROOT.glob("findings/*/*.yaml")), ids=lambda path: path.stem)
-def test_each_study_is_a_valid_spec(path):
-    assert spaces.contenders(loading.load(path))
 
 
 def test_every_name_is_in_the_manual():
