@@ -7,7 +7,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 demo: install
@@ -19,7 +19,7 @@ test: install
 # torch-xla needs an older torch, so it has an environment of its own.
 .venv-xla/installed: pyproject.toml constraints-xla.txt
 	$(PYTHON) -m venv .venv-xla
-	.venv-xla/bin/python -m pip install --quiet --no-compile --constraint constraints-xla.txt --editable '.[xla]' hypothesis pytest pytest-xdist
+	.venv-xla/bin/python -m pip install --quiet --constraint constraints-xla.txt --editable '.[xla]' hypothesis pytest pytest-xdist
 	touch $@
 
 test-xla: .venv-xla/installed
