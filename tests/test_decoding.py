@@ -11,6 +11,7 @@ from helpers import CPU
 from scipy.stats import chisquare
 from small_models import tiny_lstm, trained
 
+from raybench.models import decoding
 from raybench.models.contract import Output, Padded
 from raybench.models.lstm.model import Stepper
 from raybench.models.vocabulary import END, START
@@ -28,7 +29,7 @@ def no_gradients():
 
 
 def decoded(model, sources, **settings):
-    return model.generate(Padded.of(sources, CPU.device), Generate(**settings))
+    return decoding.generate(model, Padded.of(sources, CPU.device), Generate(**settings))
 
 
 class Slow:

@@ -10,6 +10,7 @@ import transformers
 from helpers import CPU, bench_and_recipe, save_tiny_model
 from torch.nn import functional
 
+from raybench.models import decoding
 from raybench.models.contract import Padded
 from raybench.models.cpu import output, products
 from raybench.models.cpu.dropout import dropout, relu_dropout_
@@ -230,7 +231,7 @@ def test_the_lstm_has_the_loss_gradients_and_outputs_of_its_padded_form(encoder,
 
     def results():
         with torch.no_grad():
-            outputs = model.generate(sentences(3), Generate(method="beam", beam_width=3))
+            outputs = decoding.generate(model, sentences(3), Generate(method="beam", beam_width=3))
         return loss_and_gradients(model), outputs
 
     fast = results()

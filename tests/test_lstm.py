@@ -10,6 +10,7 @@ from helpers import CPU
 from pydantic import ValidationError
 from small_models import tiny_lstm
 
+from raybench.models import decoding
 from raybench.models.contract import Padded
 from raybench.models.lstm.layers import Layer
 from raybench.models.lstm.model import Stepper
@@ -190,7 +191,7 @@ def test_it_overfits_a_small_batch(section):
             break
         optimizer.step()
     assert loss < 0.2
-    assert [[*output.ids, END] for output in model.generate(source, Generate(max_new_tokens=9))] == TARGETS
+    assert [[*output.ids, END] for output in decoding.generate(model, source, Generate(max_new_tokens=9))] == TARGETS
 
 
 @pytest.mark.parametrize("section", [*DEPTHS, {"layers": 2, "architecture": "gnmt"}], ids=name)

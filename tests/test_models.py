@@ -4,6 +4,7 @@ from helpers import CPU, bench_and_recipe, save_tiny_model, weights
 from small_models import trained
 
 from raybench.errors import BadInput
+from raybench.models import decoding
 from raybench.models import table as models
 from raybench.models.contract import Padded
 from raybench.models.vocabulary import END
@@ -56,7 +57,7 @@ def test_the_lstm_starts_cuts_and_stops_as_defined():
     assert {(len(source), len(target), target[-1]) for source, target in bench.examples["train"]} == {(4, 5, END)}
     bench.model.logits.weight.data.zero_()  # never says the end
     sources = [example.source for example in bench.examples["test"]]
-    outputs = bench.model.generate(Padded.of(sources, CPU.device), bench.with_room(recipe.generate))
+    outputs = decoding.generate(bench.model, Padded.of(sources, CPU.device), bench.with_room(recipe.generate))
     assert [(len(output.ids), output.capped) for output in outputs] == [(2 * len(s), True) for s in sources]
 
 

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from raybench.search import grid, halving
+from raybench.search import grid, halving, kinds
 from raybench.search.problem import Problem
 from raybench.search.samplers import random_start
 from raybench.search.search import Search
@@ -95,6 +95,18 @@ def test_contract(name, problem, diverges_above):
 def test_a_tie_goes_to_the_earlier_trial(name):
     search = play(name, problem(4), lambda params, step: 1.0)
     assert search.winner is next(trial for trial in search.ledger.trials if trial.status == "completed")
+
+
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_each_strategy_is_of_the_kinds_that_the_report_takes_it_for(name):
+    low, high = (
+        play(name, problem(9), lambda params, step, sign=sign: sign * params["beta"]).ledger.trials for sign in (1, -1)
+    )
+    learns = any(one.params != other.params for one, other in zip(low, high, strict=False))
+    stops = any(trial.status == "pruned" for trial in low)
+    assert (name in kinds.TO_THE_END) == (not stops)
+    assert (name in kinds.EVEN) == (not stops and not learns)
+    assert (name in kinds.LEARNERS) == (learns and not STRATEGIES[name].draws_at_random)
 
 
 def test_searches_with_one_seed_draw_from_one_stream():

@@ -67,8 +67,8 @@ def least_shape(resources: Resources, machine: Machine) -> Shape:
     shape = Shape(device, slots, resources.workers, resources.threads or 1, resources.slots_per_gpu)
     if resources.threads is None and device != "cpu":
         shape = replace(shape, threads=_share_of_cpus(shape, machine))
-    if device == "cpu" and resources.precision == "bf16":
-        raise BadSpec("resources.precision", "bf16 needs an accelerator, and this runs on a CPU. Use auto or fp32.")
+    if device == "cpu":
+        resources.check_for_cpu()
     if device == "tpu" and shape.workers not in (1, 2, 4, 8):
         raise BadSpec("resources.workers", f"a trial takes 1, 2, 4 or 8 chips of one TPU host, not {shape.workers}.")
     if (most := shape.room(machine.nodes)) < slots and not machine.open_ended:

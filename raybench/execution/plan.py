@@ -189,8 +189,7 @@ def recipe_for(
     if steps is None:
         assert train.epochs is not None
         steps = max(1, round(train.epochs * math.ceil(len(dataset.splits["train"]) / train.batch_size)))
-    if (train.warmup_steps or 0) > steps > 0:
-        raise BadSpec("train.warmup_steps", f"a training has only {steps} steps. Warm up for fewer.")
+    train.check_warmup(steps)
     return Recipe(
         data=dataset.fingerprint,
         weights=models.fingerprints if models else {},

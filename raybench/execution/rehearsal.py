@@ -55,9 +55,7 @@ def _obstacle(contender: Contender, recipe: Recipe, params: Params) -> str | Non
         raise BadSpec(where, f"a trial could draw {drawn}: {cause.problem}{whole}") from None
     if train.schedule not in SCHEDULES:
         raise BadSpec(contender.where("train.schedule"), unknown("schedule", train.schedule, SCHEDULES))
-    if (train.warmup_steps or 0) > recipe.steps > 0:
-        problem = f"a training has only {recipe.steps} steps. Warm up for fewer."
-        raise BadSpec(contender.where("train.warmup_steps"), problem)
+    train.check_warmup(recipe.steps, contender.where("train.warmup_steps"))
     return None
 
 

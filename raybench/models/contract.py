@@ -123,9 +123,6 @@ class Seq2Seq(nn.Module, ABC):
     def stepper(self, source: Padded, settings: Generate) -> Stepper: ...
 
     @abstractmethod
-    def generate(self, source: Padded, settings: Generate) -> list[Output]: ...
-
-    @abstractmethod
     def save(self, folder: Path, settings: Generate) -> None: ...
 
     @classmethod

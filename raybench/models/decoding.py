@@ -9,9 +9,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from raybench.models.contract import Output, Padded, Stepper
+from raybench.models.contract import Output, Padded, Seq2Seq, Stepper
 from raybench.models.cpu.linear import recurrence
 from raybench.spec.model import Generate
+
+
+def generate(model: Seq2Seq, source: Padded, settings: Generate) -> list[Output]:
+    return decode(model.stepper(source, settings), source, model.limits(source, settings), settings)
 
 
 @recurrence()

@@ -17,6 +17,7 @@ from raybench.records.folder import JOURNAL
 from raybench.records.results import Results, load_results
 from raybench.records.rows import Trial
 from raybench.search.curves import Curve, Task, curve_of
+from raybench.search.kinds import EVEN, TO_THE_END
 from raybench.spec.base import Params, Section
 
 FEWEST_CURVES = 3
@@ -60,13 +61,7 @@ def _from_results(results: Results) -> list[Task]:
 
 
 # From the fairest sample of a space to the least fair: whose curves they are, and what is wrong with them.
-_SAMPLES = [
-    (("random", "grid"), ""),
-    (
-        ("random", "grid", "tpe", "hyperopt"),
-        "Some of these configurations were chosen by TPE, so they lean to the good.",
-    ),
-]
+_SAMPLES = [(EVEN, ""), (TO_THE_END, "Some of these configurations were chosen by TPE, so they lean to the good.")]
 
 
 def _task_of(name: str, trials: list[Trial], results: Results) -> Task:

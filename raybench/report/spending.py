@@ -4,18 +4,15 @@ from itertools import accumulate
 
 from raybench.records.rows import Cell, Trial
 from raybench.report.evidence import Evidence
-from raybench.search import halving
+from raybench.search.kinds import BY_RUNGS
 from raybench.search.problem import Problem
 from raybench.search.search import Search
-
-# These go back to earlier trials. Every other strategy is done with a trial before it pays for the next.
-_BY_RUNGS = {"successive_halving": halving.successive_halving, "hyperband": halving.hyperband}
 
 
 def finishers(evidence: Evidence, cell: Cell) -> list[tuple[int, Trial]]:
     """A finished search's full-length trials, each with the steps spent until then, as if on one slot."""
     trials = [trial for trial in evidence.records.trials_of(cell) if trial.stage == "search"]
-    spent = _by_rungs(evidence, cell, trials) if cell.strategy in _BY_RUNGS else accumulate(t.steps for t in trials)
+    spent = _by_rungs(evidence, cell, trials) if cell.strategy in BY_RUNGS else accumulate(t.steps for t in trials)
     done = [(steps, trial) for steps, trial in zip(spent, trials, strict=True) if trial.status == "completed"]
     return sorted(done, key=lambda pair: pair[0])
 
@@ -26,7 +23,7 @@ def _by_rungs(evidence: Evidence, cell: Cell, trials: list[Trial]) -> list[int]:
     assert finished is not None
     grid = evidence.start.grids[cell.dataset]
     problem = Problem({}, cell.seed, grid, finished.budget, settings["eta"], first_rung=settings["first_rung"])
-    search, total, spent = Search(_BY_RUNGS[cell.strategy], problem), 0, [0] * len(trials)
+    search, total, spent = Search(BY_RUNGS[cell.strategy], problem), 0, [0] * len(trials)
     while wanted := search.wanted():
         for asked in wanted:
             trial, stop = trials[asked.number], asked.stops[0]

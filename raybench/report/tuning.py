@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -10,12 +9,12 @@ import numpy.typing as npt
 from raybench.records.rows import Trial
 from raybench.report.evidence import BASELINE, Arm, Evidence
 from raybench.report.statistics import expected_lowest
+from raybench.search.distributions import for_optuna
+from raybench.search.kinds import EVEN
 from raybench.spec.space import Range
 
 FEWEST_FOR_IMPORTANCE = 12
 MOST_FOR_IMPORTANCE = 1000  # more would cost time, and change little
-
-_EVEN = ("random", "grid")  # these cover a space evenly, and stop nothing
 
 
 def _once_each(trials: list[Trial]) -> list[Trial]:
@@ -26,7 +25,7 @@ def _once_each(trials: list[Trial]) -> list[Trial]:
 
 def unpruned(evidence: Evidence, dataset: str, optimizer: str, mode: str) -> list[Trial]:
     """A fair sample of the space, over all seeds, in which every trial ran until its end or its divergence."""
-    return _once_each(evidence.trials(dataset, (Arm(optimizer, mode, strategy) for strategy in _EVEN)))
+    return _once_each(evidence.trials(dataset, (Arm(optimizer, mode, strategy) for strategy in EVEN)))
 
 
 def expected_best(evidence: Evidence, dataset: str, optimizer: str, mode: str) -> list[npt.NDArray[np.float64]]:
@@ -61,7 +60,7 @@ def importance(evidence: Evidence, dataset: str, optimizer: str) -> tuple[dict[s
         return (0, 0) if trial.objective is None else (-trial.steps, evidence.records.badness(trial.objective))
 
     ranked = sorted(trials, key=standing)[:: math.ceil(len(trials) / MOST_FOR_IMPORTANCE)]
-    distributions = {key: _distribution(values) for key, values in space.items()}
+    distributions = {key: for_optuna(values) for key, values in space.items()}
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     study = optuna.create_study()
     for rank, trial in enumerate(ranked):
@@ -80,16 +79,3 @@ def _holds(values: Range, value: object) -> bool:
     if values.scale == "choice":
         return value in values.values
     return isinstance(value, int | float) and values.bounds[0] <= value <= values.bounds[1]
-
-
-def _distribution(values: Range) -> Any:
-    from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
-
-    if values.scale == "choice":
-        return CategoricalDistribution(values.values)
-    low, high = values.bounds
-    return (
-        IntDistribution(int(low), int(high))
-        if values.scale == "int"
-        else FloatDistribution(low, high, values.scale == "log")
-    )

@@ -12,14 +12,13 @@ from raybench.report.text import counted, listed, value
 from raybench.report.tuning import unpruned
 from raybench.search import safety
 from raybench.search.curves import Task, curve_of
+from raybench.search.kinds import LEARNERS
 from raybench.search.problem import Problem
 
 MANY_DIVERGED = 0.25
 MANY_OUTPUTS = 0.05
 FEWEST_LEARNED = 5  # trials that TPE must choose itself, to be more than random
 CURVES_FOR_A_HINT = 10  # on early stopping
-
-_LEARNERS = ("tpe", "hyperopt", "tpe_asha")
 
 
 def warnings(evidence: Evidence) -> list[str]:
@@ -53,7 +52,7 @@ def _missing(evidence: Evidence) -> Iterator[str]:
 def _short_tpe(evidence: Evidence) -> Iterator[str]:
     start, learned = evidence.start.random_start, dict[str, int]()
     for search in evidence.records.searches:
-        if (strategy := search.cell.strategy) in _LEARNERS:
+        if (strategy := search.cell.strategy) in LEARNERS:
             count = sum(trial.stage == "search" for trial in evidence.records.trials_of(search.cell))
             learned[strategy] = max(learned.get(strategy, 0), count - start)
     for strategy, count in learned.items():

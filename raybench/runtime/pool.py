@@ -22,7 +22,7 @@ from raybench.runtime import nodes, slots
 from raybench.runtime.broker import Broker
 from raybench.runtime.cluster import POOL_THREAD
 from raybench.runtime.patching import environment
-from raybench.runtime.relay import Porter
+from raybench.runtime.relay import porter_here
 from raybench.runtime.serving import Briefing
 from raybench.runtime.shape import Machine, Shape
 from raybench.spec.recipe import Recipe
@@ -60,13 +60,12 @@ class Pool:
         self._said, self._said_at = (0, False), time.monotonic()
 
         home = ray.get_runtime_context().get_node_id()
-        here = {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(home, soft=False)}
         parcels, porter = {}, None
         if wanted:
             parcels = inputs.parcels(needs.recipes)
             files = inputs.corpus_files(needs.datasets.values()) | inputs.parcel_files(parcels.values())
             checkpoints = needs.checkpoints.root if isinstance(needs.checkpoints, Directory) else scratch
-            porter = ray.remote(Porter).options(**here).remote(files, checkpoints)
+            porter = porter_here(files, checkpoints)
         briefing = Briefing(
             shape,
             needs.resources,
@@ -79,8 +78,9 @@ class Pool:
             porter,
         )
         self._porter: Any = porter
+        here = NodeAffinitySchedulingStrategy(home, soft=False)
+        actor = ray.remote(Broker).options(name=self.name, num_cpus=0, scheduling_strategy=here)
         # In a list, Ray passes on the reference and not the object, and the broker needs none of its imports.
-        actor = ray.remote(Broker).options(name=self.name, **here)
         self.broker: Any = actor.remote([ray.put(briefing)], needs.resources.hang_after)
 
     @contextmanager

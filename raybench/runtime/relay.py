@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raybench.storage.disks import Directory, Disk
 
@@ -41,6 +42,11 @@ class Porter:
             if piece:
                 file.write(piece)
                 self._uploads[name] = upload, stack.pop_all(), file
+
+
+def porter_here(inputs: Mapping[str, str], checkpoints: Path) -> Any:
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    return ray.remote(Porter).options(num_cpus=0, scheduling_strategy=here).remote(inputs, checkpoints)
 
 
 class Relay(Disk):

@@ -18,7 +18,7 @@ from raybench.corpora.dataset import Dataset
 from raybench.optimizers.table import OWN
 from raybench.runtime import nodes, xla
 from raybench.runtime.pool import own_optimizers
-from raybench.runtime.relay import Porter, Relay
+from raybench.runtime.relay import Relay, porter_here
 from raybench.runtime.shape import Node
 from raybench.spec.recipe import Recipe
 from raybench.spec.resources import Device
@@ -104,9 +104,8 @@ class InCluster:
     def shipping(self, datasets: Mapping[str, Dataset], recipes: Sequence[Recipe]) -> Iterator[Callable[[], Inputs]]:
         parcels = inputs.parcels(recipes)
         files = inputs.corpus_files(datasets.values()) | inputs.parcel_files(parcels.values())
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         with tempfile.TemporaryDirectory(prefix="raybench-") as empty:
-            porter: Any = ray.remote(Porter).options(num_cpus=0, scheduling_strategy=here).remote(files, Path(empty))
+            porter = porter_here(files, Path(empty))
             try:
                 yield partial(_fetched, datasets, parcels, porter, own_optimizers(OWN))
             finally:

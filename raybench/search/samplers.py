@@ -1,8 +1,8 @@
 """Samplers choose configurations, and may learn from the results."""
 
-import math
 from typing import Any
 
+from raybench.search.distributions import for_hyperopt, for_optuna
 from raybench.search.ledger import Trial
 from raybench.search.problem import Problem
 from raybench.spec.base import Params, Value
@@ -89,19 +89,11 @@ class _Learner(Sampler):
 class Tpe(_Learner):
     def _create(self, start: list[Params]) -> Any:
         import optuna
-        from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
         from ray.tune.search.optuna import OptunaSearch
-
-        def distribution(values: Range) -> Any:
-            if values.scale == "choice":
-                return CategoricalDistribution(values.values)
-            if values.scale == "int":
-                return IntDistribution(int(values.bounds[0]), int(values.bounds[1]))
-            return FloatDistribution(*values.bounds, log=values.scale == "log")
 
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         return OptunaSearch(
-            {key: distribution(values) for key, values in self.problem.space.items()},
+            {key: for_optuna(values) for key, values in self.problem.space.items()},
             metric="loss",
             mode="min",
             sampler=optuna.samplers.TPESampler(n_startup_trials=0, seed=self.problem.seed),
@@ -128,22 +120,9 @@ class PrunedTpe(Tpe):
 
 class HyperOpt(_Learner):
     def _create(self, start: list[Params]) -> Any:
-        from hyperopt import hp
         from ray.tune.search.hyperopt import HyperOptSearch
 
-        def distribution(key: str, values: Range) -> Any:
-            if values.scale == "choice":
-                return hp.choice(key, values.values)
-            low, high = values.bounds
-            if values.scale == "int":
-                return hp.quniform(key, low - 0.5, high + 0.5, 1)  # the ends get a whole share
-            return (
-                hp.loguniform(key, math.log(low), math.log(high))
-                if values.scale == "log"
-                else hp.uniform(key, low, high)
-            )
-
-        space = {key: distribution(key, values) for key, values in self.problem.space.items()}
+        space = {key: for_hyperopt(key, values) for key, values in self.problem.space.items()}
         return HyperOptSearch(space, "loss", "min", start, n_initial_points=0, random_state_seed=self.problem.seed)
 
     def _read(self, values: Range, suggested: Any) -> Value:

@@ -16,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from raybench.errors import BadSpec
 from raybench.spec.base import Many, Mode, Params, Section
 from raybench.spec.data import NAME, SYNTHETIC, Data
 from raybench.spec.model import Generate, Lstm, Model
@@ -101,6 +102,10 @@ class Train(Section):
         if self.steps is not None and self.epochs is not None:
             raise ValueError("give steps or epochs, not both")
         return self
+
+    def check_warmup(self, steps: int, key: str = "train.warmup_steps") -> None:
+        if (self.warmup_steps or 0) > steps > 0:
+            raise BadSpec(key, f"a training has only {steps} steps. Warm up for fewer.")
 
 
 class Search(Section):

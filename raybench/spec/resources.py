@@ -15,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from raybench.errors import BadSpec
 from raybench.spec.base import Section
 
 Device = Literal["cpu", "cuda", "tpu"]
@@ -50,6 +51,10 @@ class Resources(Section):
     checkpoint_every: Seconds = 600
     hang_after: Seconds = 1800
     time_limit: Seconds | None = None
+
+    def check_for_cpu(self) -> None:
+        if self.precision == "bf16":
+            raise BadSpec("resources.precision", "bf16 needs an accelerator, and this runs on a CPU. Use auto or fp32.")
 
     @model_validator(mode="before")
     @classmethod

@@ -12,8 +12,8 @@ from torch.nn import functional
 
 from raybench.corpora.dataset import Dataset
 from raybench.digests import digest
-from raybench.models import decoding, vocabulary
-from raybench.models.contract import Example, Ids, Output, Padded, Seq2Seq
+from raybench.models import vocabulary
+from raybench.models.contract import Example, Ids, Padded, Seq2Seq
 from raybench.models.cpu.linear import Linear
 from raybench.models.cpu.output import output_loss
 from raybench.models.loss import IGNORED, cross_entropy
@@ -120,9 +120,6 @@ class LstmSeq2Seq(Seq2Seq):
 
     def stepper(self, source: Padded, settings: Generate) -> "Stepper":
         return Stepper(self, source)
-
-    def generate(self, source: Padded, settings: Generate) -> list[Output]:
-        return decoding.decode(self.stepper(source, settings), source, self.limits(source, settings), settings)
 
     def room_for(self, longest: int) -> int | None:
         return None if self.translates else super().room_for(longest)  # None: twice each source's length

@@ -17,8 +17,8 @@ from transformers.cache_utils import DynamicCache, StaticCache
 from raybench.corpora.dataset import Dataset
 from raybench.digests import digest
 from raybench.errors import BadSpec, first_line
-from raybench.models import decoding, vetting
-from raybench.models.contract import Ids, Output, Padded, Seq2Seq, Stepper
+from raybench.models import vetting
+from raybench.models.contract import Ids, Padded, Seq2Seq, Stepper
 from raybench.models.loss import IGNORED, cross_entropy
 from raybench.models.t5 import packed
 from raybench.models.t5.steppers import FixedCache, LibraryStepper, PackedStepper
@@ -153,9 +153,6 @@ class Pretrained(Seq2Seq):
             room = math.ceil((len(self._prompt) + self._most_new(settings)) / _CACHE_STEP) * _CACHE_STEP
             cache = FixedCache(StaticCache(self.network.config, room), DynamicCache())
         return LibraryStepper(self.network, self._inputs(source), self._prompt, end, cache)
-
-    def generate(self, source: Padded, settings: Generate) -> list[Output]:
-        return decoding.decode(self.stepper(source, settings), source, self.limits(source, settings), settings)
 
     def save(self, folder: Path, settings: Generate) -> None:
         # The library knows tied weights by their memory, so they must share it on the host too.

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from raybench.errors import BadSpec
 from raybench.models.contract import Example, Ids, Output, Padded, Seq2Seq
+from raybench.models.decoding import generate
 from raybench.optimizers.build import build, step_at
 from raybench.optimizers.table import Method
 from raybench.spec.base import Params
@@ -38,8 +38,7 @@ class Place(Team):
 
     @classmethod
     def open(cls, resources: Resources, rank: int, workers: int) -> Self:
-        if resources.precision == "bf16":
-            raise BadSpec("resources.precision", "bf16 needs an accelerator, and this runs on a CPU. Use auto or fp32.")
+        resources.check_for_cpu()
         return cls(torch.device("cpu"), resources.micro_batch_tokens, rank, workers)
 
     def describe(self) -> str:
@@ -66,7 +65,7 @@ class Place(Team):
         return max(1, most_tokens // (longest * settings.width))
 
     def decode(self, model: Seq2Seq, sources: Sequence[Ids], settings: Generate) -> list[Output]:
-        return model.generate(Padded.of(sources, self.device), settings)
+        return generate(model, Padded.of(sources, self.device), settings)
 
     def seed(self, seed: int) -> None:
         """Decides the step's dropout masks. `seed` has 64 bits."""
