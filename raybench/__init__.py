@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from raybench.api import run
     from raybench.cli import main
     from raybench.errors import BadInput, RaybenchError, TimeUp
-    from raybench.records.results import load_results
+    from raybench.results import Results, load_results
     from raybench.spec.experiment import Experiment
     from raybench.spec.variants import POULOS_2024, SMOKE, Variant
 
@@ -18,6 +18,7 @@ __all__ = [
     "BadInput",
     "Experiment",
     "RaybenchError",
+    "Results",
     "TimeUp",
     "Variant",
     "load_results",
@@ -32,9 +33,10 @@ _HOMES = {
     "BadInput": "raybench.errors",
     "Experiment": "raybench.spec.experiment",
     "RaybenchError": "raybench.errors",
+    "Results": "raybench.results",
     "TimeUp": "raybench.errors",
     "Variant": "raybench.spec.variants",
-    "load_results": "raybench.records.results",
+    "load_results": "raybench.results",
     "main": "raybench.cli",
     "run": "raybench.api",
 }

@@ -7,7 +7,7 @@ from typing import Any
 from raybench.cli import display
 from raybench.execution.progress import Progress
 from raybench.execution.run import run as run_experiment
-from raybench.records.results import Results, load_results
+from raybench.results import Results, load_results
 from raybench.spec.loading import Source
 
 

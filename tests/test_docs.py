@@ -1,12 +1,13 @@
 """The manual against the code."""
 
 import inspect
+import io
 import re
 import shlex
 from pathlib import Path
 
 import pytest
-from helpers import run_in_process
+from helpers import command, run_in_process
 
 import raybench
 from raybench.cli.arguments import parser
@@ -74,6 +75,19 @@ def test_the_optimizer_in_the_manual_trains(tmp_path):
     (tmp_path / "spec.yaml").write_text(text.replace("signum.py", str(tmp_path / "signum.py")))
     untrained, _, signum = run_in_process(tmp_path / "out", yaml.read(tmp_path / "spec.yaml")[0]).searches
     assert signum.objective < untrained.objective
+
+
+def test_the_manuals_use_of_plain_transformers_gives_what_generate_does(tmp_path, monkeypatch, tiny_t5, capsys):
+    monkeypatch.chdir(tmp_path)
+    changes = {"model": {"pretrained": str(tiny_t5)}, "modes": "default", "optimizers.adam.fixed.lr": 0.03}
+    run_in_process(tmp_path / "results/tickets", changes | {"train.steps": 40, "train.evals": 1})
+    model = raybench.load_results("results/tickets").best_model()
+    monkeypatch.setattr("sys.stdin", io.StringIO("The dog sees a cat."))
+    expected = command("generate", model).out
+    [code] = re.findall(r"```python\n(.*?)```", PAGES["models.md"], re.S)
+    capsys.readouterr()
+    exec(code.replace("corpus-en-de", model.name))
+    assert capsys.readouterr().out == expected and expected.strip()
 
 
 @pytest.mark.parametrize("line", COMMANDS)

@@ -19,7 +19,7 @@ from helpers import command, read_csv, run_in_process
 from markdown_it import MarkdownIt
 from simulated import simulate
 
-from raybench.records.results import load_results
+from raybench import load_results
 from raybench.report.canvas import Plot
 from raybench.report.evidence import Evidence
 from raybench.report.writing import write_report

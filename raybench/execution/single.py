@@ -10,7 +10,7 @@ from raybench.execution import machine as machines
 from raybench.execution.plan import prepare, recipe_for
 from raybench.execution.rehearsal import check_optimizer
 from raybench.records import rows
-from raybench.records.results import load_results
+from raybench.records.results import Results
 from raybench.spec import loading, stored
 from raybench.spec.experiment import Experiment
 
@@ -31,7 +31,7 @@ def train_trial(
     folder: Path, trial_id: str, overrides: Mapping[str, Any], on_step: OnStep, on_evaluation: OnEvaluation
 ) -> rows.Final:
     """A recorded trial, as far as it went, on the threads that it had."""
-    results = load_results(folder)
+    results = Results.read(folder)
     trials = {trial.id: trial for trial in results.trials}
     if trial_id not in trials:
         hint = unknown("trial", trial_id, trials).partition(" Choose from")[0]

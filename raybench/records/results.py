@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
+from typing import Self
 
 from raybench.errors import BadInput
 from raybench.records import journal
@@ -181,6 +182,16 @@ class Results(Records):
         self.folder = folder
         self._reader = journal.Reader(folder.journal)
 
+    @classmethod
+    def read(cls, path: str | Path) -> Self:
+        results = cls(Folder(path))
+        if not results.folder.journal.is_file():
+            raise BadInput(f"{path} is not a results folder: it has no journal.jsonl. Give the --out of a run.")
+        results.refresh()
+        if not results.starts:
+            raise BadInput(f"{path} has no results yet. Run the experiment first.")
+        return results
+
     def __repr__(self) -> str:
         return f"<Results in {self.folder.root}: {len(self.searches)} searches, {len(self.trials)} trials>"
 
@@ -217,14 +228,3 @@ class Journal(Results):
         if rows:
             journal.append(self.folder.journal, *rows)
             self.refresh()
-
-
-def load_results(path: str | Path) -> Results:
-    """Opens a results folder."""
-    results = Results(Folder(path))
-    if not results.folder.journal.is_file():
-        raise BadInput(f"{path} is not a results folder: it has no journal.jsonl. Give the --out of a run.")
-    results.refresh()
-    if not results.starts:
-        raise BadInput(f"{path} has no results yet. Run the experiment first.")
-    return results

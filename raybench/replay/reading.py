@@ -14,7 +14,7 @@ from pydantic import ConfigDict, Field, PositiveInt, ValidationError, model_vali
 from raybench.corpora.text import TextFile
 from raybench.errors import BadInput
 from raybench.records.folder import JOURNAL
-from raybench.records.results import Results, load_results
+from raybench.records.results import Results
 from raybench.records.rows import Trial
 from raybench.search.curves import Curve, Task, curve_of
 from raybench.search.kinds import EVEN, TO_THE_END
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 def read_tasks(path: Path) -> list[Task]:
     if (path / JOURNAL).exists():
-        tasks = _from_results(load_results(path))
+        tasks = _from_results(Results.read(path))
     elif path.is_dir():
         files = sorted(file for pattern in ("*.jsonl", "*.jsonl.gz") for file in path.glob(pattern))
         if len(files) != 1:

@@ -22,8 +22,8 @@ from mlflow import MlflowClient
 from processes import alive, named, running, wait_for
 from tracked import assert_level, runs_of
 
+from raybench import load_results
 from raybench.records.folder import Folder
-from raybench.records.results import load_results
 from raybench.tracking import blocks, database, writer
 from raybench.tracking.mirror import Mirror
 from raybench.tracking.outline import Outline

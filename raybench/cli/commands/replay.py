@@ -6,7 +6,7 @@ from typing import Any
 from raybench.cli import display
 from raybench.errors import BadInput, unknown
 from raybench.records.folder import Folder
-from raybench.records.results import load_results
+from raybench.records.results import Results
 from raybench.records.written import check_free
 from raybench.replay.reading import read_tasks
 from raybench.replay.study import replay
@@ -35,7 +35,7 @@ def command(arguments: Namespace) -> None:
     settings: dict[str, Any] = {"strategies": list(STRATEGIES)}
     out, folder = arguments.out, Folder(arguments.curves)
     if folder.journal.exists():  # the experiment's own settings are the ones to try first
-        own = loading.load(load_results(folder.root).start.spec)
+        own = loading.load(Results.read(folder.root).start.spec)
         settings |= own.model_dump(include={"search", "train"})
         if not out:
             folder.check_contained()

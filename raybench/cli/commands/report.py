@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from raybench.errors import BadInput, BadSpec
-from raybench.records.results import Records, Results, load_results
+from raybench.records.results import Records, Results
 from raybench.records.tables import write_tables
 from raybench.report.evidence import Evidence
 from raybench.report.merging import merge
@@ -37,7 +37,7 @@ def evidence_of(arguments: argparse.Namespace) -> Evidence:
             for name, records in read_tracked(source, arguments.experiment).items():
                 parts[f"{name} ({records.id[:8]})" if name in parts else name] = records
         else:
-            parts[source] = load_results(source)
+            parts[source] = Results.read(source)
     records = merge(parts)
     try:
         return Evidence(records, _settings(records, arguments.set))

@@ -1,0 +1,12 @@
+# The same trainings, with the thesis's loss: over labels that are padded to 512 tokens.
+name: t5-samsum-padded
+data: {name: samsum, limit: {validation: 10, test: 100}}
+model: {family: t5, pretrained: google-t5/t5-small}
+optimizers:
+  - {name: sgd 0.001, class: "torch.optim:SGD", fixed: {lr: 0.001}}
+  - {name: sgd 0.1, class: "torch.optim:SGD", fixed: {lr: 0.1}}
+  - {name: adam 0.001, class: "torch.optim:Adam", fixed: {lr: 0.001}}
+modes: [default]
+train: {steps: 50, batch_size: 4, evals: 1, loss_on_padding: true}
+metrics: [rouge1, rouge2]
+generate: {max_new_tokens: 64}
