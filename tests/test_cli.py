@@ -1,5 +1,6 @@
 import io
 import json
+import os
 import subprocess
 import sys
 from importlib.metadata import version
@@ -94,6 +95,21 @@ def test_train_prints_json_alone(spec):
 def test_train_says_when_it_diverges(spec):
     outcome = command("train", spec, "--set", "optimizers=[{name: sgd, fixed: {lr: 1e9}}]")
     assert outcome.status == 1 and "diverged" in outcome.err
+
+
+def test_quitting_the_debugger_gives_no_traceback(spec):
+    script = "import raybench.training.loop as loop; loop.Training._update = lambda self: breakpoint()\n"
+    script += "import raybench.cli; raybench.cli.console()"
+    ended = subprocess.run([sys.executable, "-c", script, "train", spec], input="q\n", capture_output=True, text=True)
+    assert "(Pdb)" in ended.stdout and "Traceback" not in ended.stderr and ended.returncode == 130
+
+
+def test_progress_in_a_notebook_is_plain_lines():
+    script = "from raybench.cli import display; display.LINE_EVERY_SECONDS = -1\n"
+    script += "with display.progress_bar() as show: show(0.5, 'half')"
+    notebook = os.environ | {"FORCE_COLOR": "1", "TERM": "xterm-color"}  # as IPython's kernel sets them
+    ended = subprocess.run([sys.executable, "-c", script], env=notebook, capture_output=True, text=True)
+    assert ended.stderr == " 50% half\n"
 
 
 def test_an_unknown_trial_gets_the_nearest(results):

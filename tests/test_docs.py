@@ -11,6 +11,7 @@ from helpers import command, run_in_process
 
 import raybench
 from raybench.cli.arguments import parser
+from raybench.execution import spaces
 from raybench.metrics.table import METRICS
 from raybench.optimizers.table import OPTIMIZERS
 from raybench.search.table import STRATEGIES
@@ -67,6 +68,12 @@ def test_each_example_is_a_valid_spec(text, tmp_path):
     (tmp_path / "example.yaml").write_text(text)
     written = yaml.read(tmp_path / "example.yaml")[0]
     assert loading.load(tmp_path / "example.yaml").model_fields_set >= written.keys()
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("findings/*/*.yaml")), ids=lambda path: path.name)
+def test_each_study_is_a_valid_spec(path):
+    spec = loading.load(path)
+    assert len(spaces.contenders(spec)) == len(spec.optimizers)
 
 
 def test_the_optimizer_in_the_manual_trains(tmp_path):

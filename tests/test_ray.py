@@ -157,6 +157,20 @@ def counted(self, controller, trial):
 _Forgetful.on_trial_add = counted
 """
 
+# A third run, whose optimizer has a breakpoint that only a worker reaches. Then one in the script itself.
+BREAKPOINTS = """
+import os, pdb, torch
+class Halting(torch.optim.SGD):
+    def step(self, driver=os.getpid()):
+        if os.getpid() != driver:
+            breakpoint()
+        super().step()
+halting = {"name": "halting", "class": Halting}
+raybench.run(spec, "halting", overrides={"optimizers": [halting], "modes": "default", "resources.slots": 1})
+pdb.set_trace = pathlib.Path("stopped").touch
+breakpoint()
+"""
+
 
 @pytest.fixture(scope="module")
 def through_the_api(tmp_path_factory):
@@ -168,7 +182,7 @@ def through_the_api(tmp_path_factory):
         r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/spec.md").read_text("utf-8"), re.S
     )
     script += f"\nimport ray; assert not ray.is_initialized()\n{example}"
-    with running(sys.executable, "-c", COUNT_TRIALS + script, cwd=root) as process:
+    with running(sys.executable, "-c", COUNT_TRIALS + script + BREAKPOINTS, cwd=root) as process:
         assert process.wait(500) == 0
     return root
 
@@ -186,3 +200,9 @@ def test_the_manuals_example_runs_second_in_the_same_process(through_the_api):
 
 def test_the_driver_forgets_tunes_ended_trials(through_the_api):
     assert int((through_the_api / "alive").read_text()) <= 5
+
+
+def test_workers_pass_over_a_breakpoint_and_the_script_still_stops_at_its_own(through_the_api):
+    results = raybench.load_results(through_the_api / "halting")
+    assert not results.failures and results.final_of(results.searches[-1]).test
+    assert (through_the_api / "stopped").exists()

@@ -4,8 +4,11 @@ data: {name: samsum, limit: {validation: 10, test: 100}}
 model: {family: t5, pretrained: google-t5/t5-small}
 optimizers:
   - {name: sgd 0.001, class: "torch.optim:SGD", fixed: {lr: 0.001}}
+  - {name: sgd 0.01, class: "torch.optim:SGD", fixed: {lr: 0.01}}
   - {name: sgd 0.1, class: "torch.optim:SGD", fixed: {lr: 0.1}}
+  - {name: adam 0.0001, class: "torch.optim:Adam", fixed: {lr: 0.0001}}
   - {name: adam 0.001, class: "torch.optim:Adam", fixed: {lr: 0.001}}
+  - {name: adam 0.01, class: "torch.optim:Adam", fixed: {lr: 0.01}}
 modes: [default]
 train: {steps: 50, batch_size: 4, evals: 1, loss_on_padding: true}
 metrics: [rouge1, rouge2]

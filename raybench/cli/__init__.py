@@ -4,6 +4,7 @@ import io
 import os
 import pkgutil
 import sys
+from bdb import BdbQuit
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -77,7 +78,7 @@ def guarded(work: Callable[[], int | None], *, resumable: bool = False) -> int:
     except RaybenchError as error:
         print(f"raybench: {error}", file=sys.stderr)
         return BAD_INPUT if isinstance(error, BadInput) else FAILED
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, BdbQuit):
         print(f"\nraybench: interrupted.{stopping.how_to_resume() if resumable else ''}", file=sys.stderr)
         return INTERRUPTED
     except BrokenPipeError:  # as in `raybench list | head`

@@ -60,7 +60,7 @@ def messages() -> Iterator[None]:
 @contextmanager
 def progress_bar(*, live: bool = True) -> Iterator[Callable[[float, str], None]]:
     """Yields a function that takes the share done and a line of text. A `live` bar would erase a debugger's prompt."""
-    live &= console.is_terminal
+    live &= console.is_terminal and console.file.isatty()  # a notebook asks for colour, but has no cursor to move
     columns = BarColumn(20), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
     bar = Progress(*columns, console=console, transient=True, refresh_per_second=2, redirect_stdout=False)
     task = bar.add_task("", total=1)

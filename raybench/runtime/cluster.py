@@ -70,10 +70,10 @@ class _Job(JobConfig):
 
 
 def _connect(address: str, **options: Any) -> Any:
-    """Ray would take SIGTERM for itself, and exit with no word of how to resume."""
+    """Ray would take `breakpoint()` for good, and SIGTERM too, exiting with no word of how to resume."""
     on_sigterm, in_main = signal.getsignal(signal.SIGTERM), threading.current_thread() is threading.main_thread()
     try:
-        with replaced(utils, "set_sigterm_handler", lambda handler: None):
+        with replaced(utils, "set_sigterm_handler", lambda handler: None), environment({"PYTHONBREAKPOINT": ""}):
             return ray.init(address, configure_logging=False, job_config=_Job(), **options)
     finally:
         if in_main and on_sigterm is not None:  # Ray's core sets one too, which Python doesn't know of

@@ -1,5 +1,6 @@
 """What every Train worker runs. The first of a slot speaks to the broker for all."""
 
+import os
 import socket
 import traceback
 from collections.abc import Mapping
@@ -64,6 +65,7 @@ def _serve(broker: Any, slot: int, briefing: Briefing) -> None:
     from raybench.training.devices import open_place
     from raybench.training.worker import Worker
 
+    os.environ["PYTHONBREAKPOINT"] = "0"  # at a forgotten one, Ray would wait for a debugger that nobody knows of
     OWN.update(ray.cloudpickle.loads(briefing.optimizers))
     torch.set_num_threads(briefing.shape.threads)
     place = open_place(briefing.shape.device, briefing.resources, train.get_world_rank(), train.get_world_size())
