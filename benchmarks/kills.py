@@ -19,7 +19,7 @@ from pathlib import Path
 
 import psutil
 
-import raybench
+from raybench.records.results import Results
 from raybench.search.table import STRATEGIES
 from raybench.spec import loading
 from raybench.tracking.database import embedded_uri
@@ -168,7 +168,7 @@ def trials_in_mlflow(out: Path) -> Counter[str]:
         "print(*runs['tags.trial'], sep='\\n')"
     )
     command = ["env", "MLFLOW_DISABLE_TELEMETRY=true", sys.executable, "-c", query]
-    uri = embedded_uri(raybench.load_results(out).folder)
+    uri = embedded_uri(Results.read(out).folder)
     return Counter(subprocess.run([*command, uri], capture_output=True, text=True, check=True).stdout.splitlines())
 
 

@@ -13,10 +13,9 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-import raybench
 from raybench.execution.coordinator import Coordinator
 from raybench.execution.plan import make_plan, prepare
-from raybench.records.results import Journal
+from raybench.records.results import Journal, Results
 from raybench.report.text import table
 from raybench.spec import loading
 
@@ -52,7 +51,7 @@ def measure(trials: int, strategy: str, scratch: Path) -> dict[str, float]:
     experiment = loading.load(SPEC, {"search.budget": trials, "strategies": strategy})
     (spec := scratch / "spec.yaml").write_text(loading.to_yaml(experiment))
     _, memory = command(spec, out := scratch / str(trials))
-    results = raybench.load_results(out)
+    results = Results.read(out)
     jobs, count = results.work, len(results.trials)
     idle = jobs[-1].ended - jobs[0].started - sum(job.ended - job.started for job in jobs)
 

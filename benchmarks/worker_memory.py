@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-import raybench
+from raybench.records.results import Results
 from raybench.report.text import table
 
 SETTINGS = [
@@ -47,7 +47,7 @@ def main() -> None:
             time.sleep(0.1)
         if driver.returncode:
             sys.exit(driver.returncode)
-        jobs = [job for job in raybench.load_results(out).work if job.trained][:100]
+        jobs = [job for job in Results.read(out).work if job.trained][:100]
     rows = []
     for at in range(0, len(jobs), 20):
         started, ended = jobs[at].started, jobs[at : at + 20][-1].ended

@@ -1,7 +1,7 @@
 """Runs one of the studies of docs/findings.md, or resumes it, and rewrites its tables and figures here.
 
 python findings/make.py strategies
-python findings/make.py t5-samsum --set data.path=samsum/    # other arguments go to `raybench run`
+python findings/make.py t5-samsum --set data.path=samsum/
 """
 
 import argparse
@@ -76,11 +76,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("study", choices=STUDIES)
     parser.add_argument("--out", type=Path, default=Path("results"), help="holds the results folders")
-    options, others = parser.parse_known_args()
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="as for `raybench run`")
+    options = parser.parse_args()
 
     def run(name: str) -> Path:
         out: Path = options.out / f"{options.study}-{name}"
-        raybench("run", HERE / options.study / f"{name}.yaml", "--out", out, *others)
+        raybench("run", HERE / options.study / f"{name}.yaml", "--out", out, *(f"--set={s}" for s in options.set))
         return out
 
     STUDIES[options.study](run, HERE / options.study)

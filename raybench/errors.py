@@ -7,7 +7,10 @@ from collections.abc import Iterable
 
 from raybench.redaction import redact
 
-INSTALL_TPU = "In raybench's folder, run: python -m pip install --constraint constraints-xla.txt '.[tpu]'"
+INSTALL_TPU = (
+    "In a clone, run: python -m pip install --constraint constraints-xla.txt '.[tpu]'\n"
+    "Without one, run: python -m pip install 'raybench[tpu] @ git+URL', with the repository's address."
+)
 
 
 class RaybenchError(Exception):

@@ -46,6 +46,8 @@ def test_the_spec_reference_has_every_key_and_no_other():
 def test_the_manual_lists_the_public_api_and_no_more():
     rows = re.findall(r"^\| (`.*?) \|", PAGES["spec.md"].partition("## Python")[2], re.M)
     listed = {name for row in rows for name in re.findall(r"`(\w+)[(`]", row)}
+    members = set(re.findall(r"`\.(\w+)", PAGES["spec.md"].partition("## Python")[2]))
+    assert members == {name for name in dir(raybench.Results) if not name.startswith("_")}
     assert listed == set(raybench.__all__) and all(getattr(raybench, name) for name in listed)
     for function in (raybench.run, raybench.main):
         [row] = [row for row in rows if row.startswith(f"`{function.__name__}(")]
@@ -63,17 +65,22 @@ def test_the_rates_in_the_manual_are_the_tables(name):
     assert list(map(float, row.groups())) == [OPTIMIZERS[name].defaults["lr"], *OPTIMIZERS[name].space["lr"].bounds]
 
 
+def check_names(spec):
+    assert set(spec.strategies) <= STRATEGIES.keys() and spec.train.schedule in SCHEDULES
+    assert all(entry.constructor or entry.name in OPTIMIZERS for entry in spec.optimizers)
+    assert all(metric.options or metric.name in [*METRICS, "loss"] for metric in spec.metrics or [])
+
+
 @pytest.mark.parametrize("text", re.findall(r"```yaml\n(.*?)```", "".join(PAGES.values()), re.S))
 def test_each_example_is_a_valid_spec(text, tmp_path):
     (tmp_path / "example.yaml").write_text(text)
-    written = yaml.read(tmp_path / "example.yaml")[0]
-    assert loading.load(tmp_path / "example.yaml").model_fields_set >= written.keys()
+    check_names(loading.load(tmp_path / "example.yaml"))
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("findings/*/*.yaml")), ids=lambda path: path.name)
 def test_each_study_is_a_valid_spec(path):
-    spec = loading.load(path)
-    assert len(spaces.contenders(spec)) == len(spec.optimizers)
+    check_names(spec := loading.load(path))
+    spaces.contenders(spec)  # refuses a class or a hyperparameter that there isn't
 
 
 def test_the_optimizer_in_the_manual_trains(tmp_path):

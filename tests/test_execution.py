@@ -7,8 +7,8 @@ import pytest
 import torch
 from helpers import bench_and_recipe, command, read_csv, run_in_process
 
-import raybench
 from raybench.errors import BadInput, RaybenchError
+from raybench.records.results import Results
 from raybench.report.summary import summary
 from raybench.training.finals import run_final
 from raybench.training.loop import Training
@@ -114,7 +114,7 @@ def test_kills_change_nothing(reference, tmp_path):
         run_in_process(tmp_path, WIDE, lanes=2, stop_after=stop_after)
         with (tmp_path / "journal.jsonl").open("a") as journal:
             journal.write('{"kind": "evalua')
-    assert "not finished" in summary(raybench.load_results(tmp_path))
+    assert "not finished" in summary(Results.read(tmp_path))
     results = run_in_process(tmp_path, WIDE)
     assert tables(results) == tables(reference)
     assert total(results, "trained") <= total(reference, "trained")  # a killed job's checkpoint is used, and uncounted
@@ -164,7 +164,7 @@ def test_a_newer_journal_is_refused(copy):
     journal = copy / "journal.jsonl"
     journal.write_text(journal.read_text().replace('"format":1', '"format":99', 1))
     with pytest.raises(BadInput, match=r"format 99.*Upgrade"):
-        raybench.load_results(copy)
+        Results.read(copy)
 
 
 def test_the_best_models_spec_trains_it_again(reference):

@@ -59,7 +59,7 @@ def test_python_values_have_the_same_limits():
         for arguments in ([{"seeds": value}], [{}, {"seeds": value}]):
             with pytest.raises(BadInput, match="Make it smaller"):
                 loading.load(*arguments)
-    with pytest.raises(ValueError, match="more than 1,000 entries"):
+    with pytest.raises(BadInput, match="more than 1,000 entries"):
         raybench.Experiment(seeds=range(10**30))
     with pytest.raises(BadInput, match="nested more than"):
         loading.load({}, {"a." * 5000 + "a": 1})

@@ -20,6 +20,7 @@ from processes import RAYBENCH, mlflow_runs, running, wait_for
 
 import raybench
 from raybench.optimizers.table import OPTIMIZERS
+from raybench.records.results import Results
 from raybench.search.table import STRATEGIES
 from raybench.spec import loading
 
@@ -105,7 +106,7 @@ def test_a_run_is_quiet_and_leaves_nothing_outside_its_folder(two_slots):
     caches = {".cache", ".cache/raybench", ".cache/matplotlib", ".config", ".config/matplotlib"}
     assert {path.relative_to(home).as_posix() for path in [*home.glob("*"), *home.glob("*/*")]} <= caches
     assert {path.name for path in two_slots.root.iterdir()} <= {"home", "out", "spec.yaml", "trace"}
-    assert {work.slot for work in raybench.load_results(two_slots.out).work} == {0, 1}
+    assert {work.slot for work in Results.read(two_slots.out).work} == {0, 1}
 
 
 def test_no_search_overspends(two_slots):
@@ -116,7 +117,7 @@ def test_no_search_overspends(two_slots):
 
 
 def test_mlflow_has_each_run_once_and_none_left_running(two_slots):
-    results, runs = raybench.load_results(two_slots.out), mlflow_runs(two_slots.out)
+    results, runs = Results.read(two_slots.out), mlflow_runs(two_slots.out)
     assert "RUNNING" not in {run.info.status for run in runs}
     assert Counter(run.data.tags["kind"] for run in runs) == {
         **{"trial": len(results.trials), "search": len(results.searches), "experiment": 1, "journal": 1},
@@ -157,13 +158,12 @@ def counted(self, controller, trial):
 _Forgetful.on_trial_add = counted
 """
 
-# A third run, whose optimizer has a breakpoint that only a worker reaches. Then one in the script itself.
+# A third run, whose optimizer has a breakpoint. Then one in the script itself.
 BREAKPOINTS = """
-import os, pdb, torch
+import pdb, torch
 class Halting(torch.optim.SGD):
-    def step(self, driver=os.getpid()):
-        if os.getpid() != driver:
-            breakpoint()
+    def step(self):
+        breakpoint()
         super().step()
 halting = {"name": "halting", "class": Halting}
 raybench.run(spec, "halting", overrides={"optimizers": [halting], "modes": "default", "resources.slots": 1})
@@ -202,7 +202,7 @@ def test_the_driver_forgets_tunes_ended_trials(through_the_api):
     assert int((through_the_api / "alive").read_text()) <= 5
 
 
-def test_workers_pass_over_a_breakpoint_and_the_script_still_stops_at_its_own(through_the_api):
+def test_a_run_passes_over_a_breakpoint_and_the_script_still_stops_at_its_own(through_the_api):
     results = raybench.load_results(through_the_api / "halting")
     assert not results.failures and results.final_of(results.searches[-1]).test
     assert (through_the_api / "stopped").exists()

@@ -221,3 +221,9 @@ def test_a_model_folder_is_made_absolute_for_the_workers(tmp_path, monkeypatch):
 def test_an_option_of_a_metric_that_is_not_listed_is_refused():
     with pytest.raises(BadInput, match="the spec lists no metrics"):
         loading.load("quickstart", {"metrics.bleu.lowercase": True})
+
+
+def test_python_keys_are_read_as_a_files_are():
+    assert raybench.Experiment(data={"limit": {"train": 5}}).data[0].limit.train == 5
+    with pytest.raises(BadInput, match=r"^steps: unknown key\. Did you mean train\.steps\?"):
+        raybench.Experiment(steps=3)

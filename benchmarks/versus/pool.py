@@ -9,7 +9,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-import raybench
 from raybench.records.results import Results
 from raybench.spec import loading
 from versus import work
@@ -25,7 +24,7 @@ def run(overrides: dict[str, Any]) -> Results:
         spec = loading.load("quickstart", SPEC | {"resources.device": "cpu", "resources.slots": 1} | overrides)
         (path := Path(folder) / "spec.yaml").write_text(loading.to_yaml(spec))
         subprocess.run([sys.executable, "-m", "raybench", "run", path, "--out", Path(folder) / "out"], check=True)
-        return raybench.load_results(Path(folder) / "out")
+        return Results.read(Path(folder) / "out")
 
 
 def _thirds(values: list[float]) -> list[list[float]]:

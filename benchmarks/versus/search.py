@@ -21,6 +21,7 @@ from typing import NamedTuple
 import joblib
 
 import raybench
+from raybench.records.results import Results
 from raybench.search.problem import Problem
 from raybench.spec import loading
 from raybench.spec.experiment import Experiment
@@ -121,7 +122,7 @@ def _ours(spec: Experiment, target: float, seconds: float, folder: Path, log: Pa
             with suppress(raybench.BadInput, FileNotFoundError):  # it has written nothing yet
                 if size == (size := (folder / "out/journal.jsonl").stat().st_size):
                     continue
-                results, now = raybench.load_results(folder / "out"), time.time() - started
+                results, now = Results.read(folder / "out"), time.time() - started
                 for key, trial in results.underway.items():
                     for new in (e for e in results.evaluations(key) if (key, e.step) not in found):
                         found[key, new.step] = Seen(new.scores.get("loss", math.inf), trial.number, new.step, now)

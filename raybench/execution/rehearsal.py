@@ -9,8 +9,9 @@ from pydantic import ValidationError
 from raybench.errors import BadSpec, first_line, unknown
 from raybench.execution.spaces import Contender
 from raybench.optimizers.table import OPTIMIZERS
+from raybench.runtime.patching import environment
 from raybench.spec.base import Params, Value
-from raybench.spec.loading import explain
+from raybench.spec.complaints import explain
 from raybench.spec.model import Impossible
 from raybench.spec.recipe import Recipe
 from raybench.spec.space import Range
@@ -59,6 +60,7 @@ def _obstacle(contender: Contender, recipe: Recipe, params: Params) -> str | Non
     return None
 
 
+@environment({"PYTHONBREAKPOINT": "0"})  # one in the user's optimizer is meant for a training
 def check_optimizer(contender: Contender, *, untuned: bool) -> float:
     """Lets the optimizer itself judge its values. Returns the size of its state, as a multiple of the weights'.
 

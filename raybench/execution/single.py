@@ -56,7 +56,7 @@ def _train(
         workers = spec.resources.workers if device == "tpu" else 1  # one process drives all of a trial's chips
         resources = spec.resources.model_copy(update={"slots": 1, "workers": workers, "slots_per_gpu": 1})
         machines.least_shape(resources, machine)
-        if trial is None:  # a trial's run has made this check, in which a breakpoint would stop again and again
+        if trial is None:  # a trial's run has made this check
             check_optimizer(contender, untuned=True)
 
         import torch

@@ -1,4 +1,4 @@
-"""Changes to Ray's settings that end with a block."""
+"""Changes to settings, mostly Ray's, that end with a block."""
 
 import os
 from collections.abc import Iterator, Mapping

@@ -87,8 +87,8 @@ class Pool:
     def running(self) -> Iterator[None]:
         """Starts the slots, and waits for none.
 
-        Tune's actors should be up before a worker is. Otherwise jobs that are shorter than an actor's start go to
-        the first one that is up, and Tune cancels and starts the others again and again.
+        So Tune's actors, which start sooner, are up before a worker is. Otherwise jobs that are shorter than an actor's
+        start would go to the first one that is up, and Tune would cancel and start the others again and again.
         """
         with environment(slots.SETTINGS):
             try:

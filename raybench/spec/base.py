@@ -7,7 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
 from pydantic_core import PydanticCustomError
 
 from raybench.errors import unknown
-from raybench.spec import limits, yaml
+from raybench.spec import yaml
 
 Value = bool | int | float | str | None
 Mode = Literal["default", "basic", "full"]
@@ -50,8 +50,6 @@ def as_list(value: Any) -> Any:
     """Lets a list be written as one item, or as `a,b,c`: `ray submit` drops quotes."""
     if isinstance(value, str):
         return [yaml.parse_value(item.strip()) for item in value.split(",")]
-    if isinstance(value, range) and value[limits.ENTRIES :]:
-        raise ValueError(f"this range has more than {limits.ENTRIES:,} entries")
     return value if isinstance(value, list | tuple | range) else [value]
 
 

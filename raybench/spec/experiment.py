@@ -11,13 +11,16 @@ from pydantic import (
     NonNegativeFloat,
     NonNegativeInt,
     PositiveInt,
+    ValidationError,
     field_serializer,
     field_validator,
     model_validator,
 )
 
 from raybench.errors import BadSpec
+from raybench.spec import limits
 from raybench.spec.base import Many, Mode, Params, Section
+from raybench.spec.complaints import explain
 from raybench.spec.data import NAME, SYNTHETIC, Data
 from raybench.spec.model import Generate, Lstm, Model
 from raybench.spec.report import Report
@@ -143,6 +146,17 @@ class Experiment(Section):
     resources: Resources = Field(default_factory=dict)  # type: ignore[assignment]  # it reads the environment
     tracking: Tracking = Tracking()
     report: Report = Report()
+
+    def __init__(self, /, **keys: Any) -> None:
+        """Takes the keys as a file has them, and raises `BadInput` for a bad one."""
+        limits.check_document(keys)
+        if isinstance(data := keys.get("data"), dict) and data.keys() == {"limit"}:
+            keys["data"] = {"name": SYNTHETIC} | data  # a limit on the default corpus
+        try:
+            super().__init__(**keys)
+        except ValidationError as error:
+            raise explain(error, Experiment) from None
+        limits.check_amounts(self)
 
     @field_validator("optimizers", "modes", "strategies", "seeds", "metrics")
     @classmethod

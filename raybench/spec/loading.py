@@ -7,16 +7,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from raybench.errors import BadInput, BadSpec, unknown
 from raybench.redaction import without_secrets
 from raybench.spec import limits, yaml
 from raybench.spec import overrides as overriding
-from raybench.spec.base import Section
-from raybench.spec.data import SYNTHETIC
 from raybench.spec.experiment import Experiment
-from raybench.spec.model import FAMILIES, VOCABULARY_FILES
+from raybench.spec.model import VOCABULARY_FILES
 
 Source = Experiment | Mapping[str, Any] | str | Path
 
@@ -34,7 +30,7 @@ def opened(source: Source, overrides: Mapping[str, Any] | None = None) -> Iterat
         for key, value in overrides.items():
             limits.check_document(value)
             overriding.apply(document, key, copy.deepcopy(value))
-        yield validate(document)
+        yield Experiment(**{str(key): value for key, value in document.items()})
     except BadSpec as error:
         key, where = _locate(error.key, origin, lines, overrides)
         raise BadInput(": ".join(filter(None, [where, key, error.problem]))) from None
@@ -43,18 +39,6 @@ def opened(source: Source, overrides: Mapping[str, Any] | None = None) -> Iterat
 def load(source: Source, overrides: Mapping[str, Any] | None = None) -> Experiment:
     with opened(source, overrides) as experiment:
         return experiment
-
-
-def validate(document: dict[str, Any]) -> Experiment:
-    limits.check_document(document)
-    if isinstance(data := document.get("data"), dict) and data.keys() == {"limit"}:
-        document = document | {"data": {"name": SYNTHETIC} | data}  # a limit on the default corpus
-    try:
-        experiment = Experiment.model_validate(document)
-    except ValidationError as error:
-        raise explain(error) from None
-    limits.check_amounts(experiment)
-    return experiment
 
 
 def _read(source: Source) -> tuple[dict[str, Any], str, dict[str, int]]:
@@ -99,48 +83,6 @@ def _anchor(document: dict[str, Any], folder: Path) -> None:
             local = folder / Path(name).expanduser()
             if local.is_dir() or (local.suffix == ".py" and local.is_file()):
                 section[key] = str(local)
-
-
-def explain(error: ValidationError) -> BadSpec:
-    """The first of pydantic's complaints, in the spec's own terms."""
-    first = error.errors()[0]
-    kind, context, value = first["type"], first.get("ctx", {}), first["input"]
-    path = [str(part) for part in first["loc"]]
-    if path[:1] == ["model"] and path[1:2] and path[1] in FAMILIES:
-        del path[1]  # pydantic's name for a branch of the union
-    if "at" in context:
-        path.append(context["at"])
-        problem = context["problem"]
-        if kind == "unknown_key" and (homes := _homes(context["at"])) and len(path) <= 2:
-            problem = f"unknown key. Did you mean {' or '.join(homes)}?"
-    elif kind == "literal_error":
-        problem = unknown("value", value, re.findall(r"'(.*?)'", context["expected"]))
-    elif kind == "value_error":
-        problem = f"{context['error']}."
-    elif kind == "missing":
-        problem = "this key is required."
-    elif kind == "too_short":
-        problem = "list at least one."
-    elif kind == "string_pattern_mismatch":
-        problem = f"{value!r} can't be a name. Use up to 80 letters, digits, spaces and . _ + -"
-    elif kind in ("model_type", "dict_type", "model_attributes_type"):
-        problem = f"write a mapping here, such as {{key: value}}, not {value!r}."
-    elif kind == "bool_type" and path[-1] == "bool":
-        path.pop()
-        problem = f"give one number, word or true/false, not {value!r}."
-    else:
-        problem = f"{first['msg'].replace('Input should', 'must').replace('a valid', 'a')}, not {value!r}."
-    return BadSpec(".".join(path), problem)
-
-
-def _homes(key: str) -> list[str]:
-    """Where a key that was put in the wrong section belongs."""
-    homes = [key] if key in Experiment.valid_keys() else []
-    for name, field in Experiment.model_fields.items():
-        section = field.annotation
-        if isinstance(section, type) and issubclass(section, Section) and key in section.valid_keys():
-            homes.append(f"{name}.{key}")
-    return homes
 
 
 def _locate(key: str, origin: str, lines: dict[str, int], overrides: Mapping[str, Any]) -> tuple[str, str]:

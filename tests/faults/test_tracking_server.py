@@ -22,8 +22,8 @@ from mlflow import MlflowClient
 from processes import alive, named, running, wait_for
 from tracked import assert_level, runs_of
 
-from raybench import load_results
 from raybench.records.folder import Folder
+from raybench.records.results import Results
 from raybench.tracking import blocks, database, writer
 from raybench.tracking.mirror import Mirror
 from raybench.tracking.outline import Outline
@@ -139,7 +139,7 @@ class Growing:
         with self.folder.journal.open("ab") as file:
             file.writelines(self._lines[self._written : end])
         self._written = end
-        return len(load_results(self.folder.root).trials)
+        return len(Results.read(self.folder.root).trials)
 
 
 @pytest.fixture

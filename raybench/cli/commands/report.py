@@ -12,7 +12,8 @@ from raybench.records.tables import write_tables
 from raybench.report.evidence import Evidence
 from raybench.report.merging import merge
 from raybench.report.writing import write_report
-from raybench.spec import loading, overrides
+from raybench.spec import overrides
+from raybench.spec.complaints import explain
 from raybench.spec.report import Report
 
 
@@ -54,7 +55,7 @@ def _settings(records: Records, changes: list[str]) -> Report:
     try:
         return Report.model_validate(document["report"])
     except ValidationError as error:
-        problem = loading.explain(error)
+        problem = explain(error)
         raise BadSpec(f"report.{problem.key}".rstrip("."), problem.problem) from None
 
 

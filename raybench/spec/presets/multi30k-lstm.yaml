@@ -1,4 +1,4 @@
-# One attention LSTM on Multi30k German-English, tokenized: half an hour on one core.
+# One attention LSTM on Multi30k German-English, tokenized, for one core.
 name: multi30k-lstm
 data: {name: multi30k-tokenized, source: de, target: en}
 model: {family: lstm, units: 256, layers: 2, encoder: bi, attention: bahdanau, vocabulary_size: 6000}
