@@ -3,7 +3,7 @@
 import runpy
 from pathlib import Path
 
-from helpers import read_csv, run_in_process
+from helpers import command, read_csv, run_in_process
 
 from raybench.spec import yaml
 
@@ -24,3 +24,17 @@ def test_the_t5_table_has_each_runs_scores_and_the_baseline_once(tmp_path):
     assert [f"{row[1].strip()}{row[2]}".strip() for row in rows] == [row["optimizer"] for row in recorded]
     assert [float(row[3]) for row in rows] == [round(float(row["test_rouge1"]), 3) for row in recorded]
     assert any(float(row[3]) for row in rows) and (tmp_path / "rouge.png").stat().st_size
+
+
+def test_the_optimizer_study_keeps_the_files_that_are_published(tmp_path):
+    def run(name):
+        study = yaml.read(FINDINGS / f"optimizers/{name}.yaml")[0]
+        changes = {"optimizers": ["sgd", "adam"], "modes": "basic", "seeds": [1, 2], "report": study["report"]}
+        run_in_process(tmp_path / name, changes | {"strategies": "random", "search.budget": 2})
+        command("report", tmp_path / name)
+        return tmp_path / name
+
+    (kept := tmp_path / "kept").mkdir()
+    runpy.run_path(FINDINGS / "make.py")["optimizers"](run, kept)
+    published = {file.name for file in (FINDINGS / "optimizers").iterdir()} - {"spec.yaml"}
+    assert {file.name for file in kept.iterdir()} == published
