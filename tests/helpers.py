@@ -12,6 +12,7 @@ from raybench import cli
 from raybench.corpora import grammar
 from raybench.execution.coordinator import Coordinator
 from raybench.execution.plan import make_plan, prepare, recipe_for
+from raybench.execution.progress import Meter
 from raybench.execution.run import begin
 from raybench.records.folder import Folder
 from raybench.records.tables import write_tables
@@ -83,10 +84,10 @@ class Killed(BaseException):
     pass
 
 
-def run_in_process(out, overrides, *, lanes=1, order=0, stop_after=None, watch=lambda job: None, hear=None):
+def run_in_process(out, overrides, *, lanes=1, order=0, stop_after=None, watch=lambda job: None, hear=None, show=None):
     """A whole experiment without Ray. Up to `lanes` jobs are out, and come back in an order drawn from `order`.
 
-    `hear` is given each job and report before the coordinator is. It may raise `Killed`.
+    `hear` is given each job and report before the coordinator is. It may raise `Killed`. `show` is given the progress.
     """
     torch.set_num_threads(1)  # as a worker has. A module's fixture runs before the one that sees to this
     plan = make_plan(prepare(loading.load(TINY, overrides)))
@@ -106,7 +107,7 @@ def run_in_process(out, overrides, *, lanes=1, order=0, stop_after=None, watch=l
 
     with folder.claimed():
         journal = begin(plan, Shape("cpu", lanes, 1, 1), folder)
-        coordinator = Coordinator(plan, journal, lambda coordinator: None)
+        coordinator = Coordinator(plan, journal, Meter(plan, show) if show else lambda coordinator: None)
         while True:
             while len(jobs) < lanes and (job := coordinator.next_job()):
                 jobs.append(job)

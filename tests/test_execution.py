@@ -316,3 +316,11 @@ def test_a_strategy_that_now_decides_otherwise_is_never_mixed_with_its_record(co
     monkeypatch.setattr("raybench.search.samplers.random_start", lambda problem: 3)
     with pytest.raises(BadInput, match="tpe/1 no longer decides as it did"):
         run_in_process(copy, WIDE)
+
+
+def test_progress_counts_a_training_once_while_its_final_is_tested(tmp_path, monkeypatch):
+    monkeypatch.setattr("raybench.training.outbox.REPORT_EVERY_SECONDS", 0)
+    shown = []
+    run_in_process(tmp_path, {"optimizers": ["sgd", "sgdm", "adam"], "modes": "default"}, show=shown.append)
+    furthest = [max(progress.share for progress in shown if progress.searches_done == done) for done in range(3)]
+    assert furthest == pytest.approx([1 / 3, 2 / 3, 1])

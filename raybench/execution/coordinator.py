@@ -29,7 +29,7 @@ class Out:
 
     key: str
     checkpoint_bytes: int
-    added: int = 0  # new steps
+    added: int = 0  # new steps, until its last evaluation lets the search count them
     saved: int | None = None  # the step of its latest timed checkpoint
 
 
@@ -139,7 +139,8 @@ class Coordinator:
             log.warning(warning)
         self._record(job, report)
         self.has_stepped |= report.step > job.start
-        out.added = max(0, report.step - job.recorded)
+        answered = job.evaluate and report.step >= job.evaluate[-1]
+        out.added = 0 if answered else max(0, report.step - job.recorded)
         if report.unreadable and job.start in self.shelf.steps(out.key):
             self.shelf.drop(out.key, job.start)
         if report.saved:
