@@ -43,27 +43,28 @@ def strategies(run: Run, folder: Path) -> None:
 
 
 def t5_samsum(run: Run, folder: Path) -> None:
-    lines = ["| loss | optimizer | rate | ROUGE-1 | ROUGE-2 | empty outputs |", "| --- | --- |" + " ---: |" * 4]
-    scores: dict[str, dict[float, float]] = {}
-    for loss in ("masked", "padded"):
-        with (run(loss) / "results.csv").open(encoding="utf-8") as file:
+    styles = {"masked": "o-", "padded": "x--", "padded-longer": "*"}
+    lines = ["| run | optimizer | rate | steps | ROUGE-1 | ROUGE-2 | empty outputs |", "| --- | --- |" + " ---: |" * 5]
+    scores: dict[tuple[str, str], dict[float, float]] = {}
+    for name in styles:
+        with (run(name) / "results.csv").open(encoding="utf-8") as file:
             baseline, *trained = csv.DictReader(file)
-        for row in [baseline, *trained] if loss == "masked" else trained:
+        for row in [baseline, *trained] if name == "masked" else trained:
             optimizer, _, rate = row["optimizer"].partition(" ")
             cells = ["diverged", "", ""]
             if row["status"] == "completed":
                 rouge1, rouge2, empty = (float(row[key]) for key in ("test_rouge1", "test_rouge2", "empty_share"))
                 cells = [f"{rouge1:.3f}", f"{rouge2:.3f}", f"{empty:.0%}"]
-                scores.setdefault(f"{optimizer}, {loss}", {})[float(rate or 0)] = rouge1
-            lines.append(f"| {' | '.join([loss if rate else '', optimizer, rate, *cells])} |")
+                scores.setdefault((optimizer, name), {})[float(rate or 0)] = rouge1
+            lines.append(f"| {' | '.join([name if rate else '', optimizer, rate, row['steps_charged'], *cells])} |")
     (folder / "scores.md").write_text("\n".join(lines) + "\n", encoding="utf-8")
 
     figure = Figure(figsize=(6.4, 3.2), layout="constrained")
     axes = figure.add_subplot(xscale="log", xlabel="learning rate", ylabel="test ROUGE-1")
-    axes.axhline(scores.pop("untrained, masked")[0], color="grey", linestyle=":", label="untrained")
-    for name, points in scores.items():
-        colour = {"sgd": "#E69F00", "sgdm": "#D55E00", "adam": "#0072B2"}[name.partition(",")[0]]
-        axes.plot(*zip(*points.items(), strict=True), "x--" if "padded" in name else "o-", color=colour, label=name)
+    axes.axhline(scores.pop(("untrained", "masked"))[0], color="grey", linestyle=":", label="untrained")
+    for (optimizer, name), points in scores.items():
+        colour = {"sgd": "#E69F00", "sgdm": "#D55E00", "adam": "#0072B2"}[optimizer]
+        axes.plot(*zip(*points.items(), strict=True), styles[name], color=colour, label=f"{optimizer}, {name}")
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside right center", frameon=False)
     figure.savefig(folder / "rouge.png", dpi=110)

@@ -11,19 +11,21 @@ FINDINGS = Path(__file__).parent.parent / "findings"
 
 
 def test_the_t5_table_has_each_runs_scores_and_the_baseline_once(tmp_path):
+    steps = {"masked": 9, "padded": 18, "padded-longer": 30}
+
     def run(name):
         study = yaml.read(FINDINGS / f"t5-samsum/{name}.yaml")[0]
         changes = {"optimizers": study["optimizers"][-2:], "modes": "default", "metrics": study["metrics"]}
-        run_in_process(tmp_path / name, changes | {"train.evals": 1, "train.steps": {"masked": 9, "padded": 30}[name]})
+        run_in_process(tmp_path / name, changes | {"train.evals": 1, "train.steps": steps[name]})
         return tmp_path / name
 
     runpy.run_path(FINDINGS / "make.py")["t5_samsum"](run, tmp_path)
-    rows = [line.split("|")[1:5] for line in (tmp_path / "scores.md").read_text().splitlines()[2:]]
-    recorded = read_csv(tmp_path / "masked/results.csv") + read_csv(tmp_path / "padded/results.csv")[1:]
-    assert [row[0].strip() for row in rows] == ["", "masked", "masked", "padded", "padded"]
-    assert [f"{row[1].strip()}{row[2]}".strip() for row in rows] == [row["optimizer"] for row in recorded]
-    assert [float(row[3]) for row in rows] == [round(float(row["test_rouge1"]), 3) for row in recorded]
-    assert any(float(row[3]) for row in rows) and (tmp_path / "rouge.png").stat().st_size
+    rows = [line[2:].split(" | ") for line in (tmp_path / "scores.md").read_text().splitlines()[2:]]
+    recorded = [row for name in steps for row in read_csv(tmp_path / name / "results.csv")[name != "masked" :]]
+    assert [(row[0], int(row[3])) for row in rows] == [("", 0), *(run for run in steps.items() for _ in range(2))]
+    assert [f"{row[1]} {row[2]}".strip() for row in rows] == [row["optimizer"] for row in recorded]
+    assert [float(row[4]) for row in rows] == [round(float(row["test_rouge1"]), 3) for row in recorded]
+    assert any(float(row[4]) for row in rows) and (tmp_path / "rouge.png").stat().st_size
 
 
 def test_the_optimizer_study_keeps_the_files_that_are_published(tmp_path):
