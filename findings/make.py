@@ -11,6 +11,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -43,7 +44,11 @@ def strategies(run: Run, folder: Path) -> None:
 
 
 def t5_samsum(run: Run, folder: Path) -> None:
-    styles = {"masked": "o-", "padded": "x--", "padded-longer": "*"}
+    styles: dict[str, dict[str, Any]] = {
+        "masked": {"marker": "o"},
+        "padded": {"marker": "x", "linestyle": "--"},
+        "padded-longer": {"marker": "s", "linestyle": "", "fillstyle": "none", "markersize": 11},
+    }
     lines = ["| run | optimizer | rate | steps | ROUGE-1 | ROUGE-2 | empty outputs |", "| --- | --- |" + " ---: |" * 5]
     scores: dict[tuple[str, str], dict[float, float]] = {}
     for name in styles:
@@ -64,7 +69,7 @@ def t5_samsum(run: Run, folder: Path) -> None:
     axes.axhline(scores.pop(("untrained", "masked"))[0], color="grey", linestyle=":", label="untrained")
     for (optimizer, name), points in scores.items():
         colour = {"sgd": "#E69F00", "sgdm": "#D55E00", "adam": "#0072B2"}[optimizer]
-        axes.plot(*zip(*points.items(), strict=True), styles[name], color=colour, label=f"{optimizer}, {name}")
+        axes.plot(*zip(*points.items(), strict=True), color=colour, label=f"{optimizer}, {name}", **styles[name])
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside right center", frameon=False)
     figure.savefig(folder / "rouge.png", dpi=110)
