@@ -29,7 +29,8 @@ class Out:
 
     key: str
     checkpoint_bytes: int
-    added: int = 0  # new steps, until its last evaluation lets the search count them
+    added: int = 0  # new steps that no search has counted yet
+    answered: bool = False  # its last evaluation is in, and a search counts its steps
     saved: int | None = None  # the step of its latest timed checkpoint
 
 
@@ -139,8 +140,8 @@ class Coordinator:
             log.warning(warning)
         self._record(job, report)
         self.has_stepped |= report.step > job.start
-        answered = job.evaluate and report.step >= job.evaluate[-1]
-        out.added = 0 if answered else max(0, report.step - job.recorded)
+        out.answered |= any(e.diverged or e.step in job.evaluate[-1:] for e in report.evaluations)
+        out.added = 0 if out.answered else max(0, report.step - job.recorded)
         if report.unreadable and job.start in self.shelf.steps(out.key):
             self.shelf.drop(out.key, job.start)
         if report.saved:
