@@ -31,7 +31,7 @@ def cramped(bench, most_rows):
 
         return call
 
-    bench.model.loss, bench.model.generate = limited(bench.model.loss), limited(bench.model.generate)
+    bench.model.loss, bench.model.stepper = limited(bench.model.loss), limited(bench.model.stepper)
     return failures
 
 
@@ -88,7 +88,7 @@ def test_running_out_of_memory_counts_nothing_twice(model):
     bench, recipe = bench_and_recipe(overrides, Place(CPU.device, micro_batch_tokens=60))
     failures = cramped(bench, 1)
     torch.testing.assert_close(outcome(bench, recipe), outcome(*bench_and_recipe(overrides)), rtol=1e-4, atol=1e-5)
-    assert set(failures) == {("loss", True), ("loss", False), ("generate", False)}
+    assert set(failures) == {("loss", True), ("loss", False), ("stepper", False)}
 
 
 def test_an_example_that_does_not_fit_is_refused():
