@@ -1,7 +1,7 @@
 """Small corpora for the tests, and ways to write and read them."""
 
-from raybench.corpora.corpus import read_corpus
 from raybench.corpora.dataset import Pair
+from raybench.corpora.reading import read_corpus
 from raybench.spec.data import Data
 
 PAIRS = [Pair(f"The cat number {n} „sits“.", f"Die Katze Nummer {n} ist müde.") for n in range(40)]

@@ -10,8 +10,8 @@ from helpers import bench_and_recipe
 from test_formats import zipped
 
 from raybench.corpora import faults, grammar, languages
-from raybench.corpora.corpus import read_corpus
 from raybench.corpora.dataset import Pair
+from raybench.corpora.reading import read_corpus
 from raybench.errors import BadInput
 from raybench.models.contract import Example
 from raybench.spec.data import Data
@@ -210,7 +210,7 @@ def test_the_grammar_is_fixed_disjoint_and_german():
 )
 def test_a_real_corpus_has_its_known_counts_and_looks_aligned(corpora, path, source, target, counts, dropped):
     corpus = read(corpora / path, source=source, target=target)
-    assert (sizes(corpus), corpus.dropped) == (counts, dropped)
+    assert (sizes(corpus), corpus.left_out.total()) == (counts, dropped)
     assert corpus.data.task == ("translation" if source else "summarization")
     assert not list(faults.misalignments(corpus))
     assert read_corpus(Data(**corpus.data.model_dump())).data == corpus.data  # as a stored spec is read again

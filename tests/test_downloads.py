@@ -11,9 +11,9 @@ from helpers import command
 from test_formats import tarred
 
 from raybench import cache
-from raybench.corpora.corpus import read_corpus
 from raybench.corpora.downloads import Download
 from raybench.corpora.named import CORPORA
+from raybench.corpora.reading import read_corpus
 from raybench.errors import BadInput
 from raybench.spec.data import Data
 

@@ -9,10 +9,10 @@ from corpus_files import sizes
 from helpers import command
 
 from raybench.corpora import unseen
-from raybench.corpora.corpus import read_corpus
 from raybench.corpora.dataset import SPLITS
 from raybench.corpora.downloads import Download, fetch
 from raybench.corpora.named import CORPORA
+from raybench.corpora.reading import read_corpus
 from raybench.execution import checks, spaces
 from raybench.execution.plan import make_plan, prepare, recipe_for
 from raybench.spec import loading

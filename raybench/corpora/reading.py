@@ -3,22 +3,23 @@
 import fnmatch
 import logging
 import re
+import statistics
+from pathlib import Path
 from typing import NamedTuple
 
-from raybench.corpora import assignment, downloads, files, hub, languages, named
+import numpy as np
+
+from raybench.corpora import assignment, downloads, fields, files, hub, languages, named
+from raybench.corpora.corpus import Corpus, Stored
+from raybench.corpora.dataset import SPLITS, Direction, Pairs, Split, View
 from raybench.corpora.languages import Language
 from raybench.corpora.parts import Wanted
-from raybench.corpora.store import Split, Store
 from raybench.errors import BadSpec, unknown
-from raybench.spec.data import Data, SplitFiles
+from raybench.spec.data import Data, SplitFiles, Task
+
+_SUMMARIZED = 3  # times as long as its target, in characters and in bytes: scripts differ in either alone
 
 log = logging.getLogger(__name__)
-
-
-class Stored(NamedTuple):
-    split: Split
-    name: str  # of the part
-    store: Store
 
 
 class Reading(NamedTuple):
@@ -124,3 +125,63 @@ def _stored(data: Data, row: named.Named | None, wanted: Wanted, to_score: bool)
     for warning in dict.fromkeys(warning for part in stored for warning in part.store.facts["warnings"]):
         log.warning("%s: %s", origin, warning)
     return stored
+
+
+def read_corpus(data: Data, *, to_score: bool = False) -> Corpus:
+    """Raises `BadSpec` with keys below `data`. `to_score` keeps FLORES's devtest as its test split."""
+    readings = read(data, to_score=to_score)
+    first, several = readings[0], len(readings) > 1
+    parts = {}
+    for reading in readings:
+        source, target = (language and language.code for language in reading.languages)
+        parts[Direction(source, target, t5_prefix(*reading.languages) if several else "")] = reading.parts
+    present = _splits(parts, marked=not data.splits.given)
+    task = data.task or _guess_task(first, next(iter(present.values())))
+    filled = {"task": task, "source": data.source or first.source, "target": data.target or first.target}
+    filled["name"] = data.name or _label(data, list(parts), task)
+    prefix = "summarize: " if task == "summarization" else "" if several else t5_prefix(*first.languages)
+    return Corpus(data.model_copy(update=filled), list(parts), prefix, parts, present)
+
+
+def t5_prefix(source: Language | None, target: Language | None) -> str:
+    return f"translate {source.name} to {target.name}: " if source and target else ""
+
+
+def _splits(readings: dict[Direction, list[Stored]], *, marked: bool) -> dict[Split, Pairs]:
+    """With `marked`, a lone table's own column may give its rows their splits."""
+    views: dict[Split, list[View]] = {}
+    for direction, own in readings.items():
+        for split, name, store in own:
+            view = View(store, np.arange(len(store)), direction)
+            marks = view.column("split")
+            if marked and len(own) == 1 and marks.any():
+                for mark in np.unique(marks):
+                    views.setdefault(SPLITS[mark - 1], []).append(view.where(marks == mark))
+                continue
+            views.setdefault(split, []).append(view)
+            if marks.min(initial=255) < marks.max(initial=0):
+                log.warning("All of %s is %s. Its column of splits counts only in a lone table.", name, split)
+    for split, own_views in views.items():
+        if lacking := [str(d) for d in readings if all(view.direction != d for view in own_views)]:
+            raise BadSpec("path", f"{', '.join(lacking)} has no {split} split, and another direction has. Add it.")
+    if not any(len(view) for own_views in views.values() for view in own_views):
+        raise BadSpec("path", "no pair has text on both sides. Check data.source and data.target.")
+    return {split: Pairs(views[split]) for split in SPLITS if split in views}
+
+
+def _guess_task(reading: Reading, pairs: Pairs) -> Task:
+    if all(reading.languages) and len(set(reading.languages)) == 2:
+        return "translation"
+    sample = [(pair.source, pair.target) for pair in pairs.sample(200)]
+    ratios = [min(len(one) / len(other), len(one.encode()) / len(other.encode())) for one, other in sample] or [1]
+    summary = fields.plain(reading.target) in fields.SUMMARIES or statistics.median(ratios) > _SUMMARIZED
+    return "summarization" if summary else "translation"
+
+
+def _label(data: Data, directions: list[Direction], task: Task) -> str:
+    path = data.path or Path(str(data.hub))
+    label = path.resolve().name if path.is_dir() else path.name.split(".")[0]
+    if task == "translation" and all(directions[0][:2]):
+        sides = "-".join("+".join(dict.fromkeys(map(str, side))) for side in list(zip(*directions, strict=True))[:2])
+        label += "" if label.endswith(sides) else f"-{sides}"
+    return re.sub(r"[^\w.+-]+", "-", label)[-80:].strip(".+-") or "corpus"

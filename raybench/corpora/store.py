@@ -7,6 +7,8 @@ splits, fingerprints and checks are computed without reading the text.
 import hashlib
 import json
 import struct
+import unicodedata
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -47,7 +49,9 @@ class Pair(NamedTuple):
         return self.target, *self.others
 
 
-Facts = dict[str, Any]  # what a reader found out on the way: the fields that it chose, and its warnings
+# What a reader found out on the way: the fields that it chose, its "warnings", and the number of pairs that it has
+# "left_out" or "changed", each by a reason that can follow the word "because".
+Facts = dict[str, Any]
 Reader = Callable[[Facts], Iterable[tuple[Pair, Split | None]]]
 
 
@@ -98,25 +102,26 @@ def _readers() -> str:
 
 
 def _write(folder: Path, read: Reader) -> None:
-    facts: Facts = {"warnings": []}
-    start = count = dropped = 0
+    facts: Facts = {"warnings": [], "left_out": Counter(), "changed": Counter()}
+    start = count = 0
     with (folder / "text").open("wb") as text, (folder / "index").open("wb") as index:
         for pair, split in read(facts):
             source = _tidy(pair.source)
             references = [tidied for reference in pair.references if (tidied := _tidy(reference))]
             if not (source and references):
-                dropped += 1
+                facts["left_out"]["one side is empty"] += 1
                 continue
             left, right = source.encode(), "\0".join(references).encode()
             size = text.write(left + b"\0" + right)
             mark = SPLITS.index(split) + 1 if split else 0
             index.write(_ROW.pack(start, size, _hash(left), _hash(right), len(source), len(references[0]), mark))
             start, count = start + size, count + 1
-    (folder / "facts.json").write_text(json.dumps(facts | {"pairs": count, "dropped": dropped}), "utf-8")
+    (folder / "facts.json").write_text(json.dumps(facts | {"pairs": count}), "utf-8")
 
 
 def _tidy(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\0", "\ufffd").strip()
+    """Canonically equal Unicode becomes one text."""
+    return unicodedata.normalize("NFC", text).replace("\r\n", "\n").replace("\0", "\ufffd").strip()
 
 
 def _hash(text: bytes) -> int:

@@ -5,7 +5,8 @@ from collections.abc import Collection
 from itertools import chain
 
 from raybench.corpora import faults, unseen
-from raybench.corpora.corpus import Corpus, read_corpus
+from raybench.corpora.corpus import Corpus
+from raybench.corpora.reading import read_corpus
 from raybench.errors import BadSpec, unknown
 from raybench.execution import scoring
 from raybench.execution.inspection import warn
@@ -64,8 +65,8 @@ def read_corpora(
         if stand_in:
             log.info("%s isn't downloaded yet, so it is priced at its published size.", corpus.name)
             continue
-        if corpus.dropped:
-            log.warning("%s: pairs left out because one side is empty: %d.", corpus.name, corpus.dropped)
+        for reason, count in corpus.left_out.items():
+            log.warning("%s: pairs left out because %s: %d.", corpus.name, reason, count)
         warn(corpus.name, chain(faults.leaks(corpus), faults.misalignments(corpus)))
         unknown_task = data.prefix is None and not (corpus.t5_prefix or corpus.directions[1:])
         if prefixed and isinstance(spec.model, T5) and unknown_task:

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from raybench.corpora import languages
-from raybench.corpora.corpus import Corpus, t5_prefix
+from raybench.corpora.corpus import Corpus
 from raybench.corpora.dataset import SPLITS, Dataset, Direction, Pairs
+from raybench.corpora.reading import t5_prefix
 from raybench.errors import BadInput, BadSpec
 from raybench.execution import checks, inspection, scoring
 from raybench.execution import machine as machines

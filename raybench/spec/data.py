@@ -59,6 +59,8 @@ class Data(Section):
     prefix: str | None = None
     splits: SplitFiles = SplitFiles()
     limit: Limit = Limit()
+    overlap: Literal["remove", "keep"] | None = None
+    validation_sample: Literal["shared", "by_seed"] = "shared"
 
     @field_validator("source", "target", mode="plain")
     @classmethod

@@ -12,6 +12,8 @@ from raybench.spec.base import Section, refuse_unknown
 
 class Family(Section):
     default_clip: ClassVar[float] = 0.0
+    # The values that results of format 1 were trained with by default, where today's default is another.
+    format_1_defaults: ClassVar[dict[str, Any]] = {}
 
     max_source_tokens: int = Field(512, ge=4)
     max_target_tokens: int = Field(512, ge=4)
@@ -20,10 +22,14 @@ class Family(Section):
 class T5(Family):
     """Any Hugging Face sequence-to-sequence model."""
 
+    format_1_defaults: ClassVar[dict[str, Any]] = {"add_characters": False, "clean_up_outputs": True}
+
     family: Literal["t5"] = "t5"
     pretrained: str = "google-t5/t5-small"
     dropout: float | None = Field(None, ge=0, lt=1)
     tokenizer: dict[Literal["src_lang", "tgt_lang"], str] = Field(default_factory=dict)
+    add_characters: bool = True
+    clean_up_outputs: bool = False
 
     @field_validator("pretrained")
     @classmethod
@@ -78,6 +84,7 @@ class Lstm(Family):
     """The models of the TensorFlow NMT tutorial (Luong, Brevdo and Zhao 2017)."""
 
     default_clip: ClassVar[float] = 5.0
+    format_1_defaults: ClassVar[dict[str, Any]] = {"vocabulary": "words"}
 
     family: Literal["lstm"] = "lstm"
     units: int = Field(256, gt=0, le=65536)

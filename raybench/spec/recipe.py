@@ -16,6 +16,13 @@ def _stated(section: BaseModel, *exclude: str) -> dict[str, Any]:
     return section.model_dump(mode="json", exclude_defaults=True, exclude=set(exclude))
 
 
+def _stated_model(model: Model) -> dict[str, Any]:
+    """A key whose default has changed is left out at its first default, so that stored keys keep their meaning."""
+    first = model.format_1_defaults
+    changed = {key: getattr(model, key) for key, value in first.items() if getattr(model, key) != value}
+    return _stated(model, "pretrained", *first) | changed
+
+
 class Recipe(BaseModel):
     """A trial and its final are built from the same recipe, so they can't drift apart."""
 
@@ -51,7 +58,7 @@ class Recipe(BaseModel):
         train = _stated(self.train, "steps", "epochs", "evals")
         weights = self.weights.get(self.model.pretrained, "") if isinstance(self.model, T5) else ""
         files = self.model.vocabulary_files if isinstance(self.model, Lstm) else {}
-        stated = _stated(self.model, "pretrained") | {key: file.fingerprint for key, file in files.items()}
+        stated = _stated_model(self.model) | {key: file.fingerprint for key, file in files.items()}
         model = [self.model.family, weights, stated]
         return digest(self.data, model, self.optimizer, self.hyperparameters, self.seed, train, length)
 

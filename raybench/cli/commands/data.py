@@ -91,7 +91,8 @@ def _files(corpus: Corpus) -> str:
     for direction, readings in corpus.readings.items():
         for split, name, store in readings:
             whole = all(reading.split == "train" for reading in readings)
-            counts = len(store) + store.facts["dropped"], store.facts["dropped"]
+            left_out = sum(store.facts["left_out"].values())
+            counts = len(store) + left_out, left_out
             rows.append([str(direction), name, "" if whole else split, *(f"{count:,}" for count in counts)])
     first = 0 if corpus.directions[1:] else 1
     header = ["direction", "file", "split", "pairs", "with an empty side"]
