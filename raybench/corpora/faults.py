@@ -1,7 +1,6 @@
 """What is wrong with a corpus that can be read: leaks between its splits, and sides that don't belong together."""
 
 import re
-import unicodedata
 from collections.abc import Iterator
 from statistics import fmean
 from typing import Any
@@ -9,35 +8,46 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from raybench.corpora.corpus import Corpus
-from raybench.corpora.dataset import Pairs, View
+from raybench.corpora.corpus import Corpus, overlap_of
+from raybench.corpora.dataset import Pairs, Split, View
+from raybench.corpora.splits import among
 
 _WINDOW = 100  # pairs
 _FEWEST = 20
 
 
+def findings(corpus: Corpus) -> Iterator[str]:
+    """Yields a sentence for each thing that the user should know of a corpus, whatever the model."""
+    for reason, count in corpus.left_out.items():
+        yield f"pairs left out because {reason}: {count:,}."
+    for reason, count in corpus.changed.items():
+        yield f"pairs changed because {reason}: {count:,}."
+    yield from leaks(corpus)
+    yield from misalignments(corpus)
+
+
 def leaks(corpus: Corpus) -> Iterator[str]:
+    """Finds the held-out pairs that are still seen elsewhere once the dataset is drawn."""
+
     def pair_hashes(pairs: Pairs) -> npt.NDArray[Any]:
         return np.asarray(pairs.column("source") * np.uint64(31) + pairs.column("target"))
 
-    splits = {str(split): pairs for split, pairs in corpus.splits.items()}  # a cut leaks nothing
-    for held, seen in (("test", "train"), ("validation", "train"), ("test", "validation")):
-        own, other = splits.get(held), splits.get(seen)
+    compared: list[tuple[Split, Split, str]] = [("test", "validation", "remove them from validation")]
+    if overlap_of(corpus.data) == "keep":
+        remedy = "data.overlap: remove leaves them out of train"
+        compared = [("test", "train", remedy), ("validation", "train", remedy), *compared]
+    for held, seen, remedy in compared:
+        own, other = corpus.splits.get(held), corpus.splits.get(seen)
         if not (own and other):
             continue
-        same = int(_among(pair_hashes(own), pair_hashes(other)).sum())
-        sources = int(_among(own.column("source"), other.column("source")).sum()) - same
+        same = int(among(pair_hashes(own), pair_hashes(other)).sum())
+        sources = int(among(own.column("source_letters"), other.column("source_letters")).sum()) - same
         if same or sources:
             counts = [f"{same:,} of the {len(own):,} {held} pairs are also in {seen}"] if same else []
             if sources:
                 lead = f"{sources:,} more" if same else f"{sources:,} of the {len(own):,} {held} pairs"
                 counts.append(f"{lead} have a source that is in {seen}")
-            yield f"{', and '.join(counts)}. Such pairs flatter the scores: remove them from {seen}."
-
-
-def _among(few: npt.NDArray[Any], many: npt.NDArray[Any]) -> npt.NDArray[np.bool_]:
-    many.sort()
-    return np.asarray(many[np.searchsorted(many, few).clip(max=len(many) - 1)] == few)
+            yield f"{', and '.join(counts)}. Such pairs flatter the scores: {remedy}."
 
 
 def misalignments(corpus: Corpus) -> Iterator[str]:
@@ -48,9 +58,6 @@ def misalignments(corpus: Corpus) -> Iterator[str]:
                 continue
             if (copied := float((view.column("source") == view.column("target")).mean())) > 0.2:
                 yield f"{name}: {copied:.0%} of the targets are copies of their sources. Check the two sides."
-            targets = [pair.target for pair in Pairs([view]).sample(200)]
-            if sum(not unicodedata.is_normalized("NFC", text) for text in targets) > 0.2 * len(targets):
-                yield f"{name} has its accents apart from their letters, which no output will match. Convert it to NFC."
             find = _lengths_part if corpus.data.task == "translation" else _topics_part
             if found := find(view):
                 yield f"{name} looks misaligned from about pair {found[0] + 1:,}: {found[1]}. Compare the sides there."

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -35,30 +36,52 @@ def _tickets(numbers: npt.NDArray[Any], seed: int, purpose: str) -> npt.NDArray[
     return np.asarray(bits ^ bits >> np.uint64(31))
 
 
-def complete(splits: dict[Split, Pairs], seed: int, pivot: str | None) -> dict[Split, Pairs]:
+def complete(
+    splits: dict[Split, Pairs], seeds: Mapping[Split, int], pivot: str | None, most: Mapping[Split, int]
+) -> dict[Split, Pairs]:
     """Cuts each missing split from train, by sentence, so that none is in two splits.
 
     The sentence is a pair's source, unless its target is in the `pivot` language that all directions share.
+    Each split is drawn by its own seed, and has at most `most` sentences, if that names it.
     """
-    missing = [split for split in SPLITS if split not in splits]
-    if not missing:
-        return splits
-    views = splits["train"].views
-    sides = ["target" if view.direction.source != pivot else "source" for view in views]
-    tickets = [_tickets(view.column(side), seed, "cut") for view, side in zip(views, sides, strict=True)]
-    drawn = np.sort(np.concatenate(tickets))
-    drawn = np.concatenate([drawn[:1], drawn[1:][drawn[1:] != drawn[:-1]]])
-    size = min(max(1, round(len(drawn) * HELD_OUT_SHARE)), HELD_OUT_MOST)
-    bounds = drawn[size::size][: len(missing)]  # the first ticket that is past each held-out split
-    homes = [np.searchsorted(bounds, own, side="right") for own in tickets]
-    order: list[Split] = [*missing, "train"]
-    return splits | {
-        split: Pairs([view.where(home == number) for view, home in zip(views, homes, strict=True)])
-        for number, split in enumerate(order)
-    }
+
+    def sentences(view: View) -> npt.NDArray[Any]:
+        return view.column("source" if view.direction.source == pivot else "target")
+
+    completed, views = dict(splits), splits["train"].views
+    count = len(_distinct([sentences(view) for view in views]))
+    usual = min(max(1, round(count * HELD_OUT_SHARE)), HELD_OUT_MOST)
+    for split in [split for split in SPLITS if split not in splits]:
+        tickets = [_tickets(sentences(view), seeds[split], "cut") for view in views]
+        last = _distinct(tickets)[: min(usual, most.get(split, usual))].max(initial=0)
+        completed[split] = Pairs([view.where(own <= last) for view, own in zip(views, tickets, strict=True)])
+        views = [view.where(own > last) for view, own in zip(views, tickets, strict=True)]
+    return completed | {"train": Pairs(views)}
 
 
-def limit(splits: dict[Split, Pairs], limits: Limit, seed: int) -> dict[Split, Pairs]:
+def _distinct(columns: list[npt.NDArray[Any]]) -> npt.NDArray[Any]:
+    """Returns each value once, in rising order, in a fraction of the time that `np.unique` takes for millions."""
+    values = np.sort(np.concatenate(columns))
+    return np.concatenate([values[:1], values[1:][values[1:] != values[:-1]]])
+
+
+def among(values: npt.NDArray[Any], others: npt.NDArray[Any]) -> npt.NDArray[np.bool_]:
+    """Returns, for each value, whether it is one of the others."""
+    if not len(others):
+        return np.zeros(len(values), bool)
+    others = np.sort(others)
+    return np.asarray(others[np.searchsorted(others, values).clip(max=len(others) - 1)] == values)
+
+
+def without_overlap(splits: dict[Split, Pairs]) -> dict[Split, Pairs]:
+    """Leaves out of train each pair whose source stands in validation or test, recased or retokenized too."""
+    held_out = Pairs([view for split, pairs in splits.items() if split != "train" for view in pairs.views])
+    sources = held_out.column("source_letters")
+    kept = [view.where(~among(view.column("source_letters"), sources)) for view in splits["train"].views]
+    return splits | {"train": Pairs(kept)}
+
+
+def limit(splits: dict[Split, Pairs], limits: Limit, seeds: Mapping[Split, int]) -> dict[Split, Pairs]:
     """Draws each split's subset for each direction, in the corpus's order. A smaller one lies within a larger one."""
     limited = {}
     for split, pairs in splits.items():
@@ -68,7 +91,8 @@ def limit(splits: dict[Split, Pairs], limits: Limit, seed: int) -> dict[Split, P
         for direction in dict.fromkeys(view.direction for view in pairs.views):
             own = Pairs([view for view in pairs.views if view.direction == direction])
             if most is not None and most < len(own):
-                own = own.take(np.sort(np.argpartition(_tickets(np.arange(len(own)), seed, split), most)[:most]))
+                tickets = _tickets(np.arange(len(own)), seeds[split], split)
+                own = own.take(np.sort(np.argpartition(tickets, most)[:most]))
             views += own.views
         limited[split] = Pairs(views)
     return limited

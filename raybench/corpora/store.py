@@ -5,7 +5,9 @@ splits, fingerprints and checks are computed without reading the text.
 """
 
 import hashlib
+import html
 import json
+import re
 import struct
 import unicodedata
 from collections import Counter
@@ -28,11 +30,15 @@ Rows = npt.NDArray[np.intp]
 KIND = "pairs"  # in the cache
 FILES = ("text", "index", "facts.json")
 
-_ROW = struct.Struct("<QIQQIIB")
+# White space, the marks of split words, hyphens, quotes of every style, and the dot that Turkish's İ leaves.
+_CHANGED_BY_TOKENIZERS = re.compile(r"""@@|@-@|[\s▁￭\-‐–—"'`„“”‚‘’«»‹›\u0307]+""")
+
+_ROW = struct.Struct("<QIQQQIIB")
 _INDEX = np.dtype(
     [
         *(("start", "<u8"), ("bytes", "<u4")),
         *(("source", "<u8"), ("target", "<u8")),  # hashes
+        ("source_letters", "<u8"),  # a hash that ignores letter case and tokenization
         *(("source_length", "<u4"), ("target_length", "<u4")),  # in characters
         ("split", "u1"),  # 0, or the number in SPLITS, from 1, of the split that the file's own column names
     ]
@@ -114,7 +120,8 @@ def _write(folder: Path, read: Reader) -> None:
             left, right = source.encode(), "\0".join(references).encode()
             size = text.write(left + b"\0" + right)
             mark = SPLITS.index(split) + 1 if split else 0
-            index.write(_ROW.pack(start, size, _hash(left), _hash(right), len(source), len(references[0]), mark))
+            hashes = _hash(left), _hash(right), _hash(_letters(source).encode())
+            index.write(_ROW.pack(start, size, *hashes, len(source), len(references[0]), mark))
             start, count = start + size, count + 1
     (folder / "facts.json").write_text(json.dumps(facts | {"pairs": count}), "utf-8")
 
@@ -122,6 +129,12 @@ def _write(folder: Path, read: Reader) -> None:
 def _tidy(text: str) -> str:
     """Canonically equal Unicode becomes one text."""
     return unicodedata.normalize("NFC", text).replace("\r\n", "\n").replace("\0", "\ufffd").strip()
+
+
+def _letters(text: str) -> str:
+    """Returns what is left of a text whether or not it was recased, or went through Moses, BPE or SentencePiece."""
+    folded = unicodedata.normalize("NFKC", html.unescape(text)).upper().casefold()  # by way of I, for Turkish's ı
+    return _CHANGED_BY_TOKENIZERS.sub("", folded) or text
 
 
 def _hash(text: bytes) -> int:

@@ -2,10 +2,10 @@
 
 import logging
 from collections.abc import Collection
-from itertools import chain
+from dataclasses import replace
 
 from raybench.corpora import faults, unseen
-from raybench.corpora.corpus import Corpus
+from raybench.corpora.corpus import Corpus, overlap_of
 from raybench.corpora.reading import read_corpus
 from raybench.errors import BadSpec, unknown
 from raybench.execution import scoring
@@ -54,8 +54,9 @@ def read_corpora(
     """Warns of their faults too. `prefixed` says whether the model will take its prefix from them."""
     corpora: dict[str, Corpus] = {}
     for index, data in enumerate(spec.data):
+        data = data.model_copy(update={"overlap": overlap_of(data)})  # before a file's name becomes the corpus's
         try:
-            stand_in = None if download else unseen.stand_in(data)
+            stand_in = None if download else unseen.stand_in(data.model_copy(update={"overlap": "keep"}))
             corpus = stand_in or read_corpus(data, to_score=to_score)
         except BadSpec as error:
             raise BadSpec(f"data.{index}.{error.key}", error.problem) from None
@@ -65,9 +66,12 @@ def read_corpora(
         if stand_in:
             log.info("%s isn't downloaded yet, so it is priced at its published size.", corpus.name)
             continue
-        for reason, count in corpus.left_out.items():
-            log.warning("%s: pairs left out because %s: %d.", corpus.name, reason, count)
-        warn(corpus.name, chain(faults.leaks(corpus), faults.misalignments(corpus)))
+        findings = tuple(faults.findings(corpus))
+        warn(corpus.name, findings)
+        # The readers have logged their own warnings.
+        stores = [part.store for parts in corpus.readings.values() for part in parts]
+        warnings = dict.fromkeys(warning for store in stores for warning in store.facts["warnings"])
+        corpora[corpus.name.lower()] = replace(corpus, findings=(*warnings, *findings))
         unknown_task = data.prefix is None and not (corpus.t5_prefix or corpus.directions[1:])
         if prefixed and isinstance(spec.model, T5) and unknown_task:
             log.warning(

@@ -1,67 +1,107 @@
-"""How a corpus suits the model, as warnings before any training."""
+"""How a corpus suits the model: what is cut, and what can't be spelled, in each split."""
 
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from raybench.corpora.dataset import SPLITS, Dataset, Pair
+from raybench.corpora.corpus import DrawnDataset
+from raybench.corpora.dataset import Dataset, Pairs
+from raybench.records.rows import DataSummary, SplitSize
 from raybench.spec.experiment import Experiment
 
 if TYPE_CHECKING:
-    from raybench.models.contract import Ids, Seq2Seq
+    from raybench.models.contract import Example, Seq2Seq
 
-SAMPLE = 1000  # pairs of each split
-TRUNCATED = 0.05  # of the texts
-UNKNOWN = {"t5": 0.005, "lstm": 0.05}  # of the tokens. A vocabulary of words always lacks a few
+MOST_COUNTED = 20_000  # pairs of one split. A larger one is judged by an evenly spaced sample
+UNKNOWN_SHARE = 0.005  # of a side's tokens, from which it is worth a word that sources can't be spelled
 
 log = logging.getLogger(__name__)
 
 
-def before_training(spec: Experiment, datasets: dict[tuple[str, int], Dataset], *, in_earnest: bool) -> None:
+def before_training(
+    spec: Experiment, datasets: Mapping[tuple[str, int], DrawnDataset], *, in_earnest: bool
+) -> dict[str, DataSummary]:
     """Looks at each corpus's first seed. `in_earnest` also tokenizes it, so that workers needn't wait for that."""
     from raybench.models.table import create
     from raybench.training.tokens import Examples
 
-    for (name, seed), dataset in datasets.items():
-        if seed == spec.seeds[0]:
-            model = create(spec.model, dataset, weights=False)
-            warn(name, misfits(model, spec.model.family, dataset))
-            if in_earnest:
-                Examples(model, dataset.splits["train"])
+    summaries = {}
+    for name in dict.fromkeys(name for name, _ in datasets):
+        dataset = datasets[name, spec.seeds[0]]
+        model = create(spec.model, dataset, weights=False)
+        found = [*overlap(dataset), *misfits(model, spec.model.family, dataset)]
+        warn(name, found)
+        if in_earnest:
+            Examples(model, dataset.splits["train"])
+        summaries[name] = DataSummary(
+            splits={
+                split: SplitSize(
+                    used=len(pairs), available=dataset.available[split], cut_from_train=split in dataset.cut_from_train
+                )
+                for split, pairs in dataset.splits.items()
+            },
+            findings=[*dataset.findings, *found],
+            validation={seed: datasets[name, seed].splits["validation"].fingerprint for seed in spec.seeds},
+        )
+    return summaries
 
 
-def warn(name: str, warnings: Iterator[str]) -> None:
+def warn(name: str, warnings: Iterable[str]) -> None:
     for warning in warnings:
         log.warning("%s: %s", name, warning)
 
 
+def overlap(dataset: DrawnDataset) -> Iterator[str]:
+    if dataset.overlapping:
+        yield (
+            f"pairs left out of train because their source stands in validation or test: {dataset.overlapping:,}. "
+            "data.overlap: keep would train on them."
+        )
+
+
 def misfits(model: "Seq2Seq", family: str, dataset: Dataset) -> Iterator[str]:
-    from raybench.models.contract import Example
+    from raybench.training.tokens import Examples
 
-    samples = {split: list(dataset.splits[split].sample(SAMPLE)) for split in SPLITS}
-    pairs: list[Pair] = [pair for sample in samples.values() for pair in sample]
-    texts = [pair.source for pair in pairs], [pair.target for pair in pairs]
-    sides = model.encode_sources(texts[0]), model.encode_targets(texts[1])
-    for side, own, rows, most in zip(("source", "target"), texts, sides, model.most_tokens, strict=True):
-        if (share := sum(len(ids) >= most for ids in rows) / len(rows)) >= TRUNCATED:
-            yield f"{share:.0%} of the {side}s are cut at {most} tokens. To keep more, raise model.max_{side}_tokens."
-        if (share := _unknown_share(model, rows)) >= UNKNOWN[family]:
-            if family == "t5":
-                remedy = f"It lacks {_unspellable(model, own)}. Use a model that knows the language."
-            else:
-                remedy = "Set model.vocabulary to subwords, or raise model.vocabulary_size."
-            yield f"the model's vocabulary can't spell {share:.1%} of the {side} tokens. {remedy}"
-    training = list(map(Example, *(rows[: len(samples["train"])] for rows in sides)))
-    if training and (share := sum(model.cut_for_training(one) != one for one in training) / len(training)) >= TRUNCATED:
-        yield f"{share:.0%} of the training pairs are cut short. To keep more, raise model.max_train_tokens."
+    for split, whole in dataset.splits.items():
+        pairs = whole.sample(MOST_COUNTED)
+        examples = list(Examples(model, pairs))
+        counted = f"of the {len(pairs):,} {split}" if pairs is whole else f"of {len(pairs):,} sampled {split}"
+        yield from _cuts(model, examples, counted, for_training=split == "train")
+        yield from _unknown_tokens(model, family, pairs, examples, counted)
 
 
-def _unknown_share(model: "Seq2Seq", rows: list["Ids"]) -> float:
-    return sum(ids.count(model.unknown) for ids in rows) / sum(map(len, rows)) if model.unknown is not None else 0.0
+def _cuts(model: "Seq2Seq", examples: list["Example"], counted: str, *, for_training: bool) -> Iterator[str]:
+    for index, side in enumerate(("source", "target")):
+        most = model.most_tokens[index]
+        cut = sum(len(example[index]) >= most for example in examples)
+        if cut:
+            yield f"{cut:,} {counted} {side}s are cut at {most} tokens. To keep more, raise model.max_{side}_tokens."
+    shortened = sum(model.cut_for_training(example) != example for example in examples) if for_training else 0
+    if shortened:
+        yield f"{shortened:,} {counted} pairs are cut short. To keep more, raise model.max_train_tokens."
 
 
-def _unspellable(model: "Seq2Seq", texts: list[str]) -> str:
-    common = [character for character, _ in Counter("".join(texts)).most_common(300) if not character.isspace()]
+def _unknown_tokens(
+    model: "Seq2Seq", family: str, pairs: Pairs, examples: list["Example"], counted: str
+) -> Iterator[str]:
+    """One target that can't be written is worth a word. Sources are, once they lose a share of their tokens."""
+    for index, side in enumerate(("source", "target")):
+        rows = [example[index] for example in examples]
+        unknown = [ids.count(model.unknown) for ids in rows] if model.unknown is not None else []
+        if not any(unknown) or (side == "source" and sum(unknown) < UNKNOWN_SHARE * sum(map(len, rows))):
+            continue
+        texts = [str(pair[index]) for pair, count in zip(pairs, unknown, strict=True) if count]
+        problem = f"the model's vocabulary can't spell {len(texts):,} {counted} {side}s"
+        if getattr(getattr(model, "spec", None), "vocabulary", None) == "words":
+            yield f"{problem}. Set model.vocabulary to subwords, or raise model.vocabulary_size."
+        else:
+            consequence = "No training can make it write those" if side == "target" else "It can't read those"
+            yield f"{problem}: it lacks {_missing_characters(model, texts)}. {consequence}."
+
+
+def _missing_characters(model: "Seq2Seq", texts: list[str]) -> str:
+    common = [character for character, _ in Counter("".join(texts)).most_common(2000) if not character.isspace()]
     lacking = [one for one, ids in zip(common, model.encode_targets(common), strict=True) if model.unknown in ids]
-    return " ".join(lacking[:10]) or "whole words"
+    shown = [character if character.isprintable() else f"U+{ord(character):04X}" for character in lacking[:10]]
+    return " ".join(shown) + " and more" * (len(lacking) > 10) or "whole words"

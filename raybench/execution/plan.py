@@ -7,13 +7,14 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import NamedTuple
 
+from raybench.corpora.corpus import DrawnDataset
 from raybench.corpora.dataset import Dataset
 from raybench.errors import BadSpec
 from raybench.execution import checks, inspection, rehearsal, scoring, spaces
 from raybench.execution.spaces import Contender
 from raybench.execution.survey import Survey, survey
 from raybench.optimizers.table import OPTIMIZERS
-from raybench.records.rows import Cell
+from raybench.records.rows import Cell, DataSummary
 from raybench.search.grid import then_sweep, untuned
 from raybench.search.halving import possible_ends
 from raybench.search.ledger import Strategy
@@ -31,7 +32,7 @@ log = logging.getLogger(__name__)
 
 class Prepared(NamedTuple):
     spec: Experiment  # with every default filled in
-    datasets: dict[tuple[str, int], Dataset]  # by name and seed, seed by seed
+    datasets: dict[tuple[str, int], DrawnDataset]  # by name and seed, seed by seed
     contenders: list[Contender]
 
 
@@ -61,11 +62,12 @@ class Planned:
 @dataclass(frozen=True, eq=False)
 class Plan:
     spec: Experiment
-    datasets: dict[tuple[str, int], Dataset]
+    datasets: dict[tuple[str, int], DrawnDataset]
     contenders: list[Contender]
     model_bytes: dict[str, int]  # by dataset
     fingerprints: dict[str, str]  # of all that lies outside the spec, by a description
     searches: list[Planned]
+    data: dict[str, DataSummary]  # by dataset
 
 
 def prepare(spec: Experiment, *, download: bool = True) -> Prepared:
@@ -90,7 +92,7 @@ def make_plan(prepared: Prepared, *, weights: bool = True) -> Plan:
     states = {c.key: rehearsal.check_optimizer(c, untuned="default" in spec.modes) for c in contenders}
     models = survey(spec, datasets, contenders, weights=weights)
 
-    inspection.before_training(spec, datasets, in_earnest=weights)
+    summaries = inspection.before_training(spec, datasets, in_earnest=weights)
 
     searches = []
     for (name, seed), dataset in datasets.items():  # seed by seed, so that a run cut short has whole comparisons
@@ -114,7 +116,7 @@ def make_plan(prepared: Prepared, *, weights: bool = True) -> Plan:
     if isinstance(spec.model, T5):
         fingerprints |= settings_fingerprints(spec.model.pretrained)
     fingerprints |= {f"code of optimizer {c.entry.name}": c.row for c in contenders if c.row not in OPTIMIZERS}
-    return Plan(spec, datasets, contenders, models.sizes, fingerprints, searches)
+    return Plan(spec, datasets, contenders, models.sizes, fingerprints, searches, summaries)
 
 
 class _Entrant(NamedTuple):

@@ -39,4 +39,5 @@ def start_row(plan: Plan, shape: Shape) -> Start:
         slots=shape.slots,
         workers=shape.workers,
         threads=shape.threads,
+        data=plan.data,
     )

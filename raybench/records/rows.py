@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, model_validator
 
-FORMAT = 1
+FORMAT = 2
 
 Params = dict[str, bool | int | float | str | None]
 Scores = dict[str, float]
@@ -48,6 +48,23 @@ class Measure(_Row):
     scale: int | None  # 1, or 100 for a score out of 100. That of a user's own metric is unknown
 
 
+class SplitSize(_Row):
+    """The size of one split, in pairs, as the experiment's first seed drew it."""
+
+    used: int
+    available: int  # before `data.limit`
+    cut_from_train: bool
+
+
+class DataSummary(_Row):
+    """What was found in one corpus before any training."""
+
+    splits: dict[str, SplitSize]
+    findings: list[str]  # whole sentences
+    validation: dict[int, str]  # by seed: the fingerprint of its validation pairs
+    corrections: list[str] = Field(default_factory=list)  # why its scores can't stand beside those of format 1
+
+
 class Start(_Row):
     """Written each time the experiment is started or resumed."""
 
@@ -70,6 +87,19 @@ class Start(_Row):
     slots: int
     workers: int
     threads: int
+    data: dict[str, DataSummary] = Field(default_factory=dict)  # by dataset. Format 1 has none
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, row: Any) -> Any:
+        """Adds to a spec of format 1 the keys that it lacks, with the values that say what that release did."""
+        if not isinstance(row, dict) or row.get("format") != 1:
+            return row
+        spec = dict(row["spec"])
+        spec["data"] = [{"overlap": "keep", "validation_sample": "by_seed"} | data for data in spec["data"]]
+        if spec["model"]["family"] == "t5":
+            spec["model"] = {"add_characters": False, "clean_up_outputs": True} | spec["model"]
+        return row | {"spec": spec, "cells": [Cell(*cell) for cell in row["cells"]]}
 
     @property
     def metrics(self) -> list[str]:
@@ -114,6 +144,7 @@ class Final(_Row):
     capped_share: float | None = None
     hyperparameters: Params = Field(default_factory=dict)  # read back from the optimizer object
     target_tokens_per_second: float = 0.0
+    validation_tokens: int | None = None  # the target tokens over which the validation loss is a mean
 
 
 class Output(_Row):
@@ -139,6 +170,7 @@ class Trial(_Row):
     steps: int
     objective: float | None
     seconds: float
+    reason: str = ""  # why it failed: the last line of its traceback
 
     @property
     def id(self) -> str:
@@ -207,6 +239,7 @@ class Failure(_Row):
     decoding: str = ""  # it raised in decoding, so only the trials with this decoding fail
     final: str = ""  # it raised in this final, which alone fails
     traceback: str
+    step: int | None = None  # the steps that the training had completed, if that is known
 
 
 Row = Annotated[
