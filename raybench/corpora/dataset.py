@@ -22,9 +22,20 @@ class Direction(NamedTuple):
     source: str | None = None
     target: str | None = None
     prefix: str = ""  # before each source. It tells one model that learns several directions which is wanted
+    # A script or region, such as `Hant` or `CH`. It is set only where it tells two directions of a corpus apart.
+    source_variant: str = ""
+    target_variant: str = ""
+
+    @property
+    def tags(self) -> tuple[str | None, str | None]:
+        """The sides' languages with their variants, such as `en` and `de-CH`."""
+        source = f"{self.source}-{self.source_variant}" if self.source_variant else self.source
+        target = f"{self.target}-{self.target_variant}" if self.target_variant else self.target
+        return source, target
 
     def __str__(self) -> str:
-        return f"{self.source}-{self.target}"
+        source, target = (str(tag).replace("-", "_") for tag in self.tags)
+        return f"{source}-{target}"
 
 
 @dataclass(frozen=True, eq=False)

@@ -131,10 +131,7 @@ def read_corpus(data: Data, *, to_score: bool = False) -> Corpus:
     """Raises `BadSpec` with keys below `data`. `to_score` keeps FLORES's devtest as its test split."""
     readings = read(data, to_score=to_score)
     first, several = readings[0], len(readings) > 1
-    parts = {}
-    for reading in readings:
-        source, target = (language and language.code for language in reading.languages)
-        parts[Direction(source, target, t5_prefix(*reading.languages) if several else "")] = reading.parts
+    parts = {direction: reading.parts for direction, reading in zip(_directions(readings), readings, strict=True)}
     present = _splits(parts, marked=not data.splits.given)
     task = data.task or _guess_task(first, next(iter(present.values())))
     filled = {"task": task, "source": data.source or first.source, "target": data.target or first.target}
@@ -143,8 +140,38 @@ def read_corpus(data: Data, *, to_score: bool = False) -> Corpus:
     return Corpus(data.model_copy(update=filled), list(parts), prefix, parts, present)
 
 
-def t5_prefix(source: Language | None, target: Language | None) -> str:
-    return f"translate {source.name} to {target.name}: " if source and target else ""
+def _directions(readings: list[Reading]) -> list[Direction]:
+    source_variants = _variants([reading.source for reading in readings])
+    target_variants = _variants([reading.target for reading in readings])
+    directions = []
+    for reading in readings:
+        source, target = (language and language.code for language in reading.languages)
+        variants = source_variants[reading.source], target_variants[reading.target]
+        prefix = t5_prefix(*reading.languages, *variants) if len(readings) > 1 else ""
+        direction = Direction(source, target, prefix, *variants)
+        if direction in directions:
+            raise BadSpec("target", f"the direction {direction} is asked for twice. Name each language once.")
+        directions.append(direction)
+    return directions
+
+
+def _variants(names: list[str]) -> dict[str, str]:
+    """Returns the script or region of each name whose language is asked for in another variant too."""
+    variants = {}
+    for name in names:
+        rivals = {other for other in names if languages.of_field(other) == languages.of_field(name)} - {name}
+        variants[name] = languages.variant_of(languages.word_in(name) or "") if rivals else ""
+    return variants
+
+
+def t5_prefix(
+    source: Language | None, target: Language | None, source_variant: str = "", target_variant: str = ""
+) -> str:
+    if not (source and target):
+        return ""
+    source_name = f"{source.name} ({source_variant})" if source_variant else source.name
+    target_name = f"{target.name} ({target_variant})" if target_variant else target.name
+    return f"translate {source_name} to {target_name}: "
 
 
 def _splits(readings: dict[Direction, list[Stored]], *, marked: bool) -> dict[Split, Pairs]:
@@ -182,6 +209,7 @@ def _label(data: Data, directions: list[Direction], task: Task) -> str:
     path = data.path or Path(str(data.hub))
     label = path.resolve().name if path.is_dir() else path.name.split(".")[0]
     if task == "translation" and all(directions[0][:2]):
-        sides = "-".join("+".join(dict.fromkeys(map(str, side))) for side in list(zip(*directions, strict=True))[:2])
+        sources, targets = zip(*(str(direction).split("-") for direction in directions), strict=True)
+        sides = "-".join("+".join(dict.fromkeys(side)) for side in (sources, targets))
         label += "" if label.endswith(sides) else f"-{sides}"
     return re.sub(r"[^\w.+-]+", "-", label)[-80:].strip(".+-") or "corpus"
