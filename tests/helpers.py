@@ -13,6 +13,7 @@ from raybench.corpora import grammar
 from raybench.execution.coordinator import Coordinator
 from raybench.execution.plan import make_plan, prepare, recipe_for
 from raybench.execution.progress import Meter
+from raybench.execution.resuming import as_begun
 from raybench.execution.run import begin
 from raybench.records.folder import Folder
 from raybench.records.tables import write_tables
@@ -90,7 +91,7 @@ def run_in_process(out, overrides, *, lanes=1, order=0, stop_after=None, watch=l
     `hear` is given each job and report before the coordinator is. It may raise `Killed`. `show` is given the progress.
     """
     torch.set_num_threads(1)  # as a worker has. A module's fixture runs before the one that sees to this
-    plan = make_plan(prepare(loading.load(TINY, overrides)))
+    plan = make_plan(prepare(as_begun(loading.load(TINY, overrides), Folder(out))))
     inputs = Inputs({dataset.fingerprint: dataset for dataset in plan.datasets.values()})
     folder, every = Folder(out), plan.spec.resources.checkpoint_every
     workers = [Worker(CPU, inputs, Directory(folder.checkpoints), every, slot) for slot in range(lanes)]

@@ -2,7 +2,6 @@
 
 import json
 import random
-import unicodedata
 
 import pytest
 from corpus_files import PAIRS, pairs_in, read, sizes, write_aligned, write_files
@@ -98,10 +97,10 @@ def test_long_pairs_are_left_out_before_a_subset_is_drawn(tmp_path):
     for split in ("train", "val", "test"):
         write_aligned(tmp_path, split, long + PAIRS)
     longest = max(len(pair.target) for pair in PAIRS)
-    dataset = read(tmp_path, limit={"characters": longest, "train": 30}).draw(1)
+    dataset = read(tmp_path, overlap="keep", limit={"characters": longest, "train": 30}).draw(1)
     assert sizes(dataset) == [30, 40, 40] and set(dataset.splits["train"]) < set(PAIRS)
     with pytest.raises(BadInput, match=r"no pairs for train\. Raise data\.limit\.characters"):
-        read(tmp_path, limit={"characters": 5}).draw(1)
+        read(tmp_path, overlap="keep", limit={"characters": 5}).draw(1)
 
 
 def test_files_that_are_passed_over_for_a_cut_are_named(tmp_path, caplog):
@@ -123,7 +122,7 @@ def test_missing_splits_are_cut_by_seed_and_share_no_source(tmp_path):
 def test_a_limit_draws_a_fair_subset_by_seed(tmp_path):
     for name in ("train", "dev", "test"):
         write_aligned(tmp_path, name)
-    small, large = (read(tmp_path, limit={"train": most}) for most in (10, 20))
+    small, large = (read(tmp_path, overlap="keep", limit={"train": most}) for most in (10, 20))
     assert set(small.draw(1).splits["train"]) < set(large.draw(1).splits["train"]) < set(PAIRS)
     drawn = [pair for seed in range(400) for pair in small.draw(seed).splits["train"]]
     assert all(65 < drawn.count(pair) < 135 for pair in PAIRS)  # 100, with a standard deviation of 8.7
@@ -145,7 +144,7 @@ def test_a_sentence_is_in_one_split_in_every_direction(sides, tmp_path):
 
 def test_a_pair_with_an_empty_side_is_dropped_and_counted(tmp_path):
     write_aligned(tmp_path, "train", [Pair("a", " "), *PAIRS])
-    assert (read(tmp_path).dropped, pairs_in(tmp_path)) == (1, PAIRS)
+    assert (read(tmp_path).left_out, pairs_in(tmp_path)) == ({"one side is empty": 1}, PAIRS)
 
 
 def test_languages_in_every_form_and_columns_that_are_none():
@@ -170,14 +169,14 @@ def test_pairs_that_leak_are_counted(tmp_path):
     write_aligned(tmp_path, "train", PAIRS[:30])
     write_aligned(tmp_path, "dev", PAIRS[35:])
     write_aligned(tmp_path, "test", [PAIRS[0]._replace(target="anders"), *PAIRS[28:35]])
-    [leak] = faults.leaks(read(tmp_path))
+    [leak] = faults.leaks(read(tmp_path, overlap="keep"))
     assert leak.startswith("2 of the 8 test pairs are also in train, and 1 more have a source")
 
 
-def test_decomposed_accents_and_copied_targets_are_warned_of(tmp_path):
-    write_aligned(tmp_path, "a", [Pair(*[unicodedata.normalize("NFD", pair.target)] * 2) for pair in PAIRS])
-    copies, accents = faults.misalignments(read(tmp_path))
-    assert "100% of the targets are copies" in copies and "NFC" in accents
+def test_copied_targets_are_warned_of(tmp_path):
+    write_aligned(tmp_path, "a", [Pair(pair.target, pair.target) for pair in PAIRS])
+    [copies] = faults.misalignments(read(tmp_path))
+    assert "100% of the targets are copies" in copies
 
 
 def test_the_grammar_is_fixed_disjoint_and_german():

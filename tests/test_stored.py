@@ -37,7 +37,9 @@ def test_a_stored_folder_reports_generates_and_resumes(kept, tmp_path, monkeypat
     results = run_in_process(folder.root, yaml.read(folder.spec)[0])
     assert folder.journal.read_bytes().startswith((kept / "folder/journal.jsonl").read_bytes())
     assert len(results.work) > len(before.work) and not any(work.rebuilt for work in results.work)
-    ours, theirs = (read_csv(path, ["seconds", "params"]) for path in (folder.trials, kept / "undisturbed-trials.csv"))
+    ours, theirs = (
+        read_csv(path, ["seconds", "params", "reason"]) for path in (folder.trials, kept / "undisturbed-trials.csv")
+    )
     objectives = [[float(row.pop("objective")) for row in table] for table in (ours, theirs)]
     assert ours == theirs and objectives[0] == pytest.approx(objectives[1], rel=1e-5)  # CPUs round differently
 

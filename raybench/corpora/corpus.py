@@ -122,8 +122,8 @@ class Corpus:
         return {split: most for split in missing if split in replaced}
 
     def _pivot(self) -> str | None:
-        for language in self.directions[0][:2]:
-            if all(language in direction[:2] for direction in self.directions):
+        for language in self.directions[0].tags:
+            if all(language in direction.tags for direction in self.directions):
                 return language
         raise BadSpec(
             "data",

@@ -46,7 +46,7 @@ def complete(
     """
 
     def sentences(view: View) -> npt.NDArray[Any]:
-        return view.column("source" if view.direction.source == pivot else "target")
+        return view.column("source" if view.direction.tags[0] == pivot else "target")
 
     completed, views = dict(splits), splits["train"].views
     count = len(_distinct([sentences(view) for view in views]))

@@ -9,12 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from raybench.errors import BadInput, BadSpec, RaybenchError, TimeUp, is_disk_full
+from raybench.errors import BadSpec, RaybenchError, TimeUp, is_disk_full
 from raybench.execution import machine as machines
 from raybench.execution.cost import disk_needed
 from raybench.execution.driving import Site, drive
 from raybench.execution.plan import Plan, make_plan, prepare
 from raybench.execution.progress import Progress
+from raybench.execution.resuming import as_begun, check_resumable
 from raybench.execution.shelf import Shelf
 from raybench.execution.start import start_row
 from raybench.records.folder import Folder, write_whole
@@ -25,7 +26,6 @@ from raybench.runtime import cluster, nodes
 from raybench.runtime.logs import logging_aside
 from raybench.runtime.shape import Machine, Shape
 from raybench.spec import loading
-from raybench.spec.changes import conflicts
 from raybench.spec.experiment import Experiment
 from raybench.spec.resources import as_time
 from raybench.storage.copy import Copy
@@ -49,6 +49,7 @@ def run(
             folder, resources = folder_for(experiment, out), experiment.resources
             stack.enter_context(_minding_the_disk(folder))
             folder.check_usable()
+            experiment = as_begun(experiment, folder)
             uri = writer.choose_uri(experiment.tracking.uri, folder)
             if address := cluster.find_cluster():  # its machines cost money, so it is asked before any corpus is read
                 log_to = stack.enter_context(logging_aside(uri, resources.storage))
@@ -66,6 +67,8 @@ def run(
             log_to(folder.logs / "ray.log")
             with _reaching(resources.storage):
                 copy = _restored(folder, resources.storage) if resources.storage else None
+                if copy and as_begun(experiment, folder) != experiment:  # the folder has only now come from storage
+                    plan = make_plan(prepare(as_begun(experiment, folder)))
                 journal = begin(plan, shape, folder)
                 if copy:
                     copy.update()
@@ -152,21 +155,6 @@ def begin(plan: Plan, shape: Shape, folder: Folder) -> Journal:
     write_whole(folder.spec, loading.to_yaml(plan.spec))
     journal.add(start_row(plan, shape))
     return journal
-
-
-def check_resumable(plan: Plan, results: Results) -> None:
-    """Old results are never mixed with those of another spec, or of other data."""
-    if not results.has_findings:
-        return
-    stored = {name: value for start in results.starts for name, value in start.fingerprints.items()}
-    changed = [name for name, value in plan.fingerprints.items() if value and stored.get(name, value) != value]
-    differences = list(conflicts(loading.load(results.start.spec), plan.spec))
-    if differences or changed:
-        cause = "; ".join(differences[:4]) or f"its {changed[0]} changed"
-        raise BadInput(
-            f"{results.folder.root} holds another experiment: {cause}. "
-            "Only additions can extend one. Give --out a new folder."
-        )
 
 
 def _write_views(results: Results, error: type[BaseException] | None) -> None:

@@ -14,10 +14,14 @@ from raybench.records.rows import UNTRAINED, Cell, Final, Search
 def write_tables(results: Results) -> None:
     write_csv(
         results.folder.trials,
-        [*Cell._fields, "trial", "status", "steps", "objective", "params", "seconds", "stage"],
+        [*Cell._fields, "trial", "status", "steps", "objective", "params", "seconds", "stage", "reason"],
         (
-            [*t.cell, t.id, t.status, t.steps, t.objective, json.dumps(t.params), round(t.seconds, 3), t.stage]
-            for t in results.trials
+            [
+                *trial.cell,
+                *(trial.id, trial.status, trial.steps, trial.objective, json.dumps(trial.params)),
+                *(round(trial.seconds, 3), trial.stage, trial.reason),
+            ]
+            for trial in results.trials
         ),
     )
     metrics = results.start.metrics

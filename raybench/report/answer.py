@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from raybench.records.rows import UNTRAINED, Params
+from raybench.records.selection import best_of
 from raybench.report.evidence import BASELINE, Arm, Evidence, distinct
 from raybench.report.ranks import rankings
 from raybench.report.statistics import MOST_SEEDS
@@ -80,7 +81,10 @@ def _recommendation(evidence: Evidence, dataset: str, *, brief: bool = False) ->
         if all(evidence.records.search(cell) for arm in evidence.arms for cell in evidence.cells(dataset, arm)):
             return f"Nothing can be recommended: no search gave a model with a score in {evidence.metric}."
         return "Nothing can be recommended yet: no search has given a model."
-    seed = max(validation, key=lambda seed: evidence.sign * validation[seed])
+    searches, finals = evidence.searches(dataset, arm), evidence.finals(dataset, arm)
+    best = best_of([(searches[seed], finals[seed]) for seed in validation], evidence.records.starts, evidence.metric)
+    assert best is not None
+    seed = best[0].cell.seed
     params, metric = dict(evidence.searches(dataset, arm)[seed].params), evidence.metric
     how = _how(evidence, arm, params.pop(OPTIMIZER, None))
 

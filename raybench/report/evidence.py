@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, TypeVar, get_args
 from raybench.metrics.table import LOSS
 from raybench.records.results import Records
 from raybench.records.rows import UNTRAINED, Cell, Final, Search, Trial
+from raybench.report.data import subset_of
+from raybench.report.table import Entry, Table
 from raybench.spec.base import Mode
 from raybench.spec.report import Report
 from raybench.spec.space import OPTIMIZER, Range, Space
@@ -147,6 +149,24 @@ class Evidence:
         searches = [search for search in self.records.searches if dataset in (None, search.cell.dataset)]
         known = [final.signatures for search in searches if (final := self.records.final_of(search))]
         return distinct(f"{metric}: {each[metric]}" for metric in metrics for each in known if metric in each)
+
+    def table(
+        self,
+        kind: str,
+        dataset: str | None,
+        title: str,
+        header: list[str],
+        rows: list[list[Entry]],
+        about: str,
+        signatures: Iterable[str] = (),
+    ) -> Table:
+        """Makes a table that names the subset of each corpus that it is on. With no dataset, it is on them all."""
+        if dataset:
+            subset = subset_of(self.start, dataset)
+        else:
+            subsets = {name: subset_of(self.start, name) for name in self.datasets}
+            subset = "; ".join(f"{name}: {words}" for name, words in subsets.items() if words)
+        return Table(kind, dataset, title, header, rows, about, list(signatures), subset)
 
     def leader(self, options: Mapping[T, list[tuple[str, Arm]]]) -> T | None:
         """The option whose arms have the best mean on validation. A tie goes to the earlier.

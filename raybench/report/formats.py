@@ -60,7 +60,7 @@ def markdown(table: Table) -> str:
 
 
 def csv(table: Table) -> str:
-    """A spread takes two columns. The signatures stand in every row, so that rows can be joined and filtered."""
+    """A spread takes two columns. The signatures and the subset stand in every row, so that rows can be joined."""
     doubled = [any(isinstance(row[i], Spread) for row in table.rows) for i in range(len(table.header))]
 
     def values(entry: Entry, double: bool) -> list[object]:
@@ -69,10 +69,11 @@ def csv(table: Table) -> str:
         return [entry.value if isinstance(entry, Number) else entry, *[None] * double]
 
     names = [[f"{n} mean", f"{n} sd"] if double else [n] for n, double in zip(table.header, doubled, strict=True)]
-    signed = ["; ".join(table.signatures)] * bool(table.signatures)
+    notes = {"signatures": "; ".join(table.signatures), "subset": table.subset}
+    notes = {name: note for name, note in notes.items() if note}
     return csv_text(
-        [*(name for group in names for name in group), *["signatures"] * len(signed)],
-        ([*(v for group in map(values, row, doubled) for v in group), *signed] for row in table.rows),
+        [*(name for group in names for name in group), *notes],
+        ([*(v for group in map(values, row, doubled) for v in group), *notes.values()] for row in table.rows),
     )
 
 

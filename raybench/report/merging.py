@@ -49,6 +49,10 @@ def _differences(first: Records, second: Records) -> Iterator[str]:
     changed = [name for name, value in one.items() if value and (other.get(name) or value) != value]
     if changed and not in_spec:
         yield f"they don't have the same {changed[0]}"
+    for old, new in ((first.start, second.start), (second.start, first.start)):
+        shared = [summary for name, summary in new.data.items() if old.format == 1 and name in old.grids]
+        for correction in distinct(correction for summary in shared for correction in summary.corrections):
+            yield f"one is from an earlier release ({correction.removesuffix('.')})"
 
 
 def _fingerprints(records: Records) -> dict[str, str]:
@@ -64,6 +68,6 @@ def _joined(starts: list[Start]) -> Start:
             "name": " + ".join(distinct(start.name for start in starts)),
             "cells": distinct(cell for start in starts for cell in start.cells),
             "random_start": max(start.random_start for start in starts),
-            **{field: union(field) for field in ("measures", "spaces", "sweeps", "grids")},
+            **{field: union(field) for field in ("measures", "spaces", "sweeps", "grids", "data")},
         }
     )

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jinja2
 
 from raybench.report.answer import answer, opening
+from raybench.report.data import findings, subset_of
 from raybench.report.evidence import BASELINE, Evidence, distinct
 from raybench.report.table import Table, shown
 from raybench.report.verdicts import Comparison
@@ -36,6 +37,7 @@ def page(
         return {
             "title": dataset or ("All datasets" if several else "Overall"),
             "answer": answer(evidence, dataset, comparisons) if dataset and several else [],
+            "subset": subset_of(evidence.start, dataset) if dataset else "",
             "tables": [table for table in tables if table.dataset == dataset],
             "plots": [plot for plot in plots if plot.dataset == dataset],
             "samples": _samples(evidence, dataset) if dataset else [],
@@ -55,6 +57,7 @@ def page(
         evidence=evidence,
         opening=opening(evidence, comparisons),
         warnings=cautions,
+        findings=findings(evidence.start),
         sections=[found for found in map(section, order) if found["tables"] or found["plots"]],
         setups=distinct(_setup(start.device, start.versions) for start in evidence.records.starts),
         workers=distinct(_setup(setup.device, setup.versions) for setup in evidence.records.setups),

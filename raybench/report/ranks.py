@@ -61,4 +61,4 @@ def _table(evidence: Evidence, kind: str, options: Options, at: str) -> Table:
         "sample standard deviation over datasets, and seeds is the fewest that any of them has."
     )
     header, signatures = [kind, *found, "average", "seeds"], evidence.signatures([evidence.metric])
-    return Table(f"{kind}_ranks", None, f"Average rank of each {kind}", header, rows, about, signatures)
+    return evidence.table(f"{kind}_ranks", None, f"Average rank of each {kind}", header, rows, about, signatures)

@@ -71,7 +71,7 @@ def _table(
         )
     header = ["mode", "seed", *leading, "optimizer", *(key.removeprefix("model.") for key in keys)]
     header += [f"validation {objective}", f"test {objective}", "outcome"]
-    return Table(kind, dataset, title, header, rows, _ABOUT, evidence.signatures([objective], dataset))
+    return evidence.table(kind, dataset, title, header, rows, _ABOUT, evidence.signatures([objective], dataset))
 
 
 def _value(trial: Trial, key: str) -> Entry:

@@ -68,7 +68,9 @@ def published(evidence: Evidence, dataset: str) -> Table:
     if (epochs := evidence.start.spec["train"].get("epochs")) not in (None, 5):
         about += f" Ours trained for {epochs:g} epochs, not 5."
     header = ["metric", "optimizer", "mode", "seeds", "ours", "published", "its table", "caveat"]
-    return Table("published", dataset, "Beside Poulos 2024", header, rows, about, evidence.signatures(metrics, dataset))
+    return evidence.table(
+        "published", dataset, "Beside Poulos 2024", header, rows, about, evidence.signatures(metrics, dataset)
+    )
 
 
 def _claims(evidence: Evidence) -> Iterator[Claim]:
@@ -121,7 +123,9 @@ def claims(evidence: Evidence) -> Table:
         "modes, it is supported in part at most, or not tested. A row for all datasets is on their mean."
     )
     header, signatures = ["claim", "dataset", "seeds", "verdict", "grounds"], evidence.signatures([evidence.metric])
-    return Table("claims", None, "The claims of Poulos 2024", header, rows * is_the_study(evidence), about, signatures)
+    return evidence.table(
+        "claims", None, "The claims of Poulos 2024", header, rows * is_the_study(evidence), about, signatures
+    )
 
 
 def _agrees(evidence: Evidence, comparison: Comparison, agreeing: set[str]) -> bool | None:

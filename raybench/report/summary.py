@@ -3,6 +3,7 @@
 from raybench.records.results import Records
 from raybench.report import formats, ranks, tables
 from raybench.report.answer import opening
+from raybench.report.data import findings
 from raybench.report.evidence import Evidence
 from raybench.report.table import Table
 from raybench.report.verdicts import Comparison, verdicts
@@ -42,6 +43,8 @@ def markdown(evidence: Evidence, comparisons: list[Comparison], cautions: list[s
     parts = [f"# {escape(evidence.start.name)}", *map(escape, opening(evidence, comparisons))]
     if cautions:
         parts += ["## Warnings", "\n".join(f"- {escape(caution)}" for caution in cautions)]
+    if found := findings(evidence.start):
+        parts += ["## Found in the data", "\n".join(f"- {escape(finding)}" for finding in found)]
     main = [table for table in built if table.kind in ("optimizer_ranks", "claims", "scores", "strategies")]
     if len(evidence.datasets) == 1:
         main = [table for table in main if table.kind != "optimizer_ranks"]

@@ -58,10 +58,12 @@ class Table:
     rows: list[list[Entry]]
     about: str  # what the numbers are, with their spread and their seeds
     signatures: list[str] = field(default_factory=list)
+    subset: str = ""  # which of the corpus's pairs the numbers are from, if not from all
 
     @property
     def caption(self) -> str:
-        return f"{self.title}, on {self.dataset}" if self.dataset else self.title
+        caption = f"{self.title}, on {self.dataset}" if self.dataset else self.title
+        return f"{caption} ({self.subset})" if self.subset else caption
 
     @property
     def numeric(self) -> list[bool]:

@@ -49,7 +49,17 @@ def scores(evidence: Evidence, dataset: str) -> Table:
     ]
     about = f"Scores are on the test split: {SPREAD}.{_searched_by(evidence)} {_SEEDS}"
     header, title = ["optimizer", "mode", "seeds", *metrics], "Test scores by optimizer and mode"
-    return Table("scores", dataset, title, header, rows, about, evidence.signatures(metrics, dataset))
+    return evidence.table("scores", dataset, title, header, rows, about, evidence.signatures(metrics, dataset))
+
+
+def splits(evidence: Evidence, dataset: str) -> Table:
+    summary = evidence.start.data.get(dataset)
+    rows: list[list[Entry]] = [
+        [split, "cut from train" if size.cut_from_train else "the files", size.used, size.available]
+        for split, size in (summary.splits.items() if summary else ())
+    ]
+    about = "Pairs, as the first seed drew them. Those available are what data.limit drew from."
+    return evidence.table("splits", dataset, "The data", ["split", "from", "used", "available"], rows, about)
 
 
 def searches(evidence: Evidence, dataset: str) -> Table:
@@ -70,7 +80,9 @@ def searches(evidence: Evidence, dataset: str) -> Table:
     swept = ", and to its sweep" * any(search.swept for search in evidence.records.searches)
     about = f"Scores are on the test split: {SPREAD}. Steps are those charged to a search{swept}."
     header = [*Arm._fields, "seeds", "steps", *metrics]
-    return Table("searches", dataset, "Every search", header, rows, about, evidence.signatures(metrics, dataset))
+    return evidence.table(
+        "searches", dataset, "Every search", header, rows, about, evidence.signatures(metrics, dataset)
+    )
 
 
 def hyperparameters(evidence: Evidence, dataset: str) -> Table:
@@ -86,7 +98,7 @@ def hyperparameters(evidence: Evidence, dataset: str) -> Table:
                 if values := [params[key] for params in own if key in params]:
                     rows.append([entry, arm.mode, key, str(searched), len(values), *_summarised(values)])
     about = f"The winners' values: {SPREAD}, and their extremes. A choice shows how often each value won."
-    return Table(
+    return evidence.table(
         "hyperparameters",
         dataset,
         "Tuned hyperparameters",
@@ -131,7 +143,7 @@ def strategies(evidence: Evidence, dataset: str) -> Table:
     header = ["mode", "strategy", "optimizers", "seeds", "trials", "steps", "steps to winner", "seconds"]
     header += ["objective", f"validation {metric}", f"test {metric}"]
     signatures = evidence.signatures([objective, metric], dataset)
-    return Table("strategies", dataset, "Strategies at equal budget", header, rows, about, signatures)
+    return evidence.table("strategies", dataset, "Strategies at equal budget", header, rows, about, signatures)
 
 
 def _strategy(evidence: Evidence, dataset: str, arms: list[Arm], seeds: list[int]) -> list[Entry]:
@@ -175,7 +187,7 @@ def cost(evidence: Evidence, dataset: str) -> Table:
         f"Means over the seeds that have finished. A search's seconds are {SPREAD}, and count what it shared with "
         f"others. Its final is not charged, and is in seconds too. The whole experiment: {steps_spent(evidence)}"
     )
-    return Table("cost", dataset, "Cost in steps and seconds", header, rows, about)
+    return evidence.table("cost", dataset, "Cost in steps and seconds", header, rows, about)
 
 
 def steps_spent(evidence: Evidence) -> str:
@@ -211,4 +223,4 @@ def verdicts(evidence: Evidence, scope: str, comparisons: Iterable[Comparison], 
     header = ["question", "a", "b", "at", "seeds", "difference", "low", "high", "verdict", "more seeds", "note"]
     dataset = scope if scope in evidence.datasets else None
     title = "Verdicts" if dataset else "Verdicts on the mean over all datasets"
-    return Table(kind, dataset, title, header, rows, about, evidence.signatures([evidence.metric], dataset))
+    return evidence.table(kind, dataset, title, header, rows, about, evidence.signatures([evidence.metric], dataset))

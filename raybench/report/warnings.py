@@ -1,5 +1,6 @@
 """What a reader must know before trusting the answer. Each check gives sentences, with the remedy."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import product
 from statistics import fmean
@@ -16,6 +17,7 @@ from raybench.search.kinds import LEARNERS
 from raybench.search.problem import Problem
 
 MANY_DIVERGED = 0.25
+MOST_REASONS = 3  # for which one optimizer failed
 MANY_OUTPUTS = 0.05
 FEWEST_LEARNED = 5  # trials that TPE must choose itself, to be more than random
 CURVES_FOR_A_HINT = 10  # on early stopping
@@ -23,6 +25,7 @@ CURVES_FOR_A_HINT = 10  # on early stopping
 
 def warnings(evidence: Evidence) -> list[str]:
     found = [*_missing(evidence), *_short_tpe(evidence), *_unequal(evidence), *_mixed(evidence)]
+    found += _failed_finals(evidence)
     for dataset in evidence.datasets:
         prefix = f"{dataset}: " * (len(evidence.datasets) > 1)
         checks = _no_model, _no_gain, _broken, _outputs, at_bounds, _early_stopping, _swept
@@ -100,6 +103,13 @@ def _no_model(evidence: Evidence, dataset: str) -> Iterator[str]:
             yield cause.format(listed(lost, 4))
 
 
+def _failed_finals(evidence: Evidence) -> Iterator[str]:
+    """A final's failure is in no trial's row."""
+    tracebacks = (failure.traceback for failure in evidence.records.failures if failure.final)
+    for reason, count in Counter(text.strip().rpartition("\n")[2] for text in tracebacks).most_common(MOST_REASONS):
+        yield f"{counted(count, 'final')} failed: {reason[:300].removesuffix('.')}."
+
+
 def _no_gain(evidence: Evidence, dataset: str) -> Iterator[str]:
     def idle(arm: Arm) -> bool:
         return bool(gains := evidence.gains(dataset, arm)) and fmean(gains) <= evidence.margin
@@ -120,8 +130,12 @@ def _broken(evidence: Evidence, dataset: str) -> Iterator[str]:
             rates = [rate for trial in diverged if isinstance(rate := trial.params.get("lr"), float)]
             advice = f", from lr {value(min(rates))} up. Give it lower rates" if rates else ""
             yield f"{optimizer}: {len(diverged)} of {counted(len(trials), 'trial')} diverged{advice}."
-        if failed := sum(trial.status == "failed" for trial in trials):
-            yield f"{optimizer}: {counted(failed, 'trial')} failed. The run's command tries them again."
+        reasons = Counter(trial.reason for trial in trials if trial.status == "failed")
+        for reason, count in reasons.most_common(MOST_REASONS):
+            why = f": {reason[:300].removesuffix('.')}" if reason else ""
+            yield f"{optimizer}: {counted(count, 'trial')} failed{why}. The run's command tries them again."
+        if others := sum(count for _, count in reasons.most_common()[MOST_REASONS:]):
+            yield f"{optimizer}: {counted(others, 'more trial')} failed otherwise. trials.csv has each reason."
 
 
 def _outputs(evidence: Evidence, dataset: str) -> Iterator[str]:

@@ -42,7 +42,11 @@ def _tables(evidence: Evidence, comparisons: list[Comparison]) -> Iterator[Table
             yield tables.scores(evidence, scope)
         yield tables.verdicts(evidence, scope, comparisons)
     builders = tables.hyperparameters, tables.strategies, rounds.rounds, rounds.sweep, study.published
-    yield from (build(evidence, d) for d in evidence.datasets for build in (*builders, tables.searches, tables.cost))
+    yield from (
+        build(evidence, d)
+        for d in evidence.datasets
+        for build in (*builders, tables.searches, tables.cost, tables.splits)
+    )
 
 
 def _plots(evidence: Evidence, comparisons: list[Comparison]) -> list["Plot"]:

@@ -43,7 +43,12 @@ def load(source: Source, overrides: Mapping[str, Any] | None = None) -> Experime
 
 def _read(source: Source) -> tuple[dict[str, Any], str, dict[str, int]]:
     if isinstance(source, Experiment):
-        return source.model_dump(), "", {}
+        # Which of these keys were left to their defaults matters when an older experiment is resumed.
+        stated = {
+            "data": [entry.model_dump(exclude_unset=True) for entry in source.data],
+            "model": source.model.model_dump(exclude_unset=True) | {"family": source.model.family},
+        }
+        return source.model_dump() | stated, "", {}
     if isinstance(source, Mapping):
         limits.check_document(source)
         return copy.deepcopy(dict(source)), "", {}

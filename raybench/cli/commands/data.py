@@ -32,6 +32,7 @@ def command(arguments: Namespace) -> None:
     with loading.opened(source, changes) as spec:
         for corpus in checks.read_corpora(spec, prefixed=not arguments.dump):
             dataset = corpus.as_it_is(spec.seeds[0], cut=True)
+            inspection.warn(corpus.name, inspection.overlap(dataset))
             if arguments.dump:
                 for line in _dump(corpus, dataset):
                     print(line)
@@ -53,17 +54,18 @@ def _dump(corpus: Corpus, dataset: Dataset) -> Iterator[str]:
             for number, pair in zip(homes[rows], store.read(rows), strict=True):
                 record: dict[str, object] = {"split": SPLITS[number], "source": pair.source, "target": pair.target}
                 record |= {"references": pair.references} if pair.others else {}
-                record |= {"direction": str(direction)} if direction.prefix else {}
+                record |= {"direction": str(direction)} if corpus.directions[1:] else {}
                 yield json.dumps(record, ensure_ascii=False).translate(_LINE_ENDS)
 
 
 def _describe(corpus: Corpus, dataset: Dataset, seed: int) -> str:
     data = corpus.data
     sides = [side if isinstance(side, str) else ", ".join(side or []) for side in (data.source, data.target)]
+    shared = "validation" if data.validation_sample == "shared" else None
     rows = [
         [
             split,
-            "the files" if split in corpus.splits else f"train, by seed {seed}",
+            "the files" if split in corpus.splits else "train" if split == shared else f"train, by seed {seed}",
             f"{len(pairs):,}",
             *_lengths(pairs),
         ]
@@ -74,7 +76,7 @@ def _describe(corpus: Corpus, dataset: Dataset, seed: int) -> str:
         f"## {corpus.name}: {data.task}, {sides[0]} → {sides[1]}",
         _files(corpus),
         text.table(["split", "from", "pairs", "source characters", "target characters"], rows, left=2),
-        "Lengths are the median, the 95th percentile and the longest. A pair with an empty side is left out.",
+        "Lengths are the median, the 95th percentile and the longest.",
     ]
     if "train" not in corpus.splits:
         parts[-1] += "\nNo file is named train. To train on one, set data.splits.train."
@@ -95,7 +97,7 @@ def _files(corpus: Corpus) -> str:
             counts = len(store) + left_out, left_out
             rows.append([str(direction), name, "" if whole else split, *(f"{count:,}" for count in counts)])
     first = 0 if corpus.directions[1:] else 1
-    header = ["direction", "file", "split", "pairs", "with an empty side"]
+    header = ["direction", "file", "split", "pairs", "left out"]
     return text.table(header[first:], [row[first:] for row in rows], left=3 - first)
 
 
