@@ -185,7 +185,7 @@ class Payload:
 @pytest.mark.parametrize(
     ("file", "changes", "expected"),
     [
-        ("config.json", {}, "a pickle"),
+        ("config.json", {}, "a pickle can run code"),
         ("config.json", {"transformers_weights": "adapter_model.bin"}, "must be .safetensors files"),
         ("model.safetensors.index.json", {"weight_map": {"a": "../other.safetensors"}}, "in the folder itself"),
         ("tokenizer_config.json", {"vocab_file": "../trap.py"}, "points outside"),

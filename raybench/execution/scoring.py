@@ -5,10 +5,13 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from raybench import pretrained
 from raybench.corpora.corpus import Corpus
+from raybench.corpora.dataset import Pairs
 from raybench.corpora.parts import checksum
 from raybench.digests import digest
 from raybench.errors import BadSpec, first_line, unknown
+from raybench.metrics.scripts import language_of
 from raybench.metrics.table import EVALUATE, LOSS, METRICS, USUAL, row_of, score
 from raybench.metrics.texts import Texts
 from raybench.spec.experiment import Metric
@@ -53,8 +56,17 @@ def check_names(metrics: Sequence[Metric], objective: str = LOSS) -> None:
             if type(value) is not kind and not (optional and value is None):
                 like = {bool: "true or false", int: "a whole number", str: "a word"}[kind]
                 raise BadSpec(key, f"give {like}, not {value!r}.")
+            if option in ("tokenize", "smooth") and value is not None:
+                _check_bleu_choice(key, option, value)
     if objective not in (names := [*METRICS, *(metric.name for metric in metrics if metric.name not in METRICS)]):
         raise BadSpec("search.objective", f"{unknown('metric', objective, names)} List one of your own in `metrics`.")
+
+
+def _check_bleu_choice(key: str, option: str, value: str) -> None:
+    from raybench.metrics.sacre import BLEU_CHOICES
+
+    if value not in BLEU_CHOICES[option]:
+        raise BadSpec(key, f"{option} is one of {', '.join(BLEU_CHOICES[option])}, not {value!r}.")
 
 
 def settle(
@@ -65,11 +77,11 @@ def settle(
     listed = usual if metrics is None else list(map(expand, metrics))
     chosen = {LOSS: Metric(name=LOSS)} | {metric.name: metric for metric in listed}
     chosen.setdefault(objective, Metric(name=objective))
-    languages = {direction.target for corpus in corpora for direction in corpus.directions}
+    languages = {language for corpus in corpora for language in _scored_languages(corpus)}
     settled = []
     for metric in chosen.values():
-        if not download and row_of(metric).downloads:
-            log.info("%s isn't tried until the run starts, since that loads its model.", metric.name)
+        if not download and _may_download(metric):
+            log.info("%s isn't tried until the run starts, since that may download its model or code.", metric.name)
             settled.append(Metric(name=metric.name, **(row_of(metric).defaults | metric.options)))
             continue
         with blamed_on(listed.index(metric) if metric in listed else None, metric):
@@ -77,11 +89,24 @@ def settle(
     return settled
 
 
+def _may_download(metric: Metric) -> bool:
+    from_the_hub = EVALUATE in metric.options and not Path(str(metric.options[EVALUATE])).exists()
+    fetches_a_tokenizer = metric.options.get("tokenize") in ("spm", "flores101", "flores200", "spBLEU-1K")
+    return row_of(metric).downloads or from_the_hub or fetches_a_tokenizer
+
+
+def _scored_languages(corpus: Corpus) -> Iterator[str | None]:
+    """Yields the language as which each direction is scored. Where none is stated, its references show it."""
+    for direction in corpus.directions:
+        views = [view for pairs in corpus.splits.values() for view in pairs.views if view.direction == direction]
+        yield language_of(direction.target, [pair.references[0] for pair in Pairs(views).sample(200)])
+
+
 @contextmanager
 def blamed_on(index: int | None, metric: Metric) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # from anybody's code
+    except (Exception, SystemExit) as error:  # from anybody's code
         cause = first_line(error)
         key = "search.objective" if index is None else f"metrics.{index}"
         raise BadSpec(key, f"{metric.name} can't be computed: {cause}.") from None
@@ -109,7 +134,8 @@ def fingerprints(metrics: Sequence[Metric], languages: Collection[str | None]) -
         if (path := Path(str(options.get(EVALUATE, "")))).is_absolute() and path.exists():
             found[f"code of metric {metric.name}"] = digest(*map(checksum, _files(path, "*.py")))
         elif (path := Path(str(options.get("model", "")))).is_absolute() and path.exists():
-            found[f"model of metric {metric.name}"] = digest(*map(checksum, _files(path, "*.safetensors")))
+            weights = pretrained.weights_files(path) if path.is_dir() else [path]
+            found[f"model of metric {metric.name}"] = digest(*map(checksum, weights))
         elif metric.name == "bleu" and options.get("tokenize") is None:
             for language in {"ja", "ko"}.intersection(languages):
                 from raybench.metrics.sacre import usual_tokenizer

@@ -14,11 +14,12 @@ from nltk.corpus.reader.wordnet import WordNetCorpusReader
 from nltk.stem.porter import PorterStemmer
 from nltk.translate.meteor_score import meteor_score
 
-from raybench.metrics.texts import UNSPACED, Score, Texts, by_sentence, reference_count
+from raybench.metrics.scripts import RARE_UNSPACED, with_spaces
+from raybench.metrics.texts import Score, Texts, any_holds, by_sentence, reference_count
 
 DEBIAN_WORDNET = Path("/usr/share/wordnet")  # from the package wordnet-base
 
-_CHARACTER = regex.compile(rf"[{UNSPACED}]\p{{M}}*|[\u3000-\u303f\uff00-\uff20।]")
+_PUNCTUATION = regex.compile(r"[\u3000-\u303f\uff00-\uff20।]")  # that NLTK leaves on its word
 
 
 class _Nothing:
@@ -58,7 +59,8 @@ def installed_wordnet() -> Any | None:
 
 def words(text: str) -> list[str]:
     """NLTK's `word_tokenize`, with rules in place of its sentence model, which would have to be downloaded."""
-    sentences = by_sentence(_CHARACTER.sub(r" \g<0> ", text.replace("\n", " "))).split("\n")
+    spaced = _PUNCTUATION.sub(r" \g<0> ", with_spaces(text.replace("\n", " ")))
+    sentences = by_sentence(spaced).split("\n")
     return [word for sentence in sentences for word in nltk.word_tokenize(sentence, preserve_line=True)]
 
 
@@ -75,5 +77,7 @@ def score(texts: Texts, wordnet: bool | None) -> Score:
         for output, references in zip(texts.outputs, texts.references, strict=True)
     ]
     how = f"stem:{'porter' if texts.english else 'no'}|wordnet:{synonyms.get_version() if synonyms else 'no'}"
+    if any_holds(texts, rf"\p{{Tibetan}}{RARE_UNSPACED}"):
+        how += "|unspaced:2"  # the second version of the rules for these scripts
     signature = f"meteor|{reference_count(texts)}|tok:treebank|{how}|nltk:{version('nltk')}"
     return Score(statistics.fmean(values), signature, lambda: values)

@@ -4,7 +4,6 @@ The library's own keeps a-z and 0-9 alone, so identical Greek texts would score 
 """
 
 import statistics
-import unicodedata
 from functools import lru_cache, partial
 from importlib.metadata import version
 
@@ -12,9 +11,12 @@ import regex
 from nltk.stem.porter import PorterStemmer
 from rouge_score.rouge_scorer import RougeScorer
 
-from raybench.metrics.texts import UNSPACED, Score, Texts, by_sentence, reference_count
+from raybench.metrics.scripts import RARE_UNSPACED, UNSPACED, UNSPACED_PUNCTUATION
+from raybench.metrics.texts import NEW_SENTENCE_ENDS, Score, Texts, any_holds, by_sentence, reference_count
 
-_WORD = regex.compile(rf"(?V1)[{UNSPACED}]\p{{M}}*|[[\p{{L}}\p{{M}}\p{{N}}]--[{UNSPACED}]]+")
+_WORD = regex.compile(
+    rf"(?V1)[[{UNSPACED}]--[{UNSPACED_PUNCTUATION}]]\p{{M}}*|[[\p{{L}}\p{{M}}\p{{N}}]--[{UNSPACED}]]+"
+)
 _PORTER = PorterStemmer()
 
 
@@ -28,7 +30,7 @@ class _Tokenizer:
         self.stem = stem
 
     def tokenize(self, text: str) -> list[str]:
-        words: list[str] = _WORD.findall(unicodedata.normalize("NFC", text).lower())
+        words: list[str] = _WORD.findall(text.lower())
         return list(map(_stem, words)) if self.stem else words
 
 
@@ -42,6 +44,9 @@ def _score(kind: str, texts: Texts, stem: bool, ascii: bool, split: bool = False
     ]
     how = f"tok:{'ascii' if ascii else 'unicode'}|stem:{'porter' if stem else 'no'}"
     how += f"|split:{'sentences' if split else 'lines'}" if kind == "rougeLsum" else ""
+    recut = not ascii and any_holds(texts, f"[{UNSPACED_PUNCTUATION}]{RARE_UNSPACED}")
+    if recut or (split and any_holds(texts, NEW_SENTENCE_ENDS)):
+        how += "|unspaced:2"  # the second version of the rules for these scripts
     signature = f"{kind}|f1|{reference_count(texts)}|{how}|rouge-score:{version('rouge-score')}"
     return Score(statistics.fmean(values), signature, lambda: values)
 

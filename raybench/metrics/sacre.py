@@ -10,9 +10,10 @@ from sacrebleu.metrics.bleu import BLEU
 from sacrebleu.metrics.chrf import CHRF
 from sacrebleu.metrics.ter import TER
 
+from raybench.metrics.scripts import WITHOUT_TOKENIZER, with_spaces
 from raybench.metrics.texts import Score, Texts
 
-_NO_SPACES = ("th", "lo", "km", "my")
+BLEU_CHOICES = {"tokenize": list(BLEU.TOKENIZERS), "smooth": list(BLEU.SMOOTH_DEFAULTS)}
 _MECAB = {"ja": ("MeCab", "char"), "ko": ("mecab_ko", "13a")}  # the module, and what serves without it
 
 log = logging.getLogger(__name__)
@@ -29,13 +30,10 @@ def usual_tokenizer(language: str | None) -> str:
             *(language, fallback, language),
         )
         return fallback
-    return "zh" if language == "zh" else "char" if language in _NO_SPACES else "13a"
+    return "zh" if language == "zh" else "char" if language in WITHOUT_TOKENIZER else "13a"
 
 
 def bleu(texts: Texts, lowercase: bool, tokenize: str | None, smooth: str) -> Score:
-    for name, value, valid in (("tokenize", tokenize, BLEU.TOKENIZERS), ("smooth", smooth, BLEU.SMOOTH_DEFAULTS)):
-        if value is not None and value not in valid:
-            raise ValueError(f"{name} is one of {', '.join(valid)}, not {value!r}")
     tokenize = tokenize or usual_tokenizer(texts.language)
     whole = BLEU(lowercase, force=True, tokenize=tokenize, smooth_method=smooth)
     return _score(whole, texts, BLEU(lowercase, force=True, tokenize=tokenize, effective_order=True))
@@ -46,12 +44,22 @@ def chrf(texts: Texts, lowercase: bool) -> Score:
 
 
 def chrf_with_words(texts: Texts, lowercase: bool) -> Score:
-    return _score(CHRF(word_order=2, lowercase=lowercase), texts)
+    return _score_words(CHRF(word_order=2, lowercase=lowercase), texts)
 
 
 def ter(texts: Texts, lowercase: bool) -> Score:
     asian = texts.language in ("zh", "ja")  # or a whole sentence would be one word
-    return _score(TER(normalized=asian, asian_support=asian, case_sensitive=not lowercase), texts)
+    return _score_words(TER(normalized=asian, asian_support=asian, case_sensitive=not lowercase), texts)
+
+
+def _score_words(metric: Any, texts: Texts) -> Score:
+    """Scores with a metric that finds words by spaces, which are first put into a script that has none."""
+    if texts.language not in WITHOUT_TOKENIZER:
+        return _score(metric, texts)
+    outputs = [with_spaces(output) for output in texts.outputs]
+    references = [[with_spaces(reference) for reference in row] for row in texts.references]
+    result = _score(metric, texts._replace(outputs=outputs, references=references))
+    return result._replace(signature=f"{result.signature}|words:characters")
 
 
 def _score(metric: Any, texts: Texts, for_sentences: Any = None) -> Score:

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from raybench.metrics.texts import Score, Texts, language_for
+from raybench.metrics.cleaning import clean
+from raybench.metrics.texts import Score, Texts
 from raybench.spec.experiment import Metric
 from raybench.spec.recipe import Recipe
 
@@ -24,6 +25,8 @@ class Row:
     maximize: bool = True
     scale: int = 1  # 100 for a score out of 100
     downloads: bool = False  # its model, so a dry run doesn't try it
+    lowercases: bool = False  # whatever its `lowercase` option says, if it has one
+    reads_lines: bool = False  # as sentences, so a sentence marker becomes a line break and not a space
 
     @property
     def defaults(self) -> dict[str, Any]:
@@ -35,7 +38,8 @@ def _bleu(about: str, tokenize: object, smooth: str) -> Row:
 
 
 def _rouge(function: str, about: str, **options: bool) -> Row:
-    return Row(f"{about}, F1 from 0 to 1", f"rouge:{function}", {"stem": True, "ascii": False, **options})
+    options = {"stem": True, "ascii": False, **options}
+    return Row(f"{about}, F1 from 0 to 1", f"rouge:{function}", options, lowercases=True, reads_lines=True)
 
 
 METRICS: dict[str, Row] = {
@@ -49,7 +53,7 @@ METRICS: dict[str, Row] = {
     "rouge2": _rouge("rouge2", "Shared word pairs"),
     "rougeL": _rouge("rouge_l", "Longest common subsequence"),
     "rougeLsum": _rouge("rouge_lsum", "Longest common subsequences by sentence", split=True),
-    "meteor": Row("NLTK's METEOR, from 0 to 1", "meteor:score", {"wordnet": bool}),
+    "meteor": Row("NLTK's METEOR, from 0 to 1", "meteor:score", {"wordnet": bool}, lowercases=True),
     "bertscore": Row(
         "BERTScore's F1, from 0 to 1",
         "bertscore:score",
@@ -59,7 +63,7 @@ METRICS: dict[str, Row] = {
 }
 # A metric that has this option is one of the `evaluate` library's, and may have any name.
 EVALUATE = "evaluate"
-_FROM_EVALUATE = Row("", "library:score")
+_FROM_EVALUATE = Row("", "library:score", reads_lines=True)
 
 USUAL = {"translation": ["bleu", "chrf"], "summarization": ["rouge1", "rouge2", "rougeL"]}
 
@@ -78,13 +82,22 @@ def curve_metrics(recipe: Recipe) -> list[Metric]:
     return [metric for metric in recipe.metrics if metric.options.get(CURVE, True) or metric.name == recipe.objective]
 
 
+def cleaned_for(metric: Metric, texts: Texts) -> tuple[Texts, list[str]]:
+    """Returns the texts as this metric scores them, and what its signature has to say of the changes."""
+    row = row_of(metric)
+    options = {} if row is _FROM_EVALUATE else row.defaults | metric.options
+    lowercases = (row.lowercases or options.get("lowercase", False)) and not options.get("ascii")
+    return clean(texts, boundary="\n" if row.reads_lines else " ", lowercases=lowercases)
+
+
 def score(metric: Metric, texts: Texts) -> Score:
     row = row_of(metric)
     assert len(texts.outputs) == len(texts.references)
     function = pkgutil.resolve_name(f"{__package__}.{row.function}")
     options = {name: value for name, value in (row.defaults | metric.options).items() if name != CURVE}
-    result: Score = function(texts._replace(language=language_for(texts)), **options)
-    return result
+    cleaned, notes = cleaned_for(metric, texts)
+    result: Score = function(cleaned, **options)
+    return result._replace(signature="|".join([result.signature, *notes]))
 
 
 def score_by_direction(metric: Metric, groups: Mapping[str, Texts]) -> Score:

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from raybench import cache
+from raybench import cache, pretrained
 from raybench.corpora import store
 from raybench.corpora.dataset import Dataset
 from raybench.digests import digest
@@ -17,6 +17,13 @@ KIND = "inputs"  # in the cache
 
 _SETTINGS = ("config.json", "tokenizer.json", "tokenizer_config.json", "spiece.model", "vocab.json", "merges.txt")
 _METRIC_FILES = ("model", "evaluate")
+# The models from which bert-score chooses by language, where the spec names none.
+BERTSCORE_DEFAULTS = (
+    "roberta-large",
+    "bert-base-chinese",
+    "dbmdz/bert-base-turkish-cased",
+    "bert-base-multilingual-cased",
+)
 _TRAINERS_LEFTOVERS = (".pt", ".pth", ".h5", ".msgpack", ".ot", ".onnx")  # beside a model's weights, and large
 
 
@@ -49,7 +56,8 @@ def parcels(recipes: Iterable[Recipe]) -> dict[str, Parcel]:
     """By what the recipes call them. A hub's model goes too: then all nodes have one revision, and need no token."""
     found: dict[str, Path | None] = {}
     for recipe in recipes:
-        found |= {name: _model_folder(name) for name in recipe.weights.keys() - found.keys()}
+        names = {*recipe.weights, *_bertscore_hub_models(recipe)}
+        found |= {name: pretrained.cached_folder(name) for name in names - found.keys()}
         paths = [str(metric.options.get(key)) for metric in recipe.metrics for key in _METRIC_FILES]
         paths += (
             [file.path for file in recipe.model.vocabulary_files.values()] if isinstance(recipe.model, Lstm) else []
@@ -58,23 +66,27 @@ def parcels(recipes: Iterable[Recipe]) -> dict[str, Parcel]:
     return {name: _parcel(path.absolute()) for name, path in found.items() if path}
 
 
-def _model_folder(name: str) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
-
-    if Path(name).is_dir():
-        return Path(name)
-    config = try_to_load_from_cache(name, "config.json")
-    return Path(config).parent if isinstance(config, str) else None
+def _bertscore_hub_models(recipe: Recipe) -> list[str]:
+    """Returns the hub's models that the recipe's BERTScore may ask for. A worker fetches only those that it does."""
+    for metric in recipe.metrics:
+        if metric.name == "bertscore":
+            stated = metric.options.get("model")
+            names = [stated] if stated else BERTSCORE_DEFAULTS
+            return [name for name in names if not Path(name).is_absolute()]
+    return []
 
 
 def settings_fingerprints(name: str) -> dict[str, str]:
     """Of the files beside a pretrained model's weights that decide what it computes."""
-    files = [folder / file for file in _SETTINGS] if (folder := _model_folder(name)) else []
+    folder = pretrained.cached_folder(name)
+    files = [folder / file for file in _SETTINGS] if folder else []
     return {f"pretrained model's {file.name}": digest(file.read_bytes().hex()) for file in files if file.is_file()}
 
 
 def _parcel(path: Path) -> Parcel:
     files = [file for file in path.iterdir() if file.suffix not in _TRAINERS_LEFTOVERS] if path.is_dir() else [path]
+    if path.is_dir() and any(path.glob("model*.safetensors")):  # then these are never read
+        files = [file for file in files if not file.match("pytorch_model*.bin")]
     stats = {file: file.stat() for file in sorted(files) if file.is_file()}
     key = digest([(str(file), stat.st_size, stat.st_mtime_ns) for file, stat in stats.items()])
     return Parcel(key, path.name, {file.relative_to(path.parent).as_posix(): str(file) for file in stats})
@@ -113,12 +125,18 @@ class Fetched(Inputs):
         return dataset
 
     def localized(self, recipe: Recipe) -> Recipe:
+        # These keep their names in the recipe, since BERTScore's layer and signature go by them.
+        by_name = [name for name in _bertscore_hub_models(recipe) if name in self._parcels]
+        pretrained.use_copies({name: partial(self._here, name) for name in by_name})
         if not self._parcels:
             return recipe
         document = recipe.model_dump()
         model = document["model"]
         places = [(model, "pretrained"), *((file, "path") for file in model.values() if isinstance(file, dict))]
-        for section, key in [*places, *((metric, key) for metric in document["metrics"] for key in _METRIC_FILES)]:
+        places += [
+            (metric, key) for metric in document["metrics"] for key in _METRIC_FILES if metric.get(key) not in by_name
+        ]
+        for section, key in places:
             if section.get(key) in self._parcels:
                 section[key] = self._here(section[key])
         weights: dict[str, Any] = {self._paths.get(name, name): value for name, value in recipe.weights.items()}
