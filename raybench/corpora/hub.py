@@ -17,8 +17,10 @@ class Hub(NamedTuple):
 
 def is_cached(hub: Hub) -> bool:
     import datasets
+    from datasets.naming import camelcase_to_snakecase
 
-    folder = Path(datasets.config.HF_DATASETS_CACHE) / hub.name.replace("/", "___")
+    *owner, name = hub.name.split("/")
+    folder = Path(datasets.config.HF_DATASETS_CACHE) / "___".join([*owner, camelcase_to_snakecase(name)])
     return any(folder.glob(f"{hub.config or '*'}/*/*/dataset_info.json"))
 
 

@@ -21,6 +21,7 @@ class Wanted(NamedTuple):
     encoding: str | None = None
     one_of_several: bool = False  # then a file must say which language a side is in
     like: list[str] | None = None  # the first part's columns, which a later one with no header shares
+    one_column: list[str] | None = None  # its possible names, where one column is read and not pairs
 
     def refuse_references(self) -> None:
         """For a layout with no fields."""
@@ -38,7 +39,7 @@ class Part(NamedTuple):
     content: str = ""  # a digest, for a part that has no files
 
     def stored(self, wanted: Wanted) -> Store:
-        # A folder named de-en gives a table with no header its order.
+        # A folder named de-en says which languages a table with no header may hold.
         orders = [match[1] for file in self.files[:1] for match in languages.directions_in(file.parent.name)]
         origin = [self.name, self.content, wanted, orders, [(file.name, checksum(file)) for file in self.files]]
         return Store.of(origin, lambda facts: self.read(wanted, facts))

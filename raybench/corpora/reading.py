@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raybench.corpora import assignment, downloads, fields, files, hub, languages, named
+from raybench.corpora import assignment, detection, downloads, fields, files, hub, languages, named
 from raybench.corpora.corpus import Corpus, Stored
 from raybench.corpora.dataset import SPLITS, Direction, Pairs, Split, View
 from raybench.corpora.languages import Language
 from raybench.corpora.parts import Wanted
-from raybench.errors import BadSpec, unknown
+from raybench.errors import BadInput, BadSpec, unknown
 from raybench.spec.data import Data, SplitFiles, Task
 
 _SUMMARIZED = 3  # times as long as its target, in characters and in bytes: scripts differ in either alone
@@ -31,12 +31,25 @@ class Reading(NamedTuple):
     parts: list[Stored]
 
 
-def read(data: Data, *, to_score: bool) -> list[Reading]:
-    row = named.look_up(data.name or (data.path.resolve().name if data.path else None))
+def _named(data: Data) -> named.Named | None:
+    return named.look_up(data.name or (data.path.resolve().name if data.path else None))
+
+
+def check_names(data: Data) -> None:
+    """Refuses an unknown corpus, language or direction, without reading anything."""
+    row = _named(data)
     if not (data.path or data.hub or row):
         raise BadSpec("name", f"{unknown('corpus', data.name, named.CORPORA)} For files of your own, set data.path.")
     if data.language and not languages.identify(data.language):
         raise BadSpec("language", f"{data.language!r} is no language. Give a code such as de.")
+    for source, target in sides_of(data, row):
+        if row and not (data.path or data.hub):
+            origin_key(data, row, Wanted(source, target))
+
+
+def read(data: Data, *, to_score: bool) -> list[Reading]:
+    check_names(data)
+    row = _named(data)
     sides, readings = sides_of(data, row), []
     for source, target in sides:
         wanted = Wanted(source, target, data.references, data.target_lists, data.columns, data.encoding, len(sides) > 1)
@@ -48,8 +61,22 @@ def read(data: Data, *, to_score: bool) -> list[Reading]:
         )
         if wanted.one_of_several and not all(spoken):
             raise BadSpec("target", f"several directions need languages, and {source} → {target} aren't both one.")
+        if data.path or data.hub:  # a named corpus's own files are known to be right
+            _check_order(parts, *spoken, str(data.path or data.hub))
         readings.append(Reading(source or found["source"], target or found["target"], spoken, parts))
     return readings
+
+
+def _check_order(parts: list[Stored], source: Language | None, target: Language | None, origin: str) -> None:
+    if not (source and target):
+        return
+    for part in parts:
+        if detection.is_swapped(part.store, source, target):
+            raise BadInput(
+                f"{origin}: the sides of {part.name} are swapped. What it labels {source.name} reads as "
+                f"{target.name}, and the other way round. Correct the names of its files, fields or columns. "
+                "If they don't name languages, exchange data.source and data.target, or set data.columns."
+            )
 
 
 def sides_of(data: Data, row: named.Named | None) -> list[tuple[str | None, str | None]]:

@@ -9,9 +9,9 @@ from itertools import islice
 from pathlib import Path
 
 from raybench.corpora import limits
-from raybench.corpora.fields import Records
 from raybench.corpora.formats import grid
 from raybench.corpora.parts import Wanted
+from raybench.corpora.records import Records
 from raybench.corpora.text import TextFile, plain_name
 from raybench.errors import BadInput
 
@@ -50,6 +50,10 @@ def _separator(head: list[str], path: Path, wanted: Wanted) -> str:
     """The one that gives a header. Or else the one that gives most rows the same width."""
     if head and all(_BARS in line for line in head if line.strip()):
         return _BARS
+    if wanted.one_column and head and not any(separator in head[0] for separator in _SEPARATORS):
+        only_label = head[0].strip('"')
+        if grid.header_at([("line 1", [only_label])], wanted) == 0:
+            return "," if plain_name(path).lower().endswith(".csv") else "\t"
     widths: dict[str, int] = {}
     for separator in _SEPARATORS:
         rows: list[grid.Row] = []
@@ -58,7 +62,8 @@ def _separator(head: list[str], path: Path, wanted: Wanted) -> str:
                 rows += [row] if grid.filled(row[1]) else []
         if not rows and separator == "\t":
             return separator
-        if grid.header_at(rows[:10], wanted) is not None and not wanted.columns:
+        start = grid.header_at(rows[:10], wanted)
+        if start is not None and len(rows[start][1]) > 1 and not wanted.columns:
             return separator
         counts = Counter(len(cells) for _, cells in rows if len(cells) > 1)
         widths[separator] = max(counts.values(), default=0)

@@ -1,13 +1,13 @@
 """Rows of cells, from a CSV file or a sheet: where the header is, if there is one."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
-from raybench.corpora import fields, languages
-from raybench.corpora.fields import Records
+from raybench.corpora import detection, fields, languages
 from raybench.corpora.parts import Wanted
+from raybench.corpora.records import LeftOut, Records
 from raybench.errors import BadInput
 
 Row = tuple[str, Sequence[Any]]  # its place in the file, and its cells
@@ -15,6 +15,7 @@ Row = tuple[str, Sequence[Any]]  # its place in the file, and its cells
 _REMEDY = "If it has no header, name its columns in order, as in data.columns: [en, de]."
 
 HEAD = 50  # rows in which the header is looked for
+_SAMPLE = 1000  # rows whose text tells the columns' languages
 _LABEL = re.compile(r"(?:[^\s!?]*[^\s!?.。](?: |$)){0,3}")  # three words at most, and no sentence
 
 
@@ -29,18 +30,79 @@ def filled(cells: Sequence[Any]) -> int:
 def header_at(head: Sequence[Row], wanted: Wanted) -> int | None:
     """The first row that names both sides, or one just below it that names them otherwise. Above it is a title."""
 
-    def names_both(cells: Sequence[Any]) -> bool:
-        labels = [label for label in _labels(cells) if _LABEL.fullmatch(label) or label in wanted[:2]]
-        sources, targets = fields.both_candidates(labels, wanted)
-        return bool(sources and targets and len({*sources, *targets}) > 1)
-
-    fitting = [number for number, (_, cells) in enumerate(head) if names_both(cells)]
+    if wanted.one_column:
+        return _header_of_one_column(head, wanted.one_column)
+    fitting = [number for number, (_, cells) in enumerate(head) if _side_columns(cells, wanted)]
     if len({tuple(_labels(head[number][1])) for number in fitting}) > 2:  # pairs that are tagged with their languages
         first = next(number for number, (_, cells) in enumerate(head) if filled(cells) > 1)
         return first if _like_a_header(_labels(head[first][1])) else None
-    if fitting and fitting[0] + 1 in fitting and _like_a_header(_labels(head[fitting[0] + 1][1])):
-        return fitting[0] + 1
+    if fitting and fitting[0] + 1 in fitting:
+        upper, lower = head[fitting[0]][1], head[fitting[0] + 1][1]
+        # Below a header, `Source, Target` may well be a pair. `en, de` is none.
+        if _like_a_header(_labels(lower)) and (_names_languages(lower, wanted) or filled(lower) > filled(upper)):
+            return fitting[0] + 1
     return fitting[0] if fitting else None
+
+
+def _header_of_one_column(head: Sequence[Row], names: list[str]) -> int | None:
+    """Only a title may stand above it: further down, a row that reads "output" is a text."""
+    width = max((filled(cells) for _, cells in head), default=0)
+    for number, (_, cells) in enumerate(head):
+        labels = [label for label in _labels(cells) if _LABEL.fullmatch(label) or label in names]
+        if any(fields.candidates(labels, "", name) for name in names):
+            return number
+        if filled(cells) >= min(width, 2):
+            break
+    return None
+
+
+def _side_columns(cells: Sequence[Any], wanted: Wanted) -> tuple[int, int] | None:
+    """Returns the positions of the source and the target, if this row names both."""
+    every = _labels(cells)
+    labels = [label for label in every if _is_label(label) or label in wanted[:2]]
+    sources, targets = fields.both_candidates(labels, wanted)
+    if sources and targets and len({*sources, *targets}) > 1:
+        return every.index(sources[0]), every.index(targets[-1])
+    return None
+
+
+def _is_label(text: str) -> bool:
+    return len(text) < 200 and bool(_LABEL.fullmatch(text) or ("(" in text and languages.identify(text)))
+
+
+def _names_languages(cells: Sequence[Any], wanted: Wanted) -> bool:
+    columns = _side_columns(cells, wanted)
+    return columns is not None and all(languages.of_field(str(cells[column])) for column in columns)
+
+
+def _above_header(head: Sequence[Row], start: int, origin: str, wanted: Wanted) -> Records:
+    """Counts the rows of a title that fill both sides' columns. If they may be pairs, the header is in doubt."""
+    place, header = head[start]
+    columns = _side_columns(header, wanted)
+    if columns is None:
+        return
+    suspects = []
+    for own_place, cells in head[:start]:
+        labels = _labels(cells)
+        sides = [labels[column] for column in columns if column < len(labels) and labels[column]]
+        if len(sides) == 2 and not _side_columns(cells, wanted):
+            yield own_place, LeftOut("it stands above the header")
+            if not _like_a_note(sides):
+                suspects.append(sides)
+    # Two languages' names are no translation of each other, so such a header is one, and may have a plain title.
+    a_title = len(suspects) == 1 or all(map(_like_a_header, suspects))
+    many = sum(filled(cells) > 1 for _, cells in head[:start]) > 8
+    if many or (suspects and not (a_title and _names_languages(header, wanted))):
+        raise BadInput(
+            f"{origin}, {place}: this looks like a header, but the rows above it may be pairs. If it is the header, "
+            f"move it to the top, and remove any title. {_REMEDY}"
+        )
+
+
+def _like_a_note(sides: list[str]) -> bool:
+    """As `Author:, Ann`, `Exported, 2024-05-01` and `# Glossary, draft`: one cell has what the other lacks."""
+    marks = (r":$", r"^#", r"\d")
+    return any(bool(re.search(mark, sides[0])) != bool(re.search(mark, sides[1])) for mark in marks)
 
 
 def _like_a_header(labels: list[str]) -> bool:
@@ -49,35 +111,58 @@ def _like_a_header(labels: list[str]) -> bool:
     def names_a_language(label: str) -> bool:
         return label[-1:].isalpha() and any(languages.identify(word) for word in re.findall(r"[A-Z][a-z]{4,}", label))
 
-    return all(map(_LABEL.fullmatch, labels)) or all(map(names_a_language, labels))
+    return all(map(_is_label, labels)) or all(map(names_a_language, labels))
 
 
 def records_of(
     rows: Iterable[Row], origin: str, wanted: Wanted, warnings: list[str], *, separated: bool = True
 ) -> Records:
     """Where a separator makes the cells, a row of another width is a sign that they were cut wrongly."""
-    rows = (row for row in rows if any(cell is not None and str(cell).strip() for cell in row[1]))
-    if not (head := list(islice(rows, HEAD))):
+    if wanted.one_column:
+        yield from _every_record(iter(rows), origin, wanted, warnings if separated else None)
         return
+    rows = (row for row in rows if any(cell is not None and str(cell).strip() for cell in row[1]))
+    head = list(islice(rows, _SAMPLE))
+    if not head:
+        return
+    start = header_at(head[: 1 if wanted.columns else HEAD], wanted)
     if wanted.columns:
         names, first = wanted.columns, _labels(head[0][1])
-        if header_at(head[:1], wanted) == 0:
+        if start == 0:
             head = head[1:]
         elif _like_a_header(first) and not any(_like_a_header(_labels(cells)) for _, cells in head[1:5]):
             warnings.append(
                 f"the first row, {', '.join(first)}, was read as a pair. If it is a header, drop data.columns."
             )
-    elif (start := header_at(head, wanted)) is not None:
-        if sum(filled(cells) > 1 for _, cells in head[:start]) > 8:
-            raise BadInput(
-                f"{origin}, {head[start][0]}: this looks like a header, with many rows above it. Move it to the top. "
-                "If the file has no header, name its columns, as in data.columns: [en, de]."
-            )
+    elif start is not None:
+        yield from _above_header(head, start, origin, wanted)
         names, head = _labels(head[start][1]), head[start + 1 :]
     else:
         names = _unnamed(head, origin, wanted, warnings)
         head = head[next(number for number, (_, cells) in enumerate(head) if len(cells) > 1) :]  # below any title
-    yield from _records(chain(head, rows), names, origin, wanted, warnings if separated else None)
+    for place, record in _records(chain(head, rows), names, origin, wanted, warnings if separated else None):
+        # Files that were joined repeat their header.
+        repeated = start is not None and all(str(record.get(name)).strip() == name for name in names if name)
+        yield place, LeftOut("it repeats the header") if repeated else record
+
+
+def _every_record(rows: Iterator[Row], origin: str, wanted: Wanted, warnings: list[str] | None) -> Records:
+    """Keeps the empty rows, since each is an empty output. Among several columns, a blank line is no row."""
+    head = list(islice(rows, HEAD))
+    start = header_at(head, wanted)
+    if start is None:
+        first = next((_labels(cells) for _, cells in head if filled(cells)), [])
+        raise BadInput(
+            f"{origin} has no header that names one of: {', '.join(wanted.one_column or [])}. "
+            f"Its first row is: {', '.join(first)[:100]}. Name the column so, or save the texts as a .txt file."
+        )
+    names = _labels(head[start][1])
+    body = chain(head[start + 1 :], rows)
+    if len(names) == 1:
+        lines = ((place, cells or [""]) for place, cells in body)
+    else:
+        lines = ((place, cells) for place, cells in body if warnings is None or len(cells) > 1 or filled(cells))
+    yield from _records(lines, names, origin, wanted, warnings)
 
 
 def _records(rows: Iterable[Row], names: list[str], origin: str, wanted: Wanted, warnings: list[str] | None) -> Records:
@@ -97,13 +182,12 @@ def _records(rows: Iterable[Row], names: list[str], origin: str, wanted: Wanted,
         if warnings is not None and len(cells) < width and not short:
             short = True
             warnings.append(f"{place} has {len(cells)} of the {width} fields. The last ones were taken to be empty.")
-        if cells[0] != names[0] or _labels(cells) != names:  # files that were joined repeat their header
-            yield place, {name: cell for name, cell in zip(names, cells, strict=False) if name}
+        yield place, {name: cell for name, cell in zip(names, cells, strict=False) if name}
 
 
 def _unnamed(head: Sequence[Row], origin: str, wanted: Wanted, warnings: list[str]) -> list[str]:
     """The columns of a table in which no row names the sides."""
-    wide = [_labels(cells) for _, cells in head if filled(cells) > 1]
+    wide = [_labels(cells) for _, cells in head[:HEAD] if filled(cells) > 1]
     if not wide:
         raise BadInput(f"{origin} has one column. Separate each source from its target by a tab, comma or semicolon.")
     if header := next((row for row in wide[:3] if _like_a_header(row)), None):
@@ -119,22 +203,58 @@ def _unnamed(head: Sequence[Row], origin: str, wanted: Wanted, warnings: list[st
                 f"{', '.join(filter(None, header))}. {_REMEDY}"
             )
     used = sorted({number for row in wide for number, cell in enumerate(row) if cell})
-    order = wanted.like if wanted.like and len(wanted.like) == len(used) else None
-    order = order or _two_sides(len(used), origin, wanted, warnings)
+    like = wanted.like if wanted.like and len(wanted.like) == len(used) else None
+    if len(used) == 2:
+        rows = (_labels(cells) for _, cells in head if len(cells) > used[1])
+        texts = [(row[used[0]], row[used[1]]) for row in rows]
+        order = _order_of_two(texts, like, origin, wanted, warnings)
+    elif like:
+        order = like
+    else:
+        raise BadInput(f"{origin} has {len(used)} columns, and no header that names both sides. {_REMEDY}")
     return [order[used.index(number)] if number in used else "" for number in range(used[-1] + 1)]
 
 
-def _two_sides(columns: int, origin: str, wanted: Wanted, warnings: list[str]) -> list[str]:
+def _order_of_two(
+    texts: list[detection.Texts], like: list[str] | None, origin: str, wanted: Wanted, warnings: list[str]
+) -> list[str]:
+    """The text's own language decides. A name such as `deu-eng` never does: many such files have English first."""
     sides = [wanted.source or "source", wanted.target or "target"]
-    if columns != 2 or not all(side in fields.USUAL or languages.identify(side) for side in sides):
-        raise BadInput(f"{origin} has {columns} columns, and no header that names both sides. {_REMEDY}")
-    asked = [side for side in sides if side not in fields.USUAL]
-    if asked and (named := languages.directions_in("/".join(origin.split("/")[-2:]))):  # as news.de-en.tsv
-        order = [named[-1][2], named[-1][3]]
-        if not all(languages.identify(side) in map(languages.identify, order) for side in asked):
-            raise BadInput(f"{origin} is named for {named[-1][1]}, and the spec says {' and '.join(asked)}. {_REMEDY}")
-        return order
-    if wanted.one_of_several:
+    if like and not all(map(languages.identify, sides)):
+        return like
+    if not all(side in fields.USUAL or languages.identify(side) for side in sides):
+        raise BadInput(f"{origin} has 2 columns, and no header that names both sides. {_REMEDY}")
+    named = _languages_in_name(origin, sides)
+    if wanted.one_of_several and not (named or like):
         raise BadInput(f"{origin} doesn't say which column is in which language. {_REMEDY}")
+    asked = {languages.identify(side) for side in sides}
+    unasked = [code for code in named if languages.identify(code) not in asked]
+    sides = [unasked[0] if unasked and side in fields.USUAL else side for side in sides]
+    source, target = map(languages.identify, sides)
+    order = detection.order_of(texts, source, target)
+    if order == "as asked":
+        return sides
+    if order == "swapped":
+        warnings.append(f"there is no header. By their text, the columns were read as {sides[1]}, {sides[0]}.")
+        return sides[::-1]
+    if like:
+        return like
+    if named and languages.identify(named[0]) != source:
+        raise BadInput(
+            f"{origin} has no header, and its text doesn't show which column is in which language. Name its columns "
+            f"in order: data.columns: [{sides[0]}, {sides[1]}], or [{sides[1]}, {sides[0]}]."
+        )
     warnings.append(f"there is no header, so the columns were read as {', '.join(sides)}. data.columns can say.")
     return sides
+
+
+def _languages_in_name(origin: str, sides: list[str]) -> list[str]:
+    """Returns the two codes in a name such as `news.de-en.tsv`, which must include the languages asked for."""
+    asked = [side for side in sides if side not in fields.USUAL]
+    found = languages.directions_in("/".join(origin.split("/")[-2:]))
+    if not (asked and found):
+        return []
+    codes = [found[-1][2], found[-1][3]]
+    if not all(any(languages.matches(side, code) for code in codes) for side in asked):
+        raise BadInput(f"{origin} is named for {found[-1][1]}, and the spec says {' and '.join(asked)}. {_REMEDY}")
+    return codes

@@ -7,10 +7,10 @@ from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any
 
-from raybench.corpora import limits, splits
-from raybench.corpora.fields import Records, flatten
-from raybench.corpora.formats import grid
+from raybench.corpora import fields, languages, limits, splits
+from raybench.corpora.formats import chats, grid
 from raybench.corpora.parts import Wanted
+from raybench.corpora.records import Records, flatten, is_list_of_records
 from raybench.corpora.text import TextFile, plain_name
 from raybench.errors import BadInput
 
@@ -32,11 +32,21 @@ def records(path: Path, wanted: Wanted, warnings: list[str]) -> Records:
         found = list(_parse(text.whole(), path, 1))
         values = ((f"record {n}", value) for n, value in enumerate(_unwrap(found[0]) if len(found) == 1 else found, 1))
 
+    values = ((place, _as_record(value, wanted)) for place, value in values)
     first = list(islice(values, 1))
     if first and isinstance(first[0][1], list):
         yield from grid.records_of(_all(list, chain(first, values), path), str(path), wanted, warnings)
     else:
         yield from ((place, dict(flatten(value))) for place, value in _all(dict, chain(first, values), path))
+
+
+def _as_record(value: Any, wanted: Wanted) -> Any:
+    """Gives a name to a bare list of messages or pairs, and to a bare text where one column is read."""
+    if is_list_of_records(value):
+        return {"items": value}
+    if wanted.one_column and (value is None or isinstance(value, str)):
+        return {"text": value}
+    return value
 
 
 def _all(kind: type, values: Iterable[tuple[str, Any]], path: Path) -> Iterator[tuple[str, Any]]:
@@ -73,11 +83,24 @@ def _unwrap(document: Any) -> Iterable[Any]:
     """The records of a document, in the shapes that pandas and people give it."""
     if not isinstance(document, dict):
         return document if isinstance(document, list) else [document]
-    tables = {k: v for k, v in document.items() if isinstance(v, list) and v and all(isinstance(r, dict) for r in v)}
-    if tables and all(len(splits.named_in(key)) == 1 for key in tables):
-        return (record | {"split": key} for key, table in tables.items() for record in table)
+    if any(map(chats.is_chat, document.values())):
+        return [document]
+    tables = {key: value for key, value in document.items() if is_list_of_records(value)}
+    nested = {key: value for key, value in document.items() if key in tables or isinstance(value, dict)}
+    named = {key: list(_unwrap(value)) for key, value in nested.items() if len(splits.named_in(key)) == 1}
+    only_splits = set(tables or nested) <= set(named)
+    if named and only_splits and all(map(is_list_of_records, named.values())):
+        return (record | {"split": key} for key, table in named.items() for record in table)
+    if tables and not any(_names_a_side(key) or splits.named_in(key) for key in tables):
+        shapes = {frozenset(table[0]) for table in tables.values()}
+        if len(shapes) == 1:  # one table, or one for each document
+            return chain.from_iterable(tables.values())
     if len(tables) == 1:
         return next(iter(tables.values()))
+    if len(document) == 1:
+        [rows] = document.values()
+        if isinstance(rows, list) and all(isinstance(row, list) for row in rows):
+            return rows
     if all(isinstance(document.get(key), list) for key in ("columns", "data")):
         return [document["columns"], *document["data"]]
     values = list(document.values())
@@ -89,3 +112,7 @@ def _unwrap(document: Any) -> Iterable[Any]:
         rows = dict.fromkeys(key for value in values for key in value)
         return ({name: column.get(row) for name, column in document.items()} for row in rows)
     return [document]
+
+
+def _names_a_side(key: str) -> bool:
+    return bool(languages.of_field(key)) or any(fields.plain(key) in names for names in fields.USUAL.values())

@@ -6,15 +6,19 @@ import warnings as python_warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from decimal import ROUND_HALF_UP, Decimal, localcontext
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from raybench.corpora import limits, splits
-from raybench.corpora.fields import Records
 from raybench.corpora.formats import grid
 from raybench.corpora.parts import Wanted
+from raybench.corpora.records import Changed, LeftOut, Records
 from raybench.errors import BadInput, first_line
+
+_FEWEST_ROWS = 3  # a sheet with fewer is a note, and no table
+_SIMPLE_FORMAT = re.compile(r"(?P<thousands>#,##)?0(?:\.(?P<decimals>0+))?(?:\\?(?P<space> )?(?P<percent>%))?")
 
 
 class NoText:
@@ -46,7 +50,14 @@ def _workbook(path: Path) -> Iterator[Any]:
 def with_pairs(path: Path, wanted: Wanted) -> list[str]:
     """The sheets whose header names both sides, or whose title names a split. Failing those, any with a table."""
     with _workbook(path) as book:
-        heads = {sheet.title: list(islice((r for r in _rows(sheet) if grid.filled(r[1])), grid.HEAD)) for sheet in book}
+        return _with_pairs(book, path, wanted)
+
+
+def _with_pairs(book: Any, path: Path, wanted: Wanted) -> list[str]:
+    heads = {}
+    for sheet in book:
+        rows = (row for row in _rows(sheet, path) if grid.filled(row[1]))
+        heads[sheet.title] = list(islice(rows, grid.HEAD))
     headed = [title for title, head in heads.items() if grid.header_at(head, wanted) is not None]
     tables = [title for title, head in heads.items() if any(grid.filled(cells) > 1 for _, cells in head)]
     named = [title for title in tables if title in headed or splits.named_in(title)] if headed else tables
@@ -55,13 +66,30 @@ def with_pairs(path: Path, wanted: Wanted) -> list[str]:
 
 def records(title: str, path: Path, wanted: Wanted, warnings: list[str]) -> Records:
     with _workbook(path) as book:
-        yield from grid.records_of(_rows(book[title]), f"{path}, sheet {title}", wanted, warnings, separated=False)
+        origin = f"{path}, sheet {title}"
+        yield from grid.records_of(_rows(book[title], path), origin, wanted, warnings, separated=False)
+        read = _with_pairs(book, path, wanted)
+        if title == read[0]:  # so that they are counted once
+            for sheet in book:
+                if sheet.title not in read:
+                    yield from _passed_over(sheet, path)
 
 
-def _rows(sheet: Any) -> Iterator[grid.Row]:
+def _passed_over(sheet: Any, path: Path) -> Records:
+    places = [place for place, cells in _rows(sheet, path) if grid.filled(cells) > 1]
+    if len(places) >= _FEWEST_ROWS:
+        for place in places:
+            yield place, LeftOut(f"the sheet {sheet.title} has no header that names both sides")
+
+
+def _rows(sheet: Any, path: Path) -> Iterator[grid.Row]:
     sheet.reset_dimensions()  # some writers state them wrongly, which would lose rows
+    unpacked = 0  # a workbook stores a text once, however many cells have it
     for number, row in enumerate(sheet.iter_rows(), 1):
-        yield f"row {number}", list(map(_text, row))
+        cells = list(map(_text, row))
+        unpacked += sum(len(cell) for cell in cells if isinstance(cell, str))
+        limits.check_growth(path, unpacked)
+        yield f"row {number}", cells
 
 
 def _text(cell: Any) -> Any:
@@ -75,7 +103,22 @@ def _text(cell: Any) -> Any:
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, int | float):
-        if re.fullmatch("0+", cell.number_format or "") and value == int(value):
-            return str(int(value)).zfill(len(cell.number_format))  # 007
-        return f"{value:.15g}" if cell.number_format in ("General", "@", None) else NoText(f"the number {value}")
+        return _number(value, cell.number_format or "General")
     return value and unescape(value)
+
+
+def _number(value: float, number_format: str) -> str:
+    """Writes a number as Excel shows it in English. Whether the typist saw 1.5 or 1,5 isn't stored."""
+    plain = f"{value:.15g}"
+    if number_format in ("General", "@"):
+        return plain
+    if re.fullmatch("0+", number_format) and value == int(value):
+        return str(int(value)).zfill(len(number_format))  # 007
+    simple = _SIMPLE_FORMAT.fullmatch(number_format)
+    if not simple:
+        return Changed(plain, "a number was read without its cell's format")
+    number = Decimal(plain) * (100 if simple["percent"] else 1)
+    thousands = "," if simple["thousands"] else ""
+    with localcontext(rounding=ROUND_HALF_UP):
+        digits = f"{number:{thousands}.{len(simple['decimals'] or '')}f}"
+    return digits + (simple["space"] or "") + (simple["percent"] or "")

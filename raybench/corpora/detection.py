@@ -1,0 +1,100 @@
+"""Which way round a sample of pairs stands, by the language of its text. py3langid does the work, offline."""
+
+import json
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from raybench import cache
+from raybench.corpora.languages import Language
+from raybench.corpora.store import Store
+from raybench.digests import digest
+
+Order = Literal["as asked", "swapped", "unclear"]
+Texts = tuple[str, str]
+
+_SAMPLE = 200  # pairs
+_PASSAGE = 45  # bytes of letters on each side. Shorter strings are joined until they have so many
+_LONGEST = 400  # characters of one text that are looked at
+_AGREEING = 0.8  # the share of the passages that must say the same
+_FEWEST_FOR_ONE_LANGUAGE = 5  # passages, where the detector knows only one of the two languages
+
+# The detector takes these for one another, so each group counts as one language.
+_CLOSE = (
+    ("hr", "sr", "bs", "sh", "cnr"),
+    ("id", "ms"),
+    ("no", "nb", "nn", "da"),
+    ("pt", "gl"),
+    ("zh", "yue", "wuu"),
+    ("ar", "ary", "arz"),
+    ("tl", "fil"),
+)
+_GROUP = {code: group[0] for group in _CLOSE for code in group}
+
+
+def order_of(pairs: Sequence[Texts], source: Language | None, target: Language | None) -> Order:
+    """Tells whether the first texts are in the source's language and the second in the target's, or the reverse.
+
+    A wrong answer takes a mistake on both sides at once, in nearly every passage.
+    """
+    asked = [_GROUP.get(language.code, language.code) if language else None for language in (source, target)]
+    passages = list(_passages(pairs[:: max(1, len(pairs) // _SAMPLE)]))
+    if asked[0] == asked[1] or not passages:
+        return "unclear"
+    known = {code for code in asked if code in _detector().labels}
+    if not known or (len(known) == 1 and len(passages) < _FEWEST_FOR_ONE_LANGUAGE):
+        return "unclear"
+    # None stands for any other language.
+    expected = [code if code in known else None for code in asked]
+    found = [[_language_of(text, known) for text in passage] for passage in passages]
+    if found.count(expected) >= _AGREEING * len(found):
+        return "as asked"
+    if found.count(expected[::-1]) >= _AGREEING * len(found):
+        return "swapped"
+    return "unclear"
+
+
+def is_swapped(store: Store, source: Language, target: Language) -> bool:
+    """Judges an evenly spaced sample. The answer is cached, since the detector takes a second to load."""
+
+    def judge(folder: Path) -> None:
+        size = min(len(store), _SAMPLE)
+        rows = np.arange(size) * len(store) // max(size, 1)
+        pairs = [(pair.source[:_LONGEST], pair.target[:_LONGEST]) for pair in store.read(rows)]
+        (folder / "order.json").write_text(json.dumps(order_of(pairs, source, target)), "utf-8")
+
+    folder = cache.built_once("orders", digest(store.key, source.code, target.code), judge)
+    return bool(json.loads((folder / "order.json").read_text("utf-8")) == "swapped")
+
+
+def _passages(pairs: Sequence[Texts]) -> Iterator[Texts]:
+    """Joins pairs until both sides are long enough to judge. Copies and repeats add no evidence."""
+    left = right = ""
+    for one, other in dict.fromkeys(pairs):
+        if one == other:
+            continue
+        left += one[:_LONGEST] + " "
+        right += other[:_LONGEST] + " "
+        if min(_letter_bytes(left), _letter_bytes(right)) >= _PASSAGE:
+            yield left, right
+            left = right = ""
+
+
+def _letter_bytes(text: str) -> int:
+    return len("".join(filter(str.isalpha, text)).encode())
+
+
+def _language_of(text: str, among: set[str | None]) -> str | None:
+    code, _ = _detector().classify(text)
+    group: str = _GROUP.get(code, code)
+    return group if group in among else None
+
+
+@lru_cache
+def _detector() -> Any:
+    from py3langid.langid import MODEL_FILE, LanguageIdentifier
+
+    return LanguageIdentifier.from_model_file(MODEL_FILE)
