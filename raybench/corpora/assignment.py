@@ -10,7 +10,7 @@ from raybench.corpora.store import SPLITS, Split
 from raybench.errors import BadSpec, unknown
 from raybench.spec.data import SplitFiles
 
-_DATED = re.compile(r"(?:newstest|tst)(\d{4})")
+_DATED = re.compile(r"(?:newstest|wmttest|generaltest|tst)(\d{4})")
 
 log = logging.getLogger(__name__)
 

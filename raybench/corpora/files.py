@@ -8,10 +8,20 @@ from pathlib import Path
 from typing import NamedTuple
 
 from raybench.corpora import archives, fields, languages, splits
-from raybench.corpora.formats import aligned, columnar, delimited, json_records, markup, sheets, stories
+from raybench.corpora.formats import (
+    aligned,
+    catalogs,
+    columnar,
+    delimited,
+    json_records,
+    multilingual,
+    sheets,
+    stories,
+    unsupported,
+)
 from raybench.corpora.parts import Marked, Part, Wanted
 from raybench.corpora.store import Facts
-from raybench.corpora.text import opened, plain_name
+from raybench.corpora.text import opened, plain_name, suffix_of
 from raybench.errors import BadInput, BadSpec, unknown
 from raybench.records.folder import JOURNAL
 
@@ -22,13 +32,13 @@ FORMATS: dict[str, Format] = {
     **dict.fromkeys((".csv", ".tsv", ".tab"), delimited.records),
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), json_records.records),
     **dict.fromkeys((".parquet", ".arrow", ".feather"), columnar.records),
-    ".tmx": markup.tmx_records,
 }
 _WORKBOOKS = (".xlsx", ".xlsm")
 _DEEPEST = 5  # folders
 _NO_DATA = re.compile(
     r"(?i)[.~].*|__MACOSX|(readme|licen[cs]e|citation|metadata_)\b.*|metadata_\w+\.tsv|cache-\w+\.arrow"
     r"|(dataset_dict|dataset_infos?|state|config)\.json|requirements\.txt|.*\.(ya?ml|md|py|lock)"
+    r"|(?-i:DOCUMENT_IDS|LANGUAGES)\.tsv"  # NTREX's
 )
 _UNREADABLE = (".xls", ".ods", ".zst", ".rar", ".docx", ".pdf")
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(-\w+)?")
@@ -64,15 +74,16 @@ def _is_data(file: Path, wanted: Wanted) -> bool:
     asked = {languages.identify(side or "") for side in (wanted.source, wanted.target)} - {None}
     words = languages.WORD.findall(plain_name(file))
     named = [code for match in languages.directions_in(file.name) for code in match.groups()[1:]]
-    labels = named if _suffix(file) in FORMATS else named + words
+    labels = named if suffix_of(file) in (*FORMATS, ".tmx") else named + words
     if asked and set(map(languages.identify, labels)) - asked - {None}:
         return False
     a_side = any(languages.identify(word) or word in (*wanted[:2], "src", "tgt", "source", "target") for word in words)
-    return a_side or _suffix(file) in (*FORMATS, *_WORKBOOKS, *_UNREADABLE, ".txt")
+    return a_side or _holds_both_sides(file) or suffix_of(file) in (*_UNREADABLE, ".txt")
 
 
-def _suffix(path: Path) -> str:
-    return Path(plain_name(path)).suffix.lower()
+def _holds_both_sides(file: Path) -> bool:
+    is_a_table = suffix_of(file) in (*FORMATS, *_WORKBOOKS)
+    return is_a_table or multilingual.is_multilingual(file) or catalogs.is_a_catalog(file)
 
 
 def _files_at(path: Path) -> Files:
@@ -111,28 +122,37 @@ def _nearest(files: Files, wanted: Wanted, everywhere: bool) -> list[Part]:
     return []
 
 
-def _sides(files: Files) -> Files:
+def _sides(files: Files, wanted: Wanted) -> Files:
     """Those that may be one side of a pair."""
-    return {name: file for name, file in files.items() if _suffix(file) not in (*FORMATS, *_WORKBOOKS)}
+    readable = {name: file for name, file in files.items() if not unsupported.refusal(file, wanted)}
+    return {name: file for name, file in readable.items() if not _holds_both_sides(file)}
+
+
+def _catalogs(files: Files) -> Files:
+    return {name: file for name, file in files.items() if catalogs.is_a_catalog(file)}
 
 
 def _parts(files: Files, wanted: Wanted, everywhere: bool) -> list[Part]:
-    sides = _sides(files)
-    pairs = aligned.find(sides, wanted)
+    pairs = aligned.find(_sides(files, wanted), wanted)
+    translations = catalogs.find(_catalogs(files), wanted)
     paired = {file for part in pairs for file in part.files}
     tables: dict[str, list[Path]] = {}
     for name, file in files.items():
-        if name not in sides or (file not in paired and _is_a_table(file, alone=len(files) == 1)):
+        if file in paired or catalogs.is_a_catalog(file):
+            continue
+        if _holds_both_sides(file) or _is_a_table(file, alone=len(files) == 1):
             tables.setdefault(_SHARD.sub("", name), []).append(file)
     if pairs and not everywhere:  # then a table is a note or a copy, unless it brings another split
         covered = {split for part in pairs for split in splits.named_in(part.name)}
         tables = {name: shards for name, shards in tables.items() if set(splits.named_in(name)) - covered}
-    return pairs + [part for name, shards in tables.items() for part in _tables(name, _all_of(shards), wanted)]
+        translations = [part for part in translations if set(splits.named_in(part.name)) - covered]
+    others = [part for name, shards in tables.items() for part in _tables(name, _all_of(shards), wanted)]
+    return pairs + others + translations
 
 
 def _is_a_table(file: Path, *, alone: bool) -> bool:
     """Of a file whose name doesn't say."""
-    if _suffix(file) not in (".txt", ""):
+    if suffix_of(file) not in (".txt", ""):
         return False
     with opened(file) as content:
         lines = [line for line in content.read(2**16).splitlines()[:20] if line.strip(b" \0")]
@@ -154,12 +174,14 @@ def _words(file: Path) -> list[str]:
     name = re.sub(r"(?i)\.(txt|xml|sgm)$", "", plain_name(file))
     for direction in languages.directions_in(name)[:1]:
         name = name.replace(direction[1], "", 1)
-    return languages.WORD.findall(name)
+    return [re.sub(r"(?<=[a-z])\d\d?$", "", word) for word in languages.WORD.findall(name)]  # as in de0
 
 
 def _tables(name: str, files: list[Path], wanted: Wanted) -> list[Part]:
-    if _suffix(files[0]) not in _WORKBOOKS:
-        return [table_part(name, files, FORMATS.get(_suffix(files[0]), delimited.records))]
+    if multilingual.is_multilingual(files[0]):
+        return [multilingual.part(name, files)]
+    if suffix_of(files[0]) not in _WORKBOOKS:
+        return [table_part(name, files, FORMATS.get(suffix_of(files[0]), delimited.records))]
     titles = sheets.with_pairs(files[0], wanted)
     return [
         table_part(f"{name}/{title}" if titles[1:] else name, files, partial(sheets.records, title)) for title in titles
@@ -175,10 +197,15 @@ def table_part(name: str, files: list[Path], records: Format) -> Part:
 
 
 def _of_one_file(path: Path, wanted: Wanted) -> list[Part]:
-    if _suffix(path) in _UNREADABLE:
+    if suffix_of(path) in _UNREADABLE:
         raise BadInput(f"{path} is of a kind that can't be read. Save it as .xlsx or .csv.")
-    if _sides({path.name: path}):
-        siblings = _sides({file.name: file for file in _walk(path.parent, 0)})
+    refusal = unsupported.refusal(path, wanted)
+    if refusal:
+        raise refusal
+    if catalogs.is_a_catalog(path):
+        return _of_one_catalog(path, wanted)
+    if not _holds_both_sides(path):
+        siblings = _sides({file.name: file for file in _walk(path.parent, 0)}, wanted)
         if found := [part for part in aligned.find(siblings, wanted) if path in part.files]:
             return found
         if not _is_a_table(path, alone=True):
@@ -186,14 +213,29 @@ def _of_one_file(path: Path, wanted: Wanted) -> list[Part]:
     return _tables(path.name, [path], wanted)
 
 
+def _of_one_catalog(path: Path, wanted: Wanted) -> list[Part]:
+    """The file brings its other side along, as de.po does en.po."""
+    files = {path.name: path}
+    siblings = _catalogs({file.name: file for file in _walk(path.parent, 0)})
+    for name, file in siblings.items():
+        if catalogs.are_two_sides(path, file, wanted):
+            files[name] = file
+    return catalogs.find(files, wanted)
+
+
 def _nothing_found(path: Path, files: Files, wanted: Wanted) -> BadInput:
-    words = [word for file in _sides(files).values() for word in _words(file) if languages.identify(word)]
-    if len(found := sorted(set(words))) > 1:
+    readable = _sides(files, wanted) | _catalogs(files)
+    words = [word for file in readable.values() for word in _words(file) if languages.identify(word)]
+    found = sorted(set(words))
+    refusals = list(filter(None, (unsupported.refusal(file, wanted) for file in files.values())))
+    if refusals and not found:
+        return refusals[0]
+    if len(found) > 1:
         if not (wanted.source and wanted.target):
             return BadSpec(
                 "source", f"say which way to go. Set data.source and data.target to two of: {', '.join(found)}."
             )
-        for key, name in (("source", wanted.source), ("target", wanted.target)):
+        for key, name in (("target", wanted.target), ("source", wanted.source)):
             if not any(languages.matches(word, name) for word in found):
                 return BadSpec(key, f"{path} has no file in the {unknown('language', name, found)}")
     source, target = wanted.source or "en", wanted.target or "de"

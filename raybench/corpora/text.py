@@ -34,6 +34,11 @@ def plain_name(path: Path) -> str:
     return COMPRESSED.sub("", path.name)
 
 
+def suffix_of(path: Path) -> str:
+    """Returns `.csv` for `a.CSV.gz`."""
+    return Path(plain_name(path)).suffix.lower()
+
+
 @contextmanager
 def opened(path: Path) -> Iterator[IO[bytes]]:
     """Its bytes, decompressed."""

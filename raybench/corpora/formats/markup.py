@@ -1,8 +1,9 @@
-"""TMX, and the XML and SGML of IWSLT's and WMT's test sets. No entity is ever expanded or fetched."""
+"""Parses XML, and reads the segments of IWSLT's and WMT's test sets. No entity is ever expanded or fetched."""
 
 import io
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from xml.etree.ElementTree import Element
@@ -10,17 +11,18 @@ from xml.etree.ElementTree import Element
 from defusedxml import DefusedXmlException, ElementTree
 
 from raybench.corpora import limits
-from raybench.corpora.fields import Records
-from raybench.corpora.parts import Wanted
+from raybench.corpora.formats.inline_codes import plain_text
+from raybench.corpora.formats.units import Text
 from raybench.corpora.text import TextFile, opened
 from raybench.errors import BadInput
 
-_LANGUAGE = "{http://www.w3.org/XML/1998/namespace}lang"
-_CODES = ("bpt", "ept", "ph", "it", "ut")  # these hold the original file's formatting, not its text
+XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"
+
+Tag = tuple[str, dict[str, str], Text]  # An element's name, its attributes and its text.
 
 
 @contextmanager
-def _parsing(path: Path) -> Iterator[None]:
+def parsing(path: Path) -> Iterator[None]:
     try:
         yield
     except DefusedXmlException:
@@ -29,61 +31,74 @@ def _parsing(path: Path) -> Iterator[None]:
         raise BadInput(f"{path} is not well-formed XML: {error}. Mend it there.") from None
 
 
-def _name(element: Element) -> str:
+def name_of(element: Element) -> str:
     return element.tag.rpartition("}")[2]
 
 
-def _text(element: Element) -> str:
-    inner = (("" if _name(child) in _CODES else _text(child)) + (child.tail or "") for child in element)
-    return (element.text or "") + "".join(inner)
+def root_name(path: Path) -> str:
+    """Returns the name of the first element, which tells what kind of XML a file is, even if it is broken."""
+    with opened(path) as file:
+        start = file.read(2**14).replace(b"\0", b"")
+    names = re.findall(rb"(?s)<!--.*?-->|<([A-Za-z][\w.-]*)", start)
+    return next((name.decode() for name in names if name), "")
 
 
-def tmx_records(path: Path, wanted: Wanted, warnings: list[str]) -> Records:
+def elements(path: Path, names: Collection[str]) -> Iterator[tuple[Element, list[Element]]]:
+    """Yields each element with one of the names, and its ancestors from the root down. Only one is held in memory."""
     with opened(path) as file:
         while file.read(2**20):
             limits.check_growth(path, file.tell())
-    number, body = 0, None
-    with opened(path) as file, _parsing(path):
+    ancestors: list[Element] = []
+    with opened(path) as file, parsing(path):
         for event, element in ElementTree.iterparse(file, ("start", "end")):
             if event == "start":
-                body = element if _name(element) == "body" else body
-            elif _name(element) == "tu" and body is not None:
-                number += 1
-                record: dict[str, str] = {}
-                for variant in element.iterfind("{*}tuv"):
-                    language, _, region = (variant.get(_LANGUAGE) or variant.get("lang") or "").partition("-")
-                    label = f"{language.lower()}-{region.upper() if len(region) == 2 else region}".rstrip("-")
-                    record.setdefault(label, "".join(map(_text, variant.iterfind("{*}seg"))))
-                yield f"unit {number}", record
-                body.clear()
+                ancestors.append(element)
+                continue
+            ancestors.pop()
+            if ancestors and name_of(element) in names:
+                yield element, ancestors
+                ancestors[-1].remove(element)
 
 
-def segments(text: TextFile) -> dict[str, str]:
-    """By document and number."""
-    found: dict[str, str] = {}
-    document = ""
-    for tag, name, content in _sgml(text) if ".sgm" in text.path.name else _xml(text):
-        if tag == "doc":
-            document = name
-        elif tag == "seg":
-            label = f"segment {name} of document {document}"
-            found[f"{label} ({len(found)})" if label in found else label] = content
+def segments(file: TextFile) -> dict[str, list[Text]]:
+    """Returns the texts by document and number. A segment has one for each translator, whom `sysid` names."""
+    found: dict[str, list[Text]] = {}
+    seen: Counter[tuple[str, str]] = Counter()
+    document = translator = ""
+    for name, attributes, text in _sgml(file) if ".sgm" in file.path.name.lower() else _xml(file):
+        if name == "refset":
+            translator = attributes.get("refid", "")
+        elif name == "doc":
+            document = attributes.get("docid") or attributes.get("id", "")
+            translator = attributes.get("sysid", translator)
+        elif name == "seg":
+            label = f"segment {attributes.get('id', '')} of document {document}"
+            seen[translator, label] += 1
+            repeats = seen[translator, label]
+            found.setdefault(f"{label} ({repeats})" if repeats > 1 else label, []).append(text)
     if not found:
-        raise BadInput(f"{text.path} has no <seg> elements. Give IWSLT's XML, WMT's SGML, or a TMX file.")
+        raise BadInput(
+            f"{file.path} has no <seg> elements. The XML that can be read is IWSLT's, WMT's, TMX and XLIFF. "
+            "Export the pairs as one of those, or as CSV."
+        )
     return found
 
 
-def _xml(text: TextFile) -> Iterator[tuple[str, str, str]]:
+def _xml(file: TextFile) -> Iterator[Tag]:
     # The makers' files leave some ampersands bare.
-    mended = re.sub(r"(?s)(<!\[CDATA\[.*?]]>)|&(?!#?\w+;)", lambda match: match[1] or "&amp;", text.whole())
-    with _parsing(text.path):
+    mended = re.sub(r"(?s)(<!\[CDATA\[.*?]]>)|&(?!#?\w+;)", lambda match: match[1] or "&amp;", file.whole())
+    with parsing(file.path):
         for element in ElementTree.parse(io.StringIO(mended.lstrip())).iter():
-            tag = _name(element)
-            yield tag, element.get("docid") or element.get("id", ""), _text(element) if tag == "seg" else ""
+            name = name_of(element)
+            yield name, element.attrib, Text("", *plain_text(element)) if name == "seg" else Text("", "")
 
 
-def _sgml(text: TextFile) -> Iterator[tuple[str, str, str]]:
-    """It is no XML: each segment is on one line, with its text as it is."""
-    for line in text:
-        if match := re.match(r'(?i)\s*<(doc|seg)\b[^>]*?\b(?:doc)?id="?([^">]*)[^>]*>(.*)', line):
-            yield match[1].lower(), match[2], match[3].rstrip().removesuffix("</seg>")
+def _sgml(file: TextFile) -> Iterator[Tag]:
+    """It is no XML: a segment's text stands as it is, and its end tag may be missing."""
+    _, *pieces = re.split(r"(?i)<(doc|seg)((?:\s[^<>]*)?)>", file.whole())
+    for name, attributes, rest in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=True):
+        found = re.findall(r"""(\w+)\s*=\s*("[^"]*"|'[^']*'|\S+)""", attributes)
+        text, *after_end_tag = re.split(r"(?i)</seg>", rest)
+        if not after_end_tag:
+            text = re.split(r"(?im)^\s*</?(?:p|hl|h1|doc|srcset|refset)>", text)[0]
+        yield name.lower(), {key.lower(): value.strip("\"'") for key, value in found}, Text("", text)

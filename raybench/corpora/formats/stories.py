@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
@@ -23,31 +23,45 @@ def find(files: Mapping[str, Path]) -> list[Part]:
         if match := re.fullmatch(r"all_(train|val|test)\.txt", path.name):
             lists[match[1]] = [hashlib.sha1(url).hexdigest() for url in path.read_bytes().split()]
         elif re.fullmatch(r"XSum-.*SPLIT.*\.json", path.name):
-            lists |= json.loads(TextFile(path, longest=limits.DOCUMENT).whole())
+            lists |= _xsum_lists(path)
     if not lists and len(articles) <= len(files) / 2:
         return []  # as train.summary, beside train.document
-    parts = []
+    parts: list[Part] = []
+    unlisted = len(articles.keys() - {one for ids in lists.values() for one in ids}) if lists else 0
     for name, ids in (lists or {"articles": sorted(articles)}).items():
         if paths := [articles[one] for one in ids if one in articles]:
-            read = _story if paths[0].suffix == ".story" else _summary
-            parts.append(Part(name, paths, partial(_read, paths, read, len(ids))))
+            counts = len(ids), 0 if parts else unlisted  # The first part reports those that are in none.
+            parts.append(Part(name, paths, partial(_read, paths, *counts), str(counts)))
     return parts
 
 
-def _read(paths: list[Path], read: Callable[[Path, str], Pair], listed: int, wanted: Wanted, facts: Facts) -> Marked:
+def _xsum_lists(path: Path) -> dict[str, list[str]]:
+    try:
+        lists = json.loads(TextFile(path, longest=limits.DOCUMENT).whole())
+        return {split: list(map(str, ids)) for split, ids in lists.items()}
+    except (ValueError, AttributeError, TypeError):
+        raise BadInput(f"{path} is no JSON object with a list of ids for each split. Get it again.") from None
+
+
+def _read(paths: list[Path], listed: int, unlisted: int, wanted: Wanted, facts: Facts) -> Marked:
     wanted.refuse_references()
-    facts["source"], facts["target"] = ("article", "highlights") if read is _story else ("document", "summary")
+    are_stories = paths[0].suffix == ".story"
+    facts["source"], facts["target"] = ("article", "highlights") if are_stories else ("document", "summary")
     if listed > len(paths):
         facts["warnings"].append(f"only {len(paths):,} of the {listed:,} articles in its list are there.")
-    return ((read(path, TextFile(path, wanted, facts["warnings"]).whole()), None) for path in paths)
+    if unlisted:
+        facts["left_out"]["its article is in no split's list"] += unlisted
+    for path in paths:
+        text = TextFile(path, wanted, facts["warnings"]).whole()
+        yield _story(text, facts) if are_stories else _summary(path, text), None
 
 
-def _story(path: Path, text: str) -> Pair:
+def _story(text: str, facts: Facts) -> Pair:
     """As in version 3.0.0 (See, Liu and Manning 2017), where a line that lacks its full stop is given one."""
-    article, *highlights = (
-        [line if line.endswith(_ENDS) else f"{line} ." for line in map(str.strip, piece.split("\n")) if line]
-        for piece in re.split(r"(?m)^\s*@highlight\s*$", text)
-    )
+    pieces = [_lines(piece) for piece in re.split(r"(?m)^\s*@highlight\s*$", text)]
+    if not all(line.endswith(_ENDS) for lines in pieces for line in lines):
+        facts["changed"]["a line with no full stop was given one, as in CNN/DailyMail 3.0.0"] += 1
+    article, *highlights = ([line if line.endswith(_ENDS) else f"{line} ." for line in lines] for lines in pieces)
     return Pair(" ".join(article), "\n".join(line for lines in highlights for line in lines))
 
 
@@ -57,4 +71,8 @@ def _summary(path: Path, text: str) -> Pair:
     summary = sections.get("FIRST-SENTENCE", sections.get("INTRODUCTION"))
     if summary is None or "RESTBODY" not in sections:
         raise BadInput(f"{path} lacks XSum's FIRST-SENTENCE or RESTBODY section. Mend it, or move it away.")
-    return Pair("\n".join(filter(None, map(str.strip, sections["RESTBODY"].split("\n")))), summary)
+    return Pair("\n".join(_lines(sections["RESTBODY"])), summary)
+
+
+def _lines(text: str) -> list[str]:
+    return [line for line in map(str.strip, text.split("\n")) if line]
