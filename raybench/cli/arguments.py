@@ -104,10 +104,13 @@ def parser() -> argparse.ArgumentParser:
     _add_set(init, "data.task=summarization or model.family=lstm")
     init.add_argument("--out", type=Path, metavar="FILE", help="default: the corpus's name, with .yaml")
 
-    score = add("score", "score line-aligned outputs against references")
-    score.add_argument("--hyp", type=Path, required=True, metavar="FILE", help="the outputs, one on each line")
+    score = add("score", "score outputs against references, from text files or tables")
+    score.add_argument("--hyp", type=Path, required=True, metavar="FILE", help="the outputs, one a line or record")
     score.add_argument("--ref", type=Path, required=True, action="append", metavar="FILE", help="may be repeated")
     score.add_argument("--src", type=Path, metavar="FILE", help="the sources, for a metric that reads them")
+    score.add_argument("--hyp-field", metavar="NAME", help="the outputs' field in a table (default: by its name)")
+    score.add_argument("--ref-field", action="append", metavar="NAME", help="the references' field; may be repeated")
+    score.add_argument("--src-field", metavar="NAME", help="the sources' field")
     score.add_argument("--target", metavar="T", help="the language (default: from the references' name or script)")
     _add_scoring(score, "metrics.bleu.lowercase=true")
 

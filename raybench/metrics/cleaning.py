@@ -26,7 +26,7 @@ Change = Callable[[str], str]
 def clean(texts: Texts, *, boundary: str, lowercases: bool) -> tuple[Texts, list[str]]:
     """Returns the texts for a metric, with their language, and a note for each step that changed any of them.
 
-    `boundary` is what stands between two sentences in place of a marker. `lowercases` says that the metric ignores case.
+    `boundary` stands between two sentences in place of a marker. `lowercases` says that the metric ignores case.
     """
     notes: list[str] = []
 

@@ -3,17 +3,19 @@
 import json
 import logging
 from argparse import Namespace
+from itertools import chain
 from pathlib import Path
-from typing import Any
 
+from raybench.cli import scored_files
+from raybench.cli.scored_files import OUTPUTS, REFERENCES, SOURCES, Column
 from raybench.corpora import languages
-from raybench.corpora.parts import Wanted
-from raybench.corpora.text import TextFile, plain_name
+from raybench.corpora.text import plain_name
 from raybench.errors import BadInput
 from raybench.execution import scoring
 from raybench.metrics import table as metrics
 from raybench.metrics.texts import Score, Texts
 from raybench.spec import loading, overrides
+from raybench.spec.data import Data
 
 log = logging.getLogger(__name__)
 
@@ -27,8 +29,7 @@ def command(arguments: Namespace) -> None:
             raise BadInput("name a metric or more, as in --metrics bleu,chrf.")
         if any(metric.name == metrics.LOSS for metric in chosen):
             raise BadInput("the loss needs a model. Use `raybench evaluate`, or take it out of --metrics.")
-        data = spec.data[0]
-        texts = _texts(arguments, arguments.target or data.language or data.target, data.encoding)
+        texts = _texts(arguments, spec.data[0])
         scores = {}
         for index, metric in enumerate(chosen):
             with scoring.blamed_on(index, metric):
@@ -36,31 +37,82 @@ def command(arguments: Namespace) -> None:
     print_scores(scores, arguments.json)
 
 
-def _texts(arguments: Namespace, stated: Any, encoding: str | None) -> Texts:
-    language = languages.identify(str(stated or Path(plain_name(arguments.ref[0]).removesuffix(".txt")).suffix[1:]))
-    if stated and not language:
+def _texts(arguments: Namespace, data: Data) -> Texts:
+    stated = arguments.target or data.language or data.target
+    if stated and not languages.identify(str(stated)):
         raise BadInput(f"--target {stated}: this is no language. Give a code such as de.")
+    label = str(stated) if stated else _language_in_name(arguments.ref[0])
+
     warnings: list[str] = []
-    wanted = Wanted(target=language and language.code, encoding=encoding)
-    paths = [*arguments.ref, arguments.hyp, *filter(None, [arguments.src])]
-    files = [[line.strip() for line in TextFile(path, wanted, warnings)] for path in paths]
-    # An editor's blank lines at the end are no examples. An empty output beside a reference is one.
-    count = max((number for lines in files for number, line in enumerate(lines, 1) if line), default=0)
-    if not any(files[0]):
-        raise BadInput(f"{paths[0]} is empty. Give one reference on each line.")
-    if min(map(len, files)) < count:
-        other = next(index for index, lines in enumerate(files) if len(lines) != len(files[0]))
-        raise BadInput(
-            f"{paths[other]} has {len(files[other]):,} lines and {paths[0]} has {len(files[0]):,}. "
-            "Give each one line for each example, and an empty line for an empty output."
-        )
-    files, sets = [lines[:count] for lines in files], len(arguments.ref)
-    references = [list(filter(None, row)) or [""] for row in zip(*files[:sets], strict=True)]
-    if blank := references.count([""]):
-        warnings.append(f"{blank:,} of the {count:,} references are empty.")
-    for warning in warnings:
+    reference_sets = [
+        scored_files.read(path, REFERENCES, field, label, data, warnings)
+        for path, field in _reference_fields(arguments.ref, arguments.ref_field)
+    ]
+    outputs = scored_files.read(arguments.hyp, OUTPUTS, arguments.hyp_field, label, data, warnings)
+    _refuse_same_field(outputs, reference_sets, arguments)
+    columns = [*reference_sets, outputs]
+    if arguments.src:
+        columns.append(scored_files.read(arguments.src, SOURCES, arguments.src_field, None, data, warnings))
+
+    texts, sets = _aligned(columns), len(reference_sets)
+    references = [list(filter(None, chain(*row))) or [""] for row in zip(*texts[:sets], strict=True)]
+    blank = references.count([""])
+    if blank:
+        warnings.append(f"{blank:,} of the {len(references):,} references are empty.")
+    for warning in dict.fromkeys(warnings):
         log.warning(warning)
-    return Texts(files[sets], references, language and language.code, files[-1] if arguments.src else None)
+    language = languages.identify(label) if label else languages.of_field(reference_sets[0].field)
+    sources = [row[0] for row in texts[-1]] if arguments.src else None
+    return Texts([row[0] for row in texts[sets]], references, language.code if language else None, sources)
+
+
+def _language_in_name(path: Path) -> str | None:
+    """Returns the `de` of test.de, test.de.txt or test.de.jsonl."""
+    name = Path(plain_name(path))
+    if name.suffix.lower() in (".txt", *scored_files.TABLES):
+        name = Path(name.stem)
+    label = name.suffix[1:]
+    return label if languages.identify(label) else None
+
+
+def _reference_fields(paths: list[Path], fields: list[str] | None) -> list[tuple[Path, str | None]]:
+    """Pairs the files with the fields: each with its own, or every field with one file, or one with every file."""
+    if not fields:
+        return [(path, None) for path in paths]
+    if len(paths) == 1 or len(fields) == 1:
+        return [(path, field) for path in paths for field in fields]
+    if len(paths) != len(fields):
+        raise BadInput(
+            f"there are {len(paths)} of --ref and {len(fields)} of --ref-field. Give one field for each file."
+        )
+    return list(zip(paths, fields, strict=True))
+
+
+def _refuse_same_field(outputs: Column, reference_sets: list[Column], arguments: Namespace) -> None:
+    if outputs.field is None or (arguments.hyp_field and arguments.ref_field):
+        return
+    if any(one.field == outputs.field and one.path.samefile(outputs.path) for one in reference_sets):
+        raise BadInput(
+            f"{outputs.path}: {outputs.field!r} would be both the outputs and the references. "
+            "Name their fields with --hyp-field and --ref-field."
+        )
+
+
+def _aligned(columns: list[Column]) -> list[list[list[str]]]:
+    """Returns each file's texts, all of one length and in the order of the first, which holds references."""
+    first = columns[0]
+    if not any(map(any, first.texts)):
+        raise BadInput(f"{first.path} is empty. Give one reference on each line.")
+    columns = [scored_files.in_order_of(column, first) for column in columns]
+    # An editor's blank lines at the end are no examples. An empty output beside a reference is one.
+    count = max(number for column in columns for number, row in enumerate(column.texts, 1) if any(row))
+    if any(len(column.texts) < count for column in columns):
+        other = next(column for column in columns if len(column.texts) != len(first.texts))
+        raise BadInput(
+            f"{other.describe()} and {first.describe()}. Give each one for each example, and an empty one for an "
+            "empty output."
+        )
+    return [column.texts[:count] for column in columns]
 
 
 def print_scores(scores: dict[str, Score], as_json: bool) -> None:
