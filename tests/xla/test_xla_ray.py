@@ -9,8 +9,8 @@ from helpers import TINY, command, read_csv, run_in_process
 from processes import RAYBENCH, running
 
 from raybench.records.results import Results
-from raybench.runtime.xla import environment_for
 from raybench.spec import loading
+from raybench.training.tpu_chips import environment_for
 
 SEARCH = {
     "optimizers": [{"name": "adam", "space": {"lr": {"log": [1e-3, 3e-2]}}}],

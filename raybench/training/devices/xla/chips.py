@@ -14,7 +14,9 @@ class Chips:
         if count > 1:
             if not runtime.is_spmd():
                 runtime.use_spmd()
-            self._mesh = spmd.Mesh(list(range(count)), (count,), ("rows",))
+            # The mesh must have every device, and a chip of a v2, v3 or 7x is two.
+            self.count = runtime.global_runtime_device_count()
+            self._mesh = spmd.Mesh(list(range(self.count)), (self.count,), ("rows",))
 
     def send(self, rows: Tensor) -> Tensor:
         rows = rows.to(torch_xla.device())

@@ -7,6 +7,7 @@ one that zeroes the gradients, one for each shape of micro-batch, and one for th
 
 import math
 import os
+import traceback
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
@@ -27,6 +28,7 @@ from raybench.optimizers.traced import trace
 from raybench.spec.base import Params
 from raybench.spec.model import Generate
 from raybench.spec.resources import Resources
+from raybench.training import tpu_chips
 from raybench.training.devices.place import Place
 from raybench.training.devices.xla.chips import Chips
 from raybench.training.devices.xla.decoding import FixedRows
@@ -46,6 +48,8 @@ class Xla(Place):
         self.chips = Chips(resources.workers)
         super().__init__(torch_xla.device(), resources.micro_batch_tokens)
         self._precision = resources.precision
+        # `xla_device_kind` can't be asked: it fails in SPMD mode, whose one device is virtual.
+        self._kind = "XLA on CPU" if _ON_CPU else f"TPU {tpu.get_tpu_type()}"
         self._shapes: Shapes
         self._watch, self._traced = Watch(), False
 
@@ -54,7 +58,7 @@ class Xla(Place):
         """From the PCI bus: asking the runtime would claim the chips."""
         if _ON_CPU:
             return int(os.environ.get("CPU_NUM_DEVICES", "1"))
-        return int(tpu.num_available_chips())
+        return len(tpu_chips.visible_chips(tpu.num_available_chips()))
 
     @classmethod
     def open(cls, resources: Resources, rank: int, workers: int) -> Self:
@@ -66,20 +70,26 @@ class Xla(Place):
             raise BadSpec("resources.workers", f"a trial's {chips} chips must be on one host, and this has {found}.")
         if _ON_CPU:
             os.environ["CPU_NUM_DEVICES"] = str(chips)
-        elif not torch_xla._found_libtpu:
-            raise BadSpec("resources.device", f"the TPU's runtime, libtpu, is missing. {INSTALL_TPU}")
-        os.environ.setdefault("PJRT_DEVICE", "TPU")
+        else:
+            _take_chips(chips)
         torch_xla._XLAC._xla_set_mat_mul_precision("highest" if resources.precision == "fp32" else "default")
         # torch starts a thread for each device at its first backward pass, and has none for a device opened later.
         torch.autograd.set_multithreading_enabled(False)
         return cls(resources)
 
     def may_be_faulted(self, error: BaseException) -> bool:
-        return isinstance(error, RuntimeError)  # XLA has no kind of its own for a chip's faults
+        """XLA has no exception of its own. A fault is a RuntimeError, and a failure to compile is a ValueError.
+
+        A program that is too large for a chip's memory fails to compile, and its outputs are then unusable for good.
+        """
+        if not isinstance(error, ValueError):
+            return isinstance(error, RuntimeError)
+        modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+        raised_by_xla = bool(modules) and modules[-1].startswith(("torch_xla", __package__))
+        return raised_by_xla or "XLA" in str(error)  # reading a tensor's value compiles too, wherever that is done
 
     def describe(self) -> str:
-        kind = "XLA on CPU" if _ON_CPU else xla_model.xla_device_kind()
-        return f"{kind} x {self.chips.count}, {_PRECISIONS[self._precision]}"
+        return f"{self._kind} x {self.chips.count}, {_PRECISIONS[self._precision]}"
 
     def adopt(self, model: Seq2Seq) -> Seq2Seq:
         """`to` makes a new weight for every name, so one with several names is put back together."""
@@ -178,3 +188,14 @@ class Xla(Place):
     def wait(self) -> None:
         torch_xla.sync()
         xla_model.wait_device_ops()
+
+
+def _take_chips(count: int) -> None:
+    """Limits this process to that many chips. It would otherwise claim all the host's, and wait for a pod's others."""
+    if not torch_xla._found_libtpu:
+        raise BadSpec("resources.device", f"the TPU's runtime, libtpu, is missing. {INSTALL_TPU}")
+    if count not in tpu_chips.BOUNDS:
+        raise BadSpec("resources.workers", f"a trial takes 1, 2, 4 or 8 chips of one TPU host, not {count}.")
+    os.environ.setdefault("PJRT_DEVICE", "TPU")
+    visible = tpu_chips.visible_chips(tpu.num_available_chips())
+    os.environ.update(tpu_chips.environment_for(visible[:count]))
