@@ -84,14 +84,17 @@ file_mounts_sync_continuously: false
 # Ray fills in what is left out with an old wheel and an open dashboard, so every key is stated.
 docker: {}
 initialization_commands:
+  # Ray gives commands a terminal, so without these variables apt may wait for an answer to a dialog.
   - >-
     python3 -m pip --version ||
-    (sudo apt-get update && sudo apt-get -o DPkg::Lock::Timeout=600 install -y python3-pip)
-setup_commands:
+    (sudo apt-get update && sudo env DEBIAN_FRONTEND=noninteractive NEEDRESTART_MODE=l
+    apt-get -o DPkg::Lock::Timeout=600 install -y python3-pip)
+setup_commands: [] # the autoscaler would run these twice on each worker
+head_setup_commands:
   # To keep results beyond the head's life, add RAYBENCH_STORAGE=gs://BUCKET/FOLDER to this line.
-  - bash ~/raybench-source/cluster/install.sh constraints.txt cluster RAYBENCH_DISK=500GB
-head_setup_commands: []
+  - &install bash ~/raybench-source/cluster/install.sh constraints.txt cluster RAYBENCH_DISK=500GB
 worker_setup_commands:
+  - *install
   - timeout 600 bash -c 'until nvidia-smi; do sleep 10; done' # the image may still be installing its driver
 
 # The dashboard, which `ray job submit` needs, is on the head's loopback alone. Ray's other ports ask for a token.

@@ -46,7 +46,9 @@ worker_setup_commands: []
 auth_mode: token
 head_start_ray_commands:
   - ray stop
+  # Version 2 of Ray's autoscaler counts this head as one of the workers, and so starts one too few.
   - >-
+    export RAY_enable_autoscaler_v2=0;
     ulimit -n hard; ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
     --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:

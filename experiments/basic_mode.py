@@ -2,7 +2,7 @@
 
 python experiments/basic_mode.py --dry-run
 python experiments/basic_mode.py --smoke
-ray submit cluster/tpu.yaml experiments/basic_mode.py
+ray submit cluster/tpu.yaml experiments/basic_mode.py --start --tmux
 """
 
 import raybench

@@ -2,7 +2,7 @@
 
 python experiments/full_mode.py --dry-run
 python experiments/full_mode.py --smoke
-ray submit cluster/tpu.yaml experiments/full_mode.py
+ray submit cluster/tpu.yaml experiments/full_mode.py --start --tmux
 """
 
 import raybench

@@ -2,7 +2,7 @@
 
 python experiments/sgd_20_epochs.py --dry-run
 python experiments/sgd_20_epochs.py --smoke
-ray submit cluster/tpu.yaml experiments/sgd_20_epochs.py
+ray submit cluster/tpu.yaml experiments/sgd_20_epochs.py --start --tmux
 """
 
 import raybench
