@@ -13,6 +13,7 @@ from raybench.errors import BadSpec
 from raybench.records.folder import Folder
 from raybench.redaction import without_secrets
 from raybench.tracking.database import embedded_uri
+from raybench.tracking.uris import problem_with
 
 QUIET = {"MLFLOW_DISABLE_TELEMETRY": "true"}
 TIMEOUT = {"MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}  # unless the user has set another
@@ -35,14 +36,16 @@ log = logging.getLogger(__name__)
 
 
 def choose_uri(given: str | None, folder: Folder) -> str:
+    """Returns the tracking URI to write to, and refuses one that can never work. It opens and creates nothing."""
     uri = given or os.environ.get("MLFLOW_TRACKING_URI")
-    if uri and not uri.startswith("databricks") and ("://" not in uri or uri.startswith("file:")):
-        raise BadSpec(
-            "tracking.uri" if given else "",
-            f"{'' if given else 'MLFLOW_TRACKING_URI: '}MLflow can't write to {without_secrets(uri)}. "
-            "Give a server (http://host:5000) or a database (sqlite:///mlflow.db), or leave it unset.",
-        )
-    return uri or embedded_uri(folder)
+    if not uri:
+        return embedded_uri(folder)
+    problem = problem_with(uri)
+    if problem is None:
+        return uri
+    if given:
+        raise BadSpec("tracking.uri", problem)
+    raise BadSpec("", f"MLFLOW_TRACKING_URI: {problem}")
 
 
 @contextmanager
