@@ -5,10 +5,13 @@ import os
 import shlex
 import socket
 import sqlite3
+import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
 from filelock import Timeout
 
 from raybench.errors import BadInput, RaybenchError
@@ -16,12 +19,41 @@ from raybench.records.folder import Folder
 from raybench.tracking import database, names, writer
 
 HOST = "127.0.0.1"
+STOP_SECONDS = 3  # that the server gets to end by itself
 
 
 class Server(NamedTuple):
     command: list[str]
     environment: dict[str, str]
     url: str
+    log: Path
+
+    def run(self) -> None:
+        """Serves until it is interrupted. MLflow's own output goes to the log, since none of it is for the user."""
+        with self.log.open("wb") as log:
+            process = psutil.Popen(self.command, env=self.environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        try:
+            status = process.wait()
+        finally:
+            _stop(process)
+        if status:
+            raise RaybenchError(f"MLflow's server stopped, for the reason at the end of {self.log}.")
+
+
+def _stop(server: psutil.Process) -> None:
+    """Ends the server and the process that it started, which a signal during its start would leave running."""
+    processes = [server]
+    with suppress(psutil.NoSuchProcess):
+        processes += server.children(recursive=True)
+    try:
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.terminate()
+        psutil.wait_procs(processes, STOP_SECONDS)
+    finally:
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 def server_for(folder: Folder, port: int | None) -> Server:
@@ -45,7 +77,7 @@ def server_for(folder: Folder, port: int | None) -> Server:
     page = ""
     if experiment := database.experiment_id(folder):
         page = f"/#/experiments/{experiment}/runs?workflowType=machine_learning&viewStateShareKey={names.VIEW}"
-    return Server(command, environment, f"http://{HOST}:{port}{page}")
+    return Server(command, environment, f"http://{HOST}:{port}{page}", folder.logs / "mlflow-ui.log")
 
 
 def _is_behind(folder: Folder, uri: str) -> bool:

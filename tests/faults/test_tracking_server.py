@@ -8,6 +8,7 @@ import shutil
 import signal
 import socket
 import sqlite3
+import subprocess
 import sys
 import threading
 import urllib.request
@@ -19,7 +20,7 @@ import psutil
 import pytest
 from helpers import command, run_in_process
 from mlflow import MlflowClient
-from processes import alive, named, running, wait_for
+from processes import RAYBENCH, alive, named, running, wait_for
 from tracked import assert_level, runs_of
 
 from raybench.records.folder import Folder
@@ -126,7 +127,7 @@ class Growing:
     """A results folder whose journal is written again, bit by bit."""
 
     def __init__(self, finished, root):
-        self.folder = Folder(shutil.copytree(finished.folder.root, root))
+        self.folder = Folder(shutil.copytree(finished.folder.root, root, ignore=shutil.ignore_patterns("ml*")))
         self._lines, self._written = self.folder.journal.read_bytes().splitlines(keepends=True), 2
         self.folder.journal.write_bytes(b"".join(self._lines[:2]))
 
@@ -339,7 +340,8 @@ def test_a_moved_folder_opens_on_loopback_alone_with_its_artifacts_and_runs_none
         (moved.root / f"{module}.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
 
     port, direct = free_port(), urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with running(sys.executable, "-P", "-m", "raybench", "ui", ".", "--port", port, cwd=moved.root) as ui:
+    arguments = sys.executable, "-P", "-m", "raybench", "ui", ".", "--port", port
+    with running(*arguments, cwd=moved.root, stderr=subprocess.PIPE) as ui:
         wait_for(lambda: ui.poll() is not None or answers(port))
         [overview] = runs_of(MlflowClient(f"http://127.0.0.1:{port}"), "tags.kind = 'experiment'")
         for path in ("report/index.html", "models/synthetic-en-de/model.safetensors"):
@@ -348,4 +350,21 @@ def test_a_moved_folder_opens_on_loopback_alone_with_its_artifacts_and_runs_none
         family = [psutil.Process(ui.pid), *psutil.Process(ui.pid).children(recursive=True)]
         listening = {c.laddr for one in family for c in one.net_connections() if c.status == psutil.CONN_LISTEN}
         assert listening == {("127.0.0.1", port)}
+
+        busy = command("ui", moved.root, "--port", port)
+        assert busy.status == 2 and f"port {port} can't be used" in busy.err
+        os.killpg(ui.pid, signal.SIGINT)  # as Ctrl-C does
+        assert (ui.communicate(timeout=60)[1], ui.returncode) == ("", 0) and not any(map(alive, family))
     assert not (tmp_path / "ran").exists() and not first.root.exists()
+
+
+@pytest.mark.parametrize("victim", ["command", "server"])
+def test_the_ui_ends_without_a_traceback_or_a_process_left_while_it_starts(victim, finished):
+    with running(*RAYBENCH, "ui", finished.folder.root, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as ui:
+        assert "MLflow will be at" in ui.stdout.readline()
+        [server] = wait_for(lambda: named(ui, "mlflow server"))
+        ui.terminate() if victim == "command" else server.kill()
+        errors = ui.communicate(timeout=60)[1]
+        assert not alive(server)
+    assert "Traceback" not in errors
+    assert (ui.returncode, "mlflow-ui.log" in errors) == ((0, False) if victim == "command" else (1, True))

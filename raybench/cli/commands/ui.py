@@ -1,7 +1,7 @@
 """`raybench ui`."""
 
-import os
 from argparse import Namespace
+from contextlib import suppress
 
 from raybench.records.results import Results
 from raybench.tracking.ui import server_for
@@ -10,4 +10,5 @@ from raybench.tracking.ui import server_for
 def command(arguments: Namespace) -> None:
     server = server_for(Results.read(arguments.folder).folder, arguments.port)
     print(f"In a few seconds, MLflow will be at {server.url}\nCtrl-C stops it.", flush=True)
-    os.execve(server.command[0], server.command, server.environment)
+    with suppress(KeyboardInterrupt):  # the usual way for it to end
+        server.run()
