@@ -31,29 +31,41 @@ class Copy:
         self._journal_sizes: set[int | None] = set()  # those that the copy may have, if we alone write to it
         self._sent: dict[str, tuple[int, int]] = {}  # by name: the size and the time of change
 
-    def restore(self) -> None:
-        """Brings the folder level with the copy, if that is ahead."""
+    def newer_journal(self) -> bytes | None:
+        """Returns the copy's journal if that is ahead of the folder's. Refuses a copy that isn't this folder's.
+
+        It writes nothing, to the folder or to the copy.
+        """
         if isinstance(self.store, Directory):
             there, here = self.store.root.resolve(), self.folder.root.resolve()
             if there.is_relative_to(here) or here.is_relative_to(there):
                 raise BadSpec(_KEY, f"the copy {there} would overlap the results folder. Give another folder.")
+        if self.store.size(self._journal) is None:
+            if self.store.sizes():
+                raise BadSpec(_KEY, f"{self.label} holds files that raybench didn't write. Give --out another name.")
+            return None
+        with self.store.reading(self._journal) as path:
+            copied = _whole_lines(path)
+        own = _whole_lines(self.folder.journal) if self.folder.journal.exists() else b""
+        if own.startswith(copied):
+            return None
+        if not copied.startswith(own):
+            raise BadSpec(
+                _KEY,
+                f"{self.label} and {self.folder.root} hold different runs. Give --out another name for a new run, "
+                "or move that folder away to go on from the copy.",
+            )
+        return copied
+
+    def restore(self) -> None:
+        """Downloads the copy into the folder, if the copy is ahead."""
+        copied = self.newer_journal()
         sizes = self.store.sizes()
         self._journal_sizes = {sizes.get(self._journal)}
-        if self._journal not in sizes:
-            if sizes:
-                raise BadSpec(_KEY, f"{self.label} holds files that raybench didn't write. Give --out another name.")
-            return
-        with self.store.reading(self._journal) as path:
-            copied, own = _whole_lines(path), _whole_lines(self.folder.journal)
-        if not own.startswith(copied):
-            if not copied.startswith(own):
-                raise BadSpec(
-                    _KEY,
-                    f"{self.label} and {self.folder.root} hold different runs. Give --out another name for a new run, "
-                    "or move that folder away to go on from the copy.",
-                )
+        if copied is not None:
             log.info("Resuming from the copy in %s.", self.label)
-            if not own:  # its first row shows whose folder this is, if the download is cut short
+            if not _whole_lines(self.folder.journal):
+                # Its first row shows whose folder this is, if the download is cut short.
                 self.folder.journal.write_bytes(copied[: copied.index(b"\n") + 1])
             self._download(sizes)
         local = self._files()  # an outputs file never changes, and they are too many to send at every start

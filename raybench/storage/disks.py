@@ -96,9 +96,19 @@ class Directory(Store):
         (partial := self.root / f"{name}{_PARTIAL}").mkdir(parents=True, exist_ok=True)
         try:
             yield partial / "file"
+            _apply_umask(partial / "file")
             (partial / "file").replace(self.root / name)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
+
+
+def _apply_umask(file: Path) -> None:
+    """Gives a file the permissions of any new file. safetensors makes its files readable by their owner alone.
+
+    They are taken from the file's folder, which was just made: reading the umask would change it for other threads.
+    """
+    with suppress(OSError):  # some network file systems have no permissions to set
+        file.chmod(file.parent.stat().st_mode & 0o666)
 
 
 class Bucket(Store):
