@@ -1,8 +1,10 @@
 """How many slots of which kind a machine or a cluster is given."""
 
+import time
+
 import pytest
 
-from raybench.errors import BadInput, BadSpec
+from raybench.errors import BadInput, BadSpec, TimeUp
 from raybench.execution.machine import least_shape, once_known, slots_for
 from raybench.runtime.nodes import _allowed
 from raybench.runtime.shape import Machine, Node
@@ -70,6 +72,13 @@ def test_a_head_without_a_card_does_not_choose_cpus_for_the_machines_to_come(mon
     assert once_known(Resources(), iter([alone, alone, joined]).__next__) == joined
     assert once_known(Resources(), iter([alone, complete]).__next__) == complete
     assert once_known(Resources(device="cpu"), iter([alone]).__next__) == alone
+
+
+def test_the_wait_for_machines_ends_at_the_time_limit():
+    alone, joined = Machine("it", [Node(16)], True), Machine("it", [Node(16), FOUR_GPUS], True)
+    with pytest.raises(TimeUp, match=r"waiting for machines to join: it has 16 CPUs.*resources.device=cpu"):
+        once_known(Resources(), iter([alone]).__next__, deadline=time.monotonic())
+    assert once_known(Resources(), iter([joined]).__next__, deadline=time.monotonic()) == joined
 
 
 def test_times_and_storage_in_the_spec(monkeypatch):

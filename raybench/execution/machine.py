@@ -13,7 +13,7 @@ from pathlib import Path
 import joblib
 import psutil
 
-from raybench.errors import INSTALL_TPU, BadSpec
+from raybench.errors import INSTALL_TPU, BadSpec, TimeUp
 from raybench.runtime.shape import Machine, Node, Shape
 from raybench.spec.resources import Device, Resources
 
@@ -38,12 +38,17 @@ def this_machine(resources: Resources) -> Machine:
     return Machine("this machine", [node])
 
 
-def once_known(resources: Resources, look: Callable[[], Machine]) -> Machine:
-    """The kind of slot is chosen once. So while nodes of unknown size are to come, it waits for an accelerator."""
+def once_known(resources: Resources, look: Callable[[], Machine], deadline: float = math.inf) -> Machine:
+    """The kind of slot is chosen once. So while nodes of unknown size are to come, it waits for an accelerator.
+
+    It raises `TimeUp` if it is still waiting at `deadline`, which is a value of `time.monotonic`.
+    """
     looks = itertools.count()
     while (machine := look()).open_ended and not (machine.gpus or machine.tpus or resources.device == "cpu"):
+        remedy = "To train on CPUs at once, set resources.device=cpu"
+        if time.monotonic() >= deadline:
+            raise TimeUp(f"the time limit is reached while waiting for machines to join: {machine}. {remedy}.")
         if not next(looks) % REMIND_EVERY_LOOKS:
-            remedy = "To train on CPUs at once, set resources.device=cpu"
             log.info("Waiting for machines: %s, and those yet to join may have accelerators. %s.", machine, remedy)
         time.sleep(LOOK_EVERY_SECONDS)
     return machine
