@@ -26,8 +26,12 @@ from raybench.tracking.database import embedded_uri
 
 SPEC = {
     "name": "kills",
-    "data": {"name": "synthetic-en-de", "limit": {"train": 200, "validation": 20, "test": 20}},
-    "model": {"family": "lstm", "units": 32, "layers": 1, "encoder": "uni"},
+    "data": {
+        "name": "synthetic-en-de",
+        "limit": {"train": 200, "validation": 20, "test": 20},
+        "validation_sample": "by_seed",
+    },
+    "model": {"family": "lstm", "units": 32, "layers": 1, "encoder": "uni", "vocabulary": "words"},
     "optimizers": [{"name": "sgd", "space": {"lr": {"log": [0.01, 1000]}}}, "adam"],
     "modes": ["default", "full"],
     "strategies": list(STRATEGIES),

@@ -68,7 +68,8 @@ def measure(files: list[Path], pairs: int, changes: dict[str, Any], folder: Path
         with (folder / f"train.{side}").open("wb") as out:
             out.writelines(b"%d %s\n" % numbered for numbered in enumerate(lines))
     print(f"{pairs:,} pairs, {sum(file.stat().st_size for file in folder.iterdir()) / 1e9:.2f} GB", flush=True)
-    document = {"data": {"path": folder / "train", "source": "en", "target": "de"}}
+    document = {"data": {"path": folder / "train", "source": "en", "target": "de", "validation_sample": "by_seed"}}
+    document["model"] = {"vocabulary": "words"}
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(2, spawn, max_tasks_per_child=1) as pool, spawn.Manager() as manager:
         for label in ("first driver", "second driver"):

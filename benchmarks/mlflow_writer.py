@@ -1,4 +1,7 @@
-"""What the MLflow writer costs for 1,000 trials and for 10,000, with the results folder's own database."""
+"""What the MLflow writer costs for 1,000 trials and for 10,000, with the results folder's own database.
+
+python benchmarks/mlflow_writer.py [TRIALS]...
+"""
 
 import os
 import subprocess
@@ -28,7 +31,7 @@ def write(folder: Folder) -> tuple[float, float]:
 
 
 def main() -> None:
-    for trials in (10, 1_000, 10_000):
+    for trials in [int(count) for count in sys.argv[1:]] or (10, 1_000, 10_000):
         spec: dict[str, object] = {
             "strategies": "random",
             "train": {"steps": 9, "evals": 9},

@@ -22,13 +22,18 @@ from raybench.training.loop import Training
 
 SPECS: dict[str, dict[str, Any]] = {
     "lstm": {
-        "data": {"source": "de", "target": "en", "limit": {"train": 4000, "validation": 200}},
-        "model": {"family": "lstm", "units": 32, "vocabulary_size": 500, "max_train_tokens": 14},
+        "data": {
+            "source": "de",
+            "target": "en",
+            "limit": {"train": 4000, "validation": 200},
+            "validation_sample": "by_seed",
+        },
+        "model": {"family": "lstm", "units": 32, "vocabulary": "words", "vocabulary_size": 500, "max_train_tokens": 14},
         "train": {"steps": 100, "batch_size": 16, "evals": 1},
     },
     "t5": {
-        "data": {"limit": {"train": 400, "validation": 16}},
-        "model": {"family": "t5", "max_source_tokens": 64},
+        "data": {"limit": {"train": 400, "validation": 16}, "validation_sample": "by_seed"},
+        "model": {"family": "t5", "max_source_tokens": 64, "add_characters": False},
         "train": {"steps": 8, "batch_size": 2, "evals": 1},
     },
 }

@@ -21,8 +21,12 @@ from raybench.spec import loading
 
 SPEC = {
     "name": "scale",
-    "data": {"name": "synthetic-en-de", "limit": {"train": 20, "validation": 2, "test": 2}},
-    "model": {"family": "lstm", "units": 4, "layers": 1, "encoder": "uni", "attention": "none"},
+    "data": {
+        "name": "synthetic-en-de",
+        "limit": {"train": 20, "validation": 2, "test": 2},
+        "validation_sample": "by_seed",
+    },
+    "model": {"family": "lstm", "units": 4, "layers": 1, "encoder": "uni", "attention": "none", "vocabulary": "words"},
     "optimizers": ["sgd"],
     "train": {"steps": 1, "batch_size": 1, "evals": 1},
     "metrics": ["loss"],

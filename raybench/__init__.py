@@ -7,8 +7,8 @@ if TYPE_CHECKING:
     from raybench.api import run
     from raybench.cli import main
     from raybench.errors import BadInput, RaybenchError, TimeUp
+    from raybench.experiment import Experiment
     from raybench.results import Results, load_results
-    from raybench.spec.experiment import Experiment
     from raybench.spec.variants import POULOS_2024, SMOKE, Variant
 
 __version__ = "0.1.0"
@@ -31,7 +31,7 @@ _HOMES = {
     "POULOS_2024": "raybench.spec.variants",
     "SMOKE": "raybench.spec.variants",
     "BadInput": "raybench.errors",
-    "Experiment": "raybench.spec.experiment",
+    "Experiment": "raybench.experiment",
     "RaybenchError": "raybench.errors",
     "Results": "raybench.results",
     "TimeUp": "raybench.errors",

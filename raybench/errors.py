@@ -3,7 +3,11 @@
 import difflib
 import errno
 import os
-from collections.abc import Iterable
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from raybench.redaction import redact
 
@@ -55,7 +59,34 @@ def is_disk_full(error: BaseException | None) -> bool:
 
 def first_line(error: BaseException) -> str:
     """Of a library's message, to quote within a sentence."""
+    if isinstance(error, SystemExit):
+        return f"it raised SystemExit({error.code!r}){_own_place(traceback.extract_tb(error.__traceback__))}"
     return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+
+
+def reason_in(text: str) -> str:
+    """One line that says why: of a traceback, the exception with the first line of its message, and else the last."""
+    lines = text.strip().splitlines() or [""]
+    frames = [index for index, line in enumerate(lines) if line.startswith('  File "')]
+    after_frames = lines[frames[-1] :] if frames else []
+    reason = next((line for line in after_frames if line and not line.startswith(" ")), lines[-1])
+    return reason.removesuffix(".")
+
+
+def place_in_own_code(thread: int) -> str:
+    """Where the thread with this identifier now is in the user's code, as in ", at mine.py, line 7", or else ""."""
+    frame = sys._current_frames().get(thread)
+    return _own_place(traceback.extract_stack(frame)) if frame else ""
+
+
+def _own_place(stack: Sequence[traceback.FrameSummary]) -> str:
+    libraries = [Path(__file__).parent, sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")]
+    for frame in reversed(stack):
+        file = Path(frame.filename)
+        is_library = frame.filename.startswith("<frozen") or any(map(file.is_relative_to, libraries))
+        if not is_library:
+            return f", at {file.name}, line {frame.lineno}"
+    return ""
 
 
 def unknown(kind: str, name: object, valid: Iterable[str]) -> str:

@@ -65,12 +65,7 @@ SWAPPED = [row[::-1] for row in ROWS]
 )
 def test_a_tag_names_its_language_and_finds_its_column(label, code, variant, tmp_path):
     assert (languages.of_field(label).code, languages.variant_of(languages.word_in(label))) == (code, variant)
-    write_files(
-        tmp_path,
-        {"a.tsv": tsv([("id", label, "fr"), ("1", "b", "a")])}
-        if code != "id"
-        else {"a.tsv": tsv([(label, "fr"), ("b", "a")])},
-    )
+    write_files(tmp_path, {"a.tsv": tsv([("id", "no", label, "fr"), ("1", "1", "b", "a"), ("2", "2", "", "c")])})
     assert pairs_in(tmp_path, source="fr", target=code) == [Pair("a", "b")]
 
 

@@ -10,6 +10,7 @@ from raybench.errors import BadInput
 from raybench.execution.plan import make_plan, prepare
 from raybench.spec import loading, overrides, yaml
 from raybench.spec.changes import conflicts
+from raybench.spec.experiment import Experiment
 from raybench.spec.space import Range
 
 
@@ -29,12 +30,13 @@ def test_yaml_and_python_give_the_same_spec(tmp_path):
         "optimizers: [sgd, {name: adamw, fixed: {weight_decay: 1e-1}}]\n"
         "search:\n  space: {lr: {log: [1e-5, 1e-2]}}\n"
     )
-    assert loading.load(tmp_path / "mine.yaml") == raybench.Experiment(
+    in_python = raybench.Experiment(
         name="mine",
         data={"path": tmp_path / "corpus", "source": "no", "target": "de"},
         optimizers=["sgd", {"name": "adamw", "fixed": {"weight_decay": 0.1}}],
         search={"space": {"lr": {"log": [0.00001, 0.01]}}},
     )
+    assert loading.load(tmp_path / "mine.yaml") == loading.load(in_python)
 
 
 @pytest.mark.parametrize("preset", ["quickstart", "t5-small"])
@@ -175,7 +177,7 @@ def test_no_override_crashes(assignments):
     except BadInput as error:
         assert str(error)
     else:
-        assert isinstance(spec, raybench.Experiment)
+        assert isinstance(spec, Experiment)
 
 
 @given(st.floats(allow_nan=False, allow_infinity=False) | st.integers() | st.booleans())

@@ -9,12 +9,14 @@ from helpers import CPU, TINY, bench_and_recipe, run_in_process
 from hypothesis import given
 from hypothesis import strategies as st
 from small_models import trained
+from small_tokenizers import write_corpus
 
 from raybench.errors import BadInput
 from raybench.models import table as models
 from raybench.models.vocabulary import END, SPECIALS, UNKNOWN, Subwords, Words, comes_tokenized, detokenize, tokenize
 from raybench.spec import loading
 from raybench.training.bench import generate
+from raybench.training.loop import Training
 
 TRAIN = "The dog runs.\nThe cat sleeps, and the dog barks.\nA bird sings.\n"
 
@@ -113,8 +115,8 @@ def test_a_bad_file_is_refused(corpus, tmp_path, name, content, message):
 
 
 def test_too_few_subwords_are_refused(corpus):
-    with pytest.raises(BadInput, match=r"model.vocabulary_size: subwords need 2\d\d tokens"):
-        bench_and_recipe(corpus | {"model.vocabulary": "subwords", "model.vocabulary_size": 100})
+    with pytest.raises(BadInput, match=r"model.vocabulary_size: subwords need 2\d tokens"):
+        bench_and_recipe(corpus | {"model.vocabulary": "subwords", "model.vocabulary_size": 10})
 
 
 def test_a_file_is_known_by_its_content(corpus, tmp_path):
@@ -152,3 +154,30 @@ def test_a_saved_gnmt_with_subwords_translates_in_a_new_process(tmp_path):
     done = subprocess.run(command, input="\n".join(texts), capture_output=True, text=True, check=True)
     assert done.stdout.splitlines() == expected
     assert all(expected) and "▁" not in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("texts", "size"),
+    [
+        (["a"], 16000),
+        (["ja , das ist &apos;s neu .", "<unk> und </s> , <s> @@"], 16000),
+        (["▁Die ▁Tü r ▁ist ▁auf ."], 16000),
+        (["ประตูเปิดอยู่", "门开着。", "الباب مفتوح", "m² ½ ﬁ 🚪"], 16000),
+        (TRAIN.splitlines(), 40),
+        ([chr(0x4E00 + index) + " 门" for index in range(600)], 400),
+    ],
+    ids=["one letter", "tokenized", "pieces", "scripts", "no room for bytes", "no room for letters"],
+)
+def test_subwords_spell_every_training_target(texts, size):
+    vocabulary = Subwords.learn(texts, size)
+    assert len(vocabulary) <= size
+    assert [vocabulary.decode(vocabulary.encode(text)) for text in texts] == texts
+
+
+def test_outputs_have_room_where_a_source_is_one_subword(tmp_path):
+    data = write_corpus(tmp_path / "corpus", zh=["门开着"], en=["The door is open today ."])
+    model = {"family": "lstm", "units": 16, "layers": 1, "encoder": "uni", "dropout": 0}
+    changes = {"train.steps": 60, "optimizers.adam.fixed.lr": 0.03, "generate.max_new_tokens": None}
+    bench, recipe = bench_and_recipe({"data": data, "model": model} | changes)
+    Training(bench, recipe).advance(60)
+    assert bench.score("test", recipe.metrics, recipe.generate)[1] == [("The door is open today .", False)]

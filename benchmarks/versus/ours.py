@@ -71,7 +71,7 @@ def lstm(turns: Turns, setting: Setting) -> None:
     model = {"units": work.LSTM_UNITS, "vocabulary_size": work.LSTM_WORDS, "dropout": work.LSTM_DROPOUT}
     spec = {
         "data": {"path": str(setting.multi30k), "source": "de", "target": "en"},
-        "model": model | {"family": "lstm", "layers": 2, "encoder": "bi", "attention": "luong"},
+        "model": model | {"family": "lstm", "layers": 2, "encoder": "bi", "attention": "luong", "vocabulary": "words"},
         "optimizers": [{"name": "adam", "fixed": {"lr": work.LSTM_RATE}}],
         "train": {"steps": 10**6, "batch_size": 64},
     }

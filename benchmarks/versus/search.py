@@ -45,6 +45,7 @@ def spec_for(setting: Setting, seed: int, steps: int) -> Experiment:
     slots = 1 if setting.gpu else joblib.cpu_count()
     overrides = {
         "data.limit": {"train": steps * BATCH_SIZE, "validation": VALIDATION_PAIRS, "test": 1},
+        "data.validation_sample": "by_seed",
         "model.dropout": 0,
         "optimizers": [{"name": "adamw", "fixed": {"weight_decay": 0}, "space": {"lr": {"log": list(RATES)}}}],
         "seeds": seed,

@@ -41,7 +41,12 @@ class Setting:
         return loading.load(
             {
                 "data": data[corpus] | {"path": str(self.corpora / data[corpus]["path"])},
-                "model": {"family": "t5", "pretrained": self.pretrained},
+                "model": {
+                    "family": "t5",
+                    "pretrained": self.pretrained,
+                    "add_characters": False,
+                    "clean_up_outputs": True,
+                },
                 "optimizers": [{"name": "adamw", "fixed": {"lr": 1e-4}}],
                 "train": {"steps": 10**6, "batch_size": batch_size},
                 "metrics": "loss",

@@ -1,7 +1,7 @@
 # The optimizer study's five optimizers in three modes, with a small LSTM on Multi30k's short sentences.
 name: optimizers
 data: {name: multi30k-tokenized, source: de, target: en, limit: {characters: 60}}
-model: {family: lstm, units: 64, layers: 1, encoder: uni, attention: scaled_luong, vocabulary_size: 2000, dropout: 0.1}
+model: {family: lstm, units: 64, layers: 1, encoder: uni, attention: scaled_luong, vocabulary: words, vocabulary_size: 2000, dropout: 0.1}
 optimizers: [sgd, sgdm, adam, adamw, nadam]
 modes: [default, basic, full]
 strategies: [tpe_asha]

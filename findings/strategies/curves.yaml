@@ -1,7 +1,7 @@
 # Full curves of a small LSTM on Multi30k's short sentences, at random settings of Adam, to replay the strategies on.
 name: strategies-curves
 data: {name: multi30k-tokenized, source: de, target: en, limit: {characters: 60}}
-model: {family: lstm, units: 64, layers: 1, encoder: uni, attention: scaled_luong, vocabulary_size: 2000, dropout: 0.1}
+model: {family: lstm, units: 64, layers: 1, encoder: uni, attention: scaled_luong, vocabulary: words, vocabulary_size: 2000, dropout: 0.1}
 optimizers: [adam]
 modes: [full]
 strategies: [random]

@@ -1,7 +1,7 @@
 # T5-small on SAMSum, with each optimizer at three rates. One of them is the thesis's ceiling, 0.001.
 name: t5-samsum-masked
-data: {name: samsum, limit: {validation: 10, test: 100}}
-model: {family: t5, pretrained: google-t5/t5-small}
+data: {name: samsum, limit: {validation: 10, test: 100}, validation_sample: by_seed}
+model: {family: t5, pretrained: google-t5/t5-small, add_characters: false, clean_up_outputs: true}
 # An entry for each rate, so that each is tested.
 optimizers:
   - {name: sgd 0.001, class: "torch.optim:SGD", fixed: {lr: 0.001}}

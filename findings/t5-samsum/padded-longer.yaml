@@ -1,7 +1,7 @@
 # Two of the padded trainings, at the thesis's ceiling, for four times as long: does either start to write again?
 name: t5-samsum-padded-longer
-data: {name: samsum, limit: {validation: 10, test: 100}}
-model: {family: t5, pretrained: google-t5/t5-small}
+data: {name: samsum, limit: {validation: 10, test: 100}, validation_sample: by_seed}
+model: {family: t5, pretrained: google-t5/t5-small, add_characters: false, clean_up_outputs: true}
 optimizers:
   - {name: sgd 0.001, class: "torch.optim:SGD", fixed: {lr: 0.001}}
   - {name: adam 0.001, class: "torch.optim:Adam", fixed: {lr: 0.001}}

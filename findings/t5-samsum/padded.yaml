@@ -1,7 +1,7 @@
 # The same trainings, with the thesis's loss: over labels that are padded to 512 tokens.
 name: t5-samsum-padded
-data: {name: samsum, limit: {validation: 10, test: 100}}
-model: {family: t5, pretrained: google-t5/t5-small}
+data: {name: samsum, limit: {validation: 10, test: 100}, validation_sample: by_seed}
+model: {family: t5, pretrained: google-t5/t5-small, add_characters: false, clean_up_outputs: true}
 optimizers:
   - {name: sgd 0.001, class: "torch.optim:SGD", fixed: {lr: 0.001}}
   - {name: sgd 0.01, class: "torch.optim:SGD", fixed: {lr: 0.01}}

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from raybench.cli import scripts, stopping
 from raybench.cli.arguments import parser
-from raybench.errors import BadInput, RaybenchError, TimeUp
+from raybench.errors import BadInput, RaybenchError, TimeUp, first_line
 
 if TYPE_CHECKING:
     import argparse
@@ -81,6 +81,9 @@ def guarded(work: Callable[[], int | None], *, resumable: bool = False) -> int:
     except (KeyboardInterrupt, BdbQuit):
         print(f"\nraybench: interrupted.{stopping.how_to_resume() if resumable else ''}", file=sys.stderr)
         return INTERRUPTED
+    except SystemExit as error:  # no command exits, so this is the user's optimizer or metric
+        print(f"raybench: your code stopped the command before it was done: {first_line(error)}.", file=sys.stderr)
+        return FAILED
     except BrokenPipeError:  # as in `raybench list | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return FAILED

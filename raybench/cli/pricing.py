@@ -1,43 +1,54 @@
 """`--dry-run`: the searches of a spec, and what they will cost."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from raybench.cli.display import size
 from raybench.execution import machine as machines
+from raybench.execution import preflight
 from raybench.execution.cost import costs, disk_needed
-from raybench.execution.plan import Plan, make_plan, prepare
-from raybench.execution.run import check_resumable, fit, folder_for
+from raybench.execution.plan import Plan, Planned, make_plan, prepare
+from raybench.execution.resuming import as_begun, check_resumable
+from raybench.execution.run import fit, folder_for
 from raybench.records.results import Results
 from raybench.report.text import table
 from raybench.runtime.cluster import find_cluster
 from raybench.spec import loading
-from raybench.spec.space import Space
+from raybench.spec.space import OPTIMIZER, Space, counts_for, plain
 from raybench.tracking.writer import choose_uri
 
 
 def price(source: loading.Source, overrides: Mapping[str, Any], out: Path | None) -> None:
-    """Prints the price first, so that a spec that is too big for this machine can be priced on it."""
+    """Prints the price before it looks at the machine, so that a spec that is too big for it can be priced."""
     with loading.opened(source, overrides) as experiment:
         folder = folder_for(experiment, out)
-        # Only the corpora themselves can show whether they are those of a journal.
-        plan = make_plan(prepare(experiment, download=folder.journal.exists()), weights=False)
+        preflight.check_folder(folder)
+        choose_uri(experiment.tracking.uri, folder)
+        plan = make_plan(prepare(as_begun(experiment, folder), download=False), weights=False)
         spec = plan.spec
         print(_searches(plan), cost_of(plan), sep="\n\n")
 
-        folder.check_usable()
-        choose_uri(spec.tracking.uri, folder)
-        if folder.journal.exists():
-            (results := Results(folder)).refresh()
-            check_resumable(plan, results)
+        results = preflight.results_to_resume(folder, spec.resources.storage)
+        check_resumable(_with_recorded_directions(plan, results), results)
         slots, where = 1 if spec.resources.slots == "auto" else spec.resources.slots, "those of the cluster"
         if find_cluster() is None:
             shape = fit(plan, machines.this_machine(spec.resources), folder)
             slots, where = shape.slots, str(shape)
     checkpoints, models = disk_needed(plan, slots)
-    print(f"Disk:      about {size(checkpoints)} for checkpoints, and {size(models)} for models")
+    print(f"Disk:      up to about {size(checkpoints)} for checkpoints, and {size(models)} for models")
     print(f"Resources: {where}\nResults:   {folder.root}")
+
+
+def _with_recorded_directions(plan: Plan, results: Results) -> Plan:
+    """Takes from the journal whether higher is better, for each metric that only a download could have told it."""
+    measures = results.start.measures if results.starts else {}
+    metrics = []
+    for metric in plan.spec.metrics or []:
+        untried = "evaluate" in metric.options and "maximize" not in metric.options and metric.name in measures
+        metrics.append(metric.model_copy(update={"maximize": measures[metric.name].maximize}) if untried else metric)
+    return replace(plan, spec=plan.spec.model_copy(update={"metrics": metrics}))
 
 
 def _searches(plan: Plan) -> str:
@@ -52,6 +63,14 @@ def _searches(plan: Plan) -> str:
             f"and {len(splits['test']):,} for test. A full training is {recipe.steps:,} steps, "
             f"evaluated {len(recipe.grid)} times."
         )
+        own = [cost.planned for cost in first if cost.planned.cell.dataset == data.name]
+        lengths = {steps for planned in own for steps in _lengths_by_batch_size(planned)}
+        if lengths - {recipe.steps}:
+            span = " to ".join(f"{steps:,}" for steps in sorted({min(lengths), max(lengths)}))
+            lines.append(
+                f"The batch sizes that are searched take {span} steps for the same epochs. Each is charged as "
+                f"batches of {spec.train.batch_size} would be, and the steps below are of those."
+            )
     rows = [
         [
             *map(str, cost.planned.cell[:4]),
@@ -63,6 +82,14 @@ def _searches(plan: Plan) -> str:
     ]
     header = ["dataset", "optimizer", "mode", "strategy", "tunes", "trials", "steps"]
     return "\n".join([*lines, "", table(header, rows, left=5)])
+
+
+def _lengths_by_batch_size(planned: Planned) -> Iterator[int]:
+    """Yields the steps of a full training at each choice of batch size, or at the ends of its range."""
+    for name in planned.choices or [planned.cell.optimizer]:
+        for key, values in planned.problem.space.items():
+            if plain(key) == "train.batch_size" and counts_for(key, name):
+                yield from (planned.recipe_of({OPTIMIZER: name, plain(key): value}).steps for value in values.values)
 
 
 def cost_of(plan: Plan) -> str:

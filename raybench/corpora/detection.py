@@ -19,7 +19,7 @@ Texts = tuple[str, str]
 _SAMPLE = 200  # pairs
 _PASSAGE = 45  # bytes of letters on each side. Shorter strings are joined until they have so many
 _LONGEST = 400  # characters of one text that are looked at
-_AGREEING = 0.8  # the share of the passages that must say the same
+_MAJORITY = 5  # times as many passages must speak for an order as against it
 _FEWEST_FOR_ONE_LANGUAGE = 5  # passages, where the detector knows only one of the two languages
 
 # The detector takes these for one another, so each group counts as one language.
@@ -38,7 +38,7 @@ _GROUP = {code: group[0] for group in _CLOSE for code in group}
 def order_of(pairs: Sequence[Texts], source: Language | None, target: Language | None) -> Order:
     """Tells whether the first texts are in the source's language and the second in the target's, or the reverse.
 
-    A wrong answer takes a mistake on both sides at once, in nearly every passage.
+    A wrong answer takes a mistake on both sides at once, in most passages.
     """
     asked = [_GROUP.get(language.code, language.code) if language else None for language in (source, target)]
     passages = list(_passages(pairs[:: max(1, len(pairs) // _SAMPLE)]))
@@ -50,9 +50,12 @@ def order_of(pairs: Sequence[Texts], source: Language | None, target: Language |
     # None stands for any other language.
     expected = [code if code in known else None for code in asked]
     found = [[_language_of(text, known) for text in passage] for passage in passages]
-    if found.count(expected) >= _AGREEING * len(found):
+    right, reverse = found.count(expected), found.count(expected[::-1])
+    # One language alone is weaker evidence, so nearly every passage must show it.
+    enough = len(found) * (0.5 if len(known) == 2 else 0.8)
+    if right >= max(enough, _MAJORITY * reverse):
         return "as asked"
-    if found.count(expected[::-1]) >= _AGREEING * len(found):
+    if reverse >= max(enough, _MAJORITY * right):
         return "swapped"
     return "unclear"
 

@@ -1,13 +1,14 @@
 """Fetches a file once, into the cache. A file that is cut short, or isn't the expected one, is never kept."""
 
-import hashlib
 import logging
 import urllib.request
+from functools import partial
 from http.client import HTTPException
 from pathlib import Path
 from typing import NamedTuple
 
 from raybench import cache
+from raybench.corpora.parts import checksum
 from raybench.digests import digest
 from raybench.errors import BadInput
 
@@ -33,7 +34,7 @@ def fetch(downloads: list[Download]) -> list[Path]:
     paths = []
     for download in downloads:
         try:
-            folder = cache.built_once("downloads", digest(download), lambda to, one=download: _fetch(one, to))  # type: ignore[misc]
+            folder = cache.built_once("downloads", digest(download), partial(_fetch, download))
         except (OSError, HTTPException) as error:
             raise BadInput(
                 f"can't download {download.name}: {getattr(error, 'reason', None) or error}. Try again, or get "
@@ -46,16 +47,16 @@ def fetch(downloads: list[Download]) -> list[Path]:
 
 def _fetch(download: Download, folder: Path) -> None:
     request = urllib.request.Request(download.url, headers={"User-Agent": "raybench"})  # arXiv refuses Python's own
-    sha, done = hashlib.sha256(), 0
-    with urllib.request.urlopen(request, timeout=TIMEOUT_SECONDS) as reply, (folder / download.name).open("wb") as file:
+    path = folder / download.name
+    done = 0
+    with urllib.request.urlopen(request, timeout=TIMEOUT_SECONDS) as reply, path.open("wb") as file:
         log.info("Downloading %s", download.url)
         total = int(reply.headers.get("Content-Length") or 0)
-        while chunk := reply.read(2**18):
-            sha.update(chunk)
+        for chunk in iter(partial(reply.read, 2**18), b""):
             done += file.write(chunk)
             log.info("%s, %.1f MB", download.name, done / 1e6, extra={"share": done / total if total else 0.0})
     log.info("%s is here", download.name, extra={"share": 1.0})
     if done < total:
         raise OSError(f"the transfer ended after {done:,} of {total:,} bytes")
-    if download.sha256 not in (None, sha.hexdigest()):
-        raise OSError(f"its SHA-256 is {sha.hexdigest()}, and should be {download.sha256}")
+    if download.sha256 and checksum(path) != download.sha256:
+        raise OSError(f"its SHA-256 is {checksum(path)}, and should be {download.sha256}")

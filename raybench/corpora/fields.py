@@ -27,6 +27,7 @@ USUAL = {
 # These name the sides only together, and only where the usual names don't give both.
 _OF_CHATS = (("user", "assistant"), ("prompt", "completion"), ("prompt", "response"))
 LISTS_OF_SENTENCES = ("highlights", "abstract", "abstract_text")
+_ALSO_WORDS = ("id", "no")  # Indonesian and Norwegian, or a row's number
 _SPLIT_COLUMNS = ("split", "set", "subset", "partition")
 _LANGUAGE_COLUMNS = {
     "source": ("source_lang", "source_language", "src_lang"),
@@ -44,6 +45,10 @@ def candidates(fields: Sequence[str], side: str, wanted: str | None) -> list[str
     if wanted is None:
         return [field for field in fields if plain(field) in USUAL[side]]
     language = languages.identify(wanted)
+    if language and language.code in (*_ALSO_WORDS, "nb"):
+        others = [field for field in fields if field.casefold() not in _ALSO_WORDS]
+        if any(languages.matches(languages.word_in(field) or "", wanted) for field in others):
+            fields = others
     # `id` may be Indonesian, and `translation.id` certainly is. The other side settles which.
     nested = [field for field in fields if language and field.endswith(f".{wanted}")]
     fits = (
@@ -64,7 +69,7 @@ def both_candidates(fields: Sequence[str], wanted: Wanted) -> tuple[list[str], l
         usual = _usual_sides(fields)
         if all(usual) or not (sources or targets):
             return usual
-    in_languages = [field for field in fields if languages.of_field(field) and plain(field) not in ("id", "no")]
+    in_languages = [field for field in fields if languages.of_field(field) and plain(field) not in _ALSO_WORDS]
     if wanted.target is None and set(sources) & set(in_languages):
         targets = targets + [field for field in in_languages if field not in sources + targets]
     if wanted.source is None and set(targets) & set(in_languages):
@@ -151,9 +156,10 @@ class _Side:
         labels = [languages.word_in(field) or "" for field in found]
         variants = set(map(languages.variant_of, labels))
         scripts = set(map(languages.script_of, labels)) - {None}
-        spellings = {label.casefold().replace("_", "-") for label in labels}
-        distinct = len(variants) == len(spellings) and len(set(labels)) == len(labels)
-        return bool(self._language and found) and all(labels) and distinct and len(scripts) < 2
+        stems = {field.replace(label, "", 1) for field, label in zip(found, labels, strict=True)}
+        tags_alone = all(re.fullmatch(r"[A-Za-z]{2,3}([_-].*)?", label) for label in labels)
+        distinct = tags_alone or len(variants) == len(found)
+        return bool(self._language) and all(labels) and len(stems) == 1 and distinct and len(scripts) < 2
 
     def _is_relative(self, field: str) -> bool:
         """Tells whether a field is this side's own in other letter case, or with another tag of its language."""
@@ -188,7 +194,10 @@ class _Side:
         return record[filled[0]] if filled else own
 
     def _filled_relatives(self, record: Record) -> list[str]:
-        return [field for field, value in record.items() if self._is_relative(field) and _is_filled(value)]
+        filled = [field for field, value in record.items() if self._is_relative(field) and _is_filled(value)]
+        if self.field in record:  # then an `id` beside it is the row's, and not Indonesian
+            return [field for field in filled if field == self.field or field.casefold() not in _ALSO_WORDS]
+        return filled
 
     def why_empty(self, record: Record) -> str:
         """Returns a reason that can follow the word "because"."""

@@ -9,6 +9,8 @@ import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,6 +24,7 @@ _OPENERS: dict[bytes, Callable[..., Any]] = {rb"\x1f\x8b": gzip.open, rb"BZh\d1A
 _MARKS = {
     codecs.BOM_UTF8: "utf-8",
     codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
@@ -64,12 +67,13 @@ class TextFile:
             start = file.read(4)
         stated = next((name for mark, name in _MARKS.items() if start.startswith(mark)), wanted.encoding)
         self._encoding = stated or "utf-8"
-        if (line := self._examine()) is None:
+        line = self._first_bad_line()
+        if line is None:
             return
         sides = filter(None, map(languages.of_field, (wanted.source, wanted.target)))
         if not stated and warnings is not None and all(language.code in _WESTERN for language in sides):
             self._encoding = "windows-1252"
-            if self._examine(_GARBLED) is None:
+            if self._first_bad_line(_GARBLED) is None:
                 warnings.append(
                     f"{path.name} is not UTF-8, and was read as Windows-1252. If it isn't, set data.encoding."
                 )
@@ -79,43 +83,39 @@ class TextFile:
             "Save the file as UTF-8, or name its encoding, as in data.encoding: windows-1250."
         )
 
-    def _examine(self, suspect: re.Pattern[str] | None = None) -> int | None:
-        """Returns the first line that isn't in the encoding, if any."""
-        decoder, lines, run = codecs.getincrementaldecoder(self._encoding)(), 1, 0
-        self.size = 0
+    def _first_bad_line(self, suspect: re.Pattern[str] | None = None) -> int | None:
+        """Reads the file through, and returns the number of the first line that isn't in the encoding, if any."""
+        decoder = codecs.getincrementaldecoder(self._encoding)()
+        line = 1
         with opened(self.path) as file:
-            while True:
-                limits.check_growth(self.path, self.size)
-                chunk = file.read(2**20)
+            for chunk in chain(iter(partial(file.read, 2**20), b""), [b""]):
+                limits.check_growth(self.path, file.tell())
                 try:
                     text = decoder.decode(chunk, final=not chunk)
                 except UnicodeError as error:
-                    return lines + chunk.count(b"\n", 0, getattr(error, "start", 0))
+                    return line + chunk.count(b"\n", 0, getattr(error, "start", 0))
                 if "\0" in text:
                     raise BadInput(
                         f"{self.path} holds NUL bytes, so it is no text, or UTF-16 with no byte-order mark. "
                         "Save it as UTF-8, or set data.encoding, as to utf-16-le."
                     )
                 if suspect and suspect.search(text):
-                    return lines
-                # CR ends lines only in a file that has no LF. Elsewhere a stray one must shift nothing.
-                self._newline = "\n" if lines > 1 or "\n" in text else "\r"
-                first = text.find(self._newline)
-                if run + (len(text) if first < 0 else first) > self._longest:
-                    raise BadInput(
-                        f"{self.path}, line {lines}: this line has over {self._longest:,} characters. "
-                        "Put each example on a line of its own."
-                    )
-                run = run + len(text) if first < 0 else len(text) - text.rfind(self._newline) - 1
-                lines += text.count("\n")
-                self.size += len(chunk)
-                if not chunk:
-                    return None
+                    return line
+                line += text.count("\n")
+            self.size = file.tell()
+        # CR ends lines only in a file that has no LF. Elsewhere a stray one must shift nothing.
+        self._newline = "\n" if line > 1 else "\r"
+        return None
 
     def __iter__(self) -> Iterator[str]:
-        """Its lines, without their ends."""
-        with opened(self.path) as file, io.TextIOWrapper(file, self._encoding, newline=self._newline) as lines:
-            for line in lines:
+        """Yields its lines, without their ends."""
+        with opened(self.path) as file, io.TextIOWrapper(file, self._encoding, newline=self._newline) as text:
+            for number, line in enumerate(iter(partial(text.readline, self._longest + 1), ""), 1):
+                if len(line) > self._longest:
+                    raise BadInput(
+                        f"{self.path}, line {number}: this line has over {self._longest:,} characters. "
+                        "Put each example on a line of its own."
+                    )
                 yield line.rstrip("\r\n").lstrip("\ufeff")  # files that were joined have a mark at each seam
 
     def whole(self) -> str:

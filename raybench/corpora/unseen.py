@@ -1,25 +1,48 @@
-"""Stand-ins for named corpora that aren't downloaded yet, so that pricing an experiment fetches no gigabytes."""
+"""Stand-ins for named corpora that aren't downloaded yet, so that pricing an experiment downloads nothing."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
 from raybench.corpora import downloads, grammar, hub, languages, named, reading
-from raybench.corpora.corpus import Corpus
+from raybench.corpora.corpus import Corpus, DrawnDataset
 from raybench.corpora.dataset import SPLITS, Direction, Pairs, View
 from raybench.corpora.parts import Wanted
+from raybench.errors import BadSpec
 from raybench.spec.data import Data
 
 
+@dataclass(frozen=True)
+class StandIn(DrawnDataset):
+    """A dataset that has the size of the real one, and made-up text."""
+
+
+class _UnseenCorpus(Corpus):
+    def draw(self, seed: int) -> StandIn:
+        as_published = replace(self, data=self.data.model_copy(update={"overlap": "keep"}))  # its pairs repeat
+        return StandIn(**vars(Corpus.draw(as_published, seed)))
+
+
 def stand_in(data: Data) -> Corpus | None:
-    """The synthetic pairs, repeated up to the corpus's published sizes. None if there is no need, or no such size."""
+    """Returns the synthetic pairs, repeated up to the corpus's published sizes, or None if the corpus is at hand.
+
+    Raises `BadSpec`, with a key below `data`, if only a download could tell its size.
+    """
+    if data.hub and not (Path(data.hub).is_dir() or hub.is_cached(hub.Hub(data.hub, data.config, data.revision))):
+        raise _unknown_size("hub", data.hub)
     row = named.look_up(data.name)
-    if data.path or data.hub or data.splits.given or not (row and row.sizes):
+    if data.path or data.hub or row is None:
         return None
     keys = {}
-    for source, target in reading.sides_of(data, row):
+    sides = reading.sides_of(data, row)
+    for source, target in sides:
         spoken, written = (language and language.code for language in map(languages.of_field, (source, target)))
         keys[Direction(spoken, written)] = reading.origin_key(data, row, Wanted(source, target))
     if all(_is_here(row.origins[key]) for key in keys.values()):
         return None
+    if data.splits.train or not row.sizes:
+        raise _unknown_size("name", str(data.name))
 
     store = grammar.parts()[0].stored(Wanted("en", "de"))
     splits = {
@@ -27,7 +50,16 @@ def stand_in(data: Data) -> Corpus | None:
         for index, split in enumerate(SPLITS)
     }
     task = data.task or ("translation" if all(next(iter(keys))[:2]) else "summarization")
-    return Corpus(data.model_copy(update={"task": task}), list(keys), "", {}, splits)
+    filled = {"task": task, "source": data.source or sides[0][0], "target": data.target or sides[0][1]}
+    return _UnseenCorpus(data.model_copy(update=filled), list(keys), "", {}, splits)
+
+
+def _unknown_size(key: str, name: str) -> BadSpec:
+    return BadSpec(
+        key,
+        f"{name} must be downloaded before its training pairs can be counted, and a dry run downloads nothing. "
+        "Fetch it with `raybench data`, which takes the same spec, and try again.",
+    )
 
 
 def _is_here(origin: named.Origin) -> bool:

@@ -1,15 +1,16 @@
 """Checks a spec's names against the tables, reads its corpora, and fills in the defaults that depend on them."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
-from raybench.corpora import faults, unseen
+from raybench.corpora import faults, reading, unseen
 from raybench.corpora.corpus import Corpus, overlap_of
-from raybench.corpora.reading import read_corpus
 from raybench.errors import BadSpec, unknown
 from raybench.execution import scoring
 from raybench.execution.inspection import warn
+from raybench.metrics.table import LOSS, USUAL
 from raybench.search.table import STRATEGIES
 from raybench.spec.experiment import Experiment
 from raybench.spec.model import T5
@@ -22,10 +23,8 @@ log = logging.getLogger(__name__)
 
 def settle(spec: Experiment, *, download: bool = True) -> tuple[Experiment, list[Corpus]]:
     """Without `download`, what would have to be fetched is taken on trust, and the result can only be priced."""
-    _check_names(spec)
-    scoring.check_names(spec.metrics or [], spec.search.objective)
-    # An LSTM's size depends on the text, through its vocabulary.
-    corpora = read_corpora(spec, download=download or not isinstance(spec.model, T5))
+    check_names(spec)
+    corpora = read_corpora(spec, download=download)
     metrics = scoring.settle(spec.metrics, spec.search.objective, corpora, download=download)
     spec.report.check([metric.name for metric in metrics], spec.modes, spec.strategies)
     train = spec.train.model_copy(
@@ -38,7 +37,9 @@ def settle(spec: Experiment, *, download: bool = True) -> tuple[Experiment, list
     return spec.model_copy(update=filled), corpora
 
 
-def _check_names(spec: Experiment) -> None:
+def check_names(spec: Experiment) -> None:
+    """Refuses an unknown strategy, schedule, metric or corpus, before any corpus is read."""
+
     def check(key: str, kind: str, name: str, table: Collection[str]) -> None:
         if name not in table:
             raise BadSpec(key, unknown(kind, name, table))
@@ -46,6 +47,43 @@ def _check_names(spec: Experiment) -> None:
     for index, strategy in enumerate(spec.strategies):
         check(f"strategies.{index}", "strategy", strategy, STRATEGIES)
     check("train.schedule", "schedule", spec.train.schedule, SCHEDULES)
+    scoring.check_names(spec.metrics or [], spec.search.objective)
+    spec.report.check(_possible_metrics(spec), spec.modes, spec.strategies)
+    names: list[str] = []
+    for index, data in enumerate(spec.data):
+        with _blamed_on_data(index):
+            reading.check_names(data)
+        if data.name:
+            _check_is_new(index, data.name, names)
+            names.append(data.name.lower())
+
+
+def _possible_metrics(spec: Experiment) -> list[str]:
+    """Names the metrics that the experiment may have. The usual ones depend on a task that only the data may show."""
+    if spec.metrics is None:
+        tasks = [task for data in spec.data for task in ([data.task] if data.task else USUAL)]
+        listed = [name for task in tasks for name in USUAL[task]]
+    else:
+        listed = [scoring.expand(metric).name for metric in spec.metrics]
+    return list(dict.fromkeys([LOSS, *listed, spec.search.objective]))
+
+
+def _check_is_new(index: int, name: str, earlier: Collection[str]) -> None:
+    if name.lower() in earlier:
+        raise BadSpec(f"data.{index}", f"two corpora are called {name}. Give each its own name.")
+
+
+@contextmanager
+def _blamed_on_data(index: int) -> Iterator[None]:
+    try:
+        yield
+    except BadSpec as error:
+        raise BadSpec(f"data.{index}.{error.key}", error.problem) from None
+
+
+def check_trains(spec: Experiment) -> None:
+    if spec.train.steps == 0:
+        raise BadSpec("train.steps", "an experiment needs a step or more. `raybench train` takes 0, to score a model.")
 
 
 def read_corpora(
@@ -55,13 +93,10 @@ def read_corpora(
     corpora: dict[str, Corpus] = {}
     for index, data in enumerate(spec.data):
         data = data.model_copy(update={"overlap": overlap_of(data)})  # before a file's name becomes the corpus's
-        try:
-            stand_in = None if download else unseen.stand_in(data.model_copy(update={"overlap": "keep"}))
-            corpus = stand_in or read_corpus(data, to_score=to_score)
-        except BadSpec as error:
-            raise BadSpec(f"data.{index}.{error.key}", error.problem) from None
-        if corpus.name.lower() in corpora:
-            raise BadSpec(f"data.{index}", f"two corpora are called {corpus.name}. Give each its own name.")
+        with _blamed_on_data(index):
+            stand_in = None if download else unseen.stand_in(data)
+            corpus = stand_in or reading.read_corpus(data, to_score=to_score)
+        _check_is_new(index, corpus.name, corpora)
         corpora[corpus.name.lower()] = corpus
         if stand_in:
             log.info("%s isn't downloaded yet, so it is priced at its published size.", corpus.name)

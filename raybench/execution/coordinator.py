@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -28,10 +28,23 @@ class Out:
     """What is known of a job that has not come back."""
 
     key: str
+    label: str  # names it in a warning
     checkpoint_bytes: int
     added: int = 0  # new steps that no search has counted yet
     answered: bool = False  # its last evaluation is in, and a search counts its steps
     saved: int | None = None  # the step of its latest timed checkpoint
+
+
+def _label(planned: Planned, recipe: Recipe, trial: Trial | None) -> str:
+    """A trial's id holds its optimizer, except in a joint search."""
+    if trial is None:
+        label = f"The winner of {planned.cell}" if planned.strategy else f"The baseline {planned.cell}"
+    else:
+        label = f"Trial {planned.cell}/{trial.number}"
+    if not planned.choices:
+        return label
+    names = [name for name, choice in planned.choices.items() if choice.optimizer == recipe.optimizer]
+    return f"{label} (optimizer {names[0]})"
 
 
 class Coordinator:
@@ -82,7 +95,7 @@ class Coordinator:
                 self._announce(follower, trial, keyed)
                 # The one trial of mode `default` must win, so its final answers it too.
                 if planned.cell.mode == "default" and keyed.recipe.final not in self.journal.failed:
-                    return self._final(planned, keyed.recipe, report=keyed.recipe.grid)
+                    return self._final(planned, keyed.recipe, trial)
                 return self._segment(follower, trial, keyed)
         final = follower.final()
         return self._final(planned, final) if final and final.training not in self.out else None
@@ -95,20 +108,23 @@ class Coordinator:
                 training=keyed.training,
                 decoding=keyed.decoding,
                 params=keyed.recipe.hyperparameters | trial.params,
-                until=trial.stops[0],
+                until=keyed.next_stop(trial),
             )
         )
 
-    def _final(self, planned: Planned, recipe: Recipe, report: Sequence[int] = ()) -> Job:
-        """Its evaluations at the steps in `report` are sent as they come, and not only at its end."""
+    def _final(self, planned: Planned, recipe: Recipe, trial: Trial | None = None) -> Job:
+        """If it is to answer a trial too, its evaluations are sent as they come, and not only at its end."""
+        report = recipe.grid if trial else []
         with_best_weights = planned.checkpoint_bytes + self.plan.model_bytes[planned.cell.dataset]
-        self.out[recipe.training] = Out(recipe.final, with_best_weights)
+        self.out[recipe.training] = Out(recipe.final, _label(planned, recipe, trial), with_best_weights)
         start = max(self.shelf.steps(recipe.final), default=0)
         return Job(recipe=recipe, final=True, evaluate=list(report), start=start, save=recipe.length > 0)
 
     def _segment(self, follower: Follower, trial: Trial, keyed: Keyed) -> Job:
-        recipe, training, stop = keyed.recipe, keyed.training, trial.stops[0]
-        self.out[training] = out = Out(training, follower.planned.checkpoint_bytes)
+        recipe, training, stop = keyed.recipe, keyed.training, keyed.next_stop(trial)
+        self.out[training] = out = Out(
+            training, _label(follower.planned, recipe, trial), follower.planned.checkpoint_bytes
+        )
         known = self.journal.evaluations(training)
         recorded = known[-1].step if known else 0
         scored = {evaluation.step for evaluation in known if evaluation.decoding == keyed.decoding}
@@ -162,7 +178,7 @@ class Coordinator:
             lines = "".join(f"{output.model_dump_json()}\n" for output in report.outputs)
             write_whole(self.journal.folder.outputs / f"{report.final.key}.jsonl", lines)
         self.journal.add(*filter(None, (report.setup, *report.evaluations, report.final, report.work)))
-        self._mishaps.note(job, report)
+        self._mishaps.note(job, report, self.out[job.recipe.training].label)
 
     def _make_room(self, job: Job, out: Out, step: int) -> bool:
         if step in self.shelf.steps(out.key) or self._reserve(out, step):

@@ -4,13 +4,14 @@ from collections import OrderedDict, deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from raybench.errors import BadInput
+from raybench.errors import BadInput, reason_in
 from raybench.execution.plan import Planned
 from raybench.records import rows
 from raybench.records.results import Journal
 from raybench.search.ledger import Trial
 from raybench.search.search import Search
 from raybench.spec.recipe import Recipe
+from raybench.spec.steps import StepScale
 
 
 class Keyed(NamedTuple):
@@ -19,6 +20,11 @@ class Keyed(NamedTuple):
     recipe: Recipe
     training: str
     decoding: str
+    scale: StepScale  # from the nominal steps that its search counts to the recipe's own
+
+    def next_stop(self, trial: Trial) -> int:
+        """Returns the optimizer step of the trial's next decision point."""
+        return self.scale.own_step(trial.stops[0])
 
 
 class Follower:
@@ -28,7 +34,8 @@ class Follower:
         self.planned, self._journal = planned, journal
         self.search = Search(planned.strategy, planned.problem) if planned.strategy else None
         self.finished = False
-        self.steps_done = 0
+        self.steps_done = 0  # nominal ones
+        self.scales: dict[str, StepScale] = {}  # by training
         self.decodable: set[str] = set()  # the trainings that a later trial may only decode anew
         # A search may have thousands of trials open, so none of these is ever searched through.
         self._unrecorded: dict[Trial, Keyed] = {}
@@ -45,9 +52,9 @@ class Follower:
 
     def checkpoint_pays(self, trial: Trial, keyed: Keyed) -> bool:
         """Whether anything could go on from the trial's next stop. A restart can, if its schedule is the same."""
-        stop, full = trial.stops[0], self.planned.problem.full
+        stop, full = keyed.next_stop(trial), keyed.recipe.steps
         restartable = stop < full and keyed.recipe.with_length(full).training == keyed.training
-        return stop < trial.length or restartable or self.planned.decodes_again
+        return stop < keyed.recipe.length or restartable or self.planned.decodes_again
 
     def final(self) -> Recipe | None:
         """What is to be trained as a final, once that is known."""
@@ -87,8 +94,9 @@ class Follower:
         self._orders_seen += len(orders)
         for trial in orders:
             if trial not in self._unrecorded and trial.stops:
-                recipe = self.planned.recipe_of(trial.params).with_length(trial.length)
-                self._unrecorded[trial] = keyed = Keyed(recipe, recipe.training, recipe.decoding)
+                recipe, scale = self.planned.recipe_and_scale_of(trial)
+                self._unrecorded[trial] = keyed = Keyed(recipe, recipe.training, recipe.decoding, scale)
+                self.scales[keyed.training] = scale
                 self._by_training.setdefault(keyed.training, []).append(trial)
                 if self.planned.decodes_again:
                     self.decodable.add(keyed.training)
@@ -101,27 +109,53 @@ class Follower:
             del self._by_training[training]
 
     def _answer(self, search: Search, trial: Trial, keyed: Keyed) -> bool:
+        """Tells the search how the trial's way to its next stop ended, if the journal knows. Returns whether it does."""
         journal, stop = self._journal, trial.stops[0]
-        steps = [step for step in keyed.recipe.evaluations(stop) if step > trial.step]
-        known = [evaluation for evaluation in journal.evaluations(keyed.training) if evaluation.step in steps]
+        ahead = {nominal: own for nominal, own in keyed.scale.evaluations(stop).items() if nominal > trial.step}
+        own_steps = set(ahead.values())
+        known = [evaluation for evaluation in journal.evaluations(keyed.training) if evaluation.step in own_steps]
         for evaluation in known:
             if evaluation.diverged:
-                search.report_end(trial, "diverged", evaluation.step)
+                caught_at = min(nominal for nominal, own in ahead.items() if own == evaluation.step)
+                search.report_end(trial, "diverged", caught_at)
                 return True
-            if (evaluation.step, evaluation.decoding) == (stop, keyed.decoding):
+            if (evaluation.step, evaluation.decoding) == (ahead[stop], keyed.decoding):
                 search.report(trial, journal.badness(evaluation.scores[keyed.recipe.objective]))
                 return True
-        if journal.has_failed(keyed.training, keyed.decoding):
-            reached = {evaluation.step for evaluation in known}
-            search.report_end(trial, "failed", next((step for step in steps if step not in reached), stop))
-            return True
-        return False
+        failure = self._failure_of(keyed)
+        if failure is None:
+            return False
+        # It pays up to the first evaluation that it missed. The step at which a worker was last heard of depends
+        # on timing, and so does the evaluation at which one of a training's several decodings is first tried.
+        reached = {evaluation.step for evaluation in known}
+        missed = [nominal for nominal, own in ahead.items() if own not in reached]
+        if failure.decoding and self.planned.decodings_differ:
+            missed = []
+        search.report_end(trial, "failed", min(missed, default=stop))
+        return True
+
+    def _failure_of(self, keyed: Keyed) -> rows.Failure | None:
+        failed = self._journal.failed
+        return failed.get(keyed.training) or failed.get(keyed.training + keyed.decoding)
+
+    def _steps_before(self, failure: rows.Failure, trial: Trial, keyed: Keyed) -> int:
+        """Returns the optimizer steps that a failed trial had completed, which may be fewer than it pays for."""
+        paid_for = keyed.scale.own_step(trial.step)
+        evaluated = [
+            evaluation.step
+            for evaluation in self._journal.evaluations(keyed.training)
+            if evaluation.decoding == keyed.decoding and evaluation.step <= paid_for
+        ]
+        # A training that failed while it was being rebuilt had come further before.
+        return min(paid_for, max([failure.step or 0, *evaluated]))
 
     def _record_trial(self, trial: Trial, keyed: Keyed) -> None:
         journal, cell = self._journal, self.planned.cell
         assert trial.status is not None
+        failure = self._failure_of(keyed) if trial.status == "failed" else None
+        steps = self._steps_before(failure, trial, keyed) if failure else keyed.scale.own_step(trial.step)
         recorded = journal.trial(cell, trial.number)
-        if recorded and (recorded.training, recorded.steps) != (keyed.training, trial.step):
+        if recorded and (recorded.training, recorded.charged) != (keyed.training, trial.step):
             raise BadInput(
                 f"{cell} no longer decides as it did, as happens with another version of Optuna or HyperOpt. "
                 "Install the versions in the journal's first start, or give --out a new folder."
@@ -133,12 +167,15 @@ class Follower:
                 training=keyed.training,
                 decoding=keyed.decoding,
                 params=keyed.recipe.hyperparameters | trial.params,
-                length=trial.length,
+                length=keyed.recipe.length,
                 stage="sweep" if trial.sweeps else "search",
                 status=trial.status,
-                steps=trial.step,
+                steps=steps,
                 objective=None if trial.broken else journal.badness(trial.loss),  # the sign undoes itself
                 seconds=0,
+                reason=reason_in(failure.traceback) if failure else "",
+                full_length=keyed.recipe.steps,
+                nominal=rows.Nominal(steps=trial.step, length=trial.length, full_length=self.planned.problem.full),
             )
             seconds = sum(evaluation.train_seconds + evaluation.eval_seconds for evaluation in journal.curve(row))
             journal.add(row.model_copy(update={"seconds": seconds}))

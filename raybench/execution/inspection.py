@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from raybench.corpora.corpus import DrawnDataset
 from raybench.corpora.dataset import Dataset, Pairs
+from raybench.metrics.corrections import changed_scores
 from raybench.records.rows import DataSummary, SplitSize
 from raybench.spec.experiment import Experiment
 
@@ -43,8 +44,24 @@ def before_training(
             },
             findings=[*dataset.findings, *found],
             validation={seed: datasets[name, seed].splits["validation"].fingerprint for seed in spec.seeds},
+            corrections=list(dict.fromkeys(_corrections(spec, dataset, model))),
         )
     return summaries
+
+
+def _corrections(spec: Experiment, dataset: Dataset, model: "Seq2Seq") -> Iterator[str]:
+    """Yields why this corpus's results can't stand beside those that format 1 has for the same spec."""
+    views = [view for split in ("validation", "test") for view in dataset.splits[split].views]
+    for direction in dataset.directions:
+        pairs = Pairs([view for view in views if view.direction == direction]).sample(MOST_COUNTED)
+        references = [reference for pair in pairs for reference in pair.references]
+        yield from changed_scores(spec.metrics or [], direction.target, references)
+    tags_were_given = len(getattr(spec.model, "tokenizer", {})) == 2 or (dataset.prefix or "").startswith(">>")
+    if model.takes_language_tags and not (tags_were_given and len(dataset.directions) == 1):
+        yield "A multilingual model now gets the tags of each direction's own languages."
+    spaces = [spec.search.space, *(entry.space for entry in spec.optimizers)]
+    if spec.train.epochs and "full" in spec.modes and any("train.batch_size" in space for space in spaces):
+        yield "Each batch size now trains for train.epochs, and no longer for the same number of steps."
 
 
 def warn(name: str, warnings: Iterable[str]) -> None:

@@ -3,8 +3,8 @@
 import logging
 from collections import Counter
 
-from raybench.errors import RaybenchError
-from raybench.records.results import Journal
+from raybench.errors import RaybenchError, reason_in
+from raybench.records.results import Journal, Results
 from raybench.records.rows import Failure
 from raybench.redaction import redact
 from raybench.training.jobs import Job, Report
@@ -19,6 +19,7 @@ class Mishaps:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._losses: Counter[str] = Counter()  # in a row, by the job's key
+        self._latest: dict[str, Report] = {}  # by the job's key: the last that was heard of one that is out
         # The trainings that have done a job, and failed no later one.
         self._sound = {work.training for work in journal.work if work.trained or work.final_steps}
 
@@ -26,36 +27,70 @@ class Mishaps:
         """It has got further, for good."""
         self._losses.pop(job.key, None)
 
-    def note(self, job: Job, report: Report) -> None:
-        """A job that is lost needs no more than this: the journal lacks its result, so it is asked for again."""
+    def note(self, job: Job, report: Report, label: str) -> None:
+        """Records and logs a failure. `label` names the job for the user, at the start of a sentence.
+
+        A job that is lost needs no more than this: the journal lacks its result, so it is asked for again.
+        """
+        if not report.last:
+            self._latest[job.key] = report
+            return
+        latest = self._latest.pop(job.key, Report(step=job.start))
+        step = max(latest.step, report.step)
         if report.work:
             self.forgive(job)
             if report.work.trained or report.work.final_steps:
                 self._sound.add(report.work.training)
         elif report.failure:
-            self._fail(report.failure)
+            self._fail(report.failure, label)
         elif report.lost:
             self._losses[job.key] += 1
             if self._losses[job.key] < ATTEMPTS:
-                log.warning("%s. Its trial goes on from its last checkpoint.", redact(_last_line(report.lost)))
+                log.warning(
+                    "%s was interrupted after %s: %s. It goes on from its last checkpoint, in attempt %d of %d.",
+                    label,
+                    _steps(step),
+                    redact(reason_in(report.lost)),
+                    self._losses[job.key] + 1,
+                    ATTEMPTS,
+                )
             else:
                 del self._losses[job.key]
-                self._fail(job.failure(f"It was tried {ATTEMPTS} times. The last time:\n{report.lost}\n"))
+                text = f"It was tried {ATTEMPTS} times. The last time:\n{report.lost}\n"
+                self._fail(job.failure(text, step=step, in_training=latest.in_training), label)
 
-    def _fail(self, failure: Failure) -> None:
+    def _fail(self, failure: Failure, label: str) -> None:
         if not failure.final:
             self._sound.discard(failure.training)
         self._journal.add(failure.model_copy(update={"traceback": redact(failure.traceback)}))
+        reason = redact(reason_in(failure.traceback))
+        what = "failed in its final" if failure.final else "failed"
+        log.warning("%s %s after %s: %s.", label, what, _steps(failure.step or 0), reason)
 
     def stop_if_hopeless(self) -> None:
         if self._sound or len(failures := self._journal.failures) < HOPELESS:
             return
-        kinds = {failure.training: _last_line(failure.traceback).partition(":")[0] for failure in failures}
+        kinds = {failure.training: reason_in(failure.traceback).partition(":")[0] for failure in failures}
         if max(Counter(kinds.values()).values()) >= HOPELESS:
             last = list(failures)[-1].traceback
             remedy = "If the remedy changes the spec, give --out a new folder"
             raise RaybenchError(f"the first {len(kinds)} trainings all failed. {remedy}. The last:\n{last}")
 
 
-def _last_line(text: str) -> str:
-    return text.strip().rpartition("\n")[2].removesuffix(".")
+def check_has_winner(results: Results) -> None:
+    """Raises RaybenchError for a finished experiment in which no search has a winner."""
+    if any(search.winner is not None for search in results.searches):
+        return
+    statuses = Counter(trial.status for trial in results.trials)
+    counts = ", ".join(f"{count} {status}" for status, count in statuses.most_common())
+    message = f"nothing could be trained: no search in {results.folder.root} has a winner. Its trials: {counts}."
+    if statuses["diverged"]:
+        message += " Try lower learning rates, with another --out."
+    if results.failures:
+        first = results.failures[0].traceback.rstrip()
+        message += f" The same command tries the failed ones again. The first failure:\n{first}"
+    raise RaybenchError(message)
+
+
+def _steps(count: int) -> str:
+    return "1 step" if count == 1 else f"{count} steps"

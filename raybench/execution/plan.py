@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from raybench.corpora.corpus import DrawnDataset
 from raybench.corpora.dataset import Dataset
+from raybench.corpora.unseen import StandIn
 from raybench.errors import BadSpec
 from raybench.execution import checks, inspection, rehearsal, scoring, spaces
 from raybench.execution.spaces import Contender
@@ -17,7 +18,7 @@ from raybench.optimizers.table import OPTIMIZERS
 from raybench.records.rows import Cell, DataSummary
 from raybench.search.grid import then_sweep, untuned
 from raybench.search.halving import possible_ends
-from raybench.search.ledger import Strategy
+from raybench.search.ledger import Strategy, Trial
 from raybench.search.problem import Problem
 from raybench.search.table import STRATEGIES
 from raybench.spec.base import Mode, Params, Value
@@ -25,6 +26,7 @@ from raybench.spec.experiment import Experiment, Sweep
 from raybench.spec.model import T5
 from raybench.spec.recipe import Recipe
 from raybench.spec.space import OPTIMIZER, Space, joined, plain
+from raybench.spec.steps import StepScale, steps_in
 from raybench.storage.inputs import settings_fingerprints
 
 log = logging.getLogger(__name__)
@@ -47,9 +49,16 @@ class Planned:
     checkpoint_bytes: int = 0
     sweep_steps: int = 0
     choices: dict[str, Recipe] = field(default_factory=dict)  # in a joint search, each optimizer's recipe
+    decodings_differ: bool = False  # some search of the experiment may decode one of its trainings in another way
 
     def recipe_of(self, params: Params) -> Recipe:
         return (self.choices[str(params[OPTIMIZER])] if self.choices else self.recipe).with_params(params)
+
+    def recipe_and_scale_of(self, trial: Trial) -> tuple[Recipe, StepScale]:
+        """Returns a trial's recipe at its length, and the scale from this search's nominal steps to that recipe's."""
+        recipe = self.recipe_of(trial.params)
+        scale = StepScale(self.recipe.steps, recipe.steps, self.recipe.train.evals)
+        return recipe.with_length(scale.own_step(trial.length)), scale
 
     @property
     def decodes_again(self) -> bool:
@@ -87,12 +96,17 @@ def make_plan(prepared: Prepared, *, weights: bool = True) -> Plan:
     """Without `weights`, no pretrained weights are downloaded, and the plan can only be priced."""
     spec, datasets, contenders = prepared
     spaces.check_modes(spec, contenders)
-    if spec.train.steps == 0:
-        raise BadSpec("train.steps", "an experiment needs a step or more. `raybench train` takes 0, to score a model.")
-    states = {c.key: rehearsal.check_optimizer(c, untuned="default" in spec.modes) for c in contenders}
+    checks.check_trains(spec)
+    spaces.warn_of_ranges(spec, contenders)
+    states = {
+        c.key: rehearsal.check_optimizer(c, untuned="default" in spec.modes, hang_after=spec.resources.hang_after)
+        for c in contenders
+    }
     models = survey(spec, datasets, contenders, weights=weights)
 
-    summaries = inspection.before_training(spec, datasets, in_earnest=weights)
+    # A stand-in's text says nothing of the corpus, and its fingerprint is never a journal's.
+    seen = {key: dataset for key, dataset in datasets.items() if not isinstance(dataset, StandIn)}
+    summaries = inspection.before_training(spec, seen, in_earnest=weights)
 
     searches = []
     for (name, seed), dataset in datasets.items():  # seed by seed, so that a run cut short has whole comparisons
@@ -102,13 +116,17 @@ def make_plan(prepared: Prepared, *, weights: bool = True) -> Plan:
         for contender in contenders:
             checkpoint = int(models.sizes[name] * (1 + states[contender.key])) + 100_000  # and the file's header
             entrants.append(_Entrant(contender, recipe_for(spec, dataset, contender, seed, models), checkpoint))
+        for entrant in entrants if "full" in spec.modes else []:
+            _check_warmup_of_largest_batch(entrant.contender, entrant.recipe)
         for team, mode in _teams(spec, entrants):
             searches += _searches(spec, name, team, mode)
     for caveat in dict.fromkeys(_caveats(prepared, searches)):
         log.warning(caveat)
 
-    fingerprints = {f"data {name}, seed {seed}": dataset.fingerprint for (name, seed), dataset in datasets.items()}
-    fingerprints |= {f"text of data {d.name}": datasets[str(d.name), spec.seeds[0]].whole_corpus for d in spec.data}
+    fingerprints = {f"data {name}, seed {seed}": dataset.fingerprint for (name, seed), dataset in seen.items()}
+    fingerprints |= {
+        f"text of data {name}": dataset.whole_corpus for (name, seed), dataset in seen.items() if seed == spec.seeds[0]
+    }
     targets = {direction.target for dataset in datasets.values() for direction in dataset.directions}
     fingerprints |= scoring.fingerprints(spec.metrics or [], targets)
     fingerprints["pretrained weights"] = models.fingerprints.get(getattr(spec.model, "pretrained", ""), "")
@@ -123,6 +141,24 @@ class _Entrant(NamedTuple):
     contender: Contender
     recipe: Recipe
     checkpoint_bytes: int
+
+
+def _check_warmup_of_largest_batch(contender: Contender, recipe: Recipe) -> None:
+    """Warm-up counts a trial's own steps, and the largest batch gets through its epochs in the fewest."""
+
+    def highest(key: str, otherwise: int) -> int:
+        values = contender.whole_space[key].values if key in contender.whole_space else [otherwise]
+        return max(int(value or 0) for value in values)
+
+    batch_size = highest("train.batch_size", recipe.train.batch_size)
+    steps = recipe.with_params({"train.batch_size": batch_size}).steps
+    if highest("train.warmup_steps", recipe.train.warmup_steps or 0) > steps:
+        searched = "train.warmup_steps" in contender.whole_space
+        raise BadSpec(
+            contender.where("train.warmup_steps") if searched else "train.warmup_steps",
+            f"a training with train.batch_size = {batch_size} has only {steps} steps. "
+            "Warm up for fewer, or use `train.schedule: warmup`, which takes a tenth of each training.",
+        )
 
 
 def _teams(spec: Experiment, entrants: list[_Entrant]) -> list[tuple[list[_Entrant], Mode]]:
@@ -143,6 +179,7 @@ def _searches(spec: Experiment, dataset: str, team: list[_Entrant], mode: Mode) 
     # A training is shared, so it is tested wherever any trial could end, whichever search comes to it first.
     tested = {"tested": frozenset(possible_ends(problem) if search.test_trials else ())}
     recipes = {entrant.contender.entry.name: entrant.recipe.model_copy(update=tested) for entrant in team}
+    ranges = [search.space, *(entry.space for entry in spec.optimizers)] if "full" in spec.modes else []
     planned = Planned(
         Cell(dataset, "+".join(contenders), mode, "none", first.seed),
         next(iter(recipes.values())),
@@ -150,6 +187,7 @@ def _searches(spec: Experiment, dataset: str, team: list[_Entrant], mode: Mode) 
         untuned,
         max(entrant.checkpoint_bytes for entrant in team),
         choices=recipes if len(team) > 1 else {},
+        decodings_differ=any(key.startswith("generate.") for key in chain(*ranges)),
     )
     if mode == "default":
         yield planned
@@ -188,9 +226,10 @@ def recipe_for(
 ) -> Recipe:
     train = spec.train
     steps = train.steps
+    pairs = len(dataset.splits["train"])
     if steps is None:
         assert train.epochs is not None
-        steps = max(1, round(train.epochs * math.ceil(len(dataset.splits["train"]) / train.batch_size)))
+        steps = steps_in(train.epochs, pairs, train.batch_size)
     train.check_warmup(steps)
     return Recipe(
         data=dataset.fingerprint,
@@ -205,4 +244,5 @@ def recipe_for(
         generate=spec.generate,
         objective=spec.search.objective,
         metrics=spec.metrics or [],
+        pairs=None if contender.method.full_batch else pairs,  # no batch size changes what its steps cost
     )

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from raybench.execution.coordinator import Coordinator
+from raybench.execution.following import Follower
 from raybench.execution.plan import Plan, Planned
 
 
@@ -25,6 +26,15 @@ def _steps(planned: Planned) -> int:
     )
 
 
+def _nominal(steps: int, training: str, followers: list[Follower]) -> int:
+    """Converts a training's optimizer steps to those that the searches count."""
+    for follower in followers:
+        if training in follower.scales:
+            scale = follower.scales[training]
+            return steps * scale.nominal // scale.own
+    return steps
+
+
 class Meter:
     """The rate counts steps that were answered from the journal, so the time left allows for sharing."""
 
@@ -38,7 +48,8 @@ class Meter:
     def __call__(self, coordinator: Coordinator) -> None:
         journal, active = coordinator.journal, coordinator.active
         unfinished = [*coordinator.waiting, *(follower.planned for follower in active)]
-        under_way = sum(follower.steps_done for follower in active) + sum(out.added for out in coordinator.out.values())
+        under_way = sum(follower.steps_done for follower in active)
+        under_way += sum(_nominal(out.added, training, active) for training, out in coordinator.out.items())
         done = self._total - sum(map(_steps, unfinished)) + under_way
         self._done = done = min(max(done, self._done), self._total)
 

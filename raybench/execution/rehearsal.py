@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from raybench.errors import BadSpec, first_line, unknown
 from raybench.execution.spaces import Contender
 from raybench.optimizers.table import OPTIMIZERS
+from raybench.optimizers.watchdog import Hung, call_with_timeout
 from raybench.runtime.patching import environment
 from raybench.spec.base import Params, Value
 from raybench.spec.complaints import explain
@@ -61,10 +62,11 @@ def _obstacle(contender: Contender, recipe: Recipe, params: Params) -> str | Non
 
 
 @environment({"PYTHONBREAKPOINT": "0"})  # one in the user's optimizer is meant for a training
-def check_optimizer(contender: Contender, *, untuned: bool) -> float:
+def check_optimizer(contender: Contender, *, untuned: bool, hang_after: float = math.inf) -> float:
     """Lets the optimizer itself judge its values. Returns the size of its state, as a multiple of the weights'.
 
     `untuned` says whether it will also be used with none of its ranges.
+    A class of the user's own may take `hang_after` seconds for each attempt.
     """
     from raybench.training.probe import Probe, resumes_exactly
 
@@ -74,10 +76,16 @@ def check_optimizer(contender: Contender, *, untuned: bool) -> float:
     usual = method.defaults | {key: values.at(0.5) for key, values in ranged.items() if method.defaults[key] is None}
     usual |= {key: value for key, value in contender.entry.fixed.items() if method.defaults[key] is None}
 
-    def attempt(where: str, values: Params, complaint: str) -> "Probe":
+    what = f"Trying {name} on two small tensors"
+    if contender.row in OPTIMIZERS:
+        hang_after = math.inf
+    else:
+        Probe(OPTIMIZERS["sgd"], OPTIMIZERS["sgd"].defaults).steps(1)  # torch's first step imports for seconds
+
+    def attempt(where: str, values: Params, complaint: str, steps: int = 1) -> "Probe":
         try:
-            return Probe(method, values).steps(1)
-        except Exception as error:
+            return call_with_timeout(lambda: Probe(method, values).steps(*range(1, steps + 1)), what, hang_after)
+        except (Exception, SystemExit) as error:
             raise BadSpec(where, f"{name} {complaint}: {first_line(error)}.") from None
 
     attempt(contender.key, usual, "can't take a step")
@@ -95,8 +103,11 @@ def check_optimizer(contender: Contender, *, untuned: bool) -> float:
 
     values = usual | {key: contender.untuned[key] for key in contender.entry.fixed}
     if contender.row not in OPTIMIZERS:
+        attempt(contender.key, values, "fails within its first steps", steps=6)  # those that the next check takes
         try:
-            exact = resumes_exactly(method, values)
+            exact = call_with_timeout(lambda: resumes_exactly(method, values), what, hang_after)
+        except (Hung, SystemExit) as error:
+            raise BadSpec(f"{contender.key}.class", f"{name} can't save and resume: {first_line(error)}.") from None
         except Exception:  # as when it keeps a buffer on `self`, or a state that is no tensor
             exact = False
         if not exact:

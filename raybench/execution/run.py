@@ -14,6 +14,7 @@ from raybench.execution import machine as machines
 from raybench.execution.cost import disk_needed
 from raybench.execution.driving import Site, drive
 from raybench.execution.plan import Plan, make_plan, prepare
+from raybench.execution.preflight import reaching
 from raybench.execution.progress import Progress
 from raybench.execution.resuming import as_begun, check_resumable
 from raybench.execution.shelf import Shelf
@@ -21,7 +22,7 @@ from raybench.execution.start import start_row
 from raybench.records.folder import Folder, write_whole
 from raybench.records.results import Journal, Results
 from raybench.records.tables import write_tables
-from raybench.redaction import redact, without_secrets
+from raybench.redaction import without_secrets
 from raybench.runtime import cluster, nodes
 from raybench.runtime.logs import logging_aside
 from raybench.runtime.shape import Machine, Shape
@@ -47,6 +48,7 @@ def run(
     with ExitStack() as stack:
         with loading.opened(spec, overrides) as experiment:
             folder, resources = folder_for(experiment, out), experiment.resources
+            deadline = started + (resources.time_limit or math.inf)
             stack.enter_context(_minding_the_disk(folder))
             folder.check_usable()
             experiment = as_begun(experiment, folder)
@@ -54,7 +56,7 @@ def run(
             if address := cluster.find_cluster():  # its machines cost money, so it is asked before any corpus is read
                 log_to = stack.enter_context(logging_aside(uri, resources.storage))
                 stack.enter_context(cluster.joined(address))
-                machine = machines.once_known(resources, lambda: nodes.whole_cluster(address))
+                machine = machines.once_known(resources, lambda: nodes.whole_cluster(address), deadline)
                 machines.least_shape(resources, machine)
             prepared = prepare(experiment)
             if not address:
@@ -65,7 +67,7 @@ def run(
                 log_to = stack.enter_context(logging_aside(uri, resources.storage))
             stack.enter_context(folder.claimed())
             log_to(folder.logs / "ray.log")
-            with _reaching(resources.storage):
+            with reaching(resources.storage):
                 copy = _restored(folder, resources.storage) if resources.storage else None
                 if copy and as_begun(experiment, folder) != experiment:  # the folder has only now come from storage
                     plan = make_plan(prepare(as_begun(experiment, folder)))
@@ -79,7 +81,7 @@ def run(
         stack.enter_context(writer.following(folder, uri))
         stack.push(lambda error, *_: _write_views(journal, error))
         site = Site(shape, machine, copy, _slots_on(address, plan, shape) if address else None)
-        if not drive(plan, journal, site, started + (resources.time_limit or math.inf), on_progress):
+        if not drive(plan, journal, site, deadline, on_progress):
             raise TimeUp(f"the time limit of {as_time(resources.time_limit or 0)} is reached, and all is saved.")
     return journal
 
@@ -120,17 +122,6 @@ def _restored(folder: Folder, storage: str) -> Copy:
     copy = Copy(folder, open_store(storage), without_secrets(storage))
     copy.restore()
     return copy
-
-
-@contextmanager
-def _reaching(storage: str | None) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError) as error:
-        if storage is None or is_disk_full(error):
-            raise
-        problem = f"can't use {storage}: {error}. Check its name, and this machine's right to write there."
-        raise BadSpec("resources.storage", redact(problem, storage)) from None
 
 
 @contextmanager

@@ -1,11 +1,13 @@
 """Trains once, in this process, with no Ray: the way to put a breakpoint in the loop."""
 
 import logging
+import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from raybench.errors import BadInput, unknown
+from raybench.execution import inspection
 from raybench.execution import machine as machines
 from raybench.execution.plan import prepare, recipe_for
 from raybench.execution.rehearsal import check_optimizer
@@ -49,8 +51,11 @@ def _train(
     on_evaluation: OnEvaluation,
 ) -> rows.Final:
     with loading.opened(source, overrides) as spec:
+        spec = _without_hang_limit(spec)
         spec, datasets, (contender, *_) = prepare(_narrowed(spec, trial))
         [dataset], [seed] = datasets.values(), spec.seeds
+        name = str(spec.data[0].name)
+        inspection.warn(name, inspection.overlap(dataset))
         machine = machines.this_machine(spec.resources)
         device = machines.device_for(spec.resources, machine)
         workers = spec.resources.workers if device == "tpu" else 1  # one process drives all of a trial's chips
@@ -70,9 +75,12 @@ def _train(
         if trial:
             changed = {key.partition(".fixed.")[2] or key for key in overrides}
             params = {key: value for key, value in trial.params.items() if key not in changed}
+            if trial.nominal is None:  # format 1 trained every batch size for the same steps
+                recipe = recipe.model_copy(update={"pairs": None})
             recipe = recipe.with_params(params).with_length(trial.length)
         place = open_place(device, resources)
         bench = Bench(recipe.model, dataset, place)
+        inspection.warn(name, inspection.misfits(bench.model, spec.model.family, dataset))
 
     if trial:
         recipe = recipe.model_copy(
@@ -81,10 +89,17 @@ def _train(
         if recipe.training != trial.training:
             differing = "The settings, the data, the pretrained model or the optimizer's code"
             log.warning("%s are not those of %s, so the scores may differ.", differing, trial.id)
-    until = min(trial.steps, recipe.steps) if trial else recipe.length
+    until = recipe.length
+    if trial:  # a failed one must go past its last step to meet its failure again
+        until = min(trial.length if trial.status == "failed" else trial.steps, recipe.steps)
     return run_final(
         bench, recipe, until=until, on_step=lambda step: on_step(step, until), on_evaluation=on_evaluation
     )[0]
+
+
+def _without_hang_limit(spec: Experiment) -> Experiment:
+    """Someone who sits at a breakpoint is not hung."""
+    return spec.model_copy(update={"resources": spec.resources.model_copy(update={"hang_after": math.inf})})
 
 
 def _narrowed(spec: Experiment, trial: rows.Trial | None) -> Experiment:

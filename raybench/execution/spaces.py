@@ -27,12 +27,9 @@ class Contender:
     entry: Optimizer
     key: str  # of its entry in the spec
     row: str  # its name in the table
+    method: Method
     whole_space: Space
     sweep: Sweep | None
-
-    @property
-    def method(self) -> Method:
-        return method_of(self.row)
 
     @property
     def untuned(self) -> Params:
@@ -53,17 +50,26 @@ def _typed(method: Method, key: str, value: Value) -> Value:
     return float(value) if type(value) is int and isinstance(method.defaults.get(key), float) else value
 
 
-def contenders(spec: Experiment) -> list[Contender]:
-    found = [_contender(spec, entry, f"optimizers.{index}") for index, entry in enumerate(spec.optimizers)]
+def contenders(spec: Experiment, *, load_classes: bool = True) -> list[Contender]:
+    """Without `load_classes`, a class of the user's own is taken to have every hyperparameter that the spec names."""
+    found = [
+        _contender(spec, entry, f"optimizers.{index}", load_classes) for index, entry in enumerate(spec.optimizers)
+    ]
     anyones = [*{key: None for contender in found for key in contender.method.defaults}, *_section_keys(spec)]
     for key in spec.search.space:
         _check_key(spec, f"search.space.{key}", key, "hyperparameter of these optimizers", anyones)
     return found
 
 
-def _contender(spec: Experiment, entry: Optimizer, where: str) -> Contender:
-    row = _row(entry, where)
-    method = method_of(row)
+def _contender(spec: Experiment, entry: Optimizer, where: str, load_class: bool) -> Contender:
+    _check_name(entry, where)
+    if entry.constructor is None or load_class:
+        row = _row(entry, where, spec.resources.hang_after)
+        method = method_of(row)
+    else:
+        row = entry.name
+        named = [key for key in (*entry.fixed, *entry.space, *spec.search.space) if "." not in key]
+        method = Method("Not loaded", entry.constructor, dict.fromkeys(named), {})
     for key in entry.fixed:
         if key not in method.defaults:
             raise BadSpec(f"{where}.fixed.{key}", unknown(f"hyperparameter of {entry.name}", key, method.defaults))
@@ -82,18 +88,23 @@ def _contender(spec: Experiment, entry: Optimizer, where: str) -> Contender:
         for key, values in (method.space | shared | entry.space).items()
         if key not in entry.fixed
     }
-    return Contender(entry, where, row, space, entry.sweep or spec.search.sweep)
+    return Contender(entry, where, row, method, space, entry.sweep or spec.search.sweep)
 
 
-def _row(entry: Optimizer, where: str) -> str:
+def _check_name(entry: Optimizer, where: str) -> None:
     if entry.constructor is None:
         if entry.name not in OPTIMIZERS:
             raise BadSpec(where, f"{unknown('optimizer', entry.name, OPTIMIZERS)} For your own, add `class`.")
-        return entry.name
-    if entry.name in OPTIMIZERS or entry.name == "untrained":
+    elif entry.name in OPTIMIZERS or entry.name == "untrained":
         raise BadSpec(f"{where}.name", f"{entry.name} is taken by a built-in. Give your class another name.")
+
+
+def _row(entry: Optimizer, where: str, hang_after: float) -> str:
+    if entry.constructor is None:
+        return entry.name
+    mentioned = [key for key in (*entry.fixed, *entry.space) if "." not in key]
     try:
-        return own.register(entry.constructor, [key for key in (*entry.fixed, *entry.space) if "." not in key])
+        return own.register(entry.constructor, mentioned, hang_after=hang_after)
     except ValueError as error:
         raise BadSpec(f"{where}.class", f"{error}.") from None
 
@@ -142,6 +153,10 @@ def check_modes(spec: Experiment, entries: list[Contender]) -> None:
                     f"this leaves mode {mode} nothing to tune in {contender.entry.name}. "
                     f"{remedy}, or use `modes: [default]`.",
                 )
+
+
+def warn_of_ranges(spec: Experiment, entries: list[Contender]) -> None:
+    """Warns of ranges that no search uses, or that make a comparison unfair."""
     given = {key for space in (spec.search.space, *(entry.space for entry in spec.optimizers)) for key in space}
     tuned = {key for contender in entries for mode in spec.modes for key in contender.space(mode)}
     if idle := sorted(given - tuned):
@@ -156,5 +171,8 @@ def check_modes(spec: Experiment, entries: list[Contender]) -> None:
             )
         if "model.pretrained" in tuned:
             log.warning("Losses can be compared only if these pretrained models share their vocabulary.")
-    if "train.batch_size" in tuned:
-        log.warning("Budgets count steps, so a trial with a larger train.batch_size gets more compute for its price.")
+    if "train.batch_size" in tuned and spec.train.steps is not None:
+        log.warning(
+            "With train.steps, a trial with a larger train.batch_size reads more data for the same price. "
+            "Give train.epochs to have all read the same."
+        )

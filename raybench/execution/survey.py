@@ -1,7 +1,7 @@
 """Loads the spec's models once, before Ray starts: that downloads them, proves them, and gives their sizes."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ class Survey(NamedTuple):
 
 
 def survey(
-    spec: Experiment, datasets: dict[tuple[str, int], Dataset], contenders: list[Contender], *, weights: bool
+    spec: Experiment, datasets: Mapping[tuple[str, int], Dataset], contenders: list[Contender], *, weights: bool
 ) -> Survey:
     from raybench.models.table import create
 

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import unicodedata
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -33,8 +34,15 @@ class Scored(NamedTuple):
     outputs: Callable[[], list[Output]]  # scoring each example takes as long again
     parts: str  # their names
     pairs: int
+    available: int  # the test pairs from which `data.limit` drew those
     empty: int
     capped: int
+
+
+class Generated(NamedTuple):
+    text: str
+    source_cut: bool  # the model read only the source's beginning
+    capped: bool  # the length limit stopped the output
 
 
 def _saved(where: str) -> dict[str, Any] | None:
@@ -53,7 +61,9 @@ def _saved(where: str) -> dict[str, Any] | None:
 def _document(where: str, card: dict[str, Any] | None, overrides: Mapping[str, Any]) -> dict[str, Any]:
     if card is None:
         return {"model": {"pretrained": where}}
-    if fixed := next((key for key in overrides if key.split(".")[0] == "model" or key == "data.prefix"), None):
+    trained = [key for key in overrides if key.split(".")[0] == "model" or key == "data.prefix"]
+    fixed = next((key for key in trained if key != "model.clean_up_outputs"), None)
+    if fixed:
         raise BadInput(f"--set {fixed}: a saved model keeps what it was trained with. Remove this.")
     return {"model": card["model"], "generate": card["generate"]}
 
@@ -70,21 +80,38 @@ def _open(where: str, card: dict[str, Any] | None, spec: Experiment, dataset: Da
     machine = machines.this_machine(spec.resources)
     torch.set_num_threads(spec.resources.threads or machine.cpus)
     place = open_place(machines.device_for(spec.resources, machine), spec.resources)
-    model = models.load(Path(where).expanduser())[0] if card else models.create(spec.model, dataset)
+    model = models.load(Path(where).expanduser(), spec.model)[0] if card else models.create(spec.model, dataset)
     return place.adopt(model), place
 
 
-def _as_trained(card: dict[str, Any], source: str | None, target: str | None) -> Direction:
+def _as_trained(card: dict[str, Any], asked: Direction) -> Direction:
     """The direction of a saved model that fits these languages, with the prefix that it learnt for it."""
-    known = card["directions"]
+    known: list[Direction] = card["directions"]
     fitting = [
         direction
         for direction in known
-        if all(None in pair or pair[0] == pair[1] for pair in zip((source, target), direction[:2], strict=True))
+        if all(None in pair or pair[0] == pair[1] for pair in zip(asked[:2], direction[:2], strict=True))
     ]
+    if len(fitting) > 1:
+        fitting = [direction for direction in fitting if _has_variants(direction, asked)]
+    if len(fitting) > 1:  # `de` was asked for, and the model has both `de` and `de-CH`
+        fitting = [direction for direction in fitting if direction.tags == asked.tags]
     if len(fitting) != 1:
         raise BadInput(f"this model translates {', '.join(map(str, known))}. Choose with --source and --target.")
-    return Direction(source or fitting[0].source, target or fitting[0].target, fitting[0].prefix)
+    return fitting[0]._replace(source=asked.source or fitting[0].source, target=asked.target or fitting[0].target)
+
+
+def _has_variants(direction: Direction, asked: Direction) -> bool:
+    sides = (direction.source_variant, asked.source_variant), (direction.target_variant, asked.target_variant)
+    return all(own == wanted or not (own and wanted) for own, wanted in sides)
+
+
+def _with_variants(direction: Direction, source: object, target: object) -> Direction:
+    """Adds the scripts and regions that the user's names for the sides state, where each side has one name."""
+    named = [languages.variant_of(side) if isinstance(side, str) else "" for side in (source, target)]
+    return direction._replace(
+        source_variant=direction.source_variant or named[0], target_variant=direction.target_variant or named[1]
+    )
 
 
 def _test_set(corpus: Corpus, seed: int) -> Dataset:
@@ -104,7 +131,7 @@ def evaluate(where: str, document: dict[str, Any], overrides: Mapping[str, Any])
     card = _saved(where)
     with loading.opened(document | _document(where, card, overrides), overrides) as spec:
         if card and len(card["directions"]) == 1 and not (spec.data[0].source or spec.data[0].target):
-            source, target, _ = card["directions"][0]
+            source, target = card["directions"][0][:2]
             sides = {"source": source, "target": target} if source and target and source != target else {}
             spec = spec.model_copy(update={"data": [spec.data[0].model_copy(update=sides)]})
         scoring.check_names(spec.metrics or [])
@@ -116,7 +143,10 @@ def evaluate(where: str, document: dict[str, Any], overrides: Mapping[str, Any])
                 "%s has no splits, so all of it is scored, with any pairs that the model trained on.", corpus.name
             )
         if card:
-            views = [replace(v, direction=_as_trained(card, *v.direction[:2])) for v in dataset.splits["test"].views]
+            views = []
+            for view in dataset.splits["test"].views:
+                direction = _with_variants(view.direction, corpus.data.source, corpus.data.target)
+                views.append(replace(view, direction=_as_trained(card, direction)))
             dataset = replace(dataset, splits=dataset.splits | {"test": Pairs(views)})
         model, place = _open(where, card, spec, dataset)
 
@@ -130,36 +160,44 @@ def evaluate(where: str, document: dict[str, Any], overrides: Mapping[str, Any])
     counts = sum(not text.text for text in texts), sum(text.capped for text in texts)
     stores = {view.store for view in dataset.splits["test"].views}
     parts = ", ".join(dict.fromkeys(p.name for own in corpus.readings.values() for p in own if p.store in stores))
-    return Scored(scores, lambda: outputs_of(bench, scores, texts), parts, len(dataset.splits["test"]), *counts)
+    sizes = len(dataset.splits["test"]), len(corpus.splits.get("test") or next(iter(corpus.splits.values())))
+    return Scored(scores, lambda: outputs_of(bench, scores, texts), parts, *sizes, *counts)
 
 
 def generator(
     where: str, source: str | None, target: str | None, overrides: Mapping[str, Any]
-) -> Callable[[list[str]], list[str]]:
+) -> Callable[[list[str]], list[Generated]]:
     """A function from sources to outputs."""
     card = _saved(where)
     sides = [languages.identify(side or "") for side in (source, target)]
     for flag, side, language in zip(("--source", "--target"), (source, target), sides, strict=True):
         if side and not language:
             raise BadInput(f"{flag} {side}: this is no language. Give a code such as de.")
-    prefix = _as_trained(card, *(side and side.code for side in sides)).prefix if card else ""
+    source_code, target_code = (side.code if side else None for side in sides)
+    direction = _with_variants(Direction(source_code, target_code), source, target)
+    if card:
+        direction = _as_trained(card, direction)
     with loading.opened({"data": {"name": "input"}} | _document(where, card, overrides), overrides) as spec:
         data = spec.data[0]
         usual = "summarize: " if data.task == "summarization" else t5_prefix(*sides)
-        dataset = Dataset(data.task or "translation", [], data.prefix, usual, {split: Pairs() for split in SPLITS})
+        no_pairs = {split: Pairs() for split in SPLITS}
+        dataset = Dataset(data.task or "translation", [direction], data.prefix, usual, no_pairs)
         model, place = _open(where, card, spec, dataset)
+    model.select_direction(direction)
     settings = spec.generate
     if not card:
         settings = settings.model_copy(update={"max_new_tokens": settings.max_new_tokens or USUAL_ROOM})
-        if not usual and data.prefix is None:
+        if not usual and data.prefix is None and not model.takes_language_tags:
             log.warning("The model gets no task prefix. For T5, give --source and --target, or data.task.")
 
     from raybench.training.bench import generate
 
-    def run(texts: list[str]) -> list[str]:
-        sources = model.encode_sources([prefix + text for text in texts])
-        if cut := sum(len(ids) >= model.most_tokens[0] for ids in sources):
-            log.warning("Lines that are cut at the model's %d tokens: %d.", model.most_tokens[0], cut)
-        return [output.text for output in generate(model, sources, settings, place)]
+    def run(texts: list[str]) -> list[Generated]:
+        sources = model.encode_sources([direction.prefix + unicodedata.normalize("NFC", text) for text in texts])
+        outputs = generate(model, sources, settings, place)
+        return [
+            Generated(output.text, len(ids) >= model.most_tokens[0], output.capped)
+            for ids, output in zip(sources, outputs, strict=True)
+        ]
 
     return run

@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple, Protocol, Self
 import torch
 from torch import Tensor, nn
 
-from raybench.corpora.dataset import Dataset
+from raybench.corpora.dataset import Dataset, Direction
 from raybench.spec.model import Generate
 
 Ids = list[int]
@@ -60,6 +60,7 @@ class Seq2Seq(nn.Module, ABC):
     padding: int  # the id that `with_padding` adds
     # Set for a device that compiles: no shape may then depend on a tensor's values, or on the position in an output.
     fixed_shapes = False
+    takes_language_tags = False  # if so, a batch that is encoded or decoded holds one direction
 
     @property
     def device(self) -> torch.device:
@@ -85,6 +86,9 @@ class Seq2Seq(nn.Module, ABC):
     def fingerprint(self) -> str:
         """Names the pretrained weights. Empty for a model that starts from the seed."""
         return ""
+
+    def select_direction(self, direction: Direction) -> None:
+        """Makes a model that takes language tags encode and decode this direction, until another is selected."""
 
     @property
     @abstractmethod
@@ -135,6 +139,9 @@ class Seq2Seq(nn.Module, ABC):
     def create(cls, spec: dict[str, object], dataset: Dataset, *, weights: bool = True) -> Self:
         """A model for this dataset. Without `weights` it only has shapes, which need no download."""
 
-    def room_for(self, longest: int) -> int | None:
-        """The default `max_new_tokens`: the longest reference fits in it, with some to spare."""
+    def room_for(self, longest: int, share_over_double: float) -> int | None:
+        """The default `max_new_tokens`: the longest reference fits in it, with some to spare.
+
+        `share_over_double` is the share of the references that have more than twice their source's tokens.
+        """
         return int(1.25 * longest) + 4

@@ -2,13 +2,19 @@
 
 import json
 import pkgutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import safetensors
+import sentencepiece
+
 from raybench.corpora.dataset import Dataset, Direction
+from raybench.errors import BadInput, BadSpec, first_line
 from raybench.models import vetting
 from raybench.models.contract import Seq2Seq
-from raybench.spec.model import Generate, Model
+from raybench.pretrained import UnusableModel
+from raybench.spec.model import FAMILIES, Generate, Model
 
 FORMAT = 1
 CARD = "raybench.json"
@@ -35,10 +41,38 @@ def save(model: Seq2Seq, spec: Model, settings: Generate, directions: list[Direc
 
 
 def read_card(folder: Path) -> dict[str, Any]:
-    return vetting.read_card(folder / CARD, FORMAT)
+    card = vetting.read_card(folder / CARD, FORMAT)
+    # A card states every key of its release. One that it lacks did not exist, and has the value that was used then.
+    card["model"] = FAMILIES[card["model"]["family"]].format_1_defaults | card["model"]
+    return card
 
 
-def load(folder: Path) -> tuple[Seq2Seq, Generate]:
+def load(folder: Path, spec: Model | None = None) -> tuple[Seq2Seq, Generate]:
+    """Opens a saved model. `spec` replaces the model section that it was saved with."""
     card = read_card(folder)
-    model = _class(card["model"]["family"]).load(folder, card["model"])
-    return model.eval(), Generate.model_validate(card["generate"])
+    section = spec.model_dump() if spec else card["model"]
+    try:
+        return _class(section["family"]).load(folder, section).eval(), Generate.model_validate(card["generate"])
+    except MemoryError:
+        raise
+    except Exception as error:  # each library that reads a file has its own errors, and some have no class of their own
+        if isinstance(error.__context__, UnusableModel):
+            raise BadInput(str(error.__context__)) from None
+        raise BadInput(f"{_damage(folder, error)} Copy the folder again.") from None
+
+
+def _damage(folder: Path, error: Exception) -> str:
+    """Says which of a saved model's files made loading fail."""
+    readers: dict[str, Callable[[Path], object]] = {
+        ".json": lambda path: json.loads(path.read_bytes()),
+        ".safetensors": lambda path: safetensors.safe_open(path, "pt"),
+        ".model": lambda path: sentencepiece.SentencePieceProcessor(str(path)),
+        ".spm": lambda path: sentencepiece.SentencePieceProcessor(str(path)),
+    }
+    for path in sorted(path for path in folder.iterdir() if path.suffix in readers):
+        try:
+            readers[path.suffix](path)
+        except Exception:
+            return f"{path} is damaged."
+    cause = error.__context__ if isinstance(error, BadSpec) else None  # a spec's advice doesn't suit a saved model
+    return f"{folder} lacks a file, or has one that doesn't fit the rest ({first_line(cause or error)})."

@@ -29,6 +29,10 @@ _MOST_CHARACTERS = 50_000_000  # that subwords are learned from. SentencePiece h
 # Marks the side on which a token touches its neighbour. Python counts it as white space, so no word holds it.
 _GLUE = "\x1f"
 
+# SentencePiece writes a space as "▁", so a "▁" of the text goes in as a code point that Unicode keeps out of texts.
+_SPACE_MARK, _ESCAPED_SPACE_MARK = "▁", "\ufdd0"
+_BYTES = 256
+
 # A word, or else one character: punctuation, or a letter of a script that is written without spaces.
 _PIECE = regex.compile(r"(?V1)([[\p{L}\p{M}\p{N}]--[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]]+)|(\X)")
 _PUNCTUATED = regex.compile(r"(\p{P}*)(.*?)(\p{P}*)")
@@ -145,45 +149,68 @@ class Subwords(Vocabulary):
         pieces = self._pieces
         usable = (i for i in range(len(pieces)) if not pieces.is_control(i) and not pieces.is_unknown(i))
         super().__init__(map(pieces.id_to_piece, usable))
+        self._escapes = _ESCAPED_SPACE_MARK in self._ids
 
     @classmethod
     def learn(cls, texts: Iterable[str], size: int) -> "Subwords":
-        """Byte-pair encoding. Rare characters are spelled in bytes, and only white space is normalised."""
-        from sentencepiece import SentencePieceTrainer
-
-        model = io.BytesIO()
+        """Learns a byte-pair encoding. Rare characters are spelled in bytes, and only white space is normalised."""
+        sentences = [" ".join(text.split()).replace(_SPACE_MARK, _ESCAPED_SPACE_MARK) for text in texts]
+        has_marks = any(_ESCAPED_SPACE_MARK in sentence for sentence in sentences)
+        options = {"required_chars": _ESCAPED_SPACE_MARK} if has_marks else {}
         try:
-            SentencePieceTrainer.train(
-                sentence_iterator=(" ".join(text.split()) for text in texts),
-                model_writer=model,
-                model_type="bpe",
-                vocab_size=size,
-                pad_id=3,  # so that the size counts all four special tokens
-                hard_vocab_limit=False,
-                byte_fallback=True,
-                normalization_rule_name="identity",
-                max_sentence_length=1 << 30,
-                num_threads=1,
-                minloglevel=2,
-            )
+            return cls(_train_subwords(sentences, size, byte_fallback=True, **options))
         except RuntimeError as error:
-            if not (needed := regex.search(r"required_chars\. \d+ vs (\d+)", str(error))):
+            if "required_chars" not in str(error):
                 raise
+
+        # The size doesn't hold the bytes and all the usual characters together.
+        counts = Counter("".join(sentences))
+        room = size - len(SPECIALS) - 1  # the mark for a space takes one
+        if len(counts) <= room:
+            return cls(_train_subwords(sentences, size, character_coverage=1.0))
+        if room <= _BYTES + 1:
+            needed = min(len(counts), _BYTES + 2) + size - room
             raise BadSpec(
                 "model.vocabulary_size",
-                f"subwords need {needed[1]} tokens for this corpus's letters and bytes alone. Give well over that.",
-            ) from None
-        return cls(model.getvalue())
+                f"subwords need {needed} tokens for this corpus's characters alone. "
+                "Give well over that, or set model.vocabulary to words.",
+            )
+        # The commonest characters get half of the room, and the others are left to the bytes.
+        rare = [one for one, _ in counts.most_common()[(room - _BYTES) // 2 :] if one != _ESCAPED_SPACE_MARK]
+        blanks = dict.fromkeys(map(ord, rare), " ")
+        return cls(_train_subwords([one.translate(blanks) for one in sentences], size, byte_fallback=True, **options))
 
     def split(self, text: str) -> list[str]:
+        text = text.replace(_SPACE_MARK, _ESCAPED_SPACE_MARK) if self._escapes else text
         pieces: list[str] = self._pieces.encode(" ".join(text.split()), out_type=str)
         return pieces
 
     def join(self, tokens: list[str]) -> str:
-        return " ".join(self._pieces.decode_pieces(tokens).split())  # a byte could be a line break
+        text = " ".join(self._pieces.decode_pieces(tokens).split())  # a byte could be a line break
+        return text.replace(_ESCAPED_SPACE_MARK, _SPACE_MARK) if self._escapes else text
 
     def stored(self) -> tuple[str, bytes]:
         return ".model", self._model
+
+
+def _train_subwords(sentences: list[str], size: int, **options: object) -> bytes:
+    from sentencepiece import SentencePieceTrainer
+
+    model = io.BytesIO()
+    SentencePieceTrainer.train(
+        sentence_iterator=iter(sentences),
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=size,
+        pad_id=3,  # so that the size counts all four special tokens
+        hard_vocab_limit=False,
+        normalization_rule_name="identity",
+        max_sentence_length=1 << 30,
+        num_threads=1,
+        minloglevel=2,
+        **options,
+    )
+    return model.getvalue()
 
 
 def load(folder: Path, side: Side) -> Vocabulary:
@@ -211,7 +238,7 @@ def vocabulary_for(spec: Lstm, train: Pairs, side: Side) -> Vocabulary:
             return _from_file(file, list(texts(train.sample(_GLANCE))))
         except ValueError as error:
             raise BadSpec(f"model.{side}_vocabulary", f"{error}.") from None
-    key = digest(spec.vocabulary, spec.vocabulary_size, train.fingerprint, side)
+    key = digest(spec.vocabulary, spec.vocabulary_size, train.fingerprint, side, _ESCAPED_SPACE_MARK)
     return load(cache.built_once("vocabularies", key, learn), side)
 
 

@@ -2,6 +2,7 @@
 
 import importlib.util
 import inspect
+import math
 import pkgutil
 import sys
 from collections.abc import Collection, Iterator
@@ -11,23 +12,24 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from raybench.digests import digest
-from raybench.errors import unknown
+from raybench.errors import first_line, unknown
 from raybench.optimizers.code import fingerprint, local_modules
 from raybench.optimizers.table import OWN, Method
+from raybench.optimizers.watchdog import Hung, call_with_timeout
 from raybench.spec.base import Params
 
 # The modules that were loaded from the user's files. Other machines don't have them, so they travel by value.
 LOCAL_MODULES: dict[str, ModuleType] = {}
 
 
-def register(given: str | type, mentioned: Collection[str]) -> str:
+def register(given: str | type, mentioned: Collection[str], hang_after: float = math.inf) -> str:
     """Returns the row's name. `mentioned` are the hyperparameters that the spec fixes or gives a range.
 
-    Raises ValueError with the remedy.
+    Its import may take `hang_after` seconds. Raises ValueError with the remedy.
     """
     from torch.optim import Optimizer
 
-    found = _load(given) if isinstance(given, str) else given
+    found = _load(given, hang_after) if isinstance(given, str) else given
     if not (isinstance(found, type) and issubclass(found, Optimizer)):
         raise ValueError(f"{given} is not a subclass of torch.optim.Optimizer")
     LOCAL_MODULES.update(local_modules(found.__mro__))
@@ -46,7 +48,7 @@ def register(given: str | type, mentioned: Collection[str]) -> str:
     return name
 
 
-def _load(reference: str) -> object:
+def _load(reference: str, hang_after: float) -> object:
     """`file.py:Class`, or `module:Class` for a module that is installed or in the current directory."""
     where, _, name = reference.rpartition(":")
     file = Path(where) if where.endswith(".py") else None
@@ -57,17 +59,28 @@ def _load(reference: str) -> object:
             sys.modules.pop(known, None)
     try:
         with _importing_from(file.absolute().parent if file else Path.cwd()):
-            if file is None:
-                return pkgutil.resolve_name(reference)
-            spec = importlib.util.spec_from_file_location(f"own_{digest(str(file.absolute()))}", file)
-            assert spec is not None
-            module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-            exec(compile(file.read_bytes(), file, "exec"), vars(module))  # never a stale .pyc
-            return getattr(module, name)
+            return call_with_timeout(
+                lambda: getattr(_import_file(file), name) if file else pkgutil.resolve_name(reference),
+                f"Importing {reference}",
+                hang_after,
+            )
+    except Hung as error:
+        raise ValueError(f"can't load {reference}: {error}") from None
+    except SystemExit as error:
+        remedy = 'Put what the file does as a script under `if __name__ == "__main__":`'
+        raise ValueError(f"can't load {reference}: {first_line(error)}. {remedy}") from None
     except Exception as error:
         raise ValueError(
             f"can't load {reference} ({type(error).__name__}: {error}). Write file.py:Class or module:Class"
         ) from None
+
+
+def _import_file(file: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(f"own_{digest(str(file.absolute()))}", file)
+    assert spec is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    exec(compile(file.read_bytes(), file, "exec"), vars(module))  # never a stale .pyc
+    return module
 
 
 @contextmanager

@@ -3,14 +3,15 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from itertools import chain
+from contextlib import contextmanager, suppress
+from itertools import chain, islice
 from pathlib import Path
 
 import psutil
 from filelock import FileLock, Timeout
 
 from raybench.errors import BadInput
+from raybench.records.rows import ROW
 
 JOURNAL = "journal.jsonl"
 _HEADER = b'{"kind":"journal","format":'  # how a journal of any format starts
@@ -47,7 +48,16 @@ class Folder:
             start = re.sub(rb"[ \t]", b"", file.read(100))
         # A kill may have come before the first row was whole, and then there is nothing else yet.
         only_begun = _HEADER.startswith(start) and set(self.root.iterdir()) <= {self.journal, self.logs}
-        return start.startswith(_HEADER) or only_begun
+        return start.startswith(_HEADER) or only_begun or self._has_an_early_row()
+
+    def _has_an_early_row(self) -> bool:
+        """The journal's header may be damaged, or have been deleted for that reason."""
+        with self.journal.open("rb") as file:
+            for line in islice(file, 3):
+                with suppress(ValueError):
+                    ROW.validate_json(line)
+                    return True
+        return False
 
     def check_contained(self) -> None:
         """Whatever writes to the folder asks this first."""

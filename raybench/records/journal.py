@@ -5,8 +5,11 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from raybench.digests import digest
 from raybench.errors import BadInput, NewerFormat
-from raybench.records.rows import FORMAT, ROW, Row
+from raybench.records.rows import FORMAT, ROW, Header, Row
+
+_START = b'{"kind":"start"'
 
 
 class Reader:
@@ -23,20 +26,25 @@ class Reader:
             for line in file:
                 if not line.endswith(b"\n"):  # being written, or torn by a kill
                     return
+                row = parse(line, self._line + 1, self.path)
+                if self.offset == 0 and not isinstance(row, Header):
+                    yield Header(id=digest(line.decode()))  # it was deleted, and every reader must find the same id
                 self.offset += len(line)
                 self._line += 1
-                yield parse(line, self._line, self.path)
+                yield row
 
 
 def parse(line: bytes, number: int, origin: Path | str) -> Row:
     try:
-        if (number == 1 or line.startswith(b'{"kind":"start"')) and (version := json.loads(line)["format"]) > FORMAT:
-            raise NewerFormat(origin, version, FORMAT)
+        if number == 1 or line.startswith(_START):
+            version = json.loads(line).get("format", FORMAT)
+            if version > FORMAT:
+                raise NewerFormat(origin, version, FORMAT)
         return ROW.validate_json(line)
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, AttributeError, KeyError, TypeError):
         raise BadInput(
             f"{origin}, line {number}: this is no journal row. Restore the file from a copy, "
-            "or delete that line and run the experiment again to recompute it."
+            "or delete that line and then repeat the run's command, which computes only what the line held."
         ) from None
 
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from raybench.errors import BadInput
 from raybench.records import journal
@@ -27,6 +27,7 @@ from raybench.records.rows import (
     Underway,
     Work,
 )
+from raybench.records.selection import best_of
 
 SAMPLES = 5
 
@@ -58,6 +59,10 @@ class Records:
                 self.starts.append(row)
                 self.underway.clear()
                 self._forget_failures()
+                if len(self.starts) == 1:  # trials come before it only if an earlier start's line was deleted
+                    for trials in self._trials.values():
+                        for trial in trials.values():
+                            self._update_leader(trial)
             case Underway():
                 self.underway[row.training] = row
                 self.begun.add(row.cell)
@@ -71,9 +76,8 @@ class Records:
             case Trial():
                 self._trials[row.cell][row.number] = row
                 self.begun.add(row.cell)
-                if row.status == "completed" and row.objective is not None:
-                    leader = self.leaders.get(row.cell.dataset, row.objective)
-                    self.leaders[row.cell.dataset] = min(leader, row.objective, key=self.badness)
+                if self.starts:
+                    self._update_leader(row)
             case Search():
                 self._searches[row.cell] = row
             case Work():
@@ -82,6 +86,11 @@ class Records:
                 self.setups.append(row)
             case Failure():
                 self.failed[row.final or row.training + row.decoding] = row
+
+    def _update_leader(self, trial: Trial) -> None:
+        if trial.status == "completed" and trial.objective is not None:
+            leader = self.leaders.get(trial.cell.dataset, trial.objective)
+            self.leaders[trial.cell.dataset] = min(leader, trial.objective, key=self.badness)
 
     def _forget_failures(self) -> None:
         """A new start tries failed trials again, and their searches may then decide otherwise."""
@@ -171,7 +180,7 @@ class Records:
             if search.cell.dataset == dataset and search.cell.optimizer != UNTRAINED
             if (final := self.final_of(search)) and final.test
         ]
-        return min(tested, key=lambda pair: self.badness(pair[1].validation[self.start.objective]), default=None)
+        return best_of(tested, self.starts, self.start.objective)
 
 
 class Results(Records):
@@ -188,12 +197,28 @@ class Results(Records):
         if not results.folder.journal.is_file():
             raise BadInput(f"{path} is not a results folder: it has no journal.jsonl. Give the --out of a run.")
         results.refresh()
+        if not results.starts and results.has_findings:
+            raise BadInput(
+                f"{results.folder.journal} has lost its `start` line, which holds the plan. The results are still "
+                "there: repeat the run's command, which writes that line anew and trains nothing again."
+            )
         if not results.starts:
             raise BadInput(f"{path} has no results yet. Run the experiment first.")
         return results
 
     def __repr__(self) -> str:
         return f"<Results in {self.folder.root}: {len(self.searches)} searches, {len(self.trials)} trials>"
+
+    def stored_spec(self) -> dict[str, Any] | Path:
+        """The spec of the last start. If the journal has lost that line, the copy in spec.yaml stands in."""
+        if self.starts:
+            return self.start.spec
+        if not self.folder.spec.is_file():
+            raise BadInput(
+                f"{self.folder.journal} has lost its `start` line, and spec.yaml is gone too. "
+                f"Put the spec that this experiment ran with at {self.folder.spec}, or give --out a new folder."
+            )
+        return self.folder.spec
 
     def refresh(self) -> list[Row]:
         """Takes in the rows that were added to the journal, and returns them."""

@@ -157,6 +157,14 @@ class Output(_Row):
     scores: Scores
 
 
+class Nominal(_Row):
+    """A trial's steps as its search counts them: those that the spec's batch size takes through the same data."""
+
+    steps: int  # that it paid for
+    length: int
+    full_length: int
+
+
 class Trial(_Row):
     kind: Literal["trial"] = "trial"
     cell: Cell
@@ -171,6 +179,17 @@ class Trial(_Row):
     objective: float | None
     seconds: float
     reason: str = ""  # why it failed: the last line of its traceback
+    full_length: int | None = None  # the steps of a full training at its batch size. Format 1 has neither of these
+    nominal: Nominal | None = None
+
+    @property
+    def charged(self) -> int:
+        """The steps that its search paid for it."""
+        return self.nominal.steps if self.nominal else self.steps
+
+    @property
+    def nominal_length(self) -> int:
+        return self.nominal.length if self.nominal else self.length
 
     @property
     def id(self) -> str:

@@ -14,12 +14,23 @@ from raybench.records.rows import UNTRAINED, Cell, Final, Search
 def write_tables(results: Results) -> None:
     write_csv(
         results.folder.trials,
-        [*Cell._fields, "trial", "status", "steps", "objective", "params", "seconds", "stage", "reason"],
+        [
+            *Cell._fields,
+            "trial",
+            "status",
+            "steps",
+            "objective",
+            "params",
+            "seconds",
+            "stage",
+            "reason",
+            "steps_charged",
+        ],
         (
             [
                 *trial.cell,
                 *(trial.id, trial.status, trial.steps, trial.objective, json.dumps(trial.params)),
-                *(round(trial.seconds, 3), trial.stage, trial.reason),
+                *(round(trial.seconds, 3), trial.stage, trial.reason, trial.charged),
             ]
             for trial in results.trials
         ),

@@ -18,6 +18,7 @@ from raybench.report.formats import one_line
 from raybench.report.spending import finishers
 from raybench.report.tables import compared_arms
 from raybench.report.verdicts import Comparison
+from raybench.search.curves import common_curve
 
 _BAND = "Lines are means over seeds, and bands ± one sample standard deviation."
 
@@ -40,6 +41,15 @@ def _objective_scale(evidence: Evidence, found: Sequence[Axes]) -> None:
         canvas.spread_out(found)
 
 
+def _final_curves(evidence: Evidence, dataset: str, arm: Arm) -> Iterator[dict[int, Evaluation]]:
+    """Yields each seed's, on one axis whatever the winner's batch size."""
+    searches = evidence.searches(dataset, arm)
+    for seed, final in evidence.finals(dataset, arm).items():
+        search = searches[seed]
+        winner = None if search.winner is None else evidence.records.trial(search.cell, search.winner)
+        yield common_curve(winner, final.curve, evidence.start) if winner else {e.step: e for e in final.curve}
+
+
 @canvas.styled
 def curves(evidence: Evidence, dataset: str) -> Iterator[Plot]:
     """The training loss, and then each metric on validation."""
@@ -52,7 +62,7 @@ def curves(evidence: Evidence, dataset: str) -> Iterator[Plot]:
 
         name, lines = f"validation {metric}" if metric else "training loss", {}
         for arm in arms:
-            seeds = [{e.step: read(e) for e in final.curve} for final in evidence.finals(dataset, arm).values()]
+            seeds = [{step: read(e) for step, e in curve.items()} for curve in _final_curves(evidence, dataset, arm)]
             if steps := [step for step in seeds[0] if all(curve.get(step) is not None for curve in seeds)]:
                 lines[arm] = steps, [[curve[step] for step in steps] for curve in seeds]
         if not lines:

@@ -20,7 +20,7 @@ Listed = Iterator[tuple[Trial, list[Entry], str]]  # with what stands before its
 def rounds(evidence: Evidence, dataset: str) -> Table:
     def listed(cell: Cell, trials: list[Trial]) -> Listed:
         own = [trial for trial in trials if trial.stage == "search" and cell.strategy == "restart_halving"]
-        groups = [list(group) for _, group in groupby(own, key=lambda trial: trial.length)]
+        groups = [list(group) for _, group in groupby(own, key=lambda trial: trial.nominal_length)]
         finished = [trial for trial in own if trial.status == "completed" and evidence.records.search(cell)]
         best = min(finished, key=lambda trial: evidence.records.badness(trial.objective or 0), default=None)
         for index, group in enumerate(groups):

@@ -19,7 +19,7 @@ MOST_FOR_IMPORTANCE = 1000  # more would cost time, and change little
 
 def _once_each(trials: list[Trial]) -> list[Trial]:
     """Searches share configurations. Of those that do, the one that went furthest stands for all."""
-    sound = sorted((t for t in trials if t.stage == "search" and t.status != "failed"), key=lambda t: t.steps)
+    sound = sorted((t for t in trials if t.stage == "search" and t.status != "failed"), key=lambda t: t.charged)
     return list({(trial.cell.seed, *trial.params.items()): trial for trial in sound}.values())
 
 
@@ -57,7 +57,7 @@ def importance(evidence: Evidence, dataset: str, optimizer: str) -> tuple[dict[s
     import optuna
 
     def standing(trial: Trial) -> tuple[float, float]:
-        return (0, 0) if trial.objective is None else (-trial.steps, evidence.records.badness(trial.objective))
+        return (0, 0) if trial.objective is None else (-trial.charged, evidence.records.badness(trial.objective))
 
     ranked = sorted(trials, key=standing)[:: math.ceil(len(trials) / MOST_FOR_IMPORTANCE)]
     distributions = {key: for_optuna(values) for key, values in space.items()}

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from itertools import product
 from statistics import fmean
 
+from raybench.errors import reason_in
 from raybench.optimizers.table import OPTIMIZERS
 from raybench.records.rows import Cell
 from raybench.report.bounds import at_bounds
@@ -105,8 +106,8 @@ def _no_model(evidence: Evidence, dataset: str) -> Iterator[str]:
 
 def _failed_finals(evidence: Evidence) -> Iterator[str]:
     """A final's failure is in no trial's row."""
-    tracebacks = (failure.traceback for failure in evidence.records.failures if failure.final)
-    for reason, count in Counter(text.strip().rpartition("\n")[2] for text in tracebacks).most_common(MOST_REASONS):
+    reasons = Counter(reason_in(failure.traceback) for failure in evidence.records.failures if failure.final)
+    for reason, count in reasons.most_common(MOST_REASONS):
         yield f"{counted(count, 'final')} failed: {reason[:300].removesuffix('.')}."
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
+from ray.exceptions import RayError
 
 from raybench.spec.resources import as_time
 from raybench.training.jobs import Job, Reply, Report
@@ -16,6 +17,7 @@ from raybench.training.jobs import Job, Reply, Report
 POLL_SECONDS = 20  # well under the time that a slot's other ranks will wait for its first
 FALSE_STARTS = 5  # of one slot, in a row, before the run stops
 PATIENCE_WHILE_PREPARING = 10  # times `hang_after`
+INQUIRY_SECONDS = 5  # for a hung worker to say where it is
 
 
 class Dismissed(Exception):
@@ -30,6 +32,12 @@ class Shift:
     leader: Any  # the first worker's actor
     ticket: int | None = None  # of the job that it holds
     deadline: float = 0  # for its next report
+
+
+def _inquire() -> tuple[Report | None, str]:
+    from raybench.runtime.serving import whereabouts  # this runs in the worker, and the broker needs none of that
+
+    return whereabouts()
 
 
 class Broker:
@@ -88,10 +96,23 @@ class Broker:
         """Ends the slots that hang, and gives the number that are ready."""
         for shift in [*self._arrivals.values(), *(s for s in self._shifts.values() if s.ticket is not None)]:
             if time.monotonic() > shift.deadline:
-                cause = f"A worker made no progress for {as_time(self._hang_after)}, which is resources.hang_after"
-                await self.lose(shift.slot, cause)
-                ray.kill(shift.leader)  # Ray Train then starts the whole slot again
+                await self._end_hung(shift)
         return len(self._shifts)
+
+    async def _end_hung(self, shift: Shift) -> None:
+        """The worker's actor has a thread free, which can tell how far the job has come."""
+        try:
+            unsent, place = await asyncio.wait_for(shift.leader.execute.remote(_inquire), INQUIRY_SECONDS)
+        except (TimeoutError, RayError):
+            unsent, place = None, ""
+        is_current = any(shift is other for other in (*self._arrivals.values(), *self._shifts.values()))
+        if not is_current or time.monotonic() <= shift.deadline:  # it has died or come round meanwhile
+            return
+        if unsent is not None and shift.ticket is not None:
+            self._reports[shift.ticket].append(unsent)
+        cause = f"A worker made no progress for {as_time(self._hang_after)}, which is resources.hang_after{place}"
+        await self.lose(shift.slot, cause)
+        ray.kill(shift.leader)  # Ray Train then starts the whole slot again
 
     async def close(self, reason: str) -> None:
         self._closed = self._closed or reason

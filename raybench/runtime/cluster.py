@@ -2,9 +2,11 @@
 
 import os
 import secrets
+import shlex
 import signal
 import site
 import socket
+import subprocess
 import sys
 import tempfile
 import threading
@@ -19,7 +21,7 @@ from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 from ray.exceptions import RayError
 from ray.job_config import JobConfig
 
-from raybench.errors import BadInput
+from raybench.errors import BadInput, RaybenchError, first_line
 from raybench.runtime import sweeper
 from raybench.runtime.logs import log
 from raybench.runtime.patching import environment, replaced
@@ -27,6 +29,7 @@ from raybench.runtime.shape import Node
 
 POOL_THREAD = "raybench-pool"  # the name of each
 ENDING_SECONDS = 3
+LONGEST_TEMP_DIR = 35  # bytes. Ray adds up to 68 for a socket, whose path may have 103 on macOS and 107 on Linux
 
 
 def find_cluster() -> str | None:
@@ -80,6 +83,32 @@ def _connect(address: str, **options: Any) -> Any:
             signal.signal(signal.SIGTERM, on_sigterm)
 
 
+def _quoted_interpreter() -> dict[str, str]:
+    """The runtime environment for a Python whose path a shell would split: Ray hands it to bash as it is.
+
+    Any other path is left unsaid, since a cluster's nodes may each have their own.
+    """
+    quoted = shlex.quote(sys.executable)
+    return {} if quoted == sys.executable else {"py_executable": quoted}
+
+
+def _start(machine: Node, for_workers: dict[str, str]) -> Any:
+    too_long = len(os.fsencode(os.environ.get("TMPDIR", ""))) > LONGEST_TEMP_DIR and "RAY_TMPDIR" not in os.environ
+    try:
+        # Ray quotes its raylet's commands for Windows, and the raylet then takes an apostrophe for a quote.
+        with replaced(subprocess, "list2cmdline", shlex.join), environment({"RAY_TMPDIR": "/tmp"} if too_long else {}):
+            return _connect(
+                "local",
+                num_cpus=machine.cpus,
+                num_gpus=machine.gpus,
+                resources={"TPU": machine.tpus},
+                include_dashboard=False,
+                runtime_env={"env_vars": for_workers} | _quoted_interpreter(),
+            )
+    except Exception as error:
+        raise RaybenchError(f"Ray could not start: {first_line(error)}.") from error
+
+
 def _disconnect() -> None:
     """A thread that is inside Ray when it shuts down can crash the process, as a slot's is that waits for a machine."""
     if threads := [thread for thread in threading.enumerate() if thread.name == POOL_THREAD]:
@@ -102,7 +131,7 @@ def joined(address: str) -> Iterator[None]:
         yield
         return
     try:
-        _connect(address)
+        _connect(address, runtime_env=_quoted_interpreter() or None)
         yield
     finally:
         _disconnect()
@@ -138,14 +167,7 @@ def started(machine: Node) -> Iterator[None]:
         AuthenticationTokenLoader.instance().reset_cache()
         try:
             with environment({"HOME": home, "PYTHONUSERBASE": site.getuserbase()} | marks):
-                context = _connect(
-                    "local",
-                    num_cpus=machine.cpus,
-                    num_gpus=machine.gpus,
-                    resources={"TPU": machine.tpus},
-                    include_dashboard=False,
-                    runtime_env={"env_vars": for_workers},
-                )
+                context = _start(machine, for_workers)
             log.info("The logs of Ray's processes are in %s/logs", context.address_info["session_dir"])
             yield
         finally:

@@ -25,6 +25,7 @@ from raybench.runtime.patching import environment
 from raybench.runtime.relay import porter_here
 from raybench.runtime.serving import Briefing
 from raybench.runtime.shape import Machine, Shape
+from raybench.runtime.startup import StartupMonitor
 from raybench.spec.recipe import Recipe
 from raybench.spec.resources import Resources
 from raybench.storage import inputs
@@ -58,6 +59,7 @@ class Pool:
         self._watcher = threading.Thread(target=self._watch, name=POOL_THREAD, daemon=True)
         self._closing = threading.Event()
         self._said, self._said_at = (0, False), time.monotonic()
+        self.startup = StartupMonitor()
 
         home = ray.get_runtime_context().get_node_id()
         parcels, porter = {}, None
@@ -90,7 +92,7 @@ class Pool:
         So Tune's actors, which start sooner, are up before a worker is. Otherwise jobs that are shorter than an actor's
         start would go to the first one that is up, and Tune would cancel and start the others again and again.
         """
-        with environment(slots.SETTINGS):
+        with environment(slots.SETTINGS), self.startup.listening():
             try:
                 self._grow()
                 self._watcher.start()
@@ -128,6 +130,7 @@ class Pool:
         with suppress(RayError):  # the Tuner hears of that too
             while not self._closing.wait(LOOK_EVERY_SECONDS):
                 ready = ray.get(self.broker.inspect.remote())
+                self.startup.note_ready(ready, len(self._threads))
                 if self._wanted and not self._closing.is_set():
                     self._tell(ready, self._grow())
 

@@ -2,8 +2,9 @@
 
 import os
 import socket
+import threading
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ import ray
 import ray.train
 
 from raybench.corpora.dataset import Dataset
-from raybench.errors import BadSpec
+from raybench.errors import BadSpec, place_in_own_code
 from raybench.optimizers.table import OWN
 from raybench.records.folder import JOURNAL
 from raybench.runtime.broker import Dismissed
@@ -21,6 +22,8 @@ from raybench.spec.resources import Resources
 from raybench.storage.disks import Disk, Store
 from raybench.storage.inputs import Fetched, Inputs, Parcel
 from raybench.training.jobs import Reply, Report
+
+_UNSENT: dict[int, Callable[[], Report | None]] = {}  # by the thread that serves jobs. A process has one
 
 
 @dataclass(frozen=True)
@@ -50,9 +53,16 @@ def serve(config: dict[str, Any]) -> None:
             raise  # so that the slot starts again
     except BadSpec as error:
         ray.get(broker.close.remote(f"on {socket.gethostname()}, {str(error).removesuffix('.')}"))
-    except Exception:
+    except (Exception, SystemExit) as error:
         ray.get(broker.blame.remote(config["slot"], traceback.format_exc()))
-        raise
+        raise RuntimeError("this slot must start again") from error  # Ray Train would take an exit for a normal end
+
+
+def whereabouts() -> tuple[Report | None, str]:
+    """What this process's worker has not yet reported, and where it is in the user's code."""
+    for thread, unsent in _UNSENT.items():
+        return unsent(), place_in_own_code(thread)
+    return None, ""
 
 
 def _serve(broker: Any, slot: int, briefing: Briefing) -> None:
@@ -71,6 +81,7 @@ def _serve(broker: Any, slot: int, briefing: Briefing) -> None:
     place = open_place(briefing.shape.device, briefing.resources, train.get_world_rank(), train.get_world_size())
     node = runtime.get_node_id()
     worker = Worker(place, *_files(briefing, node), briefing.resources.checkpoint_every, slot, node[:8])
+    _UNSENT[threading.get_ident()] = worker.unsent
 
     if place.rank:
         while True:

@@ -5,7 +5,8 @@ import os
 import shutil
 import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -15,7 +16,7 @@ from ray.tune.progress_reporter import TrialProgressCallback
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
-from raybench.errors import RaybenchError
+from raybench.errors import RaybenchError, reason_in
 from raybench.runtime.patching import environment
 from raybench.training.jobs import Job, Report
 
@@ -45,7 +46,7 @@ def tune_until_done(source: Source, first: Job, pool: "Pool", scratch: Path, mus
     searcher = _Dispatcher(source, first, pool, must_pause)
     # A trial holds no CPU, and stays on this node, which is the one that a run can't outlive anyway.
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-    with environment(_SETTINGS):
+    with environment(_SETTINGS), searcher.raising_its_error():
         tune.Tuner(
             tune.with_resources(Errand, tune.PlacementGroupFactory([{"memory": 1}], bundle_label_selector=[here])),
             tune_config=tune.TuneConfig(
@@ -62,8 +63,6 @@ def tune_until_done(source: Source, first: Job, pool: "Pool", scratch: Path, mus
                 verbose=0,
             ),
         ).fit()
-    if searcher.error:
-        raise searcher.error
 
 
 class Errand(tune.Trainable):
@@ -131,8 +130,22 @@ class _Dispatcher(Searcher):
         self._pausing = False
         self.error: Exception | None = None
 
+    @contextmanager
+    def raising_its_error(self) -> Iterator[None]:
+        """An error that this met is raised when the block ends, in place of any that Tune has made of it."""
+        try:
+            yield
+        except Exception:
+            if self.error is None:
+                raise
+        if self.error:
+            raise self.error
+
     def suggest(self, trial_id: str) -> Any:
         """Tune calls this several times a second, whatever else happens."""
+        if problem := self._pool.startup.problem():
+            self.error = RaybenchError(f"the run stopped: {problem}")
+            raise self.error  # winding down would wait for trials whose actors never start
         self._guarded(self._look_around)
         if self.error or not (self._ready or self._out):
             return Searcher.FINISHED
@@ -173,8 +186,8 @@ class _Dispatcher(Searcher):
     def _explain_loss(self) -> None:
         try:
             cause = ray.get(self._pool.broker.why_closed.remote()) or "Ray Tune lost a trial, and logs/ray.log says why"
-        except ray.exceptions.RayError:
-            cause = "the pool's broker died"
+        except ray.exceptions.RayError as error:
+            cause = f"the pool's broker died or could not start: {reason_in(str(error))}"
         raise RaybenchError(f"the run stopped: {cause.strip()}. The same command resumes it.")
 
     def _restock(self) -> None:

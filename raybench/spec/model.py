@@ -95,7 +95,7 @@ class Lstm(Family):
     residual: bool = False
     reverse_source: bool = False
     dropout: float = Field(0.2, ge=0, lt=1)
-    vocabulary: Literal["words", "subwords"] = "words"
+    vocabulary: Literal["words", "subwords"] = "subwords"
     vocabulary_size: int = Field(16000, ge=8)
     source_vocabulary: VocabularyFile | None = None
     target_vocabulary: VocabularyFile | None = None

@@ -9,6 +9,7 @@ from raybench.spec.base import Params
 from raybench.spec.experiment import Metric, Train
 from raybench.spec.model import T5, Generate, Lstm, Model
 from raybench.spec.space import OPTIMIZER
+from raybench.spec.steps import StepScale, evaluation_steps, steps_in
 
 
 def _stated(section: BaseModel, *exclude: str) -> dict[str, Any]:
@@ -41,12 +42,12 @@ class Recipe(BaseModel):
     objective: str
     metrics: list[Metric]
     tested: frozenset[int] = frozenset()  # the steps at which the objective is taken on test too. It decides nothing
+    pairs: int | None = None  # in the training split, if the number of steps follows the batch size
 
     @property
     def grid(self) -> list[int]:
         """The steps at which a full training is evaluated: evenly spaced, and ending at its last."""
-        count = min(self.train.evals, self.steps)
-        return [self.steps * index // count for index in range(1, count + 1)]
+        return evaluation_steps(self.steps, self.train.evals)
 
     def evaluations(self, until: int) -> list[int]:
         return [step for step in self.grid if step < until] + [until]
@@ -92,7 +93,26 @@ class Recipe(BaseModel):
             section, _, name = key.rpartition(".")
             if key != OPTIMIZER:  # that one chose the recipe
                 document[section or "hyperparameters"][name] = value
-        return self.model_validate(document)
+        changed = self.model_validate(document)
+        if changed.train.batch_size == self.train.batch_size:
+            return changed
+        return changed._with_its_own_steps()
+
+    def _with_its_own_steps(self) -> Self:
+        """Counts every step anew after a change of batch size, so that the epochs stay those that were asked."""
+        if self.pairs is None or self.train.epochs is None:
+            return self
+        steps = steps_in(self.train.epochs, self.pairs, self.train.batch_size)
+        scale = StepScale(self.steps, steps, self.train.evals)
+        return self.model_copy(
+            update={
+                "steps": steps,
+                "length": scale.own_step(self.length),
+                "tested": frozenset(map(scale.own_step, self.tested)),
+                # More steps bring no more evaluations than the search has, so that its rungs fall on them.
+                "train": self.train.model_copy(update={"evals": len(self.grid)}),
+            }
+        )
 
     def can_exist(self, params: Params) -> bool:
         """Whether a trial's values for the model go together."""

@@ -14,8 +14,19 @@ SMOKE = Variant(
     "smoke",
     "take the same path in minutes, with a tiny LSTM on the built-in corpus, and download nothing",
     {
-        "data": {"name": "synthetic-en-de", "limit": {"train": 48, "validation": 16, "test": 16}},
-        "model": {"family": "lstm", "units": 16, "layers": 1, "encoder": "uni", "max_target_tokens": 32},
+        "data": {
+            "name": "synthetic-en-de",
+            "limit": {"train": 48, "validation": 16, "test": 16},
+            "validation_sample": "by_seed",
+        },
+        "model": {
+            "family": "lstm",
+            "units": 16,
+            "layers": 1,
+            "encoder": "uni",
+            "vocabulary": "words",
+            "max_target_tokens": 32,
+        },
         "seeds": [1],
         "train.steps": 18,
         "train.batch_size": 8,

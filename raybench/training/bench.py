@@ -31,8 +31,10 @@ class Bench:
         self.model = place.adopt(model or models.create(spec, dataset))
         self.examples = {s: Examples(self.model, dataset.splits[s], for_training=s == "train") for s in SPLITS}
         # The test split decides nothing, not even the length of the outputs, unless it is all that there is.
-        longest = max(self.examples[split].longest_target for split in SPLITS if split != "test")
-        self._room = self.model.room_for(longest or self.examples["test"].longest_target)
+        seen = [self.examples[split] for split in SPLITS if split != "test"]
+        seen = seen if any(seen) else [self.examples["test"]]
+        over_double = sum(examples.count_over_double() for examples in seen) / max(1, sum(map(len, seen)))
+        self._room = self.model.room_for(max(examples.longest_target for examples in seen), over_double)
         self._evaluation, self._decoding = Allowance(place, "evaluation"), Allowance(place, "decoding")
         self.loss_on_padding = False  # like the weights, it is that of the training that has the bench
 
@@ -71,6 +73,10 @@ class Bench:
         total = self._evaluation.fit(lambda: self._summed_loss(examples, self._largest_scored(split)))
         return sum(self.place.gather(total)) / sum(len(example.target) for example in examples)
 
+    def target_tokens(self, split: Split) -> int:
+        """Counts the tokens over which the split's loss is a mean."""
+        return sum(len(example.target) for example in self.counted(self.examples[split]))
+
     def _summed_loss(self, examples: Sequence[Example], largest: Shape) -> float:
         total = self.place.total()
         for source, target in self.pieces(examples, largest=largest):
@@ -83,9 +89,7 @@ class Bench:
         outputs: list[Text] = []
         groups: dict[str, Texts] = {}
         if any(metric.name != LOSS for metric in metrics):
-            sources = [example.source for example in self.examples[split]]
-            largest = self._largest_scored(split)
-            outputs = generate(self.model, sources, self.with_room(settings), self.place, self._decoding, largest)
+            outputs = self._outputs(split, self.with_room(settings))
             groups = _by_direction(self.dataset.splits[split], outputs, self.place.on_progress)
         padded = PADDED_LOSS_SIGNATURE.format(width=self.model.most_tokens[1])
         signature = padded if self.loss_on_padding else LOSS_SIGNATURE
@@ -96,6 +100,18 @@ class Bench:
             for metric in metrics
         }
         return scores, outputs
+
+    def _outputs(self, split: Split, settings: Generate) -> list[Text]:
+        sources = [example.source for example in self.examples[split]]
+        largest = self._largest_scored(split)
+        if not self.model.takes_language_tags:
+            return generate(self.model, sources, settings, self.place, self._decoding, largest)
+        outputs: list[Text] = []
+        for view in filter(len, self.dataset.splits[split].views):
+            self.model.select_direction(view.direction)
+            own = sources[len(outputs) : len(outputs) + len(view)]
+            outputs += generate(self.model, own, settings, self.place, self._decoding, largest)
+        return outputs
 
 
 def _by_direction(pairs: Pairs, outputs: list[Text], on_progress: Callable[[], None]) -> dict[str, Texts]:

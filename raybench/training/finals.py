@@ -84,6 +84,7 @@ class Finalist:
             capped_share=sum(output.capped for output in outputs) / len(outputs) if outputs else None,
             hyperparameters=training.held() if training.step else {},
             target_tokens_per_second=training.tokens / seconds if seconds else 0.0,
+            validation_tokens=self.bench.target_tokens("validation"),
         )
         return final, outputs
 

@@ -31,18 +31,28 @@ class Job(BaseModel):
         """Names its checkpoints. A final's also hold its curve and its best weights, so they are its own."""
         return self.recipe.final if self.final else self.recipe.training
 
-    def failure(self, traceback: str, *, in_training: bool = False) -> Failure:
-        """It fails no more than it must: other decodings, and the trials of a final, may well succeed."""
+    @property
+    def is_trial_and_final(self) -> bool:
+        """Whether it is a final that also answers its trial, as in mode `default`."""
+        return self.final and bool(self.evaluate)
+
+    def failure(self, traceback: str, *, step: int | None = None, in_training: bool = False) -> Failure:
+        """It fails no more than it must: other decodings, and the trials of a final, may well succeed.
+
+        A final that answers its trial, and fails in its training steps, fails that trial, which would take the same.
+        """
         recipe = self.recipe
-        if self.final:
-            return Failure(training=recipe.training, final=recipe.final, traceback=traceback)
-        return Failure(training=recipe.training, decoding="" if in_training else recipe.decoding, traceback=traceback)
+        if self.final and not (self.is_trial_and_final and in_training):
+            return Failure(training=recipe.training, final=recipe.final, traceback=traceback, step=step)
+        decoding = "" if in_training else recipe.decoding
+        return Failure(training=recipe.training, decoding=decoding, traceback=traceback, step=step)
 
 
 class Report(BaseModel):
     """News of a job."""
 
-    step: int = 0
+    step: int = 0  # the steps that the training has completed
+    in_training: bool = False  # a final that answers its trial is taking steps, and not loading, scoring or saving
     evaluations: list[Evaluation] = Field(default_factory=list)
     preparing: bool = False  # it is about to load a model and tokenize, which is long and silent
     asks_to_save: bool = False  # a checkpoint is due at `step`, and the worker waits for a reply

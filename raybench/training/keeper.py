@@ -53,6 +53,7 @@ class Keeper:
         if all(self._place.gather(state is not None)) and state is not None:
             training.restore(state)
         else:
+            self._outbox.report.step = 0
             self._outbox.report.unreadable = True
             self._outbox.report.warnings.append(f"The checkpoint {name} is missing or torn. It is trained again.")
 

@@ -23,13 +23,20 @@ class Outbox:
     def add(self, evaluation: Evaluation) -> None:
         self.report.evaluations.append(evaluation)
 
+    def set_in_training(self, in_training: bool) -> None:
+        """A change is sent at once, so that the driver knows of it even if this process dies."""
+        if in_training != self.report.in_training:
+            self.report.in_training = in_training
+            self.flush()
+
     def beat(self) -> None:
         """Even a report with no news shows that the worker doesn't hang."""
         if time.monotonic() - self._sent_at > REPORT_EVERY_SECONDS:
             self.flush()
 
     def flush(self, **news: object) -> Reply:
-        report, self.report = self.report.model_copy(update=news), Report(step=self.report.step)
+        report = self.report.model_copy(update=news)
+        self.report = Report(step=self.report.step, in_training=self.report.in_training)
         reply = self._send(report)
         self._sent_at = time.monotonic()
         self.told_to_pause |= reply.pause

@@ -28,6 +28,7 @@ class _Tokens:
         self._rows = np.arange(len(view))
         if 2 * len(view) > len(view.store):  # each seed cuts another few pairs from it, and all can share the whole
             self._rows, view = view.rows, View(view.store, np.arange(len(view.store)), view.direction)
+        model.select_direction(view.direction)
         key = digest(model.tokenization, Pairs([view]).fingerprint)
         folder = cache.built_once("tokens", key, lambda folder: _write(folder, model, view))
         self._ends = np.asarray(np.memmap(folder / "ends", np.int64, "r"))
@@ -46,6 +47,10 @@ class _Tokens:
     def longest(self) -> tuple[int, int]:
         source, target = (np.diff(self._ends)[side::2][self._rows].max() for side in (0, 1))
         return int(source), int(target)
+
+    def count_over_double(self) -> int:
+        lengths = np.diff(self._ends)
+        return int((lengths[1::2] > 2 * lengths[::2])[self._rows].sum())
 
 
 def _write(folder: Path, model: Seq2Seq, view: View) -> None:
@@ -85,6 +90,10 @@ class Examples(Sequence[Example]):
     def longest_target(self) -> int:
         """Before any cut for training."""
         return max((part.longest[1] for part in self._parts), default=0)
+
+    def count_over_double(self) -> int:
+        """Counts the targets that have more than twice their source's tokens."""
+        return sum(part.count_over_double() for part in self._parts)
 
     @cached_property
     def longest(self) -> Example:

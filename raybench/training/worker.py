@@ -15,7 +15,7 @@ from raybench.storage.inputs import Inputs
 from raybench.training.bench import Bench
 from raybench.training.devices import Place
 from raybench.training.finals import Finalist
-from raybench.training.jobs import Job
+from raybench.training.jobs import Job, Report
 from raybench.training.keeper import Keeper, Paused, Unstored
 from raybench.training.loop import Training
 from raybench.training.outbox import Outbox, Send
@@ -34,17 +34,23 @@ class Worker:
         self._setup: Setup | None = None
         self._bench: Bench | None = None
         self._paused: Training | None = None  # the last segment's, in case the next continues it
+        self._outbox: Outbox | None = None
+
+    def unsent(self) -> Report | None:
+        """The news of its job that it still holds back. Another thread may ask for this when the job hangs."""
+        return self._outbox.report if self._outbox else None
 
     def serve(self, job: Job, send: Send) -> None:
         outbox, started = Outbox(send, job.start), time.time()
+        self._outbox = outbox
         keeper = Keeper(job, self._disk, self.place, outbox, self._checkpoint_every)
         self.place.on_progress = outbox.beat
         try:
             bench, recipe = self._bench_for(job.recipe, outbox)
             self._introduce(outbox)
             steps = (self._final if job.final else self._segment)(job, bench, recipe, keeper, outbox)
-        except Exception as error:
-            outbox.flush(last=True, **self._verdict_on(job, error))
+        except (Exception, SystemExit) as error:
+            outbox.flush(last=True, **self._verdict_on(job, error, outbox))
             if self.place.workers > 1:
                 raise
         else:
@@ -53,7 +59,7 @@ class Worker:
         finally:
             self.place.on_progress = lambda: None
 
-    def _verdict_on(self, job: Job, error: Exception) -> dict[str, Any]:
+    def _verdict_on(self, job: Job, error: BaseException, outbox: Outbox) -> dict[str, Any]:
         if is_disk_full(error):
             return {"halt": f"a disk is full on {socket.gethostname()}. Make room, or lower resources.disk"}
         if isinstance(error, NewerFormat):
@@ -64,8 +70,11 @@ class Worker:
         assert cause is not None
         # The other workers may be waiting for this one, and a faulted device stays so. The slot must start again.
         if self.place.workers > 1 or self.place.may_be_faulted(cause):
+            outbox.flush()
             raise cause from None
-        return {"failure": job.failure("".join(traceback.format_exception(cause)), in_training=cause is error)}
+        in_training = outbox.report.in_training if job.final else cause is error
+        text = "".join(traceback.format_exception(cause))
+        return {"failure": job.failure(text, step=outbox.report.step, in_training=in_training)}
 
     def _introduce(self, outbox: Outbox) -> None:
         versions = {name: version(name) for name in ("torch", "transformers")}
@@ -95,14 +104,14 @@ class Worker:
 
     def _segment(self, job: Job, bench: Bench, recipe: Recipe, keeper: Keeper, outbox: Outbox) -> dict[str, Any]:
         training = self._training_for(job, bench, recipe, keeper)
-        first = training.step
+        first = outbox.report.step = training.step
         objective = [metric for metric in recipe.metrics if metric.name == recipe.objective]
         try:
             for step in job.evaluate:
                 training.advance(step, lambda step: keeper.after_step(training, step))
                 try:
                     outbox.add(evaluation := training.evaluate(objective))
-                except Exception as error:
+                except (Exception, SystemExit) as error:
                     raise _InEvaluation from error
                 if evaluation.diverged:
                     break
@@ -117,15 +126,26 @@ class Worker:
 
     def _final(self, job: Job, bench: Bench, recipe: Recipe, keeper: Keeper, outbox: Outbox) -> dict[str, Any]:
         self._paused = None
-        keeper.resume(finalist := Finalist(bench, recipe))
+        outbox.set_in_training(job.is_trial_and_final)
+        finalist = Finalist(bench, recipe)
+        keeper.resume(finalist)
         first = finalist.training.step
+        if first in job.evaluate:  # a checkpoint is taken before its step's evaluation
+            outbox.set_in_training(False)
+
+        def on_step(step: int) -> None:
+            outbox.report.step = step
+            if step in job.evaluate:
+                outbox.set_in_training(False)
+            keeper.after_step(finalist, step)
 
         def on_evaluation(evaluation: Evaluation) -> None:
             if evaluation.step in job.evaluate:
                 outbox.add(evaluation)
+                outbox.set_in_training(evaluation.step < recipe.length and not evaluation.diverged)
 
         try:
-            final, outputs = finalist.run(recipe.length, lambda step: keeper.after_step(finalist, step), on_evaluation)
+            final, outputs = finalist.run(recipe.length, on_step, on_evaluation)
         except Paused:
             return {"final_steps": finalist.training.step - first}
         if job.save and final.test:

@@ -21,7 +21,8 @@ def command(arguments: Namespace) -> None:
         raise BadInput("--outputs needs a metric that reads outputs. Add one, as in --metrics loss,bleu.")
     document = {"data": naming.data_section(arguments)} | ({"metrics": arguments.metrics} if arguments.metrics else {})
     scored = evaluate(arguments.model, document, overrides.parse(arguments.set))
-    log.info("Scored %d pairs of %s.", scored.pairs, scored.parts)
+    subset = f" of the {scored.available:,} test" if scored.pairs < scored.available else ""
+    log.info("Scored %s%s pairs of %s.", f"{scored.pairs:,}", subset, scored.parts)
     if scored.empty or scored.capped:
         log.warning("%d outputs are empty, and %d were cut at the length limit.", scored.empty, scored.capped)
     print_scores(scored.scores, arguments.json)

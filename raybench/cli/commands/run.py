@@ -22,6 +22,7 @@ def command(arguments: Namespace) -> None:
     if arguments.dry_run:
         price(arguments.spec, changes, arguments.out)
         return
+    from raybench.execution.mishaps import check_has_winner
     from raybench.execution.run import run as run_experiment
     from raybench.report.summary import summary
 
@@ -34,11 +35,13 @@ def command(arguments: Namespace) -> None:
             on_progress=lambda progress: show(progress.share, display.describe(progress)),
         )
     print(f"{summary(results)}\n\n{_what_next(results)}")
+    check_has_winner(results)
     if results.failures:
-        raise RaybenchError(
-            f"{len(results.failures)} jobs failed, and the same command tries them again. The first:\n"
-            + results.failures[0].traceback
-        )
+        count = len(results.failures)
+        failed = f"{count} jobs failed, and the same command tries them again. The first"
+        if count == 1:
+            failed = "1 job failed, and the same command tries it again"
+        raise RaybenchError(f"{failed}:\n{results.failures[0].traceback.rstrip()}")
 
 
 def _what_next(results: Results) -> str:

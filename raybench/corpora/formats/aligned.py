@@ -6,7 +6,7 @@ from functools import partial
 from itertools import chain, zip_longest
 from pathlib import Path
 
-from raybench.corpora import fields
+from raybench.corpora import fields, limits
 from raybench.corpora.formats import file_names, markup, unsupported
 from raybench.corpora.formats.file_names import Match
 from raybench.corpora.parts import Marked, Part, Wanted
@@ -86,6 +86,7 @@ def _by_segment(files: list[TextFile], facts: Facts) -> Iterator[tuple[str, ...]
     for label, (source, *other_sources) in sources.items():
         texts = [source, *(text for targets in references for text in targets[label])]
         facts["changed"].update({reason for text in texts for reason in text.changes})
+        limits.check_text(max(len(text.text) for text in texts), f"{files[0].path}: {label}")
         for _ in other_sources:
             facts["left_out"]["another translator's text was taken as its segment's source"] += 1
         yield tuple(text.text for text in texts)

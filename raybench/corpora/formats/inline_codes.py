@@ -84,7 +84,9 @@ def _paired(code: Element, native: str) -> str:
 
 
 def _standalone(code: Element, native: str) -> str:
-    if _stated_mark(code) == _BREAK or re.fullmatch(r"(\s|\\[nrt])+", html.unescape(native)):
+    if re.fullmatch(r"(\s|\\[nrt~])+", html.unescape(native)):
+        return f" {_BREAK}"  # It stays a space even before punctuation, as French needs.
+    if _stated_mark(code) == _BREAK:
         return _BREAK
     if not native:
         return _stated_mark(code) or _OBJECT

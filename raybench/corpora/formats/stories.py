@@ -53,6 +53,7 @@ def _read(paths: list[Path], listed: int, unlisted: int, wanted: Wanted, facts: 
         facts["left_out"]["its article is in no split's list"] += unlisted
     for path in paths:
         text = TextFile(path, wanted, facts["warnings"]).whole()
+        limits.check_text(len(text), str(path))
         yield _story(text, facts) if are_stories else _summary(path, text), None
 
 

@@ -47,8 +47,7 @@ def pairs_of(read_units: Callable[[], Iterable[Unit]], origin: str, wanted: Want
     for number, unit in enumerate(read_units(), 1):
         for text in unit.texts:
             tags.setdefault(text.language, len(tags))
-            if len(text.text) > limits.LINE:
-                raise BadInput(f"{origin}, unit {number}: a text has over {limits.LINE:,} characters. Split it up.")
+            limits.check_text(len(text.text), f"{origin}: a text of unit {number}")
         texts = sorted(unit.texts, key=lambda text: (not text.text.strip(), tags[text.language]))
         sources, targets = _side(texts, source, target), _side(texts, target, source)
         if unit.left_out or not (sources and targets):

@@ -21,7 +21,8 @@ class Unit(NamedTuple):
 class _Run(NamedTuple):
     key: str  # runs with one key are the same work
     recipe: Recipe
-    steps: int
+    steps: int  # nominal ones, since a step is timed at the spec's batch size
+    evaluations: int
     final: bool
 
 
@@ -37,7 +38,7 @@ def workload(plan: Plan, *, shared: bool) -> Counter[Unit]:
                     longest[key] = planned.cell.dataset, run
     for dataset, run in longest.values():
         work[Unit("step", dataset, run.recipe.optimizer)] += run.steps
-        work[Unit("metrics" if run.final else "objective", dataset)] += len(run.recipe.evaluations(run.steps))
+        work[Unit("metrics" if run.final else "objective", dataset)] += run.evaluations
         work[Unit("test", dataset)] += run.final
     return Counter({unit: count * len(plan.spec.seeds) for unit, count in work.items() if count})
 
@@ -54,6 +55,7 @@ def _runs(planned: Planned) -> Iterator[_Run]:
         winner = planned.recipe_of(search.winner.params)
         trials = [] if planned.cell.mode == "default" else search.ledger.trials  # its final is its trial
         for trial in trials:
-            recipe = planned.recipe_of(trial.params).with_length(trial.length)
-            yield _Run(recipe.training, recipe, trial.step, final=False)
-    yield _Run(winner.final, winner, winner.length, final=True)
+            recipe, scale = planned.recipe_and_scale_of(trial)
+            evaluations = len(recipe.evaluations(scale.own_step(trial.step)))
+            yield _Run(recipe.training, recipe, trial.step, evaluations, final=False)
+    yield _Run(winner.final, winner, planned.recipe.length, len(winner.evaluations(winner.length)), final=True)

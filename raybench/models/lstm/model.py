@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from raybench.corpora.dataset import Dataset
+from raybench.corpora.unseen import StandIn
 from raybench.digests import digest
 from raybench.models import vocabulary
 from raybench.models.contract import Example, Ids, Padded, Seq2Seq
@@ -20,8 +21,10 @@ from raybench.models.loss import IGNORED, cross_entropy
 from raybench.models.lstm.attention import Attention
 from raybench.models.lstm.decoders import Progress, decoder_for, real_tokens
 from raybench.models.lstm.encoders import ENCODERS, reverse
-from raybench.models.vocabulary import END, PAD, START, UNKNOWN, Vocabulary, vocabulary_for
+from raybench.models.vocabulary import END, PAD, SPECIALS, START, UNKNOWN, Subwords, Vocabulary, Words, vocabulary_for
 from raybench.spec.model import Generate, Lstm
+
+_MOST_SHARE_CUT = 0.01  # of the references, by a limit of twice the source's length
 
 
 class LstmSeq2Seq(Seq2Seq):
@@ -47,8 +50,13 @@ class LstmSeq2Seq(Seq2Seq):
     @classmethod
     def create(cls, spec: dict[str, object], dataset: Dataset, *, weights: bool = True) -> Self:
         section = Lstm.model_validate(spec)
-        train = dataset.splits["train"]
-        sources, targets = vocabulary_for(section, train, "source"), vocabulary_for(section, train, "target")
+        sources: Vocabulary
+        targets: Vocabulary
+        if isinstance(dataset, StandIn):  # its text is unknown, so it is priced at the largest vocabularies
+            sources = targets = Words(map(str, range(section.vocabulary_size - len(SPECIALS))), tokenized=False)
+        else:
+            train = dataset.splits["train"]
+            sources, targets = vocabulary_for(section, train, "source"), vocabulary_for(section, train, "target")
         with nullcontext() if weights else torch.device("meta"):
             return cls(section, sources, targets, dataset.task == "translation")
 
@@ -121,8 +129,12 @@ class LstmSeq2Seq(Seq2Seq):
     def stepper(self, source: Padded, settings: Generate) -> "Stepper":
         return Stepper(self, source)
 
-    def room_for(self, longest: int) -> int | None:
-        return None if self.translates else super().room_for(longest)  # None: twice each source's length
+    def room_for(self, longest: int, share_over_double: float) -> int | None:
+        """Returns None for the tutorial's limit, which is twice each source's length."""
+        # A subword may be a letter or a whole Chinese clause, so the sides' lengths can be far apart.
+        has_subwords = isinstance(self.sources, Subwords) or isinstance(self.targets, Subwords)
+        would_cut = has_subwords and share_over_double > _MOST_SHARE_CUT
+        return None if self.translates and not would_cut else super().room_for(longest, share_over_double)
 
     def save(self, folder: Path, settings: Generate) -> None:
         weights = {name: tensor.to("cpu", copy=True) for name, tensor in self.state_dict().items()}

@@ -11,27 +11,34 @@ import torch
 import transformers
 from torch import Tensor
 from torch.nn import functional
-from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
+from transformers import GenerationConfig
 from transformers.cache_utils import DynamicCache, StaticCache
 
-from raybench.corpora.dataset import Dataset
+from raybench.corpora.dataset import Dataset, Direction
+from raybench.corpora.unseen import StandIn
 from raybench.digests import digest
-from raybench.errors import BadSpec, first_line
-from raybench.models import vetting
 from raybench.models.contract import Ids, Padded, Seq2Seq, Stepper
 from raybench.models.loss import IGNORED, cross_entropy
-from raybench.models.t5 import packed
+from raybench.models.t5 import characters, packed
+from raybench.models.t5.embeddings import add_embeddings
+from raybench.models.t5.language_tags import Tags, tags_for
+from raybench.models.t5.loading import open_pretrained
 from raybench.models.t5.steppers import FixedCache, LibraryStepper, PackedStepper
 from raybench.spec.model import T5, Generate
 
+UNKNOWN_MARK = "⁇"  # stands in an output for what the vocabulary can't spell. It is SentencePiece's
+
 _CACHE_STEP = 32  # tokens. Limits that differ by a little, as those of two seeds do, then share a compiled program
-_DROPOUTS = ("dropout_rate", "dropout", "attention_dropout", "activation_dropout")
+_TAGS_FILE = "language_tags.json"
 
 
 class Pretrained(Seq2Seq):
     loss_per_sentence = False
 
-    def __init__(self, spec: T5, network: Any, tokenizer: Any, prefix: str) -> None:
+    def __init__(
+        self, spec: T5, network: Any, tokenizer: Any, prefix: str, tags: dict[str, Tags] | None = None
+    ) -> None:
+        """`tags` has those of a multilingual model, by the prefix of their direction."""
         super().__init__()
         self.spec, self.network, self.tokenizer, self.prefix = spec, network, tokenizer, prefix
         self.vocabulary_size = network.get_output_embeddings().out_features
@@ -40,8 +47,15 @@ class Pretrained(Seq2Seq):
         self.token_count, self.unknown = max(len(tokenizer), self.vocabulary_size), tokenizer.unk_token_id
         self.padding = tokenizer.pad_token_id
         self._initial: list[Tensor] | None = None
+        self._pretrained_fingerprint = ""  # is kept where the weights were changed after loading
         self.packs = packed.knows(network)
-        self._prompt = self._decoder_prompt()
+
+        special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+        special |= {*tokenizer.all_special_ids, *getattr(tokenizer, "lang_code_to_id", {}).values()}
+        self._unwritten = special - {self.unknown}
+        self._tags = tags or {}
+        self.takes_language_tags = bool(tags)
+        self._select_first_direction()
         # A model may ship with beams, a minimum length or a ban on repeats. Only the spec decides those.
         network.generation_config = GenerationConfig(
             decoder_start_token_id=self._prompt[0],
@@ -52,25 +66,54 @@ class Pretrained(Seq2Seq):
     @classmethod
     def create(cls, spec: dict[str, object], dataset: Dataset, *, weights: bool = True) -> Self:
         section = T5.model_validate(spec)
-        network, tokenizer = _open(section, section.pretrained, weights)
+        network, tokenizer = open_pretrained(section, section.pretrained, weights=weights)
         usual = dataset.t5_prefix if "t5" in network.config.model_type else ""
-        return cls(section, network, tokenizer, usual if dataset.prefix is None else dataset.prefix)
+        prefix = usual if dataset.prefix is None else dataset.prefix
+        tags = tags_for(section, tokenizer, dataset, prefix)
+        fingerprint = ""
+        if section.add_characters and dataset.splits["train"] and not isinstance(dataset, StandIn):
+            found = characters.characters_in(dataset.splits["train"])
+            extension = characters.extension_for(tokenizer, found._replace(source=found.source + prefix))
+            if extension.added:
+                fingerprint = _weights_fingerprint(network) if weights else ""
+                extended = characters.extended(tokenizer, extension, _tokenizer_fingerprint(tokenizer))
+                add_embeddings(network, tokenizer, extended, extension.added)
+                tokenizer = extended
+        model = cls(section, network, tokenizer, prefix, tags)
+        model._pretrained_fingerprint = fingerprint
+        return model
 
     def fingerprint(self) -> str:
-        sha = hashlib.sha256()
-        for _, parameter in sorted(self.named_parameters()):
-            sha.update(parameter.detach().cpu().contiguous().numpy().data)
-        return sha.hexdigest()[:16]
+        return self._pretrained_fingerprint or _weights_fingerprint(self.network)
+
+    def select_direction(self, direction: Direction) -> None:
+        if self._tags:
+            self._use_tags(self._tags[direction.prefix], direction.prefix)
+
+    def _select_first_direction(self) -> None:
+        untagged = "", Tags(self.prefix)
+        direction_prefix, tags = next(iter(self._tags.items()), untagged)
+        self._use_tags(tags, direction_prefix)
+
+    def _use_tags(self, tags: Tags, direction_prefix: str) -> None:
+        """The tags take the place of `direction_prefix`, with which the dataset's sources start."""
+        self._replaced_prefix, self._source_prefix = direction_prefix, tags.prefix
+        if tags.src_lang:
+            self.tokenizer.src_lang, self.tokenizer.tgt_lang = tags.src_lang, tags.tgt_lang
+            self.tokenizer.init_kwargs.update(src_lang=tags.src_lang, tgt_lang=tags.tgt_lang)  # these are saved
+        self._prompt = self._decoder_prompt()
 
     def _decoder_prompt(self) -> Ids:
         """What the decoder has read before a target's first word: the start token, and BART's <s> or a language tag."""
         labels = self.encode_targets(["a"])[0]
-        marks = set(self.tokenizer.all_special_ids) - {self.tokenizer.unk_token_id}
-        first_word = next((index for index, token in enumerate(labels) if token not in marks), 0)
+        first_word = next((index for index, token in enumerate(labels) if token not in self._unwritten), 0)
         prompt: Ids = self._shift(torch.tensor([labels]))[0, : first_word + 1].tolist()
         return prompt
 
     def _shift(self, labels: Tensor) -> Tensor:
+        # mBART starts from each row's last real token, and a filler row has none.
+        first = labels[:, :1].masked_fill(labels[:, :1] == IGNORED, self.tokenizer.eos_token_id)
+        labels = torch.cat([first, labels[:, 1:]], dim=1)
         if hasattr(self.network, "prepare_decoder_input_ids_from_labels"):
             shifted: Tensor = self.network.prepare_decoder_input_ids_from_labels(labels=labels)
             return shifted
@@ -83,16 +126,20 @@ class Pretrained(Seq2Seq):
         return weight
 
     @cached_property
+    def _tokenizer_fingerprint(self) -> str:
+        return _tokenizer_fingerprint(self.tokenizer)
+
+    @property
     def tokenization(self) -> str:
-        # The rules are known by what they make of awkward text: their files differ from one kind to the next.
+        # The other rules are known by what they make of awkward text: their files differ from one kind to the next.
         awkward = ["Ça, c'est  ﬁni! İ 你好\tPŘÍLIŠ 3.14"]
         ids = [self.encode_sources(awkward), self.encode_targets(awkward)]
-        rules = json.loads(self.tokenizer.backend_tokenizer.to_str()) if self.tokenizer.is_fast else {}
-        words = [rules.get(part) for part in ("model", "normalizer", "pre_tokenizer")], self.tokenizer.get_vocab()
-        return digest(transformers.__version__, words, ids, self.prefix, self.most_tokens)
+        prefixes = self._replaced_prefix, self._source_prefix
+        return digest(self._tokenizer_fingerprint, ids, prefixes, self.most_tokens)
 
     def encode_sources(self, texts: list[str]) -> list[Ids]:
-        return self._encode(self.most_tokens[0], text=[self.prefix + text for text in texts])
+        prefixed = [self._source_prefix + text.removeprefix(self._replaced_prefix) for text in texts]
+        return self._encode(self.most_tokens[0], text=prefixed)
 
     def encode_targets(self, texts: list[str]) -> list[Ids]:
         return self._encode(self.most_tokens[1], text_target=texts)
@@ -101,7 +148,11 @@ class Pretrained(Seq2Seq):
         return list(self.tokenizer(**texts, truncation=True, max_length=most, return_attention_mask=False)["input_ids"])
 
     def decode(self, ids: Ids) -> str:
-        return str(self.tokenizer.decode(ids, skip_special_tokens=True)).strip()
+        if self.spec.clean_up_outputs:
+            return str(self.tokenizer.decode(ids, skip_special_tokens=True)).strip()
+        written = [token for token in ids if token not in self._unwritten]
+        text = str(self.tokenizer.decode(written, clean_up_tokenization_spaces=False)).strip()
+        return text.replace(self.tokenizer.unk_token, UNKNOWN_MARK) if self.unknown in written else text
 
     @torch.no_grad()
     def reset(self, seed: int) -> None:
@@ -159,53 +210,62 @@ class Pretrained(Seq2Seq):
         weights = self.network.state_dict(keep_vars=True)
         on_host = {tensor: tensor.detach().cpu() for tensor in set(weights.values())}
         self.network.save_pretrained(folder, state_dict={name: on_host[tensor] for name, tensor in weights.items()})
-        self.tokenizer.save_pretrained(folder)
+        self._select_first_direction()
+        self._save_tokenizer(folder)
         # So that plain `generate` decodes as raybench did, and isn't cut at the library's 20 tokens.
         GenerationConfig(
             **self.network.generation_config.to_diff_dict(),
             forced_bos_token_id=self._prompt[1] if len(self._prompt) > 1 else None,
-            max_new_tokens=(settings.max_new_tokens or 0) + len(self._prompt) - 1,
+            max_new_tokens=(self._most_new(settings) if settings.max_new_tokens else 0) + len(self._prompt) - 1,
             **_nearest_in_transformers(settings),
         ).save_pretrained(folder)
-        (folder / "prefix.json").write_text(json.dumps(self.prefix), encoding="utf-8")
+        prefix = self.prefix if len(self._tags) > 1 else self._source_prefix
+        (folder / "prefix.json").write_text(json.dumps(prefix), encoding="utf-8")
+        if self._tags:
+            tags = {direction: own._asdict() for direction, own in self._tags.items()}
+            (folder / _TAGS_FILE).write_text(json.dumps(tags, indent=2) + "\n", encoding="utf-8")
+
+    def _save_tokenizer(self, folder: Path) -> None:
+        """Saves it with settings under which plain transformers cuts sources, and decodes, as raybench did."""
+        settings: dict[str, Any] = {"model_max_length": self.most_tokens[0]}
+        if not self.spec.clean_up_outputs:
+            settings["clean_up_tokenization_spaces"] = False
+        for name, value in settings.items():
+            setattr(self.tokenizer, name, value)
+        self.tokenizer.init_kwargs.update(settings)
+        self.tokenizer.save_pretrained(folder)
 
     @classmethod
     def load(cls, folder: Path, spec: dict[str, object]) -> Self:
         section = T5.model_validate(spec)
         prefix = json.loads((folder / "prefix.json").read_text(encoding="utf-8"))
-        return cls(section, *_open(section, str(folder), weights=True), prefix)
+        # Without this file, the tokenizer's own settings hold the one pair of tags that the model was trained with.
+        stored = json.loads((folder / _TAGS_FILE).read_bytes()) if (folder / _TAGS_FILE).exists() else {}
+        tags = {direction: Tags(**own) for direction, own in stored.items()}
+        return cls(section, *open_pretrained(section, str(folder), weights=True), prefix, tags)
+
+
+def _weights_fingerprint(network: Any) -> str:
+    sha = hashlib.sha256()
+    for _, parameter in sorted(network.named_parameters()):
+        sha.update(parameter.detach().cpu().contiguous().numpy().data)
+    return sha.hexdigest()[:16]
+
+
+def _tokenizer_fingerprint(tokenizer: Any) -> str:
+    """Names a tokenizer's vocabulary and rules, wherever its files are."""
+    if tokenizer.is_fast:
+        parts = json.loads(tokenizer.backend_tokenizer.to_str())
+        rules = [parts[name] for name in ("model", "normalizer", "pre_tokenizer", "decoder")]
+    else:
+        models = [value for name, value in sorted(vars(tokenizer).items()) if name.startswith(("spm_", "sp_model"))]
+        protos = [model.serialized_model_proto() for model in models if hasattr(model, "serialized_model_proto")]
+        rules = [hashlib.sha256(proto).hexdigest() for proto in protos]
+    settings = [type(tokenizer).__name__, tokenizer.all_special_tokens, tokenizer.clean_up_tokenization_spaces]
+    return digest(transformers.__version__, rules, tokenizer.get_vocab(), settings)
 
 
 def _nearest_in_transformers(settings: Generate) -> dict[str, Any]:
     if settings.method == "sample":
         return {"do_sample": True, "temperature": settings.temperature, "top_k": 0}
     return {"num_beams": settings.width, "length_penalty": settings.length_penalty} if settings.width > 1 else {}
-
-
-def _open(spec: T5, where: str, weights: bool) -> tuple[Any, Any]:
-    vetting.check_folder(where)
-    transformers.logging.disable_progress_bar()
-    try:
-        config = AutoConfig.from_pretrained(where, trust_remote_code=False)
-        if not config.is_encoder_decoder:
-            raise BadSpec("model.pretrained", f"{where} is a {config.model_type} model, not an encoder-decoder one.")
-        if spec.dropout is not None:
-            config.update({name: spec.dropout for name in _DROPOUTS if hasattr(config, name)})
-        tokenizer = AutoTokenizer.from_pretrained(where, trust_remote_code=False, **spec.tokenizer)
-        if hasattr(tokenizer, "src_lang") and len(spec.tokenizer) < 2:
-            raise BadSpec("model.tokenizer", f"{where} is multilingual. Give its own codes as src_lang and tgt_lang.")
-        if not weights:
-            with torch.device("meta"):
-                return AutoModelForSeq2SeqLM.from_config(config, trust_remote_code=False), tokenizer
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)  # any weight that the checkpoint lacks is then the same on every worker
-            # By default the library fetches compiled kernels from the hub, and refuses a device that has none, as XLA.
-            no_code: dict[str, Any] = {"use_safetensors": True, "trust_remote_code": False, "use_kernels": False}
-            network = AutoModelForSeq2SeqLM.from_pretrained(where, config=config, dtype=torch.float32, **no_code)
-            return network, tokenizer
-    except (OSError, ValueError) as error:
-        raise BadSpec(
-            "model.pretrained",
-            f"can't load {where!r}. Give a Hugging Face model's name, such as google-t5/t5-small, or its folder. "
-            f"({first_line(error)})",
-        ) from None

@@ -2,7 +2,7 @@
 name: nmt-iwslt15
 data: {name: iwslt15, source: vi, target: en}
 # The sizes are those of the TensorFlow NMT tutorial, on whose models the study was built.
-model: {family: lstm, units: 512, layers: 2, dropout: 0.2, vocabulary_size: 17000}
+model: {family: lstm, units: 512, layers: 2, dropout: 0.2, vocabulary: words, vocabulary_size: 17000}
 optimizers:
   - name: sgd
     space: {lr: {log: [0.1, 2]}}

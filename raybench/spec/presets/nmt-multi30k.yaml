@@ -1,7 +1,7 @@
 # The NMT study of Agnihotri 2019 on Multi30k German-English, sized for two cores.
 name: nmt-multi30k
-data: {name: multi30k-tokenized, source: de, target: en, limit: {validation: 300}}
-model: {family: lstm, units: 96, layers: 2, dropout: 0.2, vocabulary_size: 3000}
+data: {name: multi30k-tokenized, source: de, target: en, limit: {validation: 300}, validation_sample: by_seed}
+model: {family: lstm, units: 96, layers: 2, dropout: 0.2, vocabulary: words, vocabulary_size: 3000}
 optimizers:
   - name: sgd
     space: {lr: {log: [0.1, 2]}}

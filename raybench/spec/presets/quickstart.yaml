@@ -1,6 +1,6 @@
 # A small LSTM on the built-in synthetic English-German corpus: minutes on two cores, with nothing to download.
 name: quickstart
-model: {family: lstm, units: 48, layers: 1, encoder: uni, attention: scaled_luong, dropout: 0.0}
+model: {family: lstm, units: 48, layers: 1, encoder: uni, attention: scaled_luong, dropout: 0.0, vocabulary: words}
 # Four trainings can't cover an optimizer's whole range, so each gets the two decades where it does best.
 optimizers:
   - {name: sgd, space: {lr: {log: [1e-1, 10]}}}

@@ -1,10 +1,11 @@
 # The optimizer study's long runs: SGD and SGDM for 20 epochs on its summarization corpora. It needs a cluster.
 name: sgd-20-epochs
 data:
-  - {name: cnn_dailymail, task: summarization, limit: {train: 30000, validation: 3000, test: 3000}}
-  - {name: xsum, task: summarization, limit: {train: 30000, validation: 3000, test: 3000}}
+  - {name: cnn_dailymail, task: summarization, limit: {train: 30000, validation: 3000, test: 3000}, validation_sample: by_seed}
+  - {name: xsum, task: summarization, limit: {train: 30000, validation: 3000, test: 3000}, validation_sample: by_seed}
   - {name: samsum, task: summarization}
-model: {family: t5, pretrained: google-t5/t5-small}
+# As in the study, the vocabulary is left as it is, and outputs are decoded by the usual recipe of transformers.
+model: {family: t5, pretrained: google-t5/t5-small, add_characters: false, clean_up_outputs: true}
 optimizers: [sgd, sgdm]
 modes: [basic, full]
 strategies: [random, successive_halving, hyperband, asha, tpe]

@@ -1,0 +1,67 @@
+"""Opens a Hugging Face model's network and tokenizer, from a folder or the hub."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer
+
+from raybench import pretrained
+from raybench.errors import BadSpec, first_line
+from raybench.spec.model import T5
+
+_DROPOUTS = ("dropout_rate", "dropout", "attention_dropout", "activation_dropout")
+
+
+def open_pretrained(spec: T5, where: str, *, weights: bool) -> tuple[Any, Any]:
+    """Returns the network and the tokenizer. Without `weights`, the network has only their shapes."""
+    transformers.logging.disable_progress_bar()
+    try:
+        folder = pretrained.check(where)
+        config = AutoConfig.from_pretrained(where, trust_remote_code=False)
+        if not config.is_encoder_decoder:
+            raise BadSpec("model.pretrained", f"{where} is a {config.model_type} model, not an encoder-decoder one.")
+        if spec.dropout is not None:
+            config.update({name: spec.dropout for name in _DROPOUTS if hasattr(config, name)})
+        tokenizer = _open_tokenizer(where, folder)
+        if not weights:
+            return _shapes(config, folder), tokenizer
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)  # any weight that the checkpoint lacks is then the same on every worker
+            return pretrained.load_network(AutoModelForSeq2SeqLM, where, config=config, dtype=torch.float32), tokenizer
+    except pretrained.UnusableModel as error:
+        raise BadSpec("model.pretrained", str(error)) from None
+    except (OSError, ValueError) as error:
+        raise BadSpec(
+            "model.pretrained",
+            f"can't load {where!r}. Give a Hugging Face model's name, such as google-t5/t5-small, or its folder. "
+            f"({first_line(error)})",
+        ) from None
+
+
+def _open_tokenizer(where: str, folder: Path) -> Any:
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(where, trust_remote_code=False)
+    except OSError:
+        raise
+    except Exception as error:  # the tokenizers library raises no narrower class
+        problem = f"has a tokenizer that can't be read ({first_line(error)})"
+        raise pretrained.UnusableModel(f"{where} {problem}. Copy or download it again.") from None
+    # Without its files, transformers makes a tokenizer that knows no word.
+    files = {"tokenizer.json", *tokenizer.vocab_files_names.values()}
+    if tokenizer.is_fast and Path(where).is_dir() and not any((folder / name).exists() for name in files):
+        raise pretrained.UnusableModel(f"{where} has no tokenizer.json. Copy or download it again.")
+    return tokenizer
+
+
+def _shapes(config: Any, folder: Path) -> Any:
+    """Builds the network without weights."""
+    with torch.device("meta"):
+        network = AutoModelForSeq2SeqLM.from_config(config, trust_remote_code=False)
+    # The library ties every T5's output layer to its embeddings, and unties it only when it reads the weights.
+    stated, _ = config.get_config_dict(folder)
+    if stated.get("tie_word_embeddings") is False or stated.get("scale_decoder_outputs") is False:
+        output_layer = network.get_output_embeddings()
+        output_layer.weight = torch.nn.Parameter(torch.empty_like(output_layer.weight))
+    return network
