@@ -80,10 +80,10 @@ def place_in_own_code(thread: int) -> str:
 
 
 def _own_place(stack: Sequence[traceback.FrameSummary]) -> str:
-    libraries = [Path(__file__).parent, sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")]
+    libraries = [str(Path(__file__).parent), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")]
     for frame in reversed(stack):
         file = Path(frame.filename)
-        is_library = frame.filename.startswith("<frozen") or any(map(file.is_relative_to, libraries))
+        is_library = frame.filename.startswith("<frozen") or any(file.is_relative_to(one) for one in libraries)
         if not is_library:
             return f", at {file.name}, line {frame.lineno}"
     return ""

@@ -58,7 +58,7 @@ def check(name: str) -> Path:
 
     `name` is a folder or a name on the hub. If it is neither, this raises OSError, as transformers does.
     """
-    from transformers.utils import cached_file
+    from transformers.utils.hub import cached_file
 
     if name and Path(name).is_dir():
         folder = Path(name)
@@ -94,7 +94,7 @@ def load_network(model_class: Any, name: str, **options: Any) -> Any:
 
 def _download(name: str, snapshot: Path, file: str) -> bool:
     """Brings one file of a hub model into its snapshot in the hub's cache, and returns whether it is there."""
-    from transformers.utils import cached_file
+    from transformers.utils.hub import cached_file
 
     return cached_file(name, file, revision=snapshot.name, _raise_exceptions_for_missing_entries=False) is not None
 

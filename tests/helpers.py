@@ -31,7 +31,7 @@ CPU = Place(torch.device("cpu"))
 TINY = {
     "name": "tiny",
     "data": {"name": "synthetic-en-de", "limit": {"train": 120, "validation": 12, "test": 12}},
-    "model": {"family": "lstm", "units": 12, "layers": 1, "encoder": "uni"},
+    "model": {"family": "lstm", "units": 12, "layers": 1, "encoder": "uni", "vocabulary": "words"},
     "optimizers": ["adam"],
     "train": {"steps": 9, "batch_size": 8, "evals": 9},
     "search": {"budget": 3},

@@ -74,6 +74,7 @@ def save_model(folder, kind, marian_tags=(">>deu<<", ">>fra<<")):
             vocab_size=max(tokenizer.get_vocab().values()) + 1,
             decoder_start_token_id=tokenizer.pad_token_id if kind == "marian" else tokenizer.eos_token_id,
             max_position_embeddings=64,
+            init_std=0.1,
         )
     torch.manual_seed(0)
     network = transformers.AutoModelForSeq2SeqLM.from_config(config)

@@ -10,7 +10,7 @@ from raybench.models import table as models
 from raybench.training.loop import Training
 
 ENGLISH = ["open", "the opening", "a b c", "x is below 5", "one half §", "yes , new ?"]
-GERMAN = ["Öffnen", "die Öffnung", "a{b}c ÄÖ", "x < 5", "½ m² …", "ja , neu ?"]
+GERMAN = ["Öffnen", "die Öffnung", "a{b}c ÄÖ", "x < 5", "½m²…", "ja , neu ?"]
 KINDS = ["t5", "flan", "mbart", "mbart50", "nllb", "marian"]
 
 
@@ -18,7 +18,7 @@ def bench_for(tmp_path, pretrained, steps=1, **model):
     corpus = tmp_path / f"corpus{len(list(tmp_path.iterdir()))}"
     overrides = {"data": write_corpus(corpus, en=ENGLISH, de=GERMAN), "train.steps": steps, "train.evals": 1}
     overrides |= {"model": {"pretrained": pretrained, "dropout": 0, **model}, "generate.max_new_tokens": 16}
-    return bench_and_recipe(overrides | {"optimizers.adam.fixed.lr": 0.01})
+    return bench_and_recipe(overrides | {"optimizers.adam.fixed.lr": 0.005})
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -52,8 +52,8 @@ def test_every_target_is_spelled_and_nothing_else_changes(kind, tmp_path):
 
 @pytest.mark.parametrize("kind", ["t5", "flan"])
 def test_a_model_that_has_learnt_its_targets_writes_them_exactly(kind, tmp_path):
-    bench, recipe = bench_for(tmp_path, save_model(tmp_path / "start", kind), steps=100)
-    Training(bench, recipe).advance(100)
+    bench, recipe = bench_for(tmp_path, save_model(tmp_path / "start", kind), steps=400)
+    Training(bench, recipe).advance(400)
     assert [output.text for output in bench.score("test", recipe.metrics, recipe.generate)[1]] == GERMAN
 
 

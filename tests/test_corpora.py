@@ -83,7 +83,9 @@ def test_a_name_may_give_the_direction(tmp_path):
 def test_a_renamed_folder_is_not_answered_from_the_cache(tmp_path):
     for folder in ("corpus", "de-en"):
         write_files(tmp_path, {f"{folder}/train.tsv": "".join(f"{one}\t{other}\n" for one, other, _ in PAIRS)})
-    assert [pairs_in(tmp_path / folder)[0].source for folder in ("corpus", "de-en")] == list(PAIRS[0][:2])
+    assert pairs_in(tmp_path / "corpus")[0] == PAIRS[0]
+    with pytest.raises(BadInput, match=r"data\.columns"):  # the name casts a doubt that this text can't settle
+        pairs_in(tmp_path / "de-en")
 
 
 def test_references_are_refused_where_there_are_no_fields(tmp_path):

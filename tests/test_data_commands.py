@@ -31,7 +31,7 @@ def test_data_and_run_warn_of_what_the_model_would_lose(tiny_t5, tmp_path):
     assert command("init", tmp_path / "corpus", *SIDES, *settings, "--out", tmp_path / "spec.yaml").status == 0
     priced = command("run", tmp_path / "spec.yaml", "--dry-run")
     assert (shown.status, priced.status) == (0, 0) and PAIRS[0].target in shown.out
-    for warning in ("4 of the 4 test pairs are also in train", "100% of the sources are cut at 8", "can't spell"):
+    for warning in ("stands in validation or test: 2", "4 of the 4 test sources are cut at 8", "can't spell"):
         assert warning in shown.err and warning in priced.err
 
 

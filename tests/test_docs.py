@@ -100,7 +100,7 @@ def test_the_manuals_use_of_plain_transformers_gives_what_generate_does(tmp_path
     expected = command("generate", model).out
     [code] = re.findall(r"```python\n(.*?)```", PAGES["models.md"], re.S)
     capsys.readouterr()
-    exec(code.replace("corpus-en-de", model.name))
+    exec(code.replace("corpus-en-de", model.name), {})
     assert capsys.readouterr().out == expected and expected.strip()
 
 

@@ -162,7 +162,7 @@ def test_changed_data_is_refused(tmp_path):
 
 def test_a_newer_journal_is_refused(copy):
     journal = copy / "journal.jsonl"
-    journal.write_text(journal.read_text().replace('"format":1', '"format":99', 1))
+    journal.write_text(journal.read_text().replace('"format":2', '"format":99', 1))
     with pytest.raises(BadInput, match=r"format 99.*Upgrade"):
         Results.read(copy)
 

@@ -26,7 +26,7 @@ TAGS = {
 def bench_for(tmp_path, kind, sides=SIDES, changes=()):
     model = {"pretrained": save_model(tmp_path / "start", kind), "dropout": 0}
     overrides = {"data": write_corpus(tmp_path / "corpus", **sides), "model": model, "generate.max_new_tokens": 12}
-    return bench_and_recipe(overrides | {"optimizers.adam.fixed.lr": 0.005, "train.steps": 120} | dict(changes))
+    return bench_and_recipe(overrides | {"optimizers.adam.fixed.lr": 0.003, "train.steps": 150} | dict(changes))
 
 
 @pytest.mark.parametrize("kind", TAGS)
@@ -41,7 +41,7 @@ def test_each_direction_is_trained_decoded_and_saved_under_its_own_tags(kind, tm
             expected = tokenizer("the door", text_target=target)
         assert example == (expected["input_ids"], expected["labels"])
 
-    Training(bench, recipe).advance(120)
+    Training(bench, recipe).advance(150)
     outputs = bench.score("test", recipe.metrics, recipe.generate)[1]
     assert [output.text for output in outputs] == ["die Tür", "la porte"]
 

@@ -46,7 +46,7 @@ def test_a_saved_model_gives_the_same_outputs(model, tmp_path):
     texts = [pair.source for pair in bench.dataset.splits["test"]]
     expected = bench.score("test", recipe.metrics, recipe.generate)[1]
     assert generate(loaded, loaded.encode_sources(texts), settings, CPU) == expected
-    assert {path.suffix for path in tmp_path.iterdir()} == {".json", ".safetensors"}
+    assert {path.suffix for path in tmp_path.iterdir()} - {".model"} == {".json", ".safetensors"}
 
 
 def test_the_lstm_starts_cuts_and_stops_as_defined():

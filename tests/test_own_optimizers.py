@@ -108,7 +108,7 @@ def test_an_installed_class_equals_its_row_of_the_table(tmp_path):
 
 
 def test_a_class_given_in_python_survives_until_it_is_written():
-    spec = loading.load(raybench.Experiment(optimizers=[{"name": "mine", "class": torch.optim.NAdam}]))
+    spec = loading.load(raybench.Experiment(optimizers=[{"name": "mine", "class": torch.optim.NAdam}], modes="default"))
     assert spec.optimizers[0].constructor is torch.optim.NAdam
     assert "torch.optim.nadam:NAdam" in loading.to_yaml(spec)
 

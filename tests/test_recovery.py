@@ -293,8 +293,8 @@ def test_of_two_runs_on_one_copy_the_slower_stops(reference, tmp_path):
 def test_rows_that_a_later_release_added_are_refused_as_such(tmp_path):
     results = run_in_process(tmp_path, {"modes": "default"})
     with results.folder.journal.open("a") as file:
-        file.write(results.start.model_copy(update={"format": 2}).model_dump_json() + "\n")
-    assert "has format 2" in command("report", tmp_path).err
+        file.write(results.start.model_copy(update={"format": 99}).model_dump_json() + "\n")
+    assert "has format 99" in command("report", tmp_path).err
 
 
 def test_meteor_with_and_without_wordnet_is_never_mixed(tmp_path, monkeypatch):

@@ -25,12 +25,12 @@ def saved(tmp_path_factory):
     folder, found = tmp_path_factory.mktemp("saved"), {}
     data = write_corpus(folder / "corpus", en=ENGLISH, de=GERMAN) | {"prefix": ""}
     families = {
-        "t5": {"pretrained": save_model(folder / "start", "t5"), "max_source_tokens": 8, "dropout": 0},
+        "t5": {"pretrained": save_model(folder / "start", "t5"), "max_source_tokens": 10, "dropout": 0},
         "lstm": {"family": "lstm", "units": 8, "layers": 1, "encoder": "uni"},
     }
     for family, model in families.items():
-        steps = 80 if family == "t5" else 1
-        overrides = {"data": data, "model": model, "train.steps": steps, "optimizers.adam.fixed.lr": 0.01}
+        steps = 400 if family == "t5" else 1
+        overrides = {"data": data, "model": model, "train.steps": steps, "optimizers.adam.fixed.lr": 0.005}
         bench, recipe = bench_and_recipe(overrides | {"generate.max_new_tokens": 12})
         Training(bench, recipe).advance(steps)
         models.save(bench.model, recipe.model, recipe.generate, bench.dataset.directions, folder / family)

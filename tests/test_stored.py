@@ -38,7 +38,8 @@ def test_a_stored_folder_reports_generates_and_resumes(kept, tmp_path, monkeypat
     assert folder.journal.read_bytes().startswith((kept / "folder/journal.jsonl").read_bytes())
     assert len(results.work) > len(before.work) and not any(work.rebuilt for work in results.work)
     ours, theirs = (
-        read_csv(path, ["seconds", "params", "reason"]) for path in (folder.trials, kept / "undisturbed-trials.csv")
+        read_csv(path, ["seconds", "params", "reason", "steps_charged"])
+        for path in (folder.trials, kept / "undisturbed-trials.csv")
     )
     objectives = [[float(row.pop("objective")) for row in table] for table in (ours, theirs)]
     assert ours == theirs and objectives[0] == pytest.approx(objectives[1], rel=1e-5)  # CPUs round differently
@@ -48,3 +49,25 @@ def test_a_stored_folder_reports_generates_and_resumes(kept, tmp_path, monkeypat
     mirror.close()
     assert_level(client := MlflowClient(uri), results)
     assert all(client.list_artifacts(run.info.run_id) for run in runs_of(client, "tags.kind = 'final'"))
+
+
+FORMAT_1 = Path(__file__).parent / "fixtures/format-1/folder"
+
+
+def test_a_spec_that_leaves_the_changed_defaults_unsaid_goes_on_as_it_began(tmp_path, caplog):
+    out = shutil.copytree(FORMAT_1, tmp_path / "out")
+    spec = yaml.read(out / "spec.yaml")[0]
+    del spec["model"]["vocabulary"]
+    with caplog.at_level("INFO", "raybench"):
+        results = run_in_process(out, spec)
+    assert "goes on as it began" in caplog.text and "model.vocabulary: words" in caplog.text
+    assert results.start.spec["data"][0]["validation_sample"] == "by_seed"
+    assert not any(work.rebuilt for work in results.work)
+
+
+def test_a_folder_whose_scores_have_been_corrected_is_refused_with_what_to_run(tmp_path, monkeypatch):
+    out = shutil.copytree(FORMAT_1, tmp_path / "out")
+    monkeypatch.setattr("raybench.metrics.corrections._corrections", lambda *_: ["markers are boundaries"])
+    outcome = command("run", out / "spec.yaml", "--out", out)
+    assert outcome.status == 2 and "markers are boundaries" in outcome.err and f"--out {out}-corrected" in outcome.err
+    assert (out / "journal.jsonl").read_bytes() == (FORMAT_1 / "journal.jsonl").read_bytes()

@@ -177,7 +177,7 @@ def test_subwords_spell_every_training_target(texts, size):
 def test_outputs_have_room_where_a_source_is_one_subword(tmp_path):
     data = write_corpus(tmp_path / "corpus", zh=["门开着"], en=["The door is open today ."])
     model = {"family": "lstm", "units": 16, "layers": 1, "encoder": "uni", "dropout": 0}
-    changes = {"train.steps": 60, "optimizers.adam.fixed.lr": 0.03, "generate.max_new_tokens": None}
+    changes = {"train.steps": 150, "optimizers.adam.fixed.lr": 0.02, "generate.max_new_tokens": None}
     bench, recipe = bench_and_recipe({"data": data, "model": model} | changes)
-    Training(bench, recipe).advance(60)
+    Training(bench, recipe).advance(150)
     assert bench.score("test", recipe.metrics, recipe.generate)[1] == [("The door is open today .", False)]

@@ -18,16 +18,6 @@ def overlap_of(data: Data) -> Literal["remove", "keep"]:
     return data.overlap or ("keep" if named.look_up(data.name) else "remove")
 
 
-@dataclass(frozen=True)
-class DrawnDataset(Dataset):
-    """A dataset, with how it was drawn from its corpus."""
-
-    available: dict[Split, int]  # the pairs that each split had before `data.limit`
-    cut_from_train: list[Split]
-    overlapping: int  # the pairs that were left out of train because their source is held out
-    findings: tuple[str, ...]  # those of the corpus
-
-
 class Stored(NamedTuple):
     split: Split
     name: str  # of the part
@@ -65,7 +55,7 @@ class Corpus:
         stores = [part.store for parts in self.readings.values() for part in parts]
         return sum((Counter(store.facts[fact]) for store in stores), Counter())
 
-    def draw(self, seed: int) -> "DrawnDataset":
+    def draw(self, seed: int) -> Dataset:
         """For training, so every split has pairs."""
         if "train" not in self.splits:
             problem = f"{self.name} has no file named train. Set data.splits.train to one of: {self.part_names}."
@@ -83,7 +73,7 @@ class Corpus:
                 raise BadSpec("data", f"{self.name} leaves no pairs for {split}. {remedy}.")
         return dataset
 
-    def as_it_is(self, seed: int, *, cut: bool) -> "DrawnDataset":
+    def as_it_is(self, seed: int, *, cut: bool) -> Dataset:
         """With `cut`, the splits that the files lack come from train, if there is one."""
         seeds = dict.fromkeys(SPLITS, seed)
         if self.data.validation_sample == "shared":
@@ -97,7 +87,7 @@ class Corpus:
             overlapping = before - len(whole["train"])
         drawn = {split: Pairs() for split in SPLITS} | splits.limit(whole, self.data.limit, seeds)
         assert self.data.task is not None
-        return DrawnDataset(
+        return Dataset(
             self.data.task,
             self.directions,
             self.data.prefix,

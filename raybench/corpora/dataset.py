@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -110,6 +110,11 @@ class Dataset:
     prefix: str | None  # the user's own, which every pretrained model gets
     t5_prefix: str  # how T5's pretraining named this task. With several directions, the sources start with theirs
     splits: dict[Split, Pairs]
+    available: dict[Split, int] = field(default_factory=dict)  # the pairs that each split had before `data.limit`
+    cut_from_train: Sequence[Split] = ()
+    overlapping: int = 0  # the pairs that were left out of train because their source is held out
+    findings: tuple[str, ...] = ()  # those of the corpus
+    is_stand_in: bool = False  # it has the size of a corpus that isn't downloaded yet, and made-up text
 
     @cached_property
     def fingerprint(self) -> str:

@@ -95,7 +95,7 @@ def _iso_entry(word: str) -> Language | None:
 def _with_subtags(language: Language, subtags: str) -> _Tag | None:
     try:
         parsed = langcodes.Language.get(f"{language.code}-{subtags}", normalize=False)
-    except langcodes.LanguageTagError:
+    except langcodes.tag_parser.LanguageTagError:
         return None
     variants = tuple(parsed.variants or ())
     # Any long word has the form of a variant, so `de_score` would be one.

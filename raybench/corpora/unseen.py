@@ -1,27 +1,22 @@
 """Stand-ins for named corpora that aren't downloaded yet, so that pricing an experiment downloads nothing."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from raybench.corpora import downloads, grammar, hub, languages, named, reading
-from raybench.corpora.corpus import Corpus, DrawnDataset
-from raybench.corpora.dataset import SPLITS, Direction, Pairs, View
+from raybench.corpora.corpus import Corpus
+from raybench.corpora.dataset import SPLITS, Dataset, Direction, Pairs, View
 from raybench.corpora.parts import Wanted
 from raybench.errors import BadSpec
 from raybench.spec.data import Data
 
 
-@dataclass(frozen=True)
-class StandIn(DrawnDataset):
-    """A dataset that has the size of the real one, and made-up text."""
-
-
 class _UnseenCorpus(Corpus):
-    def draw(self, seed: int) -> StandIn:
+    def draw(self, seed: int) -> Dataset:
         as_published = replace(self, data=self.data.model_copy(update={"overlap": "keep"}))  # its pairs repeat
-        return StandIn(**vars(Corpus.draw(as_published, seed)))
+        return replace(Corpus.draw(as_published, seed), is_stand_in=True)
 
 
 def stand_in(data: Data) -> Corpus | None:

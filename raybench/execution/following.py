@@ -109,7 +109,7 @@ class Follower:
             del self._by_training[training]
 
     def _answer(self, search: Search, trial: Trial, keyed: Keyed) -> bool:
-        """Tells the search how the trial's way to its next stop ended, if the journal knows. Returns whether it does."""
+        """Tells the search how the trial's way to its next stop ended, and returns whether the journal knows."""
         journal, stop = self._journal, trial.stops[0]
         ahead = {nominal: own for nominal, own in keyed.scale.evaluations(stop).items() if nominal > trial.step}
         own_steps = set(ahead.values())

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from raybench.corpora.corpus import DrawnDataset
 from raybench.corpora.dataset import Dataset, Pairs
 from raybench.metrics.corrections import changed_scores
 from raybench.records.rows import DataSummary, SplitSize
@@ -21,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def before_training(
-    spec: Experiment, datasets: Mapping[tuple[str, int], DrawnDataset], *, in_earnest: bool
+    spec: Experiment, datasets: Mapping[tuple[str, int], Dataset], *, in_earnest: bool
 ) -> dict[str, DataSummary]:
     """Looks at each corpus's first seed. `in_earnest` also tokenizes it, so that workers needn't wait for that."""
     from raybench.models.table import create
@@ -56,9 +55,7 @@ def _corrections(spec: Experiment, dataset: Dataset, model: "Seq2Seq") -> Iterat
         pairs = Pairs([view for view in views if view.direction == direction]).sample(MOST_COUNTED)
         references = [reference for pair in pairs for reference in pair.references]
         yield from changed_scores(spec.metrics or [], direction.target, references)
-    tags_were_given = len(getattr(spec.model, "tokenizer", {})) == 2 or (dataset.prefix or "").startswith(">>")
-    if model.takes_language_tags and not (tags_were_given and len(dataset.directions) == 1):
-        yield "A multilingual model now gets the tags of each direction's own languages."
+    yield from model.changes_since_format_1(dataset)
     spaces = [spec.search.space, *(entry.space for entry in spec.optimizers)]
     if spec.train.epochs and "full" in spec.modes and any("train.batch_size" in space for space in spaces):
         yield "Each batch size now trains for train.epochs, and no longer for the same number of steps."
@@ -69,7 +66,7 @@ def warn(name: str, warnings: Iterable[str]) -> None:
         log.warning("%s: %s", name, warning)
 
 
-def overlap(dataset: DrawnDataset) -> Iterator[str]:
+def overlap(dataset: Dataset) -> Iterator[str]:
     if dataset.overlapping:
         yield (
             f"pairs left out of train because their source stands in validation or test: {dataset.overlapping:,}. "

@@ -7,9 +7,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import NamedTuple
 
-from raybench.corpora.corpus import DrawnDataset
 from raybench.corpora.dataset import Dataset
-from raybench.corpora.unseen import StandIn
 from raybench.errors import BadSpec
 from raybench.execution import checks, inspection, rehearsal, scoring, spaces
 from raybench.execution.spaces import Contender
@@ -34,7 +32,7 @@ log = logging.getLogger(__name__)
 
 class Prepared(NamedTuple):
     spec: Experiment  # with every default filled in
-    datasets: dict[tuple[str, int], DrawnDataset]  # by name and seed, seed by seed
+    datasets: dict[tuple[str, int], Dataset]  # by name and seed, seed by seed
     contenders: list[Contender]
 
 
@@ -71,7 +69,7 @@ class Planned:
 @dataclass(frozen=True, eq=False)
 class Plan:
     spec: Experiment
-    datasets: dict[tuple[str, int], DrawnDataset]
+    datasets: dict[tuple[str, int], Dataset]
     contenders: list[Contender]
     model_bytes: dict[str, int]  # by dataset
     fingerprints: dict[str, str]  # of all that lies outside the spec, by a description
@@ -105,7 +103,7 @@ def make_plan(prepared: Prepared, *, weights: bool = True) -> Plan:
     models = survey(spec, datasets, contenders, weights=weights)
 
     # A stand-in's text says nothing of the corpus, and its fingerprint is never a journal's.
-    seen = {key: dataset for key, dataset in datasets.items() if not isinstance(dataset, StandIn)}
+    seen = {key: dataset for key, dataset in datasets.items() if not dataset.is_stand_in}
     summaries = inspection.before_training(spec, seen, in_earnest=weights)
 
     searches = []

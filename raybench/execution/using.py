@@ -179,7 +179,7 @@ def generator(
         direction = _as_trained(card, direction)
     with loading.opened({"data": {"name": "input"}} | _document(where, card, overrides), overrides) as spec:
         data = spec.data[0]
-        usual = "summarize: " if data.task == "summarization" else t5_prefix(*sides)
+        usual = "summarize: " if data.task == "summarization" else t5_prefix(sides[0], sides[1])
         no_pairs = {split: Pairs() for split in SPLITS}
         dataset = Dataset(data.task or "translation", [direction], data.prefix, usual, no_pairs)
         model, place = _open(where, card, spec, dataset)

@@ -42,7 +42,7 @@ def language_of(stated: str | None, references: Sequence[str]) -> str | None:
     If that is unknown or rare, the references' letters may call for another's treatment, as Cantonese's do. A script
     without spaces gets its treatment in any language, as when Pali is written in Thai letters.
     """
-    code = regex.split(r"[-_]", stated)[0].lower() if stated else None
+    code = stated.replace("_", "-").partition("-")[0].lower() if stated else None
     if code in WITHOUT_TOKENIZER or code in DOTLESS_I:
         return code
     text = " ".join(references)

@@ -87,6 +87,10 @@ class Seq2Seq(nn.Module, ABC):
         """Names the pretrained weights. Empty for a model that starts from the seed."""
         return ""
 
+    def changes_since_format_1(self, dataset: Dataset) -> list[str]:
+        """Returns a sentence for each way in which the same spec trained otherwise in results of format 1."""
+        return []
+
     def select_direction(self, direction: Direction) -> None:
         """Makes a model that takes language tags encode and decode this direction, until another is selected."""
 

@@ -56,13 +56,11 @@ def load(folder: Path, spec: Model | None = None) -> tuple[Seq2Seq, Generate]:
     except MemoryError:
         raise
     except Exception as error:  # each library that reads a file has its own errors, and some have no class of their own
-        if isinstance(error.__context__, UnusableModel):
-            raise BadInput(str(error.__context__)) from None
-        raise BadInput(f"{_damage(folder, error)} Copy the folder again.") from None
+        raise BadInput(_why_unreadable(folder, error)) from None
 
 
-def _damage(folder: Path, error: Exception) -> str:
-    """Says which of a saved model's files made loading fail."""
+def _why_unreadable(folder: Path, error: Exception) -> str:
+    """Says which of a saved model's files made loading fail, and what to do."""
     readers: dict[str, Callable[[Path], object]] = {
         ".json": lambda path: json.loads(path.read_bytes()),
         ".safetensors": lambda path: safetensors.safe_open(path, "pt"),
@@ -73,6 +71,9 @@ def _damage(folder: Path, error: Exception) -> str:
         try:
             readers[path.suffix](path)
         except Exception:
-            return f"{path} is damaged."
+            return f"{path} is damaged. Copy the folder again."
     cause = error.__context__ if isinstance(error, BadSpec) else None  # a spec's advice doesn't suit a saved model
-    return f"{folder} lacks a file, or has one that doesn't fit the rest ({first_line(cause or error)})."
+    if isinstance(cause, UnusableModel):
+        return str(cause)
+    reason = first_line(cause or error)
+    return f"{folder} lacks a file, or has one that doesn't fit the rest ({reason}). Copy the folder again."

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import regex
 
@@ -193,7 +193,7 @@ class Subwords(Vocabulary):
         return ".model", self._model
 
 
-def _train_subwords(sentences: list[str], size: int, **options: object) -> bytes:
+def _train_subwords(sentences: list[str], size: int, **options: Any) -> bytes:
     from sentencepiece import SentencePieceTrainer
 
     model = io.BytesIO()

@@ -41,7 +41,7 @@ def parse(line: bytes, number: int, origin: Path | str) -> Row:
             if version > FORMAT:
                 raise NewerFormat(origin, version, FORMAT)
         return ROW.validate_json(line)
-    except (ValueError, AttributeError, KeyError, TypeError):
+    except (ValueError, AttributeError, LookupError, TypeError):
         raise BadInput(
             f"{origin}, line {number}: this is no journal row. Restore the file from a copy, "
             "or delete that line and then repeat the run's command, which computes only what the line held."

@@ -93,7 +93,7 @@ class Start(_Row):
     @classmethod
     def _migrate(cls, row: Any) -> Any:
         """Adds to a spec of format 1 the keys that it lacks, with the values that say what that release did."""
-        if not isinstance(row, dict) or row.get("format") != 1:
+        if not isinstance(row, dict) or row.get("format") != 1 or "spec" not in row:
             return row
         spec = dict(row["spec"])
         spec["data"] = [{"overlap": "keep", "validation_sample": "by_seed"} | data for data in spec["data"]]

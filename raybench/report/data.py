@@ -21,7 +21,7 @@ def subset_of(start: Start, dataset: str) -> str:
 
 def _subset_in_spec(start: Start, dataset: str) -> str:
     """A journal of format 1 has the limits, and no counts."""
-    limit = next((data["limit"] for data in start.spec["data"] if data["name"] == dataset), {})
+    limit: dict[str, int | None] = next((data["limit"] for data in start.spec["data"] if data["name"] == dataset), {})
     parts = [f"at most {limit[split]:,} {split} pairs" for split in ("train", "validation", "test") if limit.get(split)]
     if limit.get("characters"):
         parts.append(f"pairs of at most {limit['characters']:,} characters a side")

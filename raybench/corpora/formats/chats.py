@@ -41,9 +41,9 @@ def exchanges(record: Record) -> Iterator[Record]:
 
 def _completed(record: Record) -> Record:
     """Only the completion is a target. Earlier exchanges in the prompt are examples for a large model."""
-    messages = []
+    messages: list[_Message] = []
     for field, role in (("prompt", "user"), ("completion", "assistant")):
-        value = record.get(field)
+        value: Any = record.get(field)
         messages += map(_message, value if is_chat(value) else [{"role": role, "content": value}])
     *_, last = _exchanges(messages)
     if isinstance(last, LeftOut):

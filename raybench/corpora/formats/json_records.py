@@ -96,7 +96,7 @@ def _unwrap(document: Any) -> Iterable[Any]:
         if len(shapes) == 1:  # one table, or one for each document
             return chain.from_iterable(tables.values())
     if len(tables) == 1:
-        return next(iter(tables.values()))
+        return list(next(iter(tables.values())))
     if len(document) == 1:
         [rows] = document.values()
         if isinstance(rows, list) and all(isinstance(row, list) for row in rows):

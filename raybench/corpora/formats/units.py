@@ -82,7 +82,8 @@ def _side(texts: list[Text], wanted: str, other_side: str) -> list[Text]:
 
 def _direction(units: Iterable[Unit], origin: str, wanted: Wanted) -> tuple[str, str]:
     """Fills in the sides that the spec leaves open, where the file leaves no choice."""
-    tags, originals = set(), set()
+    tags: set[str] = set()
+    originals: set[str] = set()
     for unit in units:
         tags.update(_standard(text.language) for text in unit.texts)
         originals.add(unit.original)

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from raybench.corpora.dataset import Dataset
-from raybench.corpora.unseen import StandIn
 from raybench.digests import digest
 from raybench.models import vocabulary
 from raybench.models.contract import Example, Ids, Padded, Seq2Seq
@@ -52,7 +51,7 @@ class LstmSeq2Seq(Seq2Seq):
         section = Lstm.model_validate(spec)
         sources: Vocabulary
         targets: Vocabulary
-        if isinstance(dataset, StandIn):  # its text is unknown, so it is priced at the largest vocabularies
+        if dataset.is_stand_in:  # its text is unknown, so it is priced at the largest vocabularies
             sources = targets = Words(map(str, range(section.vocabulary_size - len(SPECIALS))), tokenized=False)
         else:
             train = dataset.splits["train"]

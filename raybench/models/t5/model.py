@@ -15,7 +15,6 @@ from transformers import GenerationConfig
 from transformers.cache_utils import DynamicCache, StaticCache
 
 from raybench.corpora.dataset import Dataset, Direction
-from raybench.corpora.unseen import StandIn
 from raybench.digests import digest
 from raybench.models.contract import Ids, Padded, Seq2Seq, Stepper
 from raybench.models.loss import IGNORED, cross_entropy
@@ -48,6 +47,10 @@ class Pretrained(Seq2Seq):
         self.padding = tokenizer.pad_token_id
         self._initial: list[Tensor] | None = None
         self._pretrained_fingerprint = ""  # is kept where the weights were changed after loading
+        # Marian's sinusoidal positions come out of loading as trainable, though they are never saved.
+        for name, parameter in network.named_parameters():
+            if name in (network._keys_to_ignore_on_save or ()):
+                parameter.requires_grad = False
         self.packs = packed.knows(network)
 
         special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
@@ -71,7 +74,7 @@ class Pretrained(Seq2Seq):
         prefix = usual if dataset.prefix is None else dataset.prefix
         tags = tags_for(section, tokenizer, dataset, prefix)
         fingerprint = ""
-        if section.add_characters and dataset.splits["train"] and not isinstance(dataset, StandIn):
+        if section.add_characters and dataset.splits["train"] and not dataset.is_stand_in:
             found = characters.characters_in(dataset.splits["train"])
             extension = characters.extension_for(tokenizer, found._replace(source=found.source + prefix))
             if extension.added:
@@ -85,6 +88,15 @@ class Pretrained(Seq2Seq):
 
     def fingerprint(self) -> str:
         return self._pretrained_fingerprint or _weights_fingerprint(self.network)
+
+    def changes_since_format_1(self, dataset: Dataset) -> list[str]:
+        changes = []
+        tags_were_given = len(self.spec.tokenizer) == 2 or (dataset.prefix or "").startswith(">>")
+        if self._tags and not (tags_were_given and len(dataset.directions) == 1):
+            changes.append("A multilingual model now gets the tags of each direction's own languages.")
+        if self.network.config.model_type == "marian":
+            changes.append("Marian's sinusoidal positions are no longer trained, since a saved model lacks them.")
+        return changes
 
     def select_direction(self, direction: Direction) -> None:
         if self._tags:
@@ -239,6 +251,8 @@ class Pretrained(Seq2Seq):
     def load(cls, folder: Path, spec: dict[str, object]) -> Self:
         section = T5.model_validate(spec)
         prefix = json.loads((folder / "prefix.json").read_text(encoding="utf-8"))
+        if not isinstance(prefix, str):
+            raise ValueError("prefix.json holds no text")
         # Without this file, the tokenizer's own settings hold the one pair of tags that the model was trained with.
         stored = json.loads((folder / _TAGS_FILE).read_bytes()) if (folder / _TAGS_FILE).exists() else {}
         tags = {direction: Tags(**own) for direction, own in stored.items()}
