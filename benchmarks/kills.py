@@ -19,8 +19,8 @@ from pathlib import Path
 
 import psutil
 
-from raybench.records.results import Results
-from raybench.search.table import STRATEGIES
+from raybench.results.index import FolderIndex
+from raybench.search.registry import STRATEGIES
 from raybench.spec import loading
 from raybench.tracking.database import embedded_uri
 
@@ -172,7 +172,7 @@ def trials_in_mlflow(out: Path) -> Counter[str]:
         "print(*runs['tags.trial'], sep='\\n')"
     )
     command = ["env", "MLFLOW_DISABLE_TELEMETRY=true", sys.executable, "-c", query]
-    uri = embedded_uri(Results.read(out).folder)
+    uri = embedded_uri(FolderIndex.read(out).folder)
     return Counter(subprocess.run([*command, uri], capture_output=True, text=True, check=True).stdout.splitlines())
 
 

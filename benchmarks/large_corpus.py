@@ -34,12 +34,12 @@ def usage(started: float) -> str:
 
 def driver(document: dict[str, Any], changes: dict[str, Any]) -> tuple[str, Any]:
     started = time.monotonic()
-    from raybench.execution import inspection
-    from raybench.execution.plan import prepare
+    from raybench.engine import data_checks
+    from raybench.engine.plan import prepare
 
     spec, datasets, _ = prepare(loading.load(document, changes))
     read = usage(started)
-    inspection.before_training(spec, datasets, in_earnest=True)
+    data_checks.before_training(spec, datasets, in_earnest=True)
     return f"read by {read}; tokenized by {usage(started)}", (spec.model, *datasets.values())
 
 
@@ -47,13 +47,13 @@ def worker(model: Any, dataset: Any, both_done: Any) -> str:
     started = time.monotonic()
     import torch
 
+    from raybench.training.accelerators import Accelerator
     from raybench.training.batches import batch_at
-    from raybench.training.bench import Bench
-    from raybench.training.devices import Place
+    from raybench.training.model_and_data import ModelAndData
 
-    bench = Bench(model, dataset, Place(torch.device("cpu")))
+    model_and_data = ModelAndData(model, dataset, Accelerator(torch.device("cpu")))
     for step in range(BATCHES):
-        batch_at(bench.examples["train"], 64, 1, step)
+        batch_at(model_and_data.examples["train"], 64, 1, step)
     both_done.wait()
     tokens = [region for region in psutil.Process().memory_maps() if "/tokens/" in region.path]
     both_done.wait()

@@ -11,11 +11,11 @@ from pathlib import Path
 
 from simulated import simulate
 
-from raybench.records.folder import Folder
+from raybench.results.folder import ResultsFolder
 from raybench.tracking import database, writer
 
 
-def write(folder: Folder) -> tuple[float, float]:
+def write(folder: ResultsFolder) -> tuple[float, float]:
     """Brings MLflow level. Returns the process's CPU seconds, and its peak memory in MB."""
     folder.logs.mkdir(exist_ok=True)
     environment = os.environ | writer.QUIET | {"MLFLOW_TRACKING_URI": database.embedded_uri(folder)}
@@ -39,7 +39,7 @@ def main() -> None:
         }
         spec |= {"seeds": list(range(10)), "search": {"budget": trials // 10}}
         with tempfile.TemporaryDirectory() as scratch:
-            folder = Folder(simulate(Path(scratch), spec))
+            folder = ResultsFolder(simulate(Path(scratch), spec))
             (seconds, memory), (again, _) = write(folder), write(folder)
         print(f"{trials:>6,} trials: {seconds:.1f} CPU s and {memory:.0f} MB; {again:.1f} CPU s to resume", flush=True)
 

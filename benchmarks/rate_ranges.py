@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 
-from raybench.execution.plan import prepare, recipe_for
-from raybench.optimizers.table import OPTIMIZERS
+from raybench.engine.plan import prepare, recipe_for
+from raybench.optimizers.registry import OPTIMIZERS
 from raybench.spec import loading
-from raybench.training.bench import Bench
-from raybench.training.devices import Place
-from raybench.training.loop import Training
+from raybench.training.accelerators import Accelerator
+from raybench.training.model_and_data import ModelAndData
+from raybench.training.trainer import Trainer
 
 SPECS: dict[str, dict[str, Any]] = {
     "lstm": {
@@ -48,16 +48,16 @@ if __name__ == "__main__":
 
     torch.set_num_threads(1)
     overrides = {"data.path": arguments.corpus, "optimizers": arguments.optimizers, "metrics": []}
-    spec, datasets, contenders = prepare(loading.load(SPECS[arguments.family], overrides))
+    spec, datasets, optimizers = prepare(loading.load(SPECS[arguments.family], overrides))
     [dataset] = datasets.values()
-    bench = Bench(spec.model, dataset, Place(torch.device("cpu")))
-    for contender in contenders:
-        recipe, losses = recipe_for(spec, dataset, contender, seed=1), {}
+    model_and_data = ModelAndData(spec.model, dataset, Accelerator(torch.device("cpu")))
+    for optimizer in optimizers:
+        recipe, losses = recipe_for(spec, dataset, optimizer, seed=1), {}
         for point in range(arguments.points):
-            rate = contender.method.space["lr"].at(point / (arguments.points - 1))
-            training = Training(bench, recipe.with_params({"lr": rate}))
+            rate = optimizer.method.space["lr"].at(point / (arguments.points - 1))
+            training = Trainer(model_and_data, recipe.with_params({"lr": rate}))
             training.advance(recipe.steps)
             losses[rate] = training.evaluate(recipe.metrics).scores.get("loss", math.inf)
         inside = 0 < list(losses).index(min(losses, key=losses.__getitem__)) < arguments.points - 1
         tried = "  ".join(f"{rate:.0e}: {loss:6.3f}" for rate, loss in losses.items())
-        print(f"{contender.entry.name:<20}{'inside' if inside else 'AT AN END':<11}{tried}", flush=True)
+        print(f"{optimizer.entry.name:<20}{'inside' if inside else 'AT AN END':<11}{tried}", flush=True)

@@ -13,10 +13,10 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from raybench.execution.coordinator import Coordinator
-from raybench.execution.plan import make_plan, prepare
-from raybench.records.results import Journal, Results
+from raybench.engine.plan import make_plan, prepare
+from raybench.engine.scheduler import JobScheduler
 from raybench.report.text import table
+from raybench.results.index import FolderIndex, Journal
 from raybench.spec import loading
 
 SPEC = {
@@ -55,7 +55,7 @@ def measure(trials: int, strategy: str, scratch: Path) -> dict[str, float]:
     experiment = loading.load(SPEC, {"search.budget": trials, "strategies": strategy})
     (spec := scratch / "spec.yaml").write_text(loading.to_yaml(experiment))
     _, memory = command(spec, out := scratch / str(trials))
-    results = Results.read(out)
+    results = FolderIndex.read(out)
     jobs, count = results.work, len(results.trials)
     idle = jobs[-1].ended - jobs[0].started - sum(job.ended - job.started for job in jobs)
 
@@ -63,7 +63,7 @@ def measure(trials: int, strategy: str, scratch: Path) -> dict[str, float]:
     plan, replays = make_plan(prepare(experiment)), []
     for _ in range(3):
         started = time.perf_counter()
-        assert Coordinator(plan, Journal(results.folder), lambda coordinator: None).next_job() is None
+        assert JobScheduler(plan, Journal(results.folder), lambda scheduler: None).next_job() is None
         replays.append(time.perf_counter() - started)
     return {
         "trials": count,

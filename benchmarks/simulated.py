@@ -12,19 +12,19 @@ from pathlib import Path
 from typing import Any
 
 from raybench.digests import digest
-from raybench.execution.spaces import Contender, contenders
-from raybench.metrics.table import METRICS
-from raybench.records import rows
-from raybench.records.folder import Folder, write_whole
-from raybench.records.rows import Cell, Evaluation, Final, Measure, Output, Params, Row, Start
+from raybench.engine.spaces import OptimizerEntry, optimizer_entries
+from raybench.metrics.registry import METRICS
+from raybench.results import rows
+from raybench.results.folder import ResultsFolder, write_atomically
+from raybench.results.rows import Cell, Evaluation, Final, Measure, Params, Prediction, Row, Start
 from raybench.search.grid import then_sweep, untuned
-from raybench.search.ledger import Strategy
 from raybench.search.problem import Problem
+from raybench.search.registry import STRATEGIES
 from raybench.search.samplers import random_start
 from raybench.search.search import Search
-from raybench.search.table import STRATEGIES
+from raybench.search.study import Strategy
 from raybench.spec import loading
-from raybench.spec.experiment import Experiment
+from raybench.spec.experiment import ExperimentSpec
 
 UNTRAINED_LOSS = 5.0
 _BEST_RATES = {"sgd": 0.3, "sgdm": 0.03}
@@ -51,15 +51,15 @@ def usual_law(cell: Cell, params: Params, share: float) -> float:
 def simulate(folder: Path, spec: Mapping[str, Any], law: Law = usual_law, *, rows_kept: float = 1) -> Path:
     """`spec` needs `train.steps`, `metrics` and named data. Under 1, `rows_kept` cuts the run short."""
     made = list(simulated_rows(spec, law))
-    write_whole(
-        Folder(folder).journal, "".join(f"{r.model_dump_json()}\n" for r in made[: round(len(made) * rows_kept)])
+    write_atomically(
+        ResultsFolder(folder).journal, "".join(f"{r.model_dump_json()}\n" for r in made[: round(len(made) * rows_kept)])
     )
     for final in made:
         if isinstance(final, Final):
-            line = Output(
+            line = Prediction(
                 source="A source.", references=["Its reference."], output="An output.", capped=False, scores={}
             )
-            write_whole(Folder(folder).outputs / f"{final.key}.jsonl", f"{line.model_dump_json()}\n" * 2)
+            write_atomically(ResultsFolder(folder).outputs / f"{final.key}.jsonl", f"{line.model_dump_json()}\n" * 2)
     return folder
 
 
@@ -67,7 +67,11 @@ def simulated_rows(document: Mapping[str, Any], law: Law = usual_law) -> Iterato
     spec = loading.load(document)
     assert spec.train.steps and spec.metrics
     grid = [spec.train.steps * index // spec.train.evals for index in range(1, spec.train.evals + 1)]
-    entries, names, cells = {c.entry.name: c for c in contenders(spec)}, [str(data.name) for data in spec.data], []
+    entries, names, cells = (
+        {c.entry.name: c for c in optimizer_entries(spec)},
+        [str(data.name) for data in spec.data],
+        [],
+    )
     for seed, name in product(spec.seeds, names):
         cells.append(Cell.untrained(name, seed))
         for optimizer, mode in product(entries, spec.modes):
@@ -103,7 +107,7 @@ def simulated_rows(document: Mapping[str, Any], law: Law = usual_law) -> Iterato
 
 
 class _Simulation:
-    def __init__(self, spec: Experiment, start: Start, cell: Cell, law: Law) -> None:
+    def __init__(self, spec: ExperimentSpec, start: Start, cell: Cell, law: Law) -> None:
         self.spec, self.start, self.cell, self.law, self.grid = spec, start, cell, law, start.grids[cell.dataset]
         self.sign = -1 if start.maximize else 1
 
@@ -140,36 +144,36 @@ class _Simulation:
 
     def baseline(self) -> Iterator[Row]:
         final = self.final({}, [0])
-        yield from (final, rows.Search(cell=self.cell, final=final.key))
+        yield from (final, rows.SearchRecord(cell=self.cell, final=final.key))
 
-    def search(self, contender: Contender) -> Iterator[Row]:
+    def search(self, optimizer: OptimizerEntry) -> Iterator[Row]:
         cell, settings, objective = self.cell, self.spec.search, self.start.objective
         strategy: Strategy = untuned
         budget = self.grid[-1]
         if cell.mode != "default":
             strategy, budget = STRATEGIES[cell.strategy].strategy, math.floor(settings.budget * budget)
-            strategy = then_sweep(strategy, contender.sweep) if contender.sweep else strategy
-        space = contender.space(next(mode for mode in self.spec.modes if mode == cell.mode))
+            strategy = then_sweep(strategy, optimizer.sweep) if optimizer.sweep else strategy
+        space = optimizer.space(next(mode for mode in self.spec.modes if mode == cell.mode))
         search = Search(strategy, Problem(space, cell.seed, self.grid, budget, settings.eta, 1, settings.first_rung))
         while wanted := search.wanted():
             for trial in wanted:
                 for step in [*(step for step in self.grid if trial.step < step < trial.stops[0]), trial.stops[0]]:
-                    yield (evaluation := self.evaluate(contender.untuned | trial.params, step, [objective]))
+                    yield (evaluation := self.evaluate(optimizer.untuned | trial.params, step, [objective]))
                     if evaluation.diverged:
                         search.report_end(trial, "diverged", step)
                         break
                 else:
                     search.report(trial, self.sign * evaluation.scores[objective])
 
-        ledger, winner = search.ledger, search.winner
-        for trial in ledger.trials:
+        study, winner = search.study, search.winner
+        for trial in study.trials:
             assert trial.status
-            yield rows.Trial(
+            yield rows.TrialRecord(
                 cell=cell,
                 number=trial.number,
-                training=self.key(contender.untuned | trial.params),
+                training=self.key(optimizer.untuned | trial.params),
                 decoding="",
-                params=contender.untuned | trial.params,
+                params=optimizer.untuned | trial.params,
                 length=trial.length,
                 stage="sweep" if trial.sweeps else "search",
                 status=trial.status,
@@ -177,9 +181,9 @@ class _Simulation:
                 objective=None if trial.broken else self.sign * trial.loss,
                 seconds=trial.step / self.grid[0],
             )
-        row = rows.Search(cell=cell, budget=budget, charged=ledger.charged, swept=ledger.swept)
+        row = rows.SearchRecord(cell=cell, budget=budget, charged=study.charged, swept=study.swept)
         if winner:
-            params = contender.untuned | winner.params
+            params = optimizer.untuned | winner.params
             yield (final := self.final(params, self.grid))
             won = {"winner": winner.number, "objective": self.sign * winner.loss, "params": params, "final": final.key}
             row = row.model_copy(update=won)

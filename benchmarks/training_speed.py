@@ -14,25 +14,27 @@ from threading import Barrier
 
 import torch
 
-from raybench.execution.plan import prepare, recipe_for
+from raybench.engine.plan import prepare, recipe_for
 from raybench.spec import loading, overrides
-from raybench.training import devices
-from raybench.training.bench import Bench
-from raybench.training.loop import Training
+from raybench.training import accelerators
+from raybench.training.model_and_data import ModelAndData
+from raybench.training.trainer import Trainer
 
 WARM_UP_STEPS = 10
 
 
 def trial(source: str, settings: list[str], seconds: float, together: Barrier) -> tuple[str, float, float, float]:
-    spec, datasets, contenders = prepare(loading.load(source, overrides.parse(settings)))
+    spec, datasets, optimizers = prepare(loading.load(source, overrides.parse(settings)))
     torch.set_num_threads(spec.resources.threads or 1)
     kind = spec.resources.device
-    place = devices.open_place(("cuda" if devices.count("cuda") else "cpu") if kind == "auto" else kind, spec.resources)
+    accelerator = accelerators.open_accelerator(
+        ("cuda" if accelerators.count("cuda") else "cpu") if kind == "auto" else kind, spec.resources
+    )
     dataset = next(iter(datasets.values()))
-    recipe = recipe_for(spec, dataset, contenders[0], spec.seeds[0])
-    training = Training(Bench(recipe.model, dataset, place), recipe)
+    recipe = recipe_for(spec, dataset, optimizers[0], spec.seeds[0])
+    training = Trainer(ModelAndData(recipe.model, dataset, accelerator), recipe)
     training.advance(WARM_UP_STEPS)
-    place.wait()
+    accelerator.wait()
     together.wait()
 
     started, tokens = time.perf_counter(), training.tokens
@@ -40,11 +42,11 @@ def trial(source: str, settings: list[str], seconds: float, together: Barrier) -
         training.advance(step)
         if time.perf_counter() - started > seconds:
             break
-    place.wait()
+    accelerator.wait()
     speed = (training.tokens - tokens) / (time.perf_counter() - started)
-    peak = torch.cuda.max_memory_allocated() / 1e9 if place.device.type == "cuda" else float("nan")
+    peak = torch.cuda.max_memory_allocated() / 1e9 if accelerator.device.type == "cuda" else float("nan")
     together.wait()
-    return place.describe(), speed, peak, training.evaluate(recipe.metrics[:1]).eval_seconds
+    return accelerator.describe(), speed, peak, training.evaluate(recipe.metrics[:1]).eval_seconds
 
 
 def main() -> None:

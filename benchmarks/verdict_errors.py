@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from simulated import simulated_rows
 
-from raybench.records.results import Records
 from raybench.report.evidence import Evidence
 from raybench.report.text import table
 from raybench.report.verdicts import Comparison, verdicts
+from raybench.results.index import JournalIndex
 
 REPEATS = 5000
 OPTIMIZERS = ["sgd", "sgdm", "adam", "adamw", "nadam"]
@@ -25,7 +25,7 @@ def experiments(noise: Noise, seeds: int, repeats: int) -> Iterator[list[Compari
     random = np.random.default_rng(seeds)
     names = OPTIMIZERS[: len(noise(random, seeds))]
     spec = {"optimizers": names, "modes": "default", "seeds": range(seeds), "train": {"steps": 9}, "metrics": "loss"}
-    evidence = Evidence(Records(simulated_rows(spec)))
+    evidence = Evidence(JournalIndex(simulated_rows(spec)))
     for _ in range(repeats):
         luck = random.normal(50, 3, seeds)  # of a seed, which all optimizers share
         for name, distances in zip(names, noise(random, seeds), strict=True):

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import psutil
 
-from raybench.records.results import Results
 from raybench.report.text import table
+from raybench.results.index import FolderIndex
 
 SETTINGS = [
     *("optimizers=adam", "modes=basic", "strategies=random", "search.budget=100", "resources.slots=1"),
@@ -47,7 +47,7 @@ def main() -> None:
             time.sleep(0.1)
         if driver.returncode:
             sys.exit(driver.returncode)
-        jobs = [job for job in Results.read(out).work if job.trained][:100]
+        jobs = [job for job in FolderIndex.read(out).work if job.trained][:100]
     rows = []
     for at in range(0, len(jobs), 20):
         started, ended = jobs[at].started, jobs[at : at + 20][-1].ended

@@ -4,11 +4,11 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from raybench.api import run
+    from raybench.api.experiment import Experiment
+    from raybench.api.results import Results, load_results
+    from raybench.api.run import run
     from raybench.cli import main
     from raybench.errors import BadInput, RaybenchError, TimeUp
-    from raybench.experiment import Experiment
-    from raybench.results import Results, load_results
     from raybench.spec.variants import POULOS_2024, SMOKE, Variant
 
 __version__ = "0.1.0"
@@ -31,14 +31,14 @@ _HOMES = {
     "POULOS_2024": "raybench.spec.variants",
     "SMOKE": "raybench.spec.variants",
     "BadInput": "raybench.errors",
-    "Experiment": "raybench.experiment",
+    "Experiment": "raybench.api.experiment",
     "RaybenchError": "raybench.errors",
-    "Results": "raybench.results",
+    "Results": "raybench.api.results",
     "TimeUp": "raybench.errors",
     "Variant": "raybench.spec.variants",
-    "load_results": "raybench.results",
+    "load_results": "raybench.api.results",
     "main": "raybench.cli",
-    "run": "raybench.api",
+    "run": "raybench.api.run",
 }
 
 

@@ -10,23 +10,23 @@ import torch
 
 from raybench import cli
 from raybench.corpora import grammar
-from raybench.execution.coordinator import Coordinator
-from raybench.execution.plan import make_plan, prepare, recipe_for
-from raybench.execution.progress import Meter
-from raybench.execution.resuming import as_begun
-from raybench.execution.run import begin
-from raybench.records.folder import Folder
-from raybench.records.tables import write_tables
-from raybench.runtime.shape import Shape
+from raybench.engine.plan import make_plan, prepare, recipe_for
+from raybench.engine.progress import ProgressTracker
+from raybench.engine.resuming import as_begun
+from raybench.engine.run import begin
+from raybench.engine.scheduler import JobScheduler
+from raybench.executors.layout import SlotLayout
+from raybench.results.csv_files import write_tables
+from raybench.results.folder import ResultsFolder
 from raybench.spec import loading
-from raybench.storage.disks import Directory
 from raybench.storage.inputs import Inputs
-from raybench.training.bench import Bench
-from raybench.training.devices import Place
+from raybench.storage.stores import Directory
+from raybench.training.accelerators import Accelerator
 from raybench.training.jobs import Reply
+from raybench.training.model_and_data import ModelAndData
 from raybench.training.worker import Worker
 
-CPU = Place(torch.device("cpu"))
+CPU = Accelerator(torch.device("cpu"))
 
 TINY = {
     "name": "tiny",
@@ -71,10 +71,10 @@ def save_tiny_model(folder, kind):
     return folder
 
 
-def bench_and_recipe(overrides, place=CPU):
-    spec, datasets, contenders = prepare(loading.load(TINY, overrides))
+def model_and_recipe(overrides, accelerator=CPU):
+    spec, datasets, optimizers = prepare(loading.load(TINY, overrides))
     dataset = next(iter(datasets.values()))
-    return Bench(spec.model, dataset, place), recipe_for(spec, dataset, contenders[0], spec.seeds[0])
+    return ModelAndData(spec.model, dataset, accelerator), recipe_for(spec, dataset, optimizers[0], spec.seeds[0])
 
 
 def weights(model):
@@ -91,9 +91,9 @@ def run_in_process(out, overrides, *, lanes=1, order=0, stop_after=None, watch=l
     `hear` is given each job and report before the coordinator is. It may raise `Killed`. `show` is given the progress.
     """
     torch.set_num_threads(1)  # as a worker has. A module's fixture runs before the one that sees to this
-    plan = make_plan(prepare(as_begun(loading.load(TINY, overrides), Folder(out))))
+    plan = make_plan(prepare(as_begun(loading.load(TINY, overrides), ResultsFolder(out))))
     inputs = Inputs({dataset.fingerprint: dataset for dataset in plan.datasets.values()})
-    folder, every = Folder(out), plan.spec.resources.checkpoint_every
+    folder, every = ResultsFolder(out), plan.spec.resources.checkpoint_every
     workers = [Worker(CPU, inputs, Directory(folder.checkpoints), every, slot) for slot in range(lanes)]
     dice, jobs, served = random.Random(order), [], 0
 
@@ -104,13 +104,13 @@ def run_in_process(out, overrides, *, lanes=1, order=0, stop_after=None, watch=l
             watch(job)
             if served == stop_after:  # as in a kill: the checkpoint is written, and the news is lost
                 raise Killed
-        return Reply(save=coordinator.receive(job, report))
+        return Reply(save=scheduler.receive(job, report))
 
     with folder.claimed():
-        journal = begin(plan, Shape("cpu", lanes, 1, 1), folder)
-        coordinator = Coordinator(plan, journal, Meter(plan, show) if show else lambda coordinator: None)
+        journal = begin(plan, SlotLayout("cpu", lanes, 1, 1), folder)
+        scheduler = JobScheduler(plan, journal, ProgressTracker(plan, show) if show else lambda scheduler: None)
         while True:
-            while len(jobs) < lanes and (job := coordinator.next_job()):
+            while len(jobs) < lanes and (job := scheduler.next_job()):
                 jobs.append(job)
             if not jobs:
                 break
@@ -120,8 +120,8 @@ def run_in_process(out, overrides, *, lanes=1, order=0, stop_after=None, watch=l
             except Killed:
                 return journal
             served += 1
-        assert coordinator.finished
-        coordinator.close()
+        assert scheduler.finished
+        scheduler.close()
         write_tables(journal)
     return journal
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from processes import kill_tree, running, wait_for
 
-from raybench.runtime.cluster import quiet_environment
+from raybench.executors.ray.cluster import quiet_environment
 
 # The setting that keeps Ray on loopback also makes `ray start` refuse to add a node. Only that check is told otherwise.
 RAY = [

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from raybench.records.results import Results
+from raybench.results.index import FolderIndex
 from raybench.tracking.database import embedded_uri
 
 RAYBENCH = [sys.executable, "-m", "raybench"]
@@ -31,7 +31,7 @@ def rows(out, kind):
 def mlflow_runs(out):
     from mlflow import MlflowClient
 
-    results = Results.read(out)
+    results = FolderIndex.read(out)
     client = MlflowClient(embedded_uri(results.folder))
     return client.search_runs([client.get_experiment_by_name(results.start.name).experiment_id], max_results=50_000)
 

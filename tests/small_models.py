@@ -1,12 +1,12 @@
 """Models so small that a test can enumerate their outputs, or train them in a moment."""
 
 import torch
-from helpers import bench_and_recipe
+from helpers import model_and_recipe
 
 from raybench.models.lstm.model import LstmSeq2Seq
 from raybench.models.vocabulary import Words
 from raybench.spec.model import Lstm
-from raybench.training.loop import Training
+from raybench.training.trainer import Trainer
 
 
 def tiny_lstm(*, words=6, spread=None, **section):
@@ -28,7 +28,7 @@ def trained(section, steps=30):
         "optimizers.adam.fixed.lr": 0.02,
         "generate.max_new_tokens": 20,
     }
-    bench, recipe = bench_and_recipe(overrides)
-    Training(bench, recipe).advance(steps)
-    bench.model.eval()
-    return bench, recipe
+    model_and_data, recipe = model_and_recipe(overrides)
+    Trainer(model_and_data, recipe).advance(steps)
+    model_and_data.model.eval()
+    return model_and_data, recipe

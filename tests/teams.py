@@ -6,7 +6,7 @@ import pickle
 import torch
 from torch import distributed, multiprocessing
 
-from raybench.training.loop import Training
+from raybench.training.trainer import Trainer
 
 # Batches of 7, 7 and 1: two workers get unequal shares, and at an epoch's end one gets nothing.
 UNEVEN = {
@@ -33,18 +33,18 @@ def _member(rank, workers, backend, folder, work, arguments):
     distributed.destroy_process_group()
 
 
-def outcome(bench, recipe, state=None):
+def outcome(model_and_data, recipe, state=None):
     """All that a training gives, in a form that `torch.testing.assert_close` compares."""
-    training = Training(bench, recipe)
+    training = Trainer(model_and_data, recipe)
     if state:
         training.restore(state)
     training.advance(recipe.length)
     evaluation = training.evaluate(recipe.metrics)
-    _, outputs = bench.score("validation", recipe.metrics, recipe.generate)
+    _, outputs = model_and_data.score("validation", recipe.metrics, recipe.generate)
     return {
         "weights": training.evaluated_weights(),
         "train loss": torch.tensor(evaluation.train_loss),
         "scores": {name: torch.tensor(value) for name, value in evaluation.scores.items()},
         "outputs": [list(output.text.encode()) for output in outputs],
-        "test loss": torch.tensor(bench.loss("test")),
+        "test loss": torch.tensor(model_and_data.loss("test")),
     }

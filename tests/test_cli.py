@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from helpers import TINY, command, run_in_process
 
-from raybench.records.folder import Folder
+from raybench.results.folder import ResultsFolder
 from raybench.spec import yaml
 
 ROOT = Path(__file__).parent.parent
@@ -69,7 +69,7 @@ def test_bad_input_gives_one_line_and_status_2_before_anything_starts(setting, e
 
 def test_a_folder_with_other_files_or_another_run_is_refused(spec, tmp_path):
     assert "holds files that raybench didn't write" in command("run", spec, "--out", tmp_path).err
-    with Folder(tmp_path / "busy").claimed():
+    with ResultsFolder(tmp_path / "busy").claimed():
         assert "another run is using" in command("run", spec, "--out", tmp_path / "busy").err
 
 
@@ -98,7 +98,7 @@ def test_train_says_when_it_diverges(spec):
 
 
 def test_quitting_the_debugger_gives_no_traceback(spec):
-    script = "import raybench.training.loop as loop; loop.Training._update = lambda self: breakpoint()\n"
+    script = "import raybench.training.trainer as loop; loop.Trainer._update = lambda self: breakpoint()\n"
     script += "import raybench.cli; raybench.cli.console()"
     ended = subprocess.run([sys.executable, "-c", script, "train", spec], input="q\n", capture_output=True, text=True)
     assert "(Pdb)" in ended.stdout and "Traceback" not in ended.stderr and ended.returncode == 130

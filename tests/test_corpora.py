@@ -5,7 +5,7 @@ import random
 
 import pytest
 from corpus_files import PAIRS, pairs_in, read, sizes, write_aligned, write_files
-from helpers import bench_and_recipe
+from helpers import model_and_recipe
 from test_formats import zipped
 
 from raybench.corpora import faults, grammar, languages
@@ -157,14 +157,16 @@ def test_languages_in_every_form_and_columns_that_are_none():
 
 def test_cached_tokens_are_the_models_own_and_are_made_once(model, monkeypatch):
     overrides = {"model": model | {"max_source_tokens": 9}, "data.limit.train": 4000}
-    bench, _ = bench_and_recipe(overrides)
-    sources, targets, _ = map(list, zip(*bench.dataset.splits["train"], strict=True))
-    expected = list(map(Example, bench.model.encode_sources(sources), bench.model.encode_targets(targets)))
-    assert list(bench.examples["train"]) == expected
-    shorter, _ = bench_and_recipe(overrides | {"model.max_source_tokens": 5})
+    model_and_data, _ = model_and_recipe(overrides)
+    sources, targets, _ = map(list, zip(*model_and_data.dataset.splits["train"], strict=True))
+    expected = list(
+        map(Example, model_and_data.model.encode_sources(sources), model_and_data.model.encode_targets(targets))
+    )
+    assert list(model_and_data.examples["train"]) == expected
+    shorter, _ = model_and_recipe(overrides | {"model.max_source_tokens": 5})
     assert max(len(example.source) for example in shorter.examples["train"]) == 5
     monkeypatch.delattr("raybench.training.tokens._write")
-    assert list(bench_and_recipe(overrides)[0].examples["train"]) == expected
+    assert list(model_and_recipe(overrides)[0].examples["train"]) == expected
 
 
 def test_pairs_that_leak_are_counted(tmp_path):

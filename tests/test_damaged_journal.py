@@ -8,9 +8,9 @@ from helpers import TINY, command, read_csv, run_in_process
 
 import raybench
 from raybench.errors import BadInput
-from raybench.records.results import Results
 from raybench.report.evidence import Evidence
 from raybench.report.writing import write_report
+from raybench.results.index import FolderIndex
 from raybench.spec import loading
 
 SPEC = {"modes": ["default", "basic"], "strategies": "asha", "train.steps": 3, "train.evals": 3, "search.budget": 2}
@@ -44,12 +44,12 @@ def test_a_deleted_line_is_made_up_for_by_the_same_command(whole, kind, tmp_path
     for index in indices:
         out = copy_with(whole, tmp_path / str(index), index)
         if kind != "start":
-            write_report(Evidence(Results.read(out)), out / "report", figures=False)
+            write_report(Evidence(FolderIndex.read(out)), out / "report", figures=False)
             assert str(raybench.load_results(out))
         resumed = run_in_process(out, SPEC)
         assert tables(resumed) == tables(whole) and resumed.leaders == whole.leaders
         assert len(resumed.work) - len(whole.work) <= (kind in ("evaluation", "final"))
-        assert resumed.id == Results.read(out).id != ""
+        assert resumed.id == FolderIndex.read(out).id != ""
 
 
 @pytest.mark.parametrize("name", ["report", "ui", "track", "replay"])

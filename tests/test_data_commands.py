@@ -7,7 +7,7 @@ import pytest
 from corpus_files import PAIRS, write_aligned, write_files
 from helpers import command, run_in_process
 
-from raybench.execution.plan import prepare
+from raybench.engine.plan import prepare
 from raybench.spec import loading
 
 SIDES = ("--source", "en", "--target", "de")

@@ -13,10 +13,10 @@ from small_models import tiny_lstm, trained
 
 from raybench.models import decoding
 from raybench.models.contract import Output, Padded
-from raybench.models.lstm.model import Stepper
+from raybench.models.lstm.model import LstmStepper
 from raybench.models.vocabulary import END, START
 from raybench.spec.model import Generate
-from raybench.training.bench import generate
+from raybench.training.model_and_data import generate
 
 SOURCES = [[4, 1], [4, 4, 1, 2, 4], [1], [2, 4, 1], [0, 0, 4, 1], [2, 2]]
 PENALTIES = [(0, 0), (1, 0), (3, 0), (0, 0.5), (1.5, 0.2)]
@@ -40,7 +40,7 @@ class Slow:
         self.after = functools.cache(self._after)
 
     def _after(self, prefix):
-        stepper = Stepper(self.model, self.source)
+        stepper = LstmStepper(self.model, self.source)
         for token in (START, *prefix):
             logits, attention = stepper.step(torch.tensor([token]))
         return logits[0].log_softmax(0).tolist(), attention[0].tolist()
@@ -122,11 +122,11 @@ def test_samples_follow_the_models_distribution_at_that_temperature():
 
 def test_the_same_keys_drive_both_families(model):
     with torch.enable_grad():
-        bench, _ = trained(model)
-    sources = [example.source for example in bench.examples["test"]][:6]
+        model_and_data, _ = trained(model)
+    sources = [example.source for example in model_and_data.examples["test"]][:6]
 
     def outputs(sources=sources, **settings):
-        return generate(bench.model, sources, Generate(max_new_tokens=12, **settings), CPU)
+        return generate(model_and_data.model, sources, Generate(max_new_tokens=12, **settings), CPU)
 
     greedy = outputs()
     assert outputs(method="beam", beam_width=1, length_penalty=2, coverage_penalty=0.3) == greedy
@@ -139,8 +139,8 @@ def test_the_same_keys_drive_both_families(model):
 
 def test_t5s_beam_finds_outputs_as_likely_as_those_of_transformers(tiny_t5):
     with torch.enable_grad():
-        bench, _ = trained({"pretrained": str(tiny_t5)})
-    model, sources = bench.model, [example.source for example in bench.examples["test"]][:4]
+        model_and_data, _ = trained({"pretrained": str(tiny_t5)})
+    model, sources = model_and_data.model, [example.source for example in model_and_data.examples["test"]][:4]
     end, source = model.tokenizer.eos_token_id, Padded.of(sources, CPU.device)
     # At this width and length, both are exhaustive.
     settings = {"max_new_tokens": 2, "num_beams": model.vocabulary_size, "length_penalty": 0.0}

@@ -11,10 +11,10 @@ from helpers import command, run_in_process
 
 import raybench
 from raybench.cli.arguments import parser
-from raybench.execution import spaces
-from raybench.metrics.table import METRICS
-from raybench.optimizers.table import OPTIMIZERS
-from raybench.search.table import STRATEGIES
+from raybench.engine import spaces
+from raybench.metrics.registry import METRICS
+from raybench.optimizers.registry import OPTIMIZERS
+from raybench.search.registry import STRATEGIES
 from raybench.spec import experiment, loading, model, yaml
 from raybench.spec.data import Data
 from raybench.training.schedules import SCHEDULES
@@ -30,17 +30,17 @@ def test_the_spec_reference_has_every_key_and_no_other():
         "data": [Data],
         "model": [model.T5, model.Lstm],
         "optimizers": [experiment.Optimizer],
-        "train": [experiment.Train],
-        "search": [experiment.Search],
+        "train": [experiment.TrainConfig],
+        "search": [experiment.SearchConfig],
         "generate": [model.Generate],
         "resources": [experiment.Resources],
-        "tracking": [experiment.Tracking],
+        "tracking": [experiment.TrackingConfig],
         "report": [experiment.Report],
     }
     keys = {f"{name}.{key}" for name, kinds in sections.items() for kind in kinds for key in kind.valid_keys()}
     table = "".join(re.findall(r"^## Keys\n(.*?)(?=^## |\Z)", "\n## ".join(PAGES.values()), re.M | re.S))
     listed = {key for row in re.findall(r"^\| (`.*?) \|", table, re.M) for key in re.findall(r"`(.*?)`", row)}
-    assert listed - sections.keys() == keys | set(experiment.Experiment.valid_keys()) - sections.keys()
+    assert listed - sections.keys() == keys | set(experiment.ExperimentSpec.valid_keys()) - sections.keys()
 
 
 def test_the_manual_lists_the_public_api_and_no_more():
@@ -80,7 +80,7 @@ def test_each_example_is_a_valid_spec(text, tmp_path):
 @pytest.mark.parametrize("path", sorted(ROOT.glob("findings/*/*.yaml")), ids=lambda path: path.name)
 def test_each_study_is_a_valid_spec(path):
     check_names(spec := loading.load(path))
-    spaces.contenders(spec)  # refuses a class or a hyperparameter that there isn't
+    spaces.optimizer_entries(spec)  # refuses a class or a hyperparameter that there isn't
 
 
 def test_the_optimizer_in_the_manual_trains(tmp_path):

@@ -7,13 +7,13 @@ import pytest
 from helpers import TINY, command, run_in_process
 from own_optimizer import write_signum
 
-from raybench.execution.doctor import checkup, rounds, timing
-from raybench.execution.doctor.workload import workload
-from raybench.execution.plan import make_plan, prepare
+from raybench.engine.doctor import diagnosis, node_checks, timing
+from raybench.engine.doctor.workload import workload
+from raybench.engine.plan import make_plan, prepare
 from raybench.spec import loading
 from raybench.spec.resources import Resources
-from raybench.storage.disks import Directory
-from raybench.training.devices import Place
+from raybench.storage.stores import Directory
+from raybench.training.accelerators import Accelerator
 
 
 @pytest.fixture(autouse=True)
@@ -47,13 +47,13 @@ def test_each_failure_has_its_remedy(tmp_path, monkeypatch):
 
 
 def test_a_device_that_does_not_learn_fails(monkeypatch):
-    monkeypatch.setattr(Place, "update", lambda *_: None)
+    monkeypatch.setattr(Accelerator, "update", lambda *_: None)
     status, out, _ = command("doctor", "--set=resources.device=cpu")
     assert status == 1 and "computes wrongly" in failed(out)["CPU"]
 
 
 def test_a_node_is_told_what_it_lacks(tmp_path):
-    findings = checkup.everything("cuda", 99, Resources(), (Directory(tmp_path), "the driver's note"))
+    findings = node_checks.everything("cuda", 99, Resources(), (Directory(tmp_path), "the driver's note"))
     remedies = {finding.subject: finding.remedy for finding in findings}
     assert "Mount it on every node" in remedies["storage"] and "nvidia-smi" in remedies["devices"]
 
@@ -77,7 +77,7 @@ def test_the_estimate_is_the_work_times_its_seconds_over_the_slots(tmp_path, mon
     measure = timing._seconds_each
     monkeypatch.setattr(timing, "_seconds_each", lambda *arguments: measure(*arguments) * 0 + 100)
     overrides = {"optimizers": ["adam", "gd"], "modes": ["default"], "seeds": [1], "resources.slots": 1}
-    *_, estimate = rounds.examine(TINY, overrides)
+    *_, estimate = diagnosis.examine(TINY, overrides)
     steps, pairs = 9 + 9 * 120 / 8, 12 * (2 * (9 + 1) + 2)  # gd reads all at each step. The baseline is scored twice
     assert estimate.seconds(estimate.work) == 100 * (steps + pairs)
 

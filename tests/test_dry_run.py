@@ -9,10 +9,10 @@ from helpers import TINY, command, run_in_process
 
 from raybench.corpora.downloads import Download
 from raybench.corpora.named import CORPORA
-from raybench.execution.cost import disk_needed
-from raybench.execution.plan import make_plan, prepare
-from raybench.records.folder import Folder
-from raybench.search.table import STRATEGIES
+from raybench.engine.cost import disk_needed
+from raybench.engine.plan import make_plan, prepare
+from raybench.results.folder import ResultsFolder
+from raybench.search.registry import STRATEGIES
 from raybench.spec import loading
 
 SMALL = {"data.limit": {"train": 40, "validation": 4, "test": 4}, "model.vocabulary": "words", "metrics": "loss"}
@@ -73,7 +73,7 @@ def test_it_refuses_a_tracking_uri_or_a_folder_as_the_run_does(dry_run, tmp_path
     outcome = dry_run("tracking.uri=wandb://x")
     assert outcome.status == 2 and "tracking.uri" in outcome.err
     assert "can't write to" in dry_run(out=tmp_path / "tiny.yaml/out").err
-    with Folder(tmp_path / "out").claimed():
+    with ResultsFolder(tmp_path / "out").claimed():
         assert "another run is using" in dry_run().err
 
 

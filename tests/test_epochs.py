@@ -5,18 +5,18 @@ import math
 from collections import Counter
 
 import pytest
-from helpers import TINY, bench_and_recipe, command, read_csv, run_in_process
+from helpers import TINY, command, model_and_recipe, read_csv, run_in_process
 from hypothesis import given
 from hypothesis import strategies as st
 
+from raybench.engine.plan import make_plan, prepare
 from raybench.errors import BadSpec
-from raybench.execution.plan import make_plan, prepare
 from raybench.replay.reading import read_tasks
 from raybench.report.evidence import Evidence
 from raybench.report.spending import finishers
 from raybench.spec import loading, yaml
 from raybench.spec.steps import StepScale, evaluation_steps
-from raybench.training import loop
+from raybench.training import trainer
 from raybench.training.finals import run_final
 
 PAIRS = 36
@@ -44,18 +44,18 @@ def results(tmp_path_factory):
 
 
 def test_a_full_training_reads_each_pair_once_whatever_its_batch_size(monkeypatch):
-    bench, recipe = bench_and_recipe(SPEC)
-    batch_at, read = loop.batch_at, Counter()
+    model_and_data, recipe = model_and_recipe(SPEC)
+    batch_at, read = trainer.batch_at, Counter()
 
     def counting(examples, *arguments):
         positions = batch_at(range(len(examples)), *arguments)
         read.update(positions)
         return [examples[position] for position in positions]
 
-    monkeypatch.setattr(loop, "batch_at", counting)
+    monkeypatch.setattr(trainer, "batch_at", counting)
     for batch_size in (2, 5, 50):
         read.clear()
-        run_final(bench, recipe.with_params({"train.batch_size": batch_size}))
+        run_final(model_and_data, recipe.with_params({"train.batch_size": batch_size}))
         assert read == Counter(range(PAIRS))
 
 
@@ -119,7 +119,7 @@ def test_a_diverged_trial_pays_up_to_the_share_at_which_it_was_caught(tmp_path):
 
 def test_a_length_in_steps_or_a_full_batch_optimizer_keeps_its_steps():
     for change in ({"train": {"steps": NOMINAL, "batch_size": 4}}, {"optimizers": "gd"}):
-        _, recipe = bench_and_recipe(SPEC | change)
+        _, recipe = model_and_recipe(SPEC | change)
         assert recipe.with_params({"train.batch_size": 2}).steps == NOMINAL
 
 

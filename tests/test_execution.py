@@ -5,13 +5,13 @@ import shutil
 
 import pytest
 import torch
-from helpers import bench_and_recipe, command, read_csv, run_in_process
+from helpers import command, model_and_recipe, read_csv, run_in_process
 
 from raybench.errors import BadInput, RaybenchError
-from raybench.records.results import Results
 from raybench.report.summary import summary
+from raybench.results.index import FolderIndex
 from raybench.training.finals import run_final
-from raybench.training.loop import Training
+from raybench.training.trainer import Trainer
 
 WIDE = {
     "optimizers": [{"name": "sgd", "space": {"lr": {"log": [1e-1, 1e4]}}}, "adam"],
@@ -114,7 +114,7 @@ def test_kills_change_nothing(reference, tmp_path):
         run_in_process(tmp_path, WIDE, lanes=2, stop_after=stop_after)
         with (tmp_path / "journal.jsonl").open("a") as journal:
             journal.write('{"kind": "evalua')
-    assert "not finished" in summary(Results.read(tmp_path))
+    assert "not finished" in summary(FolderIndex.read(tmp_path))
     results = run_in_process(tmp_path, WIDE)
     assert tables(results) == tables(reference)
     assert total(results, "trained") <= total(reference, "trained")  # a killed job's checkpoint is used, and uncounted
@@ -164,7 +164,7 @@ def test_a_newer_journal_is_refused(copy):
     journal = copy / "journal.jsonl"
     journal.write_text(journal.read_text().replace('"format":2', '"format":99', 1))
     with pytest.raises(BadInput, match=r"format 99.*Upgrade"):
-        Results.read(copy)
+        FolderIndex.read(copy)
 
 
 def test_the_best_models_spec_trains_it_again(reference):
@@ -193,14 +193,14 @@ def test_a_search_whose_trials_all_diverge_has_no_winner(tmp_path):
 
 
 def fail_when(monkeypatch, condition):
-    update = Training._update
+    update = Trainer._update
 
     def failing(training):
         if condition(training):
             raise MemoryError("out of memory")
         update(training)
 
-    monkeypatch.setattr(Training, "_update", failing)
+    monkeypatch.setattr(Trainer, "_update", failing)
 
 
 def test_a_trial_that_raises_fails_alone_and_is_tried_again_on_resuming(reference, tmp_path, monkeypatch):
@@ -251,7 +251,7 @@ def test_model_and_training_keys_can_be_searched(tmp_path):
     trial = full[-1]
     fixed = {key: value for key, value in trial.params.items() if key not in space}
     by_hand = {key: trial.params[key] for key in space} | {"optimizers": [{"name": "adam", "fixed": fixed}]}
-    assert run_final(*bench_and_recipe(by_hand), until=trial.steps)[0].curve[-1].scores["loss"] == trial.objective
+    assert run_final(*model_and_recipe(by_hand), until=trial.steps)[0].curve[-1].scores["loss"] == trial.objective
 
 
 @pytest.mark.parametrize("strategy", ["grid", "tpe", "successive_halving"])
@@ -319,7 +319,7 @@ def test_a_strategy_that_now_decides_otherwise_is_never_mixed_with_its_record(co
 
 
 def test_progress_counts_a_training_once_while_its_final_is_tested(tmp_path, monkeypatch):
-    monkeypatch.setattr("raybench.training.outbox.REPORT_EVERY_SECONDS", 0)
+    monkeypatch.setattr("raybench.training.update_queue.REPORT_EVERY_SECONDS", 0)
     shown = []
     run_in_process(tmp_path, {"optimizers": ["sgd", "sgdm", "adam"], "modes": "default"}, show=shown.append)
     furthest = [max(progress.share for progress in shown if progress.searches_done == done) for done in range(3)]

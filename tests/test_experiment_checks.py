@@ -3,8 +3,8 @@
 import pytest
 
 import raybench
+from raybench.engine.plan import make_plan, prepare
 from raybench.errors import BadSpec
-from raybench.execution.plan import make_plan, prepare
 from raybench.spec import loading
 
 FULL = {"modes": "full"}

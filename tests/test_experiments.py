@@ -13,8 +13,8 @@ from raybench.corpora.dataset import SPLITS
 from raybench.corpora.downloads import Download, fetch
 from raybench.corpora.named import CORPORA
 from raybench.corpora.reading import read_corpus
-from raybench.execution import checks, spaces
-from raybench.execution.plan import make_plan, prepare, recipe_for
+from raybench.engine import spaces, spec_checks
+from raybench.engine.plan import make_plan, prepare, recipe_for
 from raybench.spec import loading
 from raybench.spec.data import Data
 
@@ -44,16 +44,16 @@ def ranges(spec):
     [mode] = spec.modes
     return {
         one.entry.name: {key: (values.scale, *values.bounds) for key, values in one.space(mode).items()}
-        for one in spaces.contenders(spec)
+        for one in spaces.optimizer_entries(spec)
     }
 
 
 def test_the_study_has_its_corpora_and_lengths_before_any_is_downloaded(script):
-    spec, corpora = checks.settle(script("full_mode"), download=False)
+    spec, corpora = spec_checks.settle(script("full_mode"), download=False)
     found = {}
     for corpus in corpora:
         dataset = corpus.draw(1)
-        recipe = recipe_for(spec, dataset, spaces.contenders(spec)[0], 1)
+        recipe = recipe_for(spec, dataset, spaces.optimizer_entries(spec)[0], 1)
         assert len(recipe.grid) == 5 * 3
         found[corpus.name] = [*(len(dataset.splits[split]) for split in SPLITS), recipe.steps]
     assert found == {
@@ -82,7 +82,7 @@ def test_as_published_restores_the_protocol(script):
         "adamw": adam,
         "nadam": adam | {"momentum_decay": ("linear", 1e-4, 1e-2)},
     }
-    assert [one.untuned["weight_decay"] for one in spaces.contenders(spec)] == [0, 0, 0, 0.01, 0]
+    assert [one.untuned["weight_decay"] for one in spaces.optimizer_entries(spec)] == [0, 0, 0, 0.01, 0]
     assert (spec.strategies, spec.search.budget, spec.resources.precision) == (["tpe"], 30, "fp32")
     assert (spec.train.loss_on_padding, spec.generate.max_new_tokens) == (True, 21)
     assert [metric.options.get("ascii") for metric in spec.metrics] == [True, True, None]

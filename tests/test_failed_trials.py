@@ -3,7 +3,7 @@
 import pytest
 from helpers import run_in_process
 
-from raybench.training.loop import Training
+from raybench.training.trainer import Trainer
 
 SPEC = {
     "model.vocabulary": "words",
@@ -19,14 +19,14 @@ SPEC = {
 def test_it_has_the_steps_that_it_trained_and_pays_up_to_the_evaluation_that_it_missed(
     fails_after, charged, monkeypatch, tmp_path
 ):
-    update = Training._update
+    update = Trainer._update
 
     def failing(training):
         if (training.recipe.hyperparameters["lr"], training.step) == (0.2, fails_after):
             raise ValueError("the tensor is too round")
         update(training)
 
-    monkeypatch.setattr(Training, "_update", failing)
+    monkeypatch.setattr(Trainer, "_update", failing)
     results = run_in_process(tmp_path, SPEC)
     sound, failed = results.trials
     assert (failed.status, failed.steps, failed.charged) == ("failed", fails_after, charged)
@@ -36,14 +36,14 @@ def test_it_has_the_steps_that_it_trained_and_pays_up_to_the_evaluation_that_it_
 
 @pytest.mark.parametrize("choices", [[2, 3], [3, 2]])
 def test_a_decoding_that_fails_costs_the_same_whether_or_not_another_trained_first(choices, monkeypatch, tmp_path):
-    evaluate = Training.evaluate
+    evaluate = Trainer.evaluate
 
     def failing(training, metrics):
         if training.recipe.generate.max_new_tokens == 3:
             raise ValueError("three is too many")
         return evaluate(training, metrics)
 
-    monkeypatch.setattr(Training, "evaluate", failing)
+    monkeypatch.setattr(Trainer, "evaluate", failing)
     search = {"objective": "chrf", "budget": 2, "space": {"generate.max_new_tokens": {"choice": choices}}}
     spec = SPEC | {"modes": "full", "optimizers": [{"name": "sgd", "fixed": {"lr": 0.1}}], "search": search}
     results = run_in_process(tmp_path, spec)

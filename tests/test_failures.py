@@ -8,15 +8,15 @@ import pytest
 from helpers import TINY, command, run_in_process
 
 import raybench
+from raybench.engine.plan import make_plan, prepare
+from raybench.engine.run import begin
+from raybench.engine.scheduler import JobScheduler
 from raybench.errors import RaybenchError, reason_in
-from raybench.execution.coordinator import Coordinator
-from raybench.execution.plan import make_plan, prepare
-from raybench.execution.run import begin
-from raybench.records.folder import Folder
-from raybench.runtime.shape import Shape
-from raybench.runtime.startup import StartupMonitor
+from raybench.executors.layout import SlotLayout
+from raybench.executors.ray.startup import StartupMonitor
+from raybench.results.folder import ResultsFolder
 from raybench.spec import loading, yaml
-from raybench.training.jobs import Report
+from raybench.training.jobs import JobUpdate
 
 OPTIMIZER = """import sys, time, torch
 {on_import}
@@ -105,7 +105,7 @@ def test_a_metric_that_exits_in_a_final_leaves_its_trial_standing(tmp_path, monk
     def leave(*arguments):
         raise SystemExit(0)
 
-    monkeypatch.setattr("raybench.training.bench.generate", leave)
+    monkeypatch.setattr("raybench.training.model_and_data.generate", leave)
     results = run_in_process(tmp_path, {"modes": "default"})
     assert [trial.status for trial in results.trials] == ["completed"]
     assert {(bool(failure.final), reason_in(failure.traceback)) for failure in results.failures} == {
@@ -117,14 +117,14 @@ def test_a_metric_that_exits_in_a_final_leaves_its_trial_standing(tmp_path, monk
 def test_a_lost_final_is_tried_as_a_trial_only_if_its_training_may_be_sound(in_training, finals, tmp_path, caplog):
     plan = make_plan(prepare(loading.load(TINY, {"modes": "default", "train.evals": 1})))
     tried = []
-    with (folder := Folder(tmp_path)).claimed():
-        journal = begin(plan, Shape("cpu", 1, 1, 1), folder)
-        coordinator = Coordinator(plan, journal, lambda coordinator: None)
-        coordinator.next_job()  # the untrained baseline, which stays out
-        while job := coordinator.next_job():
+    with (folder := ResultsFolder(tmp_path)).claimed():
+        journal = begin(plan, SlotLayout("cpu", 1, 1, 1), folder)
+        scheduler = JobScheduler(plan, journal, lambda scheduler: None)
+        scheduler.next_job()  # the untrained baseline, which stays out
+        while job := scheduler.next_job():
             tried.append(job.final)
-            coordinator.receive(job, Report(step=4, in_training=in_training))
-            coordinator.receive(job, Report(last=True, lost="A worker died"))
+            scheduler.receive(job, JobUpdate(step=4, in_training=in_training))
+            scheduler.receive(job, JobUpdate(last=True, lost="A worker died"))
     [trial] = journal.trials
     assert tried == finals and (trial.status, trial.steps) == ("failed", 4)
     assert f"Trial {trial.id} was interrupted after 4 steps: A worker died" in caplog.text
@@ -136,7 +136,7 @@ def test_a_study_without_any_winner_is_an_error(fate, tmp_path, monkeypatch):
     if fate == "failed":
         optimizer = own_optimizer(tmp_path, on_step="if is_real: raise OSError('no luck')")
     results = run_in_process(tmp_path / "out", {"optimizers": [optimizer], "modes": "default"})
-    for name in ("raybench.execution.run.run", "raybench.api.run_experiment"):
+    for name in ("raybench.engine.run.run", "raybench.api.run.run_experiment"):
         monkeypatch.setattr(name, lambda *arguments, **options: results)
     outcome = command("run", "quickstart")
     assert outcome.status == 1 and "nothing could be trained" in outcome.err and f"1 {fate}" in outcome.err

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 import transformers
-from helpers import CPU, bench_and_recipe, save_tiny_model
+from helpers import CPU, model_and_recipe, save_tiny_model
 from torch.nn import functional
 
 from raybench.models import decoding
@@ -124,7 +124,7 @@ def t5(request, tiny_t5, tmp_path):
         weight.data += 0.2 * torch.randn_like(weight)
     for part in network, tokenizer:
         part.save_pretrained(tmp_path)
-    model = bench_and_recipe({"model": {"family": "t5", "pretrained": str(tmp_path)}})[0].model
+    model = model_and_recipe({"model": {"family": "t5", "pretrained": str(tmp_path)}})[0].model
     if request.param == "1.1":
         model.network.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.output_weight))
     assert model.packs
@@ -199,7 +199,7 @@ def test_the_packed_stepper_has_the_librarys_logits_whichever_rows_go_on(t5):
 
 
 def test_a_network_that_the_packed_path_does_not_know_takes_the_librarys(tiny_t5, tmp_path):
-    bart = bench_and_recipe({"model": {"family": "t5", "pretrained": str(save_tiny_model(tmp_path, "bart"))}})[0].model
+    bart = model_and_recipe({"model": {"family": "t5", "pretrained": str(save_tiny_model(tmp_path, "bart"))}})[0].model
     assert not bart.packs
 
     class Adapted(torch.nn.Linear):
@@ -214,17 +214,17 @@ def test_a_network_that_the_packed_path_does_not_know_takes_the_librarys(tiny_t5
 
 
 def test_a_hook_that_is_added_later_is_not_skipped(tiny_t5):
-    bench, calls = bench_and_recipe({"model": {"family": "t5", "pretrained": str(tiny_t5)}})[0], []
-    plain = bench.loss("validation")
-    with bench.model.network.lm_head.register_forward_hook(lambda *_: calls.append(1)):
-        assert bench.loss("validation") == pytest.approx(plain, rel=1e-5) and calls
+    model_and_data, calls = model_and_recipe({"model": {"family": "t5", "pretrained": str(tiny_t5)}})[0], []
+    plain = model_and_data.loss("validation")
+    with model_and_data.model.network.lm_head.register_forward_hook(lambda *_: calls.append(1)):
+        assert model_and_data.loss("validation") == pytest.approx(plain, rel=1e-5) and calls
 
 
 @pytest.mark.parametrize("encoder", ["uni", "bi", "gnmt"])
 @pytest.mark.parametrize(("architecture", "attention"), [("standard", "luong"), ("gnmt", "normed_bahdanau")])
 def test_the_lstm_has_the_loss_gradients_and_outputs_of_its_padded_form(encoder, architecture, attention, monkeypatch):
     spec = {"family": "lstm", "units": 8, "layers": 2, "attention": attention, "architecture": architecture}
-    model = bench_and_recipe({"model": spec | {"encoder": encoder}})[0].model.eval()
+    model = model_and_recipe({"model": spec | {"encoder": encoder}})[0].model.eval()
     model.reset(1)
     for weight in model.trainable():  # or every source would have the same output
         weight.data *= 10

@@ -13,8 +13,8 @@ from raybench.errors import BadSpec
 from raybench.models.contract import Example, Padded
 from raybench.optimizers.traced import trace
 from raybench.spec.resources import Resources
-from raybench.training.devices import count, open_place
-from raybench.training.shapes import Shape, Shapes, filled_sources, filled_targets
+from raybench.training.accelerators import count, open_accelerator
+from raybench.training.shapes import BatchShape, FixedShapes, filled_sources, filled_targets
 
 lengths = st.lists(st.tuples(st.integers(1, 500), st.integers(1, 90)), min_size=1, max_size=70)
 
@@ -22,7 +22,7 @@ lengths = st.lists(st.tuples(st.integers(1, 500), st.integers(1, 90)), min_size=
 @given(lengths, st.integers(1, 20000), st.sampled_from([1, 4]))
 def test_every_example_is_in_one_piece_that_fits_one_of_nine_shapes(lengths, most, chips):
     batch = [Example([1] * source, [1] * target) for source, target in lengths]
-    shapes = Shapes(Shape(64, 500, 90), (500, 512), most, chips)
+    shapes = FixedShapes(BatchShape(64, 500, 90), (500, 512), most, chips)
     nine = {shapes.holding(source, target) for source in (128, 256, 500) for target in (24, 48, 96)}
     pieces = shapes.cut(batch)
     assert sorted(example for piece in pieces for example in piece) == sorted(batch)
@@ -34,7 +34,7 @@ def test_every_example_is_in_one_piece_that_fits_one_of_nine_shapes(lengths, mos
 
 
 def test_the_studys_batch_is_sixteen_rows_on_each_of_four_chips():
-    shapes = Shapes(Shape(64, 512, 512), (512, 512), 16384, 4)
+    shapes = FixedShapes(BatchShape(64, 512, 512), (512, 512), 16384, 4)
     [piece] = shapes.cut([Example([1] * 512, [1] * 512)] * 64)
     assert shapes.of(piece) == (64, 512, 512)
 
@@ -50,7 +50,7 @@ def test_the_studys_batch_is_sixteen_rows_on_each_of_four_chips():
 )
 def test_filler_rows_and_columns_change_no_loss_or_gradient_of_the_lstm(section):
     model = tiny_lstm(spread=1, **{"layers": 2} | section)
-    sources, targets, shape = [[4, 5], [6, 7, 8, 9], [5]], [[7, 8, 9, 3], [3], [4, 3]], Shape(5, 7, 6)
+    sources, targets, shape = [[4, 5], [6, 7, 8, 9], [5]], [[7, 8, 9, 3], [3], [4, 3]], BatchShape(5, 7, 6)
     plain = model.loss(Padded.of(sources, CPU.device), Padded.of(targets, CPU.device), 0.1)
     model.fixed_shapes = True
     filled = model.loss(filled_sources(sources, shape), filled_targets(targets, shape), torch.tensor(0.1))
@@ -92,4 +92,4 @@ def test_a_traced_step_gives_torchs_weights_and_state(kind, settings):
 def test_without_torch_xla_there_is_no_tpu_and_the_message_installs_it():
     assert count("tpu") == 0
     with pytest.raises(BadSpec, match=r"pip install --constraint constraints-xla.txt '\.\[tpu\]'"):
-        open_place("tpu", Resources())
+        open_accelerator("tpu", Resources())

@@ -2,18 +2,18 @@
 
 import pytest
 import torch
-from helpers import bench_and_recipe, command
+from helpers import command, model_and_recipe
 from teams import UNEVEN, in_team, outcome
 from torch import distributed
 
+from raybench.engine.doctor import node_checks
 from raybench.errors import BadSpec
-from raybench.execution.doctor import checkup
-from raybench.optimizers.table import OPTIMIZERS
+from raybench.optimizers.registry import OPTIMIZERS
 from raybench.spec.model import Generate
 from raybench.spec.resources import Resources
 from raybench.training import checkpoints
-from raybench.training.devices import open_place
-from raybench.training.loop import Training
+from raybench.training.accelerators import open_accelerator
+from raybench.training.trainer import Trainer
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -25,7 +25,7 @@ FUSED = [name for name, method in OPTIMIZERS.items() if method.constants.get("fu
 def gpu(precision="fp32", rank=0, workers=1, **resources):
     if precision == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False):
         pytest.skip("the card has no bf16")
-    return open_place("cuda", Resources(precision=precision, **resources), rank, workers)
+    return open_accelerator("cuda", Resources(precision=precision, **resources), rank, workers)
 
 
 @pytest.fixture(autouse=True)
@@ -41,8 +41,8 @@ def allow(more_bytes):
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + more_bytes) / total)
 
 
-def first_gradient(bench, recipe):
-    training = Training(bench, recipe)
+def first_gradient(model_and_data, recipe):
+    training = Trainer(model_and_data, recipe)
     training.advance(1)
     return torch.cat([parameter.grad.flatten().cpu() for parameter in training.parameters])
 
@@ -53,32 +53,32 @@ def distance(found, reference):
 
 def test_fp32_gives_the_cpus_training(model):
     overrides = UNEVEN | {"model": model | {"dropout": 0}}
-    on_gpu, on_cpu = outcome(*bench_and_recipe(overrides, gpu())), outcome(*bench_and_recipe(overrides))
+    on_gpu, on_cpu = outcome(*model_and_recipe(overrides, gpu())), outcome(*model_and_recipe(overrides))
     torch.testing.assert_close(on_gpu, on_cpu, rtol=1e-4, atol=1e-5)
 
 
 def test_fp32_is_not_tf32():
     overrides = {"model": LSTM | {"units": 256, "dropout": 0}, "train.batch_size": 64}
-    on_cpu = first_gradient(*bench_and_recipe(overrides))
-    assert distance(first_gradient(*bench_and_recipe(overrides, gpu())), on_cpu) < 1e-5  # TF32 is at about 3e-4
+    on_cpu = first_gradient(*model_and_recipe(overrides))
+    assert distance(first_gradient(*model_and_recipe(overrides, gpu())), on_cpu) < 1e-5  # TF32 is at about 3e-4
 
 
 def test_an_lstm_stays_in_fp32(caplog):
     overrides = {"model": LSTM | {"dropout": 0}}
-    exact, asked = (bench_and_recipe(overrides, gpu(precision)) for precision in PRECISIONS)
+    exact, asked = (model_and_recipe(overrides, gpu(precision)) for precision in PRECISIONS)
     assert distance(first_gradient(*asked), first_gradient(*exact)) < 1e-6
-    assert asked[0].place.describe().endswith("fp32") and "always trains in fp32" in caplog.text
+    assert asked[0].accelerator.describe().endswith("fp32") and "always trains in fp32" in caplog.text
 
 
 def test_bf16_is_close_and_leaves_weights_state_and_evaluation_in_fp32(tiny_t5):
     overrides = {"model": {"family": "t5", "pretrained": str(tiny_t5), "dropout": 0}}
-    (exact, _), (rounded, recipe) = (bench_and_recipe(overrides, gpu(precision)) for precision in PRECISIONS)
+    (exact, _), (rounded, recipe) = (model_and_recipe(overrides, gpu(precision)) for precision in PRECISIONS)
     assert 1e-5 < distance(first_gradient(rounded, recipe), first_gradient(exact, recipe)) < 5e-2
 
     kinds = set()
     for module in rounded.model.modules():
         module.register_forward_hook(lambda module, inputs, output: kinds.add(getattr(output, "dtype", None)))
-    training = Training(rounded, recipe)
+    training = Trainer(rounded, recipe)
     training.advance(3)
     assert kinds - {None} == {torch.float32, torch.bfloat16}
     assert {tensor.dtype for tensor in checkpoints.flatten(training.state())[1].values()} == {torch.float32}
@@ -88,18 +88,20 @@ def test_bf16_is_close_and_leaves_weights_state_and_evaluation_in_fp32(tiny_t5):
 
 
 def test_a_step_has_the_dropout_masks_of_its_seed(model):
-    bench, recipe = bench_and_recipe({"model": model | {"dropout": 0.3}}, gpu())
-    first = first_gradient(bench, recipe)
+    model_and_data, recipe = model_and_recipe({"model": model | {"dropout": 0.3}}, gpu())
+    first = first_gradient(model_and_data, recipe)
     torch.manual_seed(12345)
-    assert distance(first_gradient(bench, recipe), first) < 1e-5
+    assert distance(first_gradient(model_and_data, recipe), first) < 1e-5
 
 
 @pytest.mark.parametrize("name", FUSED)
 def test_a_fused_optimizer_equals_the_plain_one(name):
-    bench, recipe = bench_and_recipe({"optimizers": name, "model.dropout": 0, "train.schedule": "linear"}, gpu())
+    model_and_data, recipe = model_and_recipe(
+        {"optimizers": name, "model.dropout": 0, "train.schedule": "linear"}, gpu()
+    )
 
     def trained(fused):
-        training = Training(bench, recipe.with_params({"lr": 0.01}))
+        training = Trainer(model_and_data, recipe.with_params({"lr": 0.01}))
         assert training.optimizer.defaults["fused"]
         training.optimizer.param_groups[0].update(fused=fused, foreach=False)
         training.advance(5)
@@ -111,21 +113,21 @@ def test_a_fused_optimizer_equals_the_plain_one(name):
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_every_optimizer_learns_and_its_checkpoint_goes_on_on_either_device(name, model, tmp_path):
     overrides = {"data.limit.train": 24, "model": model | {"dropout": 0}, "optimizers": name, "train.steps": 40}
-    bench, recipe = bench_and_recipe(overrides, gpu("auto"))
+    model_and_data, recipe = model_and_recipe(overrides, gpu("auto"))
     recipe = recipe.with_params({"lr": OPTIMIZERS[name].space["lr"].at(0.5 if name == "prodigy" else 0.7)})
 
     def loss_at(training, step):
         training.advance(step)
         return training.evaluate(recipe.metrics[:1]).scores["loss"]
 
-    training = Training(bench, recipe)
+    training = Trainer(model_and_data, recipe)
     untrained, *later = (loss_at(training, step) for step in (0, 12, 24, 36))
     assert min(later) < untrained - 0.02
 
     checkpoints.save(training.state(), tmp_path / "paused")
     expected = loss_at(training, 37)
-    for other in bench_and_recipe(overrides)[0], bench:
-        resumed = Training(other, recipe)
+    for other in model_and_recipe(overrides)[0], model_and_data:
+        resumed = Trainer(other, recipe)
         resumed.restore(checkpoints.load(tmp_path / "paused"))
         assert loss_at(resumed, 36) == pytest.approx(later[-1], rel=1e-4)
         assert loss_at(resumed, 37) == pytest.approx(expected, rel=2e-2)
@@ -137,7 +139,7 @@ def test_every_optimizer_learns_and_its_checkpoint_goes_on_on_either_device(name
 def test_a_step_never_waits_for_the_card(family, precision, tiny_t5):
     model = {"family": "t5", "pretrained": str(tiny_t5)} if family == "t5" else LSTM | {"architecture": family}
     overrides = {"model": model, "train": {"steps": 9, "batch_size": 8, "evals": 1, "schedule": "linear"}}
-    training = Training(*bench_and_recipe(overrides, gpu(precision, micro_batch_tokens=100)))
+    training = Trainer(*model_and_recipe(overrides, gpu(precision, micro_batch_tokens=100)))
     training.advance(1)
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -149,8 +151,8 @@ def test_a_step_never_waits_for_the_card(family, precision, tiny_t5):
 
 
 def test_the_time_that_the_card_lags_behind_counts_as_training():
-    bench, recipe = bench_and_recipe({"train.evals": 1}, gpu())
-    training = Training(bench, recipe)
+    model_and_data, recipe = model_and_recipe({"train.evals": 1}, gpu())
+    training = Trainer(model_and_data, recipe)
     training.advance(2)
     before = training.evaluate(recipe.metrics[:1]).train_seconds
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -167,15 +169,15 @@ def test_a_full_card_gives_the_same_gradient_loss_and_outputs(caplog):
         "train.batch_size": 1000,
         "optimizers": "sgd",
     }
-    bench, recipe = bench_and_recipe(overrides, gpu(micro_batch_tokens=10**6))
+    model_and_data, recipe = model_and_recipe(overrides, gpu(micro_batch_tokens=10**6))
 
     def roomy_and_cramped(name, work):
         torch.cuda.set_per_process_memory_fraction(1.0)
         work()  # the libraries take their workspaces
-        bench.model.zero_grad()
+        model_and_data.model.zero_grad()
         torch.cuda.reset_peak_memory_stats()
         held, roomy = torch.cuda.memory_allocated(), work()
-        bench.model.zero_grad()
+        model_and_data.model.zero_grad()
         allow((torch.cuda.max_memory_allocated() - held) // 3)
         assert f"Out of memory in {name}." not in caplog.text
         cramped = work()
@@ -183,15 +185,15 @@ def test_a_full_card_gives_the_same_gradient_loss_and_outputs(caplog):
         return roomy, cramped
 
     beams = Generate(method="beam", beam_width=20, max_new_tokens=4)
-    assert distance(*roomy_and_cramped("training", lambda: first_gradient(bench, recipe))) < 1e-5
-    roomy, cramped = roomy_and_cramped("evaluation", lambda: bench.loss("train"))
+    assert distance(*roomy_and_cramped("training", lambda: first_gradient(model_and_data, recipe))) < 1e-5
+    roomy, cramped = roomy_and_cramped("evaluation", lambda: model_and_data.loss("train"))
     assert cramped == pytest.approx(roomy, rel=1e-6)
-    outputs = roomy_and_cramped("decoding", lambda: bench.score("validation", recipe.metrics, beams)[1])
+    outputs = roomy_and_cramped("decoding", lambda: model_and_data.score("validation", recipe.metrics, beams)[1])
     assert sum(one != other for one, other in zip(*outputs, strict=True)) <= 2  # ties, by rounding
 
 
 def test_a_card_without_room_for_one_example_is_refused():
-    training = Training(*bench_and_recipe({"model.units": 2048}, gpu()))
+    training = Trainer(*model_and_recipe({"model.units": 2048}, gpu()))
     allow(0)
     with pytest.raises(BadSpec, match=r"one example.*slots_per_gpu"):
         training.advance(1)
@@ -226,8 +228,8 @@ def test_bertscore_gives_the_cpus_scores_and_leaves_the_card(tiny_t5, tmp_path):
 
 
 def member(rank, workers, models):
-    place = gpu("fp32", rank, workers)
-    return [outcome(*bench_and_recipe(UNEVEN | {"model": model}, place)) for model in models]
+    accelerator = gpu("fp32", rank, workers)
+    return [outcome(*model_and_recipe(UNEVEN | {"model": model}, accelerator)) for model in models]
 
 
 @pytest.mark.parametrize("backend", ["gloo", "nccl"])
@@ -246,13 +248,13 @@ def test_nccl_carries_the_gradients_and_nothing_waits_for_the_card(tmp_path, mon
         monkeypatch.setenv(name, "lo")
     distributed.init_process_group("nccl", f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
-        place = gpu(workers=2)
+        accelerator = gpu(workers=2)
         weight, unused = (torch.nn.Parameter(torch.ones(3, device="cuda")) for _ in range(2))
         (2 * weight).sum().backward()
-        place.add_up_gradients([weight, unused])  # the first makes NCCL's communicator
+        accelerator.add_up_gradients([weight, unused])  # the first makes NCCL's communicator
         torch.cuda.set_sync_debug_mode("error")
-        place.add_up_gradients([weight, unused])
-        assert place.agree(True)
+        accelerator.add_up_gradients([weight, unused])
+        assert accelerator.agree(True)
     finally:
         torch.cuda.set_sync_debug_mode("default")
         distributed.destroy_process_group()
@@ -268,7 +270,7 @@ def test_the_command_trains_on_the_gpu_by_default():
 
 def test_the_doctor_trains_on_each_card():
     cards = torch.cuda.device_count()
-    findings = checkup.everything("cuda", cards, Resources(), None)
+    findings = node_checks.everything("cuda", cards, Resources(), None)
     torch.cuda.set_device(0)
     assert [finding.subject for finding in findings[-cards:]] == [f"GPU {index}" for index in range(cards)]
     assert torch.cuda.get_device_name() in findings[-1].text and not any(finding.remedy for finding in findings)

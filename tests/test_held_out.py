@@ -9,8 +9,8 @@ from helpers import TINY, command, read_csv, run_in_process
 
 from raybench.corpora.dataset import Pair
 from raybench.errors import BadInput
-from raybench.records.rows import Cell, DataSummary, Final, Measure, Search, Start
-from raybench.records.selection import best_of
+from raybench.results.rows import Cell, DataSummary, Final, Measure, SearchRecord, Start
+from raybench.results.selection import best_of
 from raybench.spec import loading, yaml
 
 HELD_OUT = 'The well-known "café" isn\'t open, Inga.'
@@ -111,7 +111,7 @@ def chosen_seed(finals, samples):
     )
     candidates = [
         (
-            Search(cell=Cell("d", "adam", "basic", "random", seed)),
+            SearchRecord(cell=Cell("d", "adam", "basic", "random", seed)),
             Final(key="", curve=[], validation={"loss": loss}, validation_tokens=tokens),
         )
         for seed, loss, tokens in finals

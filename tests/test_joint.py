@@ -6,15 +6,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import TINY, bench_and_recipe, command, run_in_process
+from helpers import TINY, command, model_and_recipe, run_in_process
 from scipy.stats import chisquare
 from test_search import noise, play, story
 
-from raybench.execution.plan import make_plan, prepare
+from raybench.engine.plan import make_plan, prepare
+from raybench.search.registry import STRATEGIES
 from raybench.search.search import Search
-from raybench.search.table import STRATEGIES
 from raybench.spec import loading
-from raybench.training.loop import Training
+from raybench.training.trainer import Trainer
 
 JOINT = {
     "optimizers": [
@@ -71,8 +71,8 @@ def test_every_strategy_tries_only_what_can_exist_in_each_optimizers_own_range(p
         return noise(params, step) - (params["model.attention"] == "none") - (params["model.architecture"] == "gnmt")
 
     search = play(name, problem, objective)
-    tried = [trial.params for trial in search.ledger.trials]
-    assert set(map(model_of, tried)) <= POSSIBLE and search.ledger.charged > problem.budget - problem.full
+    tried = [trial.params for trial in search.study.trials]
+    assert set(map(model_of, tried)) <= POSSIBLE and search.study.charged > problem.budget - problem.full
     for params in tried:
         assert params.keys() == {"optimizer", "lr", *JOINT["search"]["space"]}
         low, high = {"sgd": (0.1, 1), "adam": (1e-3, 1e-2)}[params["optimizer"]]
@@ -111,11 +111,11 @@ def test_each_trial_is_trained_with_its_optimizer_and_tested_where_it_ends(study
         trial = next(trial for trial in rounds if trial.params["optimizer"] == name)
         keys = {key: value for key, value in trial.params.items() if "." in key}
         fixed = {key: value for key, value in trial.params.items() if key not in (*keys, "optimizer")}
-        bench, recipe = bench_and_recipe(keys | {"optimizers": [{"name": name, "fixed": fixed}]})
-        Training(bench, recipe).advance(trial.steps)
+        model_and_data, recipe = model_and_recipe(keys | {"optimizers": [{"name": name, "fixed": fixed}]})
+        Trainer(model_and_data, recipe).advance(trial.steps)
         assert (trial.objective, study.curve(trial)[-1].test) == (
-            bench.loss("validation"),
-            {"loss": bench.loss("test")},
+            model_and_data.loss("validation"),
+            {"loss": model_and_data.loss("test")},
         )
 
 
@@ -169,7 +169,7 @@ def test_the_script_runs_the_study_as_published(monkeypatch):
         "generate.method",
     ]
     assert (space["lr"].scale, space["lr"].bounds) == ("linear", (1e-4, 0.1))
-    trials = play(searches[0].strategy, searches[0].problem, noise).ledger.trials
+    trials = play(searches[0].strategy, searches[0].problem, noise).study.trials
     assert [trial.step for trial in trials if not trial.sweeps] == [6000] * 8 + [12000] * 4 + [24000] * 2
     assert trials[-1].sweeps
 
@@ -184,7 +184,7 @@ def test_a_grid_over_depths_spends_its_budget_on_those_that_can_exist(budget):
     overrides = {"model.encoder": "bi", "model.layers": 2, "optimizers": "sgd", "modes": "full", "strategies": "grid"}
     overrides |= {"search.budget": budget, "search.space": {"model.layers": {"int": [2, 8]}}}
     planned = make_plan(prepare(loading.load(TINY, overrides))).searches[1]
-    depths = [trial.params["model.layers"] for trial in Search(planned.strategy, planned.problem).ledger.trials]
+    depths = [trial.params["model.layers"] for trial in Search(planned.strategy, planned.problem).study.trials]
     assert len(depths) > budget / 2 and all(depth % 2 == 0 for depth in depths)
 
 

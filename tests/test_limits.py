@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import raybench
 from raybench.errors import BadInput
 from raybench.spec import limits, loading, overrides, yaml
-from raybench.spec.experiment import Experiment
+from raybench.spec.experiment import ExperimentSpec
 
 LAUGHS = "[&a0 [ha, ha], " + ", ".join(f"&a{n} [{', '.join([f'*a{n - 1}'] * 9)}]" for n in range(1, 30)) + "]"
 MERGES = "[&a0 {k: 1}, " + ", ".join(f"&a{n} {{<<: [*a{n - 1}, *a{n - 1}]}}" for n in range(1, 60)) + "]"
@@ -104,7 +104,7 @@ def test_no_text_crashes_the_parser(tmp_path_factory, texts):
         path.write_text(text, "utf-8")
         for read in (lambda: loading.load(path), lambda: loading.load({}, overrides.parse([f"data={text}"]))):  # noqa: B023
             try:
-                assert isinstance(read(), Experiment)
+                assert isinstance(read(), ExperimentSpec)
             except BadInput as error:
                 assert str(error)
 

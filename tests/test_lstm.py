@@ -13,7 +13,7 @@ from small_models import tiny_lstm
 from raybench.models import decoding
 from raybench.models.contract import Padded
 from raybench.models.lstm.layers import Layer
-from raybench.models.lstm.model import Stepper
+from raybench.models.lstm.model import LstmStepper
 from raybench.models.vocabulary import END, START
 from raybench.spec.model import Generate, Lstm
 
@@ -175,7 +175,7 @@ def test_padding_batch_mates_and_later_targets_change_nothing_and_steps_agree(de
     torch.testing.assert_close([rows[:2] for rows in changed], [rows[:2] for rows in logits], rtol=0, atol=0)
     assert not torch.allclose(changed[0][2], logits[0][2])
 
-    stepper = Stepper(deep, source)
+    stepper = LstmStepper(deep, source)
     stepped = torch.stack([stepper.step(tokens)[0] for tokens in [torch.full((4,), START), *target.ids.T[:-1]]], 1)
     torch.testing.assert_close([rows[mask] for rows, mask in zip(stepped, target.mask, strict=True)], logits, **close)
 

@@ -4,10 +4,10 @@ import time
 
 import pytest
 
+from raybench.engine.machine import once_known, slots_for, smallest_layout
 from raybench.errors import BadInput, BadSpec, TimeUp
-from raybench.execution.machine import least_shape, once_known, slots_for
-from raybench.runtime.nodes import _allowed
-from raybench.runtime.shape import Machine, Node
+from raybench.executors.layout import Machine, Node
+from raybench.executors.ray.nodes import _allowed
 from raybench.spec import loading
 from raybench.spec.resources import Resources
 
@@ -29,7 +29,7 @@ HEAD, V4, FOUR_GPUS = Node(0, memory=64e9), Node(240, tpus=4, memory=400e9), Nod
 def test_slots_fill_the_nodes(nodes, asked, slots, request_of_each):
     machine, resources = Machine("it", nodes), Resources(**asked)
     assert slots_for(resources, machine, model_bytes=1000, useful=100) == slots
-    assert least_shape(resources, machine).request == request_of_each
+    assert smallest_layout(resources, machine).request == request_of_each
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def test_slots_fill_the_nodes(nodes, asked, slots, request_of_each):
 )
 def test_what_can_never_be_had_is_refused_with_the_numbers(asked, message):
     with pytest.raises(BadSpec, match=message):
-        least_shape(Resources(**asked), Machine("it", [HEAD, V4, V4]))
+        smallest_layout(Resources(**asked), Machine("it", [HEAD, V4, V4]))
 
 
 def test_an_autoscalers_limits_count_with_the_nodes_that_are_there():
@@ -62,11 +62,11 @@ def test_ones_own_machines_are_waited_for_until_all_have_joined():
     kinds = {"any": {"resources": {}, "max_workers": 2}}
     config = {"max_workers": 2, "head_node_type": "any", "available_node_types": kinds}
     assert [_allowed(config, [FOUR_GPUS] * joined)[1] for joined in range(3)] == [True, True, False]
-    assert least_shape(Resources(device="cuda", slots=8), Machine("it", [HEAD], open_ended=True)).slots == 8
+    assert smallest_layout(Resources(device="cuda", slots=8), Machine("it", [HEAD], open_ended=True)).slots == 8
 
 
 def test_a_head_without_a_card_does_not_choose_cpus_for_the_machines_to_come(monkeypatch):
-    monkeypatch.setattr("raybench.execution.machine.LOOK_EVERY_SECONDS", 0)
+    monkeypatch.setattr("raybench.engine.machine.LOOK_EVERY_SECONDS", 0)
     alone, joined = Machine("it", [Node(16)], True), Machine("it", [Node(16), FOUR_GPUS], True)
     complete = Machine("it", [Node(16), Node(16)])
     assert once_known(Resources(), iter([alone, alone, joined]).__next__) == joined

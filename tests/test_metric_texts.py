@@ -10,18 +10,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rouge_score.rouge_scorer import RougeScorer
 
-from raybench.metrics import table
+from raybench.metrics import registry
 from raybench.metrics.cleaning import UNWRITABLE, clean
 from raybench.metrics.corrections import changed_scores
 from raybench.metrics.texts import Texts
 from raybench.spec.experiment import Metric
 
-NAMES = [name for name, row in table.METRICS.items() if name != table.LOSS and not row.downloads]
+NAMES = [name for name, row in registry.METRICS.items() if name != registry.LOSS and not row.downloads]
 
 
 def score(name, outputs, references, language=None, **options):
     options = {"wordnet": False} | options if name == "meteor" else options
-    return table.score(Metric(name=name, **options), Texts(outputs, [[one] for one in references], language))
+    return registry.score(Metric(name=name, **options), Texts(outputs, [[one] for one in references], language))
 
 
 def values(outputs, references, language=None):
@@ -146,7 +146,7 @@ UNSPACED = {
 def test_one_wrong_word_costs_a_part_of_the_score_in_a_script_without_spaces(language):
     reference, near, unrelated = UNSPACED[language]
     for name in set(NAMES) - {"bleu_tokenized"}:
-        row = table.METRICS[name]
+        row = registry.METRICS[name]
         found = [score(name, [output], [reference], language).value for output in (reference, near, unrelated)]
         assert found == [score(name, [output], [reference]).value for output in (reference, near, unrelated)]
         same, close, far = (value / row.scale if row.maximize else 1 - value / row.scale for value in found)

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from nltk.translate.meteor_score import meteor_score
 from rouge_score.rouge_scorer import RougeScorer
 
-from raybench.metrics import table
+from raybench.metrics import registry
 from raybench.metrics.meteor import installed_wordnet
 from raybench.metrics.texts import Texts
 from raybench.spec.experiment import Metric
@@ -29,7 +29,7 @@ LENGTH_GAP = str(Path(__file__).parent / "length_gap")
 def score(name, outputs, references, language=None, **options):
     options = DISTILBERT | options if name == "bertscore" else options
     references = [[one] if isinstance(one, str) else one for one in references]
-    return table.score(Metric(name=name, **options), Texts(outputs, references, language))
+    return registry.score(Metric(name=name, **options), Texts(outputs, references, language))
 
 
 def write(path, lines):
@@ -147,9 +147,9 @@ def test_bertscore_equals_the_library_and_survives_a_long_text(summaries):
     assert ours.examples() == pytest.approx([*expected, 0, 1], abs=1e-5)
 
 
-@pytest.mark.parametrize("name", [name for name in table.METRICS if name != table.LOSS])
+@pytest.mark.parametrize("name", [name for name in registry.METRICS if name != registry.LOSS])
 def test_every_metric_ranks_ignores_order_and_scores_each_example(name, monkeypatch):
-    row = table.METRICS[name]
+    row = registry.METRICS[name]
     if not row.downloads:
         monkeypatch.delattr(socket, "socket")
     worst, some, best = (score(name, texts, REFERENCES, "en") for texts in ([""] * 4, OUTPUTS, REFERENCES))
@@ -169,7 +169,7 @@ def test_each_direction_is_scored_alone():
         "en-de": Texts(OUTPUTS, [[r] for r in REFERENCES], "de"),
         "en-zh": Texts(["你好吗朋友"], [["你好吗朋友"]], "zh"),
     }
-    both = table.score_by_direction(Metric(name="bleu"), groups)
+    both = registry.score_by_direction(Metric(name="bleu"), groups)
     assert both.value == pytest.approx((score("bleu", OUTPUTS, REFERENCES).value + 100) / 2)
     assert "tok:13a" in both.signature and "tok:zh" in both.signature and len(both.examples()) == 5
 

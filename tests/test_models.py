@@ -1,15 +1,15 @@
 import pytest
 import torch
-from helpers import CPU, bench_and_recipe, save_tiny_model, weights
+from helpers import CPU, model_and_recipe, save_tiny_model, weights
 from small_models import trained
 
 from raybench.errors import BadInput
 from raybench.models import decoding
-from raybench.models import table as models
+from raybench.models import registry as models
 from raybench.models.contract import Padded
 from raybench.models.vocabulary import END
-from raybench.training.bench import generate
-from raybench.training.loop import Training
+from raybench.training.model_and_data import generate
+from raybench.training.trainer import Trainer
 
 
 def loss_of(model, examples):
@@ -17,47 +17,53 @@ def loss_of(model, examples):
 
 
 def test_padding_and_batch_mates_change_nothing(model):
-    bench, recipe = trained(model)
-    examples = bench.examples["test"]
+    model_and_data, recipe = trained(model)
+    examples = model_and_data.examples["test"]
     assert len({len(example.target) for example in examples}) > 1
     with torch.no_grad():
-        alone = sum(loss_of(bench.model, [example]).item() for example in examples)
-        assert loss_of(bench.model, examples).item() == pytest.approx(alone, rel=1e-5)
-    assert bench.loss("test") == pytest.approx(alone / sum(len(example.target) for example in examples), rel=1e-5)
+        alone = sum(loss_of(model_and_data.model, [example]).item() for example in examples)
+        assert loss_of(model_and_data.model, examples).item() == pytest.approx(alone, rel=1e-5)
+    assert model_and_data.loss("test") == pytest.approx(
+        alone / sum(len(example.target) for example in examples), rel=1e-5
+    )
     sources = [example.source for example in examples]
-    together = generate(bench.model, sources, recipe.generate, CPU)
-    assert together == [generate(bench.model, [source], recipe.generate, CPU)[0] for source in sources]
+    together = generate(model_and_data.model, sources, recipe.generate, CPU)
+    assert together == [generate(model_and_data.model, [source], recipe.generate, CPU)[0] for source in sources]
 
 
 def test_reset_returns_to_the_seeds_weights(model):
-    bench, recipe = bench_and_recipe({"model": model})
-    training = Training(bench, recipe)
-    start = weights(bench.model)
+    model_and_data, recipe = model_and_recipe({"model": model})
+    training = Trainer(model_and_data, recipe)
+    start = weights(model_and_data.model)
     training.advance(2)
-    assert not torch.equal(weights(bench.model), start)
-    bench.model.reset(recipe.seed)
-    assert torch.equal(weights(bench.model), start)
+    assert not torch.equal(weights(model_and_data.model), start)
+    model_and_data.model.reset(recipe.seed)
+    assert torch.equal(weights(model_and_data.model), start)
 
 
 def test_a_saved_model_gives_the_same_outputs(model, tmp_path):
-    bench, recipe = trained(model)
-    models.save(bench.model, recipe.model, recipe.generate, [], tmp_path)
+    model_and_data, recipe = trained(model)
+    models.save(model_and_data.model, recipe.model, recipe.generate, [], tmp_path)
     loaded, settings = models.load(tmp_path)
-    texts = [pair.source for pair in bench.dataset.splits["test"]]
-    expected = bench.score("test", recipe.metrics, recipe.generate)[1]
+    texts = [pair.source for pair in model_and_data.dataset.splits["test"]]
+    expected = model_and_data.score("test", recipe.metrics, recipe.generate)[1]
     assert generate(loaded, loaded.encode_sources(texts), settings, CPU) == expected
     assert {path.suffix for path in tmp_path.iterdir()} - {".model"} == {".json", ".safetensors"}
 
 
 def test_the_lstm_starts_cuts_and_stops_as_defined():
-    bench, recipe = bench_and_recipe({"model.max_train_tokens": 4, "generate.max_new_tokens": None})
-    Training(bench, recipe)
-    assert 0.09 < torch.cat([p.flatten() for p in bench.model.trainable()]).abs().max() <= 0.1
+    model_and_data, recipe = model_and_recipe({"model.max_train_tokens": 4, "generate.max_new_tokens": None})
+    Trainer(model_and_data, recipe)
+    assert 0.09 < torch.cat([p.flatten() for p in model_and_data.model.trainable()]).abs().max() <= 0.1
     assert recipe.train.clip == 5
-    assert {(len(source), len(target), target[-1]) for source, target in bench.examples["train"]} == {(4, 5, END)}
-    bench.model.logits.weight.data.zero_()  # never says the end
-    sources = [example.source for example in bench.examples["test"]]
-    outputs = decoding.generate(bench.model, Padded.of(sources, CPU.device), bench.with_room(recipe.generate))
+    assert {(len(source), len(target), target[-1]) for source, target in model_and_data.examples["train"]} == {
+        (4, 5, END)
+    }
+    model_and_data.model.logits.weight.data.zero_()  # never says the end
+    sources = [example.source for example in model_and_data.examples["test"]]
+    outputs = decoding.generate(
+        model_and_data.model, Padded.of(sources, CPU.device), model_and_data.with_room(recipe.generate)
+    )
     assert [(len(output.ids), output.capped) for output in outputs] == [(2 * len(s), True) for s in sources]
 
 
@@ -65,18 +71,18 @@ def test_the_lstm_starts_cuts_and_stops_as_defined():
 def test_a_hugging_face_model_agrees_with_plain_transformers(kind, tmp_path):
     from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
-    bench, recipe = trained({"pretrained": str(save_tiny_model(tmp_path / "start", kind))}, steps=40)
-    models.save(bench.model, recipe.model, recipe.generate, [], tmp_path / "saved")
+    model_and_data, recipe = trained({"pretrained": str(save_tiny_model(tmp_path / "start", kind))}, steps=40)
+    models.save(model_and_data.model, recipe.model, recipe.generate, [], tmp_path / "saved")
     plain = AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "saved")
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "saved")
 
-    sources, targets, _ = zip(*bench.dataset.splits["test"], strict=True)
+    sources, targets, _ = zip(*model_and_data.dataset.splits["test"], strict=True)
     prefix = "translate English to German: " if kind == "t5" else ""
     inputs = tokenizer([prefix + source for source in sources], padding=True, return_tensors="pt")
     inputs = {key: inputs[key] for key in ("input_ids", "attention_mask")}
     labels = tokenizer(list(targets), padding=True, return_tensors="pt").input_ids
     loss = plain(**inputs, labels=labels.masked_fill(labels == 0, -100)).loss
-    scores, outputs = bench.score("test", recipe.metrics, recipe.generate)
+    scores, outputs = model_and_data.score("test", recipe.metrics, recipe.generate)
     assert scores["loss"].value == pytest.approx(loss.item(), rel=1e-5)
     assert any(output.text for output in outputs)
     assert [o.text for o in outputs] == tokenizer.batch_decode(plain.generate(**inputs), skip_special_tokens=True)
@@ -84,4 +90,4 @@ def test_a_hugging_face_model_agrees_with_plain_transformers(kind, tmp_path):
 
 def test_a_folder_that_is_no_model_is_refused(tmp_path):
     with pytest.raises(BadInput, match=r"model.pretrained: can't load"):
-        bench_and_recipe({"model": {"pretrained": str(tmp_path)}})
+        model_and_recipe({"model": {"pretrained": str(tmp_path)}})

@@ -10,7 +10,7 @@ from own_optimizer import write_signum
 import raybench
 from raybench.errors import BadInput
 from raybench.optimizers import own
-from raybench.optimizers.table import OWN
+from raybench.optimizers.registry import OWN
 from raybench.spec import loading, yaml
 
 

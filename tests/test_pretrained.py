@@ -18,10 +18,10 @@ from helpers import TINY, command
 from huggingface_hub import constants
 
 from raybench import pretrained
-from raybench.execution.plan import make_plan, prepare
-from raybench.metrics import bertscore, table
+from raybench.engine.plan import make_plan, prepare
+from raybench.metrics import bertscore, registry
 from raybench.metrics.texts import Texts
-from raybench.models.table import create
+from raybench.models.registry import create
 from raybench.spec import loading
 from raybench.spec.experiment import Metric
 from raybench.storage import inputs
@@ -111,13 +111,13 @@ def planned(overrides):
 
 def on_a_worker(recipe, monkeypatch, tmp_path):
     """Returns the recipe as a node has it that can't reach the hub, and has only what the driver sends."""
-    parcels = inputs.parcels([recipe])
-    files = inputs.parcel_files(parcels.values())
+    parcels = inputs.input_files([recipe])
+    files = inputs.served_paths(parcels.values())
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "empty-cache"))
     bertscore._scorer.cache_clear()
     driver = SimpleNamespace(fetch=lambda name, path: shutil.copy(files[name], path))
-    return inputs.Fetched({}, parcels, driver).localized(recipe)
+    return inputs.FetchedInputs({}, parcels, driver).localized(recipe)
 
 
 def weights_downloaded(hub):
@@ -148,7 +148,7 @@ def test_safetensors_are_preferred_and_the_pickle_is_neither_downloaded_nor_ship
     pretrained.load_network(transformers.AutoModelForSeq2SeqLM, "owner/both")
     assert weights_downloaded(hub) == ["model.safetensors"]
     recipe, _ = planned({"model": {"family": "t5", "pretrained": str(folder)}})
-    shipped = {Path(name).name for name in inputs.parcel_files(inputs.parcels([recipe]).values())}
+    shipped = {Path(name).name for name in inputs.served_paths(inputs.input_files([recipe]).values())}
     assert "model.safetensors" in shipped and "pytorch_model.bin" not in shipped
 
 
@@ -176,12 +176,12 @@ def test_bertscores_model_goes_to_a_worker_under_its_own_name(stated, hub, tiny_
     hub.repositories[name] = with_bin_weights(tiny_bert, tmp_path / "encoder")
     recipe, _ = planned({"metrics": [{"name": "bertscore", "layer": 1} | ({"model": name} if stated else {})]})
     texts = TEXTS._replace(language="de")
-    at_home = table.score(recipe.metrics[-1], texts)
+    at_home = registry.score(recipe.metrics[-1], texts)
     assert weights_downloaded(hub) == ["pytorch_model.bin"] and f"model:{name}|" in at_home.signature
     theirs = bert_score.score(texts.outputs, texts.references, model_type=str(tiny_bert), num_layers=1)[2].item()
     assert at_home.value == pytest.approx(theirs, abs=1e-6) and theirs < 0.999
 
-    assert table.score(on_a_worker(recipe, monkeypatch, tmp_path).metrics[-1], texts)[:2] == at_home[:2]
+    assert registry.score(on_a_worker(recipe, monkeypatch, tmp_path).metrics[-1], texts)[:2] == at_home[:2]
 
 
 def test_every_default_of_bertscore_can_be_shipped():
@@ -192,7 +192,7 @@ def test_every_default_of_bertscore_can_be_shipped():
 
 def test_bertscore_goes_by_the_models_kind_and_not_by_its_folders_name(tiny_bert, tmp_path):
     folders = [tiny_bert, shutil.copytree(tiny_bert, tmp_path / "beside-t5")]
-    first, second = (table.score(Metric(name="bertscore", model=str(one), layer=2), TEXTS).value for one in folders)
+    first, second = (registry.score(Metric(name="bertscore", model=str(one), layer=2), TEXTS).value for one in folders)
     assert first == second
 
 

@@ -19,9 +19,9 @@ from helpers import TINY, command, read_csv
 from processes import RAYBENCH, mlflow_runs, running, wait_for
 
 import raybench
-from raybench.optimizers.table import OPTIMIZERS
-from raybench.records.results import Results
-from raybench.search.table import STRATEGIES
+from raybench.optimizers.registry import OPTIMIZERS
+from raybench.results.index import FolderIndex
+from raybench.search.registry import STRATEGIES
 from raybench.spec import loading
 
 pytestmark = pytest.mark.skipif(joblib.cpu_count() < 2, reason="needs two cores")
@@ -106,7 +106,7 @@ def test_a_run_is_quiet_and_leaves_nothing_outside_its_folder(two_slots):
     caches = {".cache", ".cache/raybench", ".cache/matplotlib", ".config", ".config/matplotlib"}
     assert {path.relative_to(home).as_posix() for path in [*home.glob("*"), *home.glob("*/*")]} <= caches
     assert {path.name for path in two_slots.root.iterdir()} <= {"home", "out", "spec.yaml", "trace"}
-    assert {work.slot for work in Results.read(two_slots.out).work} == {0, 1}
+    assert {work.slot for work in FolderIndex.read(two_slots.out).work} == {0, 1}
 
 
 def test_no_search_overspends(two_slots):
@@ -117,7 +117,7 @@ def test_no_search_overspends(two_slots):
 
 
 def test_mlflow_has_each_run_once_and_none_left_running(two_slots):
-    results, runs = Results.read(two_slots.out), mlflow_runs(two_slots.out)
+    results, runs = FolderIndex.read(two_slots.out), mlflow_runs(two_slots.out)
     assert "RUNNING" not in {run.info.status for run in runs}
     assert Counter(run.data.tags["kind"] for run in runs) == {
         **{"trial": len(results.trials), "search": len(results.searches), "experiment": 1, "journal": 1},
@@ -147,7 +147,7 @@ def test_the_ui_serves_the_runs_on_loopback(two_slots):
 # Writes how many of Tune's trials are still in memory when it adds its twentieth.
 COUNT_TRIALS = """
 import gc, pathlib, weakref
-from raybench.runtime.tuner import _Forgetful
+from raybench.executors.ray.tuner import _Forgetful
 add, trials = _Forgetful.on_trial_add, []
 def counted(self, controller, trial):
     add(self, controller, trial)

@@ -10,11 +10,11 @@ import safetensors.torch
 from helpers import Killed, command, read_csv, run_in_process
 
 from raybench.errors import BadInput, BadSpec, RaybenchError
-from raybench.records.folder import Folder
-from raybench.storage.copy import Copy
-from raybench.storage.disks import Directory
-from raybench.training import bench
-from raybench.training.loop import Training
+from raybench.results.folder import ResultsFolder
+from raybench.storage.stores import Directory
+from raybench.storage.sync import StorageSync
+from raybench.training import model_and_data
+from raybench.training.trainer import Trainer
 
 SPEC = {"modes": ["default", "basic"], "strategies": ["random", "asha"], "train.evals": 3, "search.budget": 2}
 ALWAYS = SPEC | {"resources.checkpoint_every": "0.000001s"}
@@ -30,8 +30,8 @@ def outcome(results):
 
 @pytest.fixture
 def updates(monkeypatch):
-    taken, update = [], Training._update
-    monkeypatch.setattr(Training, "_update", lambda training: (taken.append(training.step), update(training)))
+    taken, update = [], Trainer._update
+    monkeypatch.setattr(Trainer, "_update", lambda training: (taken.append(training.step), update(training)))
     return taken
 
 
@@ -113,8 +113,8 @@ def test_a_cap_that_was_lowered_holds_from_the_first_job(tmp_path):
 
 
 def test_asha_stops_if_its_first_trials_all_fail_after_their_first_rung(tmp_path, monkeypatch):
-    update = Training._update
-    monkeypatch.setattr(Training, "_update", lambda training: 1 / 0 if training.step else update(training))
+    update = Trainer._update
+    monkeypatch.setattr(Trainer, "_update", lambda training: 1 / 0 if training.step else update(training))
     with pytest.raises(RaybenchError, match=r"(?s)the first 3 trainings all failed.*ZeroDivisionError"):
         run_in_process(tmp_path, {"strategies": "asha"})
 
@@ -123,7 +123,7 @@ def test_a_device_is_recorded_although_it_finished_no_job(reference, tmp_path, m
     spec = ALWAYS | {"modes": "default"}
     run_in_process(tmp_path, spec, hear=killing(0, lambda job, report: report.saved))
     with monkeypatch.context() as patch:
-        patch.setattr("raybench.training.devices.Place.describe", lambda place: "Card B")
+        patch.setattr("raybench.training.accelerators.Accelerator.describe", lambda place: "Card B")
         run_in_process(tmp_path, spec, hear=killing(3, lambda job, report: report.saved))
     assert [setup.device for setup in run_in_process(tmp_path, spec).setups] == ["CPU, fp32", "Card B", "CPU, fp32"]
 
@@ -192,7 +192,7 @@ def test_a_model_that_was_saved_but_not_yet_judged_is_not_trained_again(referenc
         raise Killed
 
     with monkeypatch.context() as patch:
-        patch.setattr("raybench.execution.best.BestModels._keep", die)
+        patch.setattr("raybench.engine.best_models.BestModels._keep", die)
         run_in_process(tmp_path, {"modes": "default"})
     run_in_process(tmp_path, {"modes": "default"})
     assert len(updates) == 9 and (tmp_path / MODEL / "model.safetensors").exists()
@@ -214,14 +214,14 @@ def test_the_users_own_files_survive_a_better_model_and_the_end_of_the_run(tmp_p
 
 
 def fail_to_decode(monkeypatch, condition):
-    generate = bench.generate
+    generate = model_and_data.generate
 
     def failing(model, sources, settings, *others):
         if condition(settings):
             raise MemoryError("too wide a beam")
         return generate(model, sources, settings, *others)
 
-    monkeypatch.setattr(bench, "generate", failing)
+    monkeypatch.setattr(model_and_data, "generate", failing)
 
 
 def test_a_decoding_that_raises_fails_no_trial_with_another(tmp_path, monkeypatch):
@@ -243,9 +243,9 @@ def test_a_final_that_raises_leaves_its_trial_standing(reference, tmp_path, monk
 
 
 def copy_of(out, storage):
-    folder = Folder(out)
+    folder = ResultsFolder(out)
     with folder.claimed():
-        (copy := Copy(folder, Directory(storage), "the bucket")).restore()
+        (copy := StorageSync(folder, Directory(storage), "the bucket")).restore()
     copy.update()
     copy.update()
     return copy

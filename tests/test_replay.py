@@ -6,26 +6,26 @@ import numpy as np
 import pytest
 from helpers import TINY, command, read_csv, run_in_process
 
+from raybench.engine.plan import make_plan, prepare
 from raybench.errors import BadInput
-from raybench.execution.plan import make_plan, prepare
 from raybench.replay.matching import Matcher
 from raybench.replay.reading import curve_of, read_tasks
 from raybench.replay.simulation import play, simulate, speedup
 from raybench.replay.study import replay
 from raybench.search import safety
-from raybench.search.curves import Curve, Task
-from raybench.search.ledger import Trial
+from raybench.search.curves import Curve, CurveSet
 from raybench.search.problem import Problem
-from raybench.search.table import STRATEGIES
+from raybench.search.registry import STRATEGIES
+from raybench.search.study import Trial
 from raybench.spec import loading
-from raybench.spec.experiment import Experiment, Search
+from raybench.spec.experiment import ExperimentSpec, SearchConfig
 
 STEPS = list(range(1, 10))
 
 
 def task_of(loss_at, count=100):
     """Model 0 ends best."""
-    return Task(
+    return CurveSet(
         "t", "loss", False, [Curve({"lr": 2.0**n}, STEPS, [loss_at(n, s) for s in STEPS]) for n in range(count)]
     )
 
@@ -53,7 +53,7 @@ def test_a_replay_of_a_live_searchs_curves_makes_its_decisions(tmp_path):
         live = results.trials_of(planned.cell)
         curves = {(t.params["lr"], t.params["momentum"], t.length): curve_of(t, results) for t in live}
         search, _, spent = play(planned.strategy, planned.problem, lambda t, c=curves: c[*t.params.values(), t.length])
-        assert [(t.params["lr"], t.step, t.status) for t in search.ledger.trials] == [
+        assert [(t.params["lr"], t.step, t.status) for t in search.study.trials] == [
             (t.params["lr"], t.steps, t.status) for t in live
         ]
         recorded = results.search(planned.cell)
@@ -61,7 +61,7 @@ def test_a_replay_of_a_live_searchs_curves_makes_its_decisions(tmp_path):
 
 
 def test_random_search_follows_its_formulas():
-    outcome = simulate(ORDERLY, "random", Search(), 9, 2000)
+    outcome = simulate(ORDERLY, "random", SearchConfig(), 9, 2000)
     assert outcome.cost_to_top == pytest.approx(1 / 0.05, rel=0.1)
     assert 1 - outcome.hits.mean() == pytest.approx(0.95**10, abs=0.03)
     # The median of the best of k uniform draws is at 1 - 0.5^(1/k).
@@ -71,7 +71,7 @@ def test_random_search_follows_its_formulas():
 
 def test_halving_wins_where_early_losses_tell_and_never_where_they_mislead():
     def versus_random(task):
-        return speedup(*(simulate(task, name, Search(), 9, 100) for name in ("successive_halving", "random")))
+        return speedup(*(simulate(task, name, SearchConfig(), 9, 100) for name in ("successive_halving", "random")))
 
     assert 1.5 < versus_random(ORDERLY).low < versus_random(ORDERLY).value < versus_random(ORDERLY).high
     assert versus_random(LATE_BLOOMERS) == (0, 0, 0)
@@ -79,7 +79,7 @@ def test_halving_wins_where_early_losses_tell_and_never_where_they_mislead():
 
 def test_compute_is_what_the_recorded_trainings_took():
     curves = [Curve({}, list(range(1, length + 1)), [1.0] * length) for length in (2, 9, 30)]
-    task = Task("t", "loss", False, curves)
+    task = CurveSet("t", "loss", False, curves)
     assert (task.grid(9), task.training_cost) == (STEPS, 41 / 3)
     assert play(STRATEGIES["random"].strategy, Problem({}, 0, STEPS, 27), lambda t: curves[t.number]).spent == 41
 
@@ -146,7 +146,7 @@ def test_the_command_replays_a_results_folder_with_every_strategy(tmp_path):
 def test_the_published_nmt_curves(corpora):
     tasks = read_tasks(corpora / "nmtlc")
     assert (len(tasks), sum(len(task.curves) for task in tasks)) == (8, 2483)
-    findings = replay(tasks, Experiment(strategies=["asha"]), 60, lambda share: None)
+    findings = replay(tasks, ExperimentSpec(strategies=["asha"]), 60, lambda share: None)
     flagged = {f.task.name for f in findings if safety.first_safe(f.rungs) is not f.rungs[0]}
     assert flagged == {"finetune/zh-en", "finetune/fr-en"}
     gains = [speedup(f.outcomes["asha"], f.outcomes["random"]).value for f in findings if f.task.name not in flagged]
@@ -154,8 +154,8 @@ def test_the_published_nmt_curves(corpora):
 
 
 def test_a_rung_never_sees_a_loss_from_the_future():
-    task = Task("t", "loss", False, [Curve({}, [8], [n]) for n in range(100)])
-    restarting, baseline = (simulate(task, name, Search(), 9, 100) for name in ("restart_halving", "random"))
+    task = CurveSet("t", "loss", False, [Curve({}, [8], [n]) for n in range(100)])
+    restarting, baseline = (simulate(task, name, SearchConfig(), 9, 100) for name in ("restart_halving", "random"))
     assert speedup(restarting, baseline).value < 1 and restarting.spent.min() > 20
     assert task.curves[0].at(7) == math.inf
 

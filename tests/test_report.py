@@ -11,8 +11,6 @@ import pytest
 from scipy import stats
 from simulated import UNTRAINED_LOSS, simulated_rows, usual_law
 
-from raybench.records.results import Records
-from raybench.records.rows import Cell, Final, Search
 from raybench.report import canvas, formats, ranks, rounds, study, tables, tuning
 from raybench.report.answer import opening
 from raybench.report.evidence import Evidence
@@ -20,6 +18,8 @@ from raybench.report.merging import merge
 from raybench.report.spending import finishers
 from raybench.report.verdicts import verdicts
 from raybench.report.warnings import warnings
+from raybench.results.index import JournalIndex
+from raybench.results.rows import Cell, Final, SearchRecord
 
 DATA = "synthetic-en-de"
 SPEC = {
@@ -35,7 +35,7 @@ ONE = SPEC | {"optimizers": ["adam"], "modes": ["basic"], "strategies": ["random
 
 
 def evidence_of(spec, law=usual_law):
-    return Evidence(Records(simulated_rows(spec, law)))
+    return Evidence(JournalIndex(simulated_rows(spec, law)))
 
 
 def rows(table):
@@ -156,7 +156,7 @@ def test_the_mean_over_datasets_says_what_it_hides():
     assert "adam leads on validation. On test it is equivalent to sgd (better on a; worse on b)" in said(evidence)
 
     parts = {"one": spec | {"data": {"name": "a"}}, "other": spec | {"optimizers": ["adam"]}}
-    merged = Evidence(merge({name: Records(simulated_rows(part, law)) for name, part in parts.items()}))
+    merged = Evidence(merge({name: JournalIndex(simulated_rows(part, law)) for name, part in parts.items()}))
     assert found(merged, "sgd", "adam", "all").note == "not counting b"
 
 
@@ -174,7 +174,7 @@ def test_a_search_merged_without_the_primary_metric_is_not_ranked_last():
     spec = ONE | {"optimizers": ["sgd", "adam"], "modes": ["default"], "report": {"metric": "bleu"}}
     bare = spec | {"optimizers": ["adam"], "seeds": [3, 4], "metrics": ["loss"], "report": {}}
     parts = [spec | {"seeds": [1, 2]}, spec | {"optimizers": ["sgd"], "seeds": [3, 4]}, bare]
-    evidence = Evidence(merge({str(n): Records(simulated_rows(part)) for n, part in enumerate(parts)}))
+    evidence = Evidence(merge({str(n): JournalIndex(simulated_rows(part)) for n, part in enumerate(parts)}))
     assert said(evidence).startswith("Use adam") and "Not scored by bleu" in warnings(evidence)[0]
     assert [row["average mean"] for row in rows(ranks.optimizers(evidence))] == ["2.0", "1.0"]
     assert rows(tables.scores(evidence, DATA))[-1]["seeds"] == "2 of 4"
@@ -308,11 +308,11 @@ def test_warnings(changes, law, expected):
 
 def test_a_sound_experiment_has_no_warnings_until_its_outputs_are_bad():
     made = list(simulated_rows(ONE | {"strategies": ["random", "hyperband"], "search": {"budget": 12}}))
-    assert warnings(Evidence(Records(made))) == []
+    assert warnings(Evidence(JournalIndex(made))) == []
     spoilt = [
         r.model_copy(update={"empty_share": 0.4, "capped_share": 0.1}) if isinstance(r, Final) else r for r in made
     ]
-    empty, capped = warnings(Evidence(Records(spoilt)))
+    empty, capped = warnings(Evidence(JournalIndex(spoilt)))
     assert "are empty: 40% for adam basic random" in empty and "capped at the length limit: 10%" in capped
 
 
@@ -345,7 +345,7 @@ def test_the_optimizer_studys_claims(losses, expected):
         )
 
     made = [row for row in simulated_rows(STUDY, law) if row.kind in ("start", "final", "search")]
-    evidence = Evidence(Records([made[0], *apart(enumerate(made[1:]))]))
+    evidence = Evidence(JournalIndex([made[0], *apart(enumerate(made[1:]))]))
     assert [row["verdict"] for row in rows(study.claims(evidence))] == expected
 
 
@@ -374,8 +374,8 @@ def test_published_figures_stand_beside_ours_only_in_that_study(usual):
 
 def test_a_winner_whose_final_failed_is_not_called_missing():
     made = [
-        row.model_copy(update={"final": None}) if isinstance(row, Search) and row.winner is not None else row
+        row.model_copy(update={"final": None}) if isinstance(row, SearchRecord) and row.winner is not None else row
         for row in simulated_rows(ONE)
     ]
-    found = "\n".join(warnings(Evidence(Records(made))))
+    found = "\n".join(warnings(Evidence(JournalIndex(made))))
     assert "The winner's final failed or diverged for adam" in found and "no winner" not in found

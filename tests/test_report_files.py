@@ -19,10 +19,10 @@ from helpers import command, read_csv, run_in_process
 from markdown_it import MarkdownIt
 from simulated import simulate
 
-from raybench.records.results import Results
 from raybench.report.canvas import Plot
 from raybench.report.evidence import Evidence
 from raybench.report.writing import write_report
+from raybench.results.index import FolderIndex
 
 ROOT = Path(__file__).parent.parent
 SPEC = {
@@ -162,7 +162,7 @@ def test_the_page_loads_with_no_error_and_no_request(hostile, tmp_path):
 
 
 def without_figures(folder):
-    return write_report(Evidence(Results.read(folder)), folder / "report", figures=False)
+    return write_report(Evidence(FolderIndex.read(folder)), folder / "report", figures=False)
 
 
 def test_a_run_cut_short_anywhere_says_so(tmp_path):

@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 
 import raybench
 from raybench.errors import BadInput
-from raybench.records import journal
-from raybench.records.rows import Setup
 from raybench.redaction import redact, without_secrets
 from raybench.report.summary import summary
+from raybench.results import journal
+from raybench.results.rows import Setup
 from raybench.spec import loading
 from raybench.spec.changes import conflicts
 

@@ -8,11 +8,11 @@ import unicodedata
 from pathlib import Path
 
 import pytest
-from helpers import bench_and_recipe, command
+from helpers import command, model_and_recipe
 from small_tokenizers import save_model, write_corpus
 
-from raybench.models import table as models
-from raybench.training.loop import Training
+from raybench.models import registry as models
+from raybench.training.trainer import Trainer
 
 # Cut at the model's limit, the first two sources are one, and so get one output.
 ENGLISH = ["the fox the fox the fox " + "dog " * 40, "the fox the fox the fox " + "lazy " * 40, "schöne", "over"]
@@ -31,10 +31,12 @@ def saved(tmp_path_factory):
     for family, model in families.items():
         steps = 400 if family == "t5" else 1
         overrides = {"data": data, "model": model, "train.steps": steps, "optimizers.adam.fixed.lr": 0.005}
-        bench, recipe = bench_and_recipe(overrides | {"generate.max_new_tokens": 12})
-        Training(bench, recipe).advance(steps)
-        models.save(bench.model, recipe.model, recipe.generate, bench.dataset.directions, folder / family)
-        found[family] = folder / family, bench.score("test", recipe.metrics, recipe.generate)[1]
+        model_and_data, recipe = model_and_recipe(overrides | {"generate.max_new_tokens": 12})
+        Trainer(model_and_data, recipe).advance(steps)
+        models.save(
+            model_and_data.model, recipe.model, recipe.generate, model_and_data.dataset.directions, folder / family
+        )
+        found[family] = folder / family, model_and_data.score("test", recipe.metrics, recipe.generate)[1]
     return found
 
 

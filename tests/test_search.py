@@ -13,9 +13,9 @@ from scipy import stats
 
 from raybench.search import grid, halving, kinds
 from raybench.search.problem import Problem
+from raybench.search.registry import STRATEGIES
 from raybench.search.samplers import random_start
 from raybench.search.search import Search
-from raybench.search.table import STRATEGIES
 from raybench.spec.experiment import Sweep
 from raybench.spec.space import Range, linear, log
 
@@ -47,12 +47,12 @@ def play(name, problem, objective=bowl, *, order=0, diverges=lambda params: Fals
             search.report_end(trial, "diverged", min(trial.stops[0], next(s for s in problem.grid if s > trial.step)))
         else:
             search.report(trial, objective(trial.params, trial.stops[0]))
-        assert search.ledger.charged <= problem.budget
+        assert search.study.charged <= problem.budget
     return search
 
 
 def story(search):
-    return [(trial.params, trial.step, trial.status) for trial in search.ledger.trials]
+    return [(trial.params, trial.step, trial.status) for trial in search.study.trials]
 
 
 problems = st.builds(
@@ -75,9 +75,9 @@ def test_contract(name, problem, diverges_above):
         return params["lr"] > diverges_above
 
     search = play(name, problem, noise, diverges=diverges)
-    trials = search.ledger.trials
+    trials = search.study.trials
     assert story(search) == story(play(name, problem, noise, order=1, diverges=diverges))
-    assert sum(trial.step for trial in trials) == search.ledger.charged <= problem.budget
+    assert sum(trial.step for trial in trials) == search.study.charged <= problem.budget
     for trial in trials:
         assert trial.status == (
             "diverged" if diverges(trial.params) else "completed" if trial.step == problem.full else "pruned"
@@ -94,13 +94,13 @@ def test_contract(name, problem, diverges_above):
 @pytest.mark.parametrize("name", STRATEGIES)
 def test_a_tie_goes_to_the_earlier_trial(name):
     search = play(name, problem(4), lambda params, step: 1.0)
-    assert search.winner is next(trial for trial in search.ledger.trials if trial.status == "completed")
+    assert search.winner is next(trial for trial in search.study.trials if trial.status == "completed")
 
 
 @pytest.mark.parametrize("name", STRATEGIES)
 def test_each_strategy_is_of_the_kinds_that_the_report_takes_it_for(name):
     low, high = (
-        play(name, problem(9), lambda params, step, sign=sign: sign * params["beta"]).ledger.trials for sign in (1, -1)
+        play(name, problem(9), lambda params, step, sign=sign: sign * params["beta"]).study.trials for sign in (1, -1)
     )
     learns = any(one.params != other.params for one, other in zip(low, high, strict=False))
     stops = any(trial.status == "pruned" for trial in low)
@@ -154,7 +154,7 @@ def test_tpe_is_no_random_search_in_disguise():
 def test_tpe_learns_to_avoid_divergence(learner):
     def share_diverged(name):
         searches = [play(name, problem(12, seed=s, evals=1), diverges=lambda p: p["lr"] > 2e-3) for s in range(10)]
-        return statistics.fmean(trial.broken for search in searches for trial in search.ledger.trials[4:])
+        return statistics.fmean(trial.broken for search in searches for trial in search.study.trials[4:])
 
     assert share_diverged(learner) < 0.75 * share_diverged("random")
 
@@ -162,7 +162,7 @@ def test_tpe_learns_to_avoid_divergence(learner):
 @given(st.floats(1, 12), st.integers(0, 99))
 def test_successive_halving_keeps_each_rungs_true_best(budget, order):
     asked = problem(budget)
-    trials = play("successive_halving", asked, noise, order=order).ledger.trials
+    trials = play("successive_halving", asked, noise, order=order).study.trials
     assert halving.cost(len(trials) + 1, asked.rungs, 3) > asked.budget
     for rung in asked.rungs[:-1]:
         reached = sorted((t for t in trials if t.step >= rung), key=lambda t, rung=rung: noise(t.params, rung))
@@ -171,7 +171,7 @@ def test_successive_halving_keeps_each_rungs_true_best(budget, order):
 
 @pytest.mark.parametrize("parallel", [1, 3])
 def test_asha_stops_a_trial_that_trails_the_best_third_of_those_before(parallel):
-    trials = play("asha", problem(15, parallel=parallel), noise).ledger.trials
+    trials = play("asha", problem(15, parallel=parallel), noise).study.trials
     assert sum(trial.status == "pruned" for trial in trials) > 10
     for trial in trials[:-12]:  # near the end, the budget may make a trial wait for more results
         for rung in {10, 30} & trial.losses.keys():
@@ -181,8 +181,8 @@ def test_asha_stops_a_trial_that_trails_the_best_third_of_those_before(parallel)
 
 def test_what_a_diverged_trial_leaves_is_spent_on_others():
     search = play("random", problem(3), diverges=lambda params: params["lr"] > 1e-4)
-    assert {trial.step for trial in search.ledger.trials if trial.broken} == {10}
-    assert len(search.ledger.trials) > 3 and search.ledger.balance < 90
+    assert {trial.step for trial in search.study.trials if trial.broken} == {10}
+    assert len(search.study.trials) > 3 and search.study.balance < 90
 
 
 def test_a_trial_that_starts_well_and_then_diverges_sets_no_bar_in_asha():
@@ -198,7 +198,7 @@ def test_a_trial_that_starts_well_and_then_diverges_sets_no_bar_in_asha():
 
 def bracket_sizes(asked):
     """The trials at each rung of each bracket. A bracket's trials all have the same first stop."""
-    trials = play("hyperband", asked, noise).ledger.trials
+    trials = play("hyperband", asked, noise).study.trials
     return [
         [sum(rung in trial.losses for trial in bracket) for rung in asked.rungs if rung >= first]
         for first, group in itertools.groupby(trials, key=lambda trial: min(trial.losses))
@@ -220,7 +220,7 @@ def test_a_small_budget_shrinks_hyperband_and_says_so():
 
 
 def test_restart_halving_is_the_studys():
-    trials = play("restart_halving", Problem(SPACE, 1, [8000, 16000, 24000], 6 * 24000), noise).ledger.trials
+    trials = play("restart_halving", Problem(SPACE, 1, [8000, 16000, 24000], 6 * 24000), noise).study.trials
     assert [(trial.length, trial.step) for trial in trials] == [(6000,) * 2] * 8 + [(12000,) * 2] * 4 + [
         (24000,) * 2
     ] * 2
@@ -266,5 +266,5 @@ def test_a_sweep_is_charged_apart_and_changes_only_the_rate():
     assert [params for params, *_ in story(swept)[-3:]] == [
         plain.winner.params | {"lr": pytest.approx(rate)} for rate in (1e-4, 1e-3, 1e-2)
     ]
-    assert (swept.ledger.charged, swept.ledger.swept) == (plain.ledger.charged, 270)
-    assert swept.winner is swept.ledger.trials[-2]
+    assert (swept.study.charged, swept.study.swept) == (plain.study.charged, 270)
+    assert swept.winner is swept.study.trials[-2]

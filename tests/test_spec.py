@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import raybench
+from raybench.engine.plan import make_plan, prepare
 from raybench.errors import BadInput
-from raybench.execution.plan import make_plan, prepare
 from raybench.spec import loading, overrides, yaml
 from raybench.spec.changes import conflicts
-from raybench.spec.experiment import Experiment
+from raybench.spec.experiment import ExperimentSpec
 from raybench.spec.space import Range
 
 
@@ -177,7 +177,7 @@ def test_no_override_crashes(assignments):
     except BadInput as error:
         assert str(error)
     else:
-        assert isinstance(spec, Experiment)
+        assert isinstance(spec, ExperimentSpec)
 
 
 @given(st.floats(allow_nan=False, allow_infinity=False) | st.integers() | st.booleans())

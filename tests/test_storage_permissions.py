@@ -6,7 +6,7 @@ import stat
 import pytest
 import torch
 
-from raybench.storage.disks import Directory
+from raybench.storage.stores import Directory
 from raybench.training import checkpoints
 
 

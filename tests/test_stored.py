@@ -10,7 +10,7 @@ from helpers import command, read_csv, run_in_process
 from mlflow import MlflowClient
 from tracked import assert_level, runs_of
 
-from raybench.records.results import Results
+from raybench.results.index import FolderIndex
 from raybench.spec import yaml
 from raybench.tracking import database
 from raybench.tracking.mirror import Mirror
@@ -22,7 +22,7 @@ def test_a_stored_folder_reports_generates_and_resumes(kept, tmp_path, monkeypat
     for name in ("HOME", "RAYBENCH_CACHE"):
         monkeypatch.setenv(name, str(tmp_path / "autre machine" / name))
     monkeypatch.setattr("raybench.report.writing._plots", lambda *_: [])  # they are slow
-    before = Results.read(shutil.copytree(kept / "folder", tmp_path / "mes résultats"))
+    before = FolderIndex.read(shutil.copytree(kept / "folder", tmp_path / "mes résultats"))
     folder = before.folder
     folder.mlflow.write_bytes(lzma.decompress((kept / "mlflow.db.xz").read_bytes()))
     assert list(folder.checkpoints.glob("*.safetensors"))

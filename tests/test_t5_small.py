@@ -4,9 +4,9 @@ import io
 import json
 
 import pytest
-from helpers import bench_and_recipe, command
+from helpers import command, model_and_recipe
 
-from raybench.training.loop import Training
+from raybench.training.trainer import Trainer
 
 
 def test_untrained_t5_small_has_its_known_scores_on_flores(corpora, tmp_path):
@@ -51,8 +51,8 @@ def test_it_learns_from_each_corpus_of_the_optimizer_study(corpora, data):
     data = data | {"path": folder, "limit": {"train": 1, "validation": 1, "test": 1}}
     model = {"family": "t5", "max_source_tokens": 48, "max_target_tokens": 16, "dropout": 0}
     overrides = {"data": data, "model": model, "optimizers": {"name": "sgd", "fixed": {"lr": 0.003}}}
-    bench, recipe = bench_and_recipe(overrides)
-    training = Training(bench, recipe)
-    before = bench.loss("train")
+    model_and_data, recipe = model_and_recipe(overrides)
+    training = Trainer(model_and_data, recipe)
+    before = model_and_data.loss("train")
     training.advance(2)
-    assert bench.loss("train") < before
+    assert model_and_data.loss("train") < before

@@ -11,7 +11,7 @@ from test_execution import fail_when
 from tracked import assert_level, contents, runs_of
 
 from raybench.errors import BadInput
-from raybench.records.folder import Folder
+from raybench.results.folder import ResultsFolder
 from raybench.tracking import blocks, database, names, ui
 from raybench.tracking.database import embedded_uri
 from raybench.tracking.embedded import Embedded
@@ -36,7 +36,7 @@ def finished(tmp_path_factory):
 
 @pytest.fixture
 def folder(finished, empty, tmp_path):
-    folder = Folder(shutil.copytree(finished.folder.root, tmp_path / "results"))
+    folder = ResultsFolder(shutil.copytree(finished.folder.root, tmp_path / "results"))
     shutil.copy(empty, folder.mlflow)
     return folder
 
@@ -49,7 +49,7 @@ def mirror(folder, uri=None):
 
 
 def test_mlflow_ends_level_with_the_journal_whatever_came_between(tmp_path, monkeypatch):
-    folder = Folder(tmp_path / "100% résults?")
+    folder = ResultsFolder(tmp_path / "100% résults?")
     run_in_process(folder.root, SPEC, stop_after=5)
     folder.mlflow.write_bytes(b"what a power cut left" * 1000)
     statuses = {(run.info.status, run.data.tags.get("status")) for run in runs_of(mirror(folder))}
@@ -116,7 +116,7 @@ def test_a_copy_keeps_its_artifacts_to_itself_and_a_model_is_stored_once(folder,
         return {path: path.read_bytes() for path in root.rglob("*") if path.is_file()}
 
     mirror(folder)
-    copy, before = Folder(shutil.copytree(folder.root, tmp_path / "ma copie é")), files(folder.root)
+    copy, before = ResultsFolder(shutil.copytree(folder.root, tmp_path / "ma copie é")), files(folder.root)
     run_in_process(copy.root, SPEC | {"seeds": [1, 2]})
     client = mirror(copy)
     assert files(folder.root) == before

@@ -6,7 +6,7 @@ import pytest
 from helpers import command
 
 from raybench.errors import BadSpec
-from raybench.records.folder import Folder
+from raybench.results.folder import ResultsFolder
 from raybench.tracking.writer import choose_uri
 
 
@@ -33,23 +33,23 @@ from raybench.tracking.writer import choose_uri
 )
 def test_a_uri_that_can_never_work_is_refused_with_its_cause(uri, cause, tmp_path, monkeypatch):
     with pytest.raises(BadSpec, match=rf"^tracking.uri: .*{cause}.*Give a server") as refusal:
-        choose_uri(uri, Folder(tmp_path))
+        choose_uri(uri, ResultsFolder(tmp_path))
     assert "hunter2" not in str(refusal.value)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
     with pytest.raises(BadSpec, match=rf"^MLFLOW_TRACKING_URI: .*{cause}"):
-        choose_uri(None, Folder(tmp_path))
+        choose_uri(None, ResultsFolder(tmp_path))
 
 
 @pytest.mark.skipif(find_spec("pymysql") is not None, reason="the driver is installed")
 def test_a_missing_database_driver_is_named(tmp_path):
     with pytest.raises(BadSpec, match="pymysql, is not installed"):
-        choose_uri("mysql+pymysql://localhost/runs", Folder(tmp_path))
+        choose_uri("mysql+pymysql://localhost/runs", ResultsFolder(tmp_path))
 
 
 def test_a_uri_that_may_work_is_accepted_and_nothing_is_created(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for uri in ("http://localhost:5000", "https://me:secret@[::1]/mlflow", "sqlite:///new/mlflow.db"):
-        assert choose_uri(uri, Folder(tmp_path)) == uri
+        assert choose_uri(uri, ResultsFolder(tmp_path)) == uri
     assert not list(tmp_path.iterdir())
 
 
@@ -59,7 +59,7 @@ def test_a_scheme_that_a_plugin_adds_to_mlflow_is_accepted(tmp_path, monkeypatch
     (package / "METADATA").write_text("Name: lab-store\nVersion: 1.0\n")
     (package / "entry_points.txt").write_text("[mlflow.tracking_store]\nlab = lab_store:Store\n")
     monkeypatch.syspath_prepend(tmp_path)
-    assert choose_uri("lab://runs", Folder(tmp_path)) == "lab://runs"
+    assert choose_uri("lab://runs", ResultsFolder(tmp_path)) == "lab://runs"
 
 
 def test_the_dry_run_refuses_it_too(tmp_path):

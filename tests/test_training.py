@@ -3,18 +3,18 @@ import math
 
 import pytest
 import torch
-from helpers import CPU, bench_and_recipe, weights
+from helpers import CPU, model_and_recipe, weights
 from hypothesis import given
 from hypothesis import strategies as st
 
 from raybench.models.contract import Example, Padded
-from raybench.spec.experiment import Train
+from raybench.spec.experiment import TrainConfig
 from raybench.training import checkpoints
+from raybench.training.accelerators import Accelerator
 from raybench.training.batches import batch_at, micro_batches
-from raybench.training.devices import Place
 from raybench.training.finals import run_final
-from raybench.training.loop import Training
-from raybench.training.schedules import share_of_rate
+from raybench.training.schedules import learning_rate_factor
+from raybench.training.trainer import Trainer
 
 examples = st.lists(st.builds(Example, *[st.lists(st.just(1), min_size=1, max_size=30)] * 2), min_size=1, max_size=8)
 
@@ -57,16 +57,16 @@ def test_micro_batches_give_the_whole_batchs_gradient(model):
         "train.clip": 0,
         "optimizers": "sgd",
     }
-    bench, recipe = bench_and_recipe(overrides, Place(CPU.device, micro_batch_tokens=100))
-    batch = batch_at(bench.examples["train"], 24, recipe.seed, 0)
-    assert len(list(bench.pieces(batch))) > 3
-    Training(bench, recipe).advance(1)
-    in_pieces = [parameter.grad for parameter in bench.model.trainable()]
+    model_and_data, recipe = model_and_recipe(overrides, Accelerator(CPU.device, micro_batch_tokens=100))
+    batch = batch_at(model_and_data.examples["train"], 24, recipe.seed, 0)
+    assert len(list(model_and_data.pieces(batch))) > 3
+    Trainer(model_and_data, recipe).advance(1)
+    in_pieces = [parameter.grad for parameter in model_and_data.model.trainable()]
 
-    bench.model.reset(recipe.seed)
-    loss = bench.model.loss(*(Padded.of(side, CPU.device) for side in zip(*batch, strict=True)))
+    model_and_data.model.reset(recipe.seed)
+    loss = model_and_data.model.loss(*(Padded.of(side, CPU.device) for side in zip(*batch, strict=True)))
     count = 24 if model["family"] == "lstm" else sum(len(example.target) for example in batch)
-    whole = torch.autograd.grad(loss / count, bench.model.trainable())
+    whole = torch.autograd.grad(loss / count, model_and_data.model.trainable())
     torch.testing.assert_close(in_pieces, list(whole), rtol=1e-4, atol=1e-6)
 
 
@@ -74,15 +74,15 @@ def test_micro_batches_give_the_whole_batchs_gradient(model):
 def test_an_interrupted_training_equals_an_unbroken_one(model, pause, tmp_path):
     train = {"steps": 24, "batch_size": 8, "evals": 3, "schedule": "cosine", "warmup_steps": 3}
     overrides = {"model": model | {"dropout": 0.3}, "train": train}
-    bench, recipe = bench_and_recipe(overrides)
-    unbroken = Training(bench, recipe)
+    model_and_data, recipe = model_and_recipe(overrides)
+    unbroken = Trainer(model_and_data, recipe)
     unbroken.advance(pause)
     checkpoints.save(unbroken.state(), tmp_path / "paused")
     unbroken.evaluate(recipe.metrics)
     unbroken.advance(24)
 
     torch.manual_seed(12345)
-    resumed = Training(*bench_and_recipe(overrides))
+    resumed = Trainer(*model_and_recipe(overrides))
     resumed.restore(checkpoints.load(tmp_path / "paused"))
     assert resumed.step == pause
     resumed.advance(24)
@@ -90,13 +90,13 @@ def test_an_interrupted_training_equals_an_unbroken_one(model, pause, tmp_path):
     one, other = (training.evaluate(recipe.metrics) for training in (resumed, unbroken))
     assert (one.train_loss, one.scores) == (other.train_loss, other.scores)
 
-    without_dropout = Training(*bench_and_recipe(overrides | {"model": model | {"dropout": 0}}))
+    without_dropout = Trainer(*model_and_recipe(overrides | {"model": model | {"dropout": 0}}))
     without_dropout.advance(24)
     assert not torch.equal(weights(without_dropout.model), weights(unbroken.model))
 
 
 def test_a_torn_checkpoint_is_not_loaded(tmp_path):
-    training = Training(*bench_and_recipe({}))
+    training = Trainer(*model_and_recipe({}))
     training.advance(2)
     checkpoints.save(training.state(), path := tmp_path / "torn")
     path.write_bytes(path.read_bytes()[:-10])
@@ -109,7 +109,7 @@ def test_a_step_of_sgd_is_the_scheduled_rate_times_the_clipped_gradient():
         "train.clip": 0.01,
         "train.warmup_steps": 4,
     }
-    training = Training(*bench_and_recipe(overrides))
+    training = Trainer(*model_and_recipe(overrides))
     before = weights(training.model)
     training.advance(1)
     assert (weights(training.model) - before).norm() == pytest.approx(2 / 4 * 0.01, rel=1e-3)
@@ -117,7 +117,7 @@ def test_a_step_of_sgd_is_the_scheduled_rate_times_the_clipped_gradient():
 
 def test_schedules_follow_their_formulas():
     def shares(**train):
-        return [share_of_rate(Train(**train), step, 6) for step in range(6)]
+        return [learning_rate_factor(TrainConfig(**train), step, 6) for step in range(6)]
 
     assert shares(warmup_steps=2) == [0.5, 1, 1, 1, 1, 1]
     assert shares(schedule="linear", warmup_steps=2) == [0.5, 1, 1, 0.75, 0.5, 0.25]
@@ -128,23 +128,27 @@ def test_schedules_follow_their_formulas():
 @pytest.mark.parametrize("objective", ["loss", "bleu"])
 def test_a_diverged_training_ends_itself(lr, objective):
     overrides = {"optimizers": [{"name": "sgd", "fixed": {"lr": lr}}], "search.objective": objective}
-    final, _ = run_final(*bench_and_recipe(overrides))
+    final, _ = run_final(*model_and_recipe(overrides))
     assert final.curve[-1].diverged and final.curve[-1].step <= 3 and not final.test
 
 
 def test_a_final_is_tested_at_its_best_validation_checkpoint():
     overrides = {"data.limit.train": 4, "train.steps": 90, "optimizers.adam.fixed.lr": 0.03}  # overfits
-    bench, recipe = bench_and_recipe(overrides)
-    final, _ = run_final(bench, recipe)
+    model_and_data, recipe = model_and_recipe(overrides)
+    final, _ = run_final(model_and_data, recipe)
     assert final.best_step == min(final.curve, key=lambda e: e.scores["loss"]).step < 90
     assert all(evaluation.scores.keys() == {"loss", "bleu"} for evaluation in final.curve)
-    Training(bench, recipe).advance(final.best_step)
-    assert final.test["loss"] == bench.loss("test")
+    Trainer(model_and_data, recipe).advance(final.best_step)
+    assert final.test["loss"] == model_and_data.loss("test")
 
 
 def test_warm_ups_default_to_a_tenth():
-    assert [share_of_rate(Train(schedule="warmup"), step, 40) for step in (0, 3, 39)] == [0.25, 1, 1]
-    assert [share_of_rate(Train(schedule="inverse_sqrt"), step, 40) for step in (1, 3, 15)] == [0.5, 1, 0.5]
+    assert [learning_rate_factor(TrainConfig(schedule="warmup"), step, 40) for step in (0, 3, 39)] == [0.25, 1, 1]
+    assert [learning_rate_factor(TrainConfig(schedule="inverse_sqrt"), step, 40) for step in (1, 3, 15)] == [
+        0.5,
+        1,
+        0.5,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -152,15 +156,15 @@ def test_warm_ups_default_to_a_tenth():
     [("luong234", [9000, 10000, 11000]), ("luong5", range(7200, 12000, 1200)), ("luong10", range(6600, 12000, 600))],
 )
 def test_the_luong_decays(schedule, halves_at):
-    train = Train(schedule=schedule)
+    train = TrainConfig(schedule=schedule)
     for step in range(12000):
-        assert share_of_rate(train, step, 12000) == 0.5 ** sum(step >= at for at in halves_at)
+        assert learning_rate_factor(train, step, 12000) == 0.5 ** sum(step >= at for at in halves_at)
 
 
 def test_the_rate_rises_at_each_plateau_whether_or_not_the_training_is_paused(tmp_path):
     train = {"steps": 20, "batch_size": 4, "evals": 20, "schedule": "raise_on_plateau", "raise_after": 2, "clip": 0.01}
     overrides = {"data.limit.train": 4, "optimizers": [{"name": "sgd", "fixed": {"lr": 100}}], "train": train}
-    training = Training(*bench_and_recipe(overrides))
+    training = Trainer(*model_and_recipe(overrides))
     best, stalls, rate = math.inf, 0, 100
     for step in range(1, 21):
         before = weights(training.model)
@@ -174,7 +178,7 @@ def test_the_rate_rises_at_each_plateau_whether_or_not_the_training_is_paused(tm
             checkpoints.save(training.state(), tmp_path / "paused")
     assert rate >= 200
 
-    resumed = Training(*bench_and_recipe(overrides))
+    resumed = Trainer(*model_and_recipe(overrides))
     resumed.restore(checkpoints.load(tmp_path / "paused"))
     resumed.advance(20)
     assert torch.equal(weights(resumed.model), weights(training.model))
@@ -183,8 +187,8 @@ def test_the_rate_rises_at_each_plateau_whether_or_not_the_training_is_paused(tm
 def test_label_smoothing_reaches_the_training_loss_alone(model):
     def first_step(smoothing):
         overrides = {"model": model | {"dropout": 0}, "train.label_smoothing": smoothing, "train.clip": 0}
-        bench, recipe = bench_and_recipe(overrides)
-        training = Training(bench, recipe)
+        model_and_data, recipe = model_and_recipe(overrides)
+        training = Trainer(model_and_data, recipe)
         untrained = training.evaluate(recipe.metrics[:1]).scores
         training.advance(1)
         return untrained, torch.cat([parameter.grad.flatten() for parameter in training.parameters])

@@ -5,18 +5,18 @@ import sys
 
 import pytest
 import sentencepiece
-from helpers import CPU, TINY, bench_and_recipe, run_in_process
+from helpers import CPU, TINY, model_and_recipe, run_in_process
 from hypothesis import given
 from hypothesis import strategies as st
 from small_models import trained
 from small_tokenizers import write_corpus
 
 from raybench.errors import BadInput
-from raybench.models import table as models
+from raybench.models import registry as models
 from raybench.models.vocabulary import END, SPECIALS, UNKNOWN, Subwords, Words, comes_tokenized, detokenize, tokenize
 from raybench.spec import loading
-from raybench.training.bench import generate
-from raybench.training.loop import Training
+from raybench.training.model_and_data import generate
+from raybench.training.trainer import Trainer
 
 TRAIN = "The dog runs.\nThe cat sleeps, and the dog barks.\nA bird sings.\n"
 
@@ -72,7 +72,7 @@ def corpus(tmp_path):
 
 @pytest.mark.parametrize("kind", ["words", "subwords"])
 def test_a_vocabulary_knows_the_training_split_alone(corpus, kind):
-    model = bench_and_recipe(corpus | {"model.vocabulary": kind})[0].model
+    model = model_and_recipe(corpus | {"model.vocabulary": kind})[0].model
     for vocabulary in (model.sources, model.targets):
         assert any("dog" in token for token in vocabulary.tokens)
         assert not any("z" in token for token in vocabulary.tokens)
@@ -80,7 +80,7 @@ def test_a_vocabulary_knows_the_training_split_alone(corpus, kind):
 
 def test_a_file_decides_the_words_and_the_output_is_still_readable(corpus, tmp_path):
     (file := tmp_path / "words").write_text("\ufeff<unk>\r\n<s>\r\n</s>\r\nzebra 9\r\nThe\t4\r\n\r\n.\r\nThe\r\n")
-    targets = bench_and_recipe(corpus | {"model.target_vocabulary": str(file)})[0].model.targets
+    targets = model_and_recipe(corpus | {"model.target_vocabulary": str(file)})[0].model.targets
     assert targets.tokens[:7] == [*SPECIALS, "zebra", "The", "."]
     assert targets.decode(targets.encode("The dog. The zebra.")) == "The <unk>. The zebra."
 
@@ -91,7 +91,7 @@ def test_anyones_sentencepiece_model_is_a_vocabulary_file(corpus, tmp_path):
         sentence_iterator=iter(TRAIN.splitlines()), model_writer=content, vocab_size=26, minloglevel=2
     )
     (file := tmp_path / "pieces.model").write_bytes(content.getvalue())
-    targets = bench_and_recipe(corpus | {"model.target_vocabulary": str(file)})[0].model.targets
+    targets = model_and_recipe(corpus | {"model.target_vocabulary": str(file)})[0].model.targets
     pieces = sentencepiece.SentencePieceProcessor(str(file)).encode("The cat sings.", out_type=str)
     assert [targets.tokens[index] for index in targets.encode("The cat sings.")] == pieces
     assert targets.decode(targets.encode("The cat sings.")) == "The cat sings."
@@ -111,12 +111,12 @@ def test_a_bad_file_is_refused(corpus, tmp_path, name, content, message):
     if content:
         (tmp_path / name).write_bytes(content)
     with pytest.raises(BadInput, match=f"model.source_vocabulary: .*{message}"):
-        bench_and_recipe(corpus | {"model.source_vocabulary": str(tmp_path / name)})
+        model_and_recipe(corpus | {"model.source_vocabulary": str(tmp_path / name)})
 
 
 def test_too_few_subwords_are_refused(corpus):
     with pytest.raises(BadInput, match=r"model.vocabulary_size: subwords need 2\d tokens"):
-        bench_and_recipe(corpus | {"model.vocabulary": "subwords", "model.vocabulary_size": 10})
+        model_and_recipe(corpus | {"model.vocabulary": "subwords", "model.vocabulary_size": 10})
 
 
 def test_a_file_is_known_by_its_content(corpus, tmp_path):
@@ -132,7 +132,7 @@ def test_a_file_is_known_by_its_content(corpus, tmp_path):
     with pytest.raises(BadInput, match=r"another experiment: model.source_vocabulary"):
         run(moved)
     with pytest.raises(BadInput, match="has changed since"):
-        bench_and_recipe(loading.to_document(loading.load(tmp_path / "out/spec.yaml")))
+        model_and_recipe(loading.to_document(loading.load(tmp_path / "out/spec.yaml")))
     moved.unlink()
     assert models.load(next((tmp_path / "out/models").iterdir()))[0].sources.tokens[4:6] == ["dog", "cat"]
 
@@ -145,11 +145,14 @@ def test_a_files_path_is_relative_to_the_spec(tmp_path):
 
 def test_a_saved_gnmt_with_subwords_translates_in_a_new_process(tmp_path):
     gnmt = {"layers": 2, "encoder": "gnmt", "architecture": "gnmt_v2", "attention": "normed_bahdanau"}
-    bench, recipe = trained(TINY["model"] | gnmt | {"vocabulary": "subwords"})
+    model_and_data, recipe = trained(TINY["model"] | gnmt | {"vocabulary": "subwords"})
     settings = recipe.generate.model_copy(update={"method": "beam", "beam_width": 3, "length_penalty": 2.0})
-    models.save(bench.model, recipe.model, settings, bench.dataset.directions, tmp_path)
-    texts = [pair.source for pair in bench.dataset.splits["test"]]
-    expected = [output.text for output in generate(bench.model, bench.model.encode_sources(texts), settings, CPU)]
+    models.save(model_and_data.model, recipe.model, settings, model_and_data.dataset.directions, tmp_path)
+    texts = [pair.source for pair in model_and_data.dataset.splits["test"]]
+    expected = [
+        output.text
+        for output in generate(model_and_data.model, model_and_data.model.encode_sources(texts), settings, CPU)
+    ]
     command = [sys.executable, "-m", "raybench", "generate", tmp_path]
     done = subprocess.run(command, input="\n".join(texts), capture_output=True, text=True, check=True)
     assert done.stdout.splitlines() == expected
@@ -178,6 +181,6 @@ def test_outputs_have_room_where_a_source_is_one_subword(tmp_path):
     data = write_corpus(tmp_path / "corpus", zh=["门开着"], en=["The door is open today ."])
     model = {"family": "lstm", "units": 16, "layers": 1, "encoder": "uni", "dropout": 0}
     changes = {"train.steps": 150, "optimizers.adam.fixed.lr": 0.02, "generate.max_new_tokens": None}
-    bench, recipe = bench_and_recipe({"data": data, "model": model} | changes)
-    Training(bench, recipe).advance(150)
-    assert bench.score("test", recipe.metrics, recipe.generate)[1] == [("The door is open today .", False)]
+    model_and_data, recipe = model_and_recipe({"data": data, "model": model} | changes)
+    Trainer(model_and_data, recipe).advance(150)
+    assert model_and_data.score("test", recipe.metrics, recipe.generate)[1] == [("The door is open today .", False)]

@@ -11,8 +11,8 @@ from raybench.models.vocabulary import END
 from raybench.spec import loading
 from raybench.spec.model import Generate
 from raybench.training import checkpoints
-from raybench.training.bench import Bench, generate
-from raybench.training.loop import Training
+from raybench.training.model_and_data import ModelAndData, generate
+from raybench.training.trainer import Trainer
 from versus import work
 from versus.turns import Turns, clock
 from versus.work import Batches, Setting
@@ -20,9 +20,9 @@ from versus.work import Batches, Setting
 
 def train_t5(turns: Turns, setting: Setting, wanted: Batches) -> None:
     """It is given a round's examples, and draws its own random batches from them."""
-    training = Training(*work.open_bench(setting.t5(wanted.corpus, wanted.size), setting))
+    training = Trainer(*work.open_bench(setting.t5(wanted.corpus, wanted.size), setting))
     for index, batches in enumerate(work.rounds_of_batches(setting, wanted)):
-        training.bench.examples["train"] = [example for batch in batches for example in batch]  # type: ignore[assignment]
+        training.model_and_data.examples["train"] = [example for batch in batches for example in batch]  # type: ignore[assignment]
         training.step = 1000 * index * len(batches)  # the start of another epoch, so it takes each example once
         if index:
             turns.begin()
@@ -40,7 +40,7 @@ def train_t5_with_mkl(turns: Turns, setting: Setting, wanted: Batches) -> None:
     train_t5(turns, setting, wanted)
 
 
-def _time_a_checkpoint(turns: Turns, training: Training) -> None:
+def _time_a_checkpoint(turns: Turns, training: Trainer) -> None:
     with tempfile.TemporaryDirectory() as folder:
         started = clock()
         checkpoints.save(training.state(), path := Path(folder) / "checkpoint")
@@ -50,20 +50,27 @@ def _time_a_checkpoint(turns: Turns, training: Training) -> None:
         turns.figures["seconds to read it"].append(clock() - saved)
 
 
-def _decode(turns: Turns, bench: Bench, sources: list[Ids], most: int, ways: dict[str, tuple[int, int]]) -> None:
+def _decode(
+    turns: Turns, model_and_data: ModelAndData, sources: list[Ids], most: int, ways: dict[str, tuple[int, int]]
+) -> None:
     for name, (width, penalty) in ways.items():
         settings = Generate(method="beam", beam_width=width, length_penalty=penalty) if width > 1 else Generate()
         turns.begin()
-        texts = generate(bench.model, sources, settings.model_copy(update={"max_new_tokens": most}), bench.place)
+        texts = generate(
+            model_and_data.model,
+            sources,
+            settings.model_copy(update={"max_new_tokens": most}),
+            model_and_data.accelerator,
+        )
         turns.decoded(name, [text.text for text in texts])
 
 
 def decode_t5(turns: Turns, setting: Setting) -> None:
-    bench, _ = work.open_bench(setting.t5("flores", 64), setting)
+    model_and_data, _ = work.open_bench(setting.t5("flores", 64), setting)
     warm_up, *rounds = work.test_rounds(setting)
-    generate(bench.model, warm_up, Generate(max_new_tokens=8), bench.place)
+    generate(model_and_data.model, warm_up, Generate(max_new_tokens=8), model_and_data.accelerator)
     for sources in rounds:
-        _decode(turns, bench, sources, work.MOST_NEW_TOKENS, work.T5_DECODINGS)
+        _decode(turns, model_and_data, sources, work.MOST_NEW_TOKENS, work.T5_DECODINGS)
     turns.note_memory()
 
 
@@ -75,7 +82,7 @@ def lstm(turns: Turns, setting: Setting) -> None:
         "optimizers": [{"name": "adam", "fixed": {"lr": work.LSTM_RATE}}],
         "train": {"steps": 10**6, "batch_size": 64},
     }
-    training = Training(*work.open_bench(loading.load(spec), setting))
+    training = Trainer(*work.open_bench(loading.load(spec), setting))
     training.advance(2)
     for _ in range(work.ROUNDS):
         turns.begin()
@@ -83,9 +90,9 @@ def lstm(turns: Turns, setting: Setting) -> None:
         training.advance(training.step + work.LSTM_STEPS)
         turns.rate(work.TRAINING, training.tokens - before)
     work.forbid(training.model.logits, END)
-    sources = [example.source for example in training.bench.examples["test"]][: setting.lstm_sentences]
+    sources = [example.source for example in training.model_and_data.examples["test"]][: setting.lstm_sentences]
     for _ in range(work.ROUNDS):
-        _decode(turns, training.bench, sources, work.LSTM_OUTPUT, work.DECODINGS)
+        _decode(turns, training.model_and_data, sources, work.LSTM_OUTPUT, work.DECODINGS)
     turns.note_memory()
     turns.figures["million parameters"].append(sum(weight.numel() for weight in training.parameters) / 1e6)
 

@@ -12,8 +12,8 @@ from typing import Any
 from ray import train
 from ray.train.torch import TorchTrainer
 
-from raybench.runtime import cluster
-from raybench.runtime.shape import Node
+from raybench.executors.layout import Node
+from raybench.executors.ray import cluster
 
 TRIALS = 4
 # What a user who has read the source can turn down.

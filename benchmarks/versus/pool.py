@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from raybench.records.results import Results
+from raybench.results.index import FolderIndex
 from raybench.spec import loading
 from versus import work
 from versus.turns import Turns
@@ -19,12 +19,12 @@ IDLE, TRIALS, START = "idle seconds a trial", "trials an hour", "seconds to the 
 SPEC = {"optimizers": "adam", "modes": "basic", "seeds": 1, "train.steps": 60, "train.evals": 3, "metrics": "loss"}
 
 
-def run(overrides: dict[str, Any]) -> Results:
+def run(overrides: dict[str, Any]) -> FolderIndex:
     with tempfile.TemporaryDirectory() as folder:
         spec = loading.load("quickstart", SPEC | {"resources.device": "cpu", "resources.slots": 1} | overrides)
         (path := Path(folder) / "spec.yaml").write_text(loading.to_yaml(spec))
         subprocess.run([sys.executable, "-m", "raybench", "run", path, "--out", Path(folder) / "out"], check=True)
-        return Results.read(Path(folder) / "out")
+        return FolderIndex.read(Path(folder) / "out")
 
 
 def _thirds(values: list[float]) -> list[list[float]]:

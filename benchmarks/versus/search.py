@@ -21,10 +21,10 @@ from typing import NamedTuple
 import joblib
 
 import raybench
-from raybench.records.results import Results
+from raybench.results.index import FolderIndex
 from raybench.search.problem import Problem
 from raybench.spec import loading
-from raybench.spec.experiment import Experiment
+from raybench.spec.experiment import ExperimentSpec
 from versus import work
 from versus.work import Setting
 
@@ -41,7 +41,7 @@ class Seen(NamedTuple):
     seconds: float  # since its side's command
 
 
-def spec_for(setting: Setting, seed: int, steps: int) -> Experiment:
+def spec_for(setting: Setting, seed: int, steps: int) -> ExperimentSpec:
     slots = 1 if setting.gpu else joblib.cpu_count()
     overrides = {
         "data.limit": {"train": steps * BATCH_SIZE, "validation": VALIDATION_PAIRS, "test": 1},
@@ -85,7 +85,7 @@ def race(setting: Setting, seed: int, steps: int, trials: int, log: Path) -> dic
     }
 
 
-def _peer(setting: Setting, spec: Experiment, trials: int, folder: Path, log: Path) -> tuple[list[Seen], float]:
+def _peer(setting: Setting, spec: ExperimentSpec, trials: int, folder: Path, log: Path) -> tuple[list[Seen], float]:
     """Also gives the seconds of its whole search. It is handed its tokens."""
     from raybench.training.batches import batch_at
 
@@ -109,7 +109,7 @@ def _peer(setting: Setting, spec: Experiment, trials: int, folder: Path, log: Pa
     return [Seen(loss, trial, step, at - started) for loss, trial, step, at in found], time.time() - started
 
 
-def _ours(spec: Experiment, target: float, seconds: float, folder: Path, log: Path) -> tuple[list[Seen], float]:
+def _ours(spec: ExperimentSpec, target: float, seconds: float, folder: Path, log: Path) -> tuple[list[Seen], float]:
     """Also gives the seconds that the slots spent in training and evaluating."""
     (folder / "spec.yaml").write_text(loading.to_yaml(spec))
     command = [sys.executable, "-m", "raybench", "run", f"{folder}/spec.yaml", "--out", f"{folder}/out"]
@@ -123,7 +123,7 @@ def _ours(spec: Experiment, target: float, seconds: float, folder: Path, log: Pa
             with suppress(raybench.BadInput, FileNotFoundError):  # it has written nothing yet
                 if size == (size := (folder / "out/journal.jsonl").stat().st_size):
                     continue
-                results, now = Results.read(folder / "out"), time.time() - started
+                results, now = FolderIndex.read(folder / "out"), time.time() - started
                 for key, trial in results.underway.items():
                     for new in (e for e in results.evaluations(key) if (key, e.step) not in found):
                         found[key, new.step] = Seen(new.scores.get("loss", math.inf), trial.number, new.step, now)

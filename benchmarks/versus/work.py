@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from raybench.spec import loading
-from raybench.spec.experiment import Experiment
+from raybench.spec.experiment import ExperimentSpec
 
 if TYPE_CHECKING:
     from raybench.models.contract import Example
     from raybench.spec.recipe import Recipe
-    from raybench.training.bench import Bench
+    from raybench.training.model_and_data import ModelAndData
 
 ROUNDS = 3
 TRAINING, GREEDY, BEAM = "target tokens a second", "greedy, words a second", "beam, words a second"
@@ -36,7 +36,7 @@ class Setting:
     def scale(self) -> int:
         return ON_A_GPU if self.gpu else 1
 
-    def t5(self, corpus: str, batch_size: int) -> Experiment:
+    def t5(self, corpus: str, batch_size: int) -> ExperimentSpec:
         data = {"flores": {"path": "flores200_dataset", "source": "en", "target": "de"}, "samsum": {"path": "samsum"}}
         return loading.load(
             {
@@ -72,29 +72,29 @@ class Batches(NamedTuple):
     grouped: bool = False  # the Trainer's own, by length and evenly spread from short to long. Otherwise random
 
 
-def open_bench(spec: Experiment, setting: Setting) -> tuple["Bench", "Recipe"]:
+def open_bench(spec: ExperimentSpec, setting: Setting) -> tuple["ModelAndData", "Recipe"]:
     import torch
 
-    from raybench.execution.plan import prepare, recipe_for
-    from raybench.training.bench import Bench
-    from raybench.training.devices import open_place
+    from raybench.engine.plan import prepare, recipe_for
+    from raybench.training.accelerators import open_accelerator
+    from raybench.training.model_and_data import ModelAndData
 
     torch.set_num_threads(1)
-    spec, datasets, contenders = prepare(spec)
+    spec, datasets, optimizers = prepare(spec)
     [dataset] = datasets.values()
-    place = open_place("cuda" if setting.gpu else "cpu", spec.resources)
-    return Bench(spec.model, dataset, place), recipe_for(spec, dataset, contenders[0], spec.seeds[0])
+    accelerator = open_accelerator("cuda" if setting.gpu else "cpu", spec.resources)
+    return ModelAndData(spec.model, dataset, accelerator), recipe_for(spec, dataset, optimizers[0], spec.seeds[0])
 
 
-def tokenized(spec: Experiment) -> dict[str, list["Example"]]:
+def tokenized(spec: ExperimentSpec) -> dict[str, list["Example"]]:
     """By split. No weights are loaded for it."""
-    from raybench.execution.plan import prepare
-    from raybench.models import table
+    from raybench.engine.plan import prepare
+    from raybench.models import registry
     from raybench.training.tokens import Examples
 
     spec, datasets, _ = prepare(spec)
     [dataset] = datasets.values()
-    model = table.create(spec.model, dataset, weights=False)
+    model = registry.create(spec.model, dataset, weights=False)
     return {split: list(Examples(model, pairs, for_training=False)) for split, pairs in dataset.splits.items()}
 
 

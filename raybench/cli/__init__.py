@@ -15,7 +15,7 @@ from raybench.errors import BadInput, RaybenchError, TimeUp, first_line
 if TYPE_CHECKING:
     import argparse
 
-    from raybench.spec.loading import Source
+    from raybench.spec.loading import SpecSource
     from raybench.spec.variants import Variant
 
 DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
@@ -27,7 +27,7 @@ def console() -> NoReturn:
 
 
 def main(
-    spec: "Source | list[str]",
+    spec: "SpecSource | list[str]",
     overrides: Mapping[str, Any] | None = None,
     *,
     variants: Sequence["Variant"] = (),

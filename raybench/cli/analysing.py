@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, NoReturn
 from raybench.cli import guarded, speak_utf8
 from raybench.cli.arguments import report_parser
 from raybench.cli.commands.report import evidence_of, folder_of
-from raybench.records.written import write_files
 from raybench.report import formats
 from raybench.report.evidence import Evidence
 from raybench.report.table import Table
 from raybench.report.writing import files_of
+from raybench.results.report_files import write_files
 
 if TYPE_CHECKING:
     from raybench.report.canvas import Plot

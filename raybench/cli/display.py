@@ -13,7 +13,7 @@ from raybench.redaction import redact
 from raybench.report.text import number
 
 if TYPE_CHECKING:
-    from raybench.execution.progress import Progress as RunProgress
+    from raybench.engine.progress import Progress as RunProgress
 
 LINE_EVERY_SECONDS = 20  # where there is no terminal to draw a bar on
 

@@ -6,42 +6,42 @@ from pathlib import Path
 from typing import Any
 
 from raybench.cli.display import size
-from raybench.execution import machine as machines
-from raybench.execution import preflight
-from raybench.execution.cost import costs, disk_needed
-from raybench.execution.plan import Plan, Planned, make_plan, prepare
-from raybench.execution.resuming import as_begun, check_resumable
-from raybench.execution.run import fit, folder_for
-from raybench.records.results import Results
+from raybench.engine import dry_run
+from raybench.engine import machine as machines
+from raybench.engine.cost import costs, disk_needed
+from raybench.engine.plan import Plan, SearchPlan, make_plan, prepare
+from raybench.engine.resuming import as_begun, check_resumable
+from raybench.engine.run import fit, folder_for
+from raybench.executors.ray.cluster import find_cluster
 from raybench.report.text import table
-from raybench.runtime.cluster import find_cluster
+from raybench.results.index import FolderIndex
 from raybench.spec import loading
 from raybench.spec.space import OPTIMIZER, Space, counts_for, plain
 from raybench.tracking.writer import choose_uri
 
 
-def price(source: loading.Source, overrides: Mapping[str, Any], out: Path | None) -> None:
+def price(source: loading.SpecSource, overrides: Mapping[str, Any], out: Path | None) -> None:
     """Prints the price before it looks at the machine, so that a spec that is too big for it can be priced."""
     with loading.opened(source, overrides) as experiment:
         folder = folder_for(experiment, out)
-        preflight.check_folder(folder)
+        dry_run.check_folder(folder)
         choose_uri(experiment.tracking.uri, folder)
         plan = make_plan(prepare(as_begun(experiment, folder), download=False), weights=False)
         spec = plan.spec
         print(_searches(plan), cost_of(plan), sep="\n\n")
 
-        results = preflight.results_to_resume(folder, spec.resources.storage)
+        results = dry_run.results_to_resume(folder, spec.resources.storage)
         check_resumable(_with_recorded_directions(plan, results), results)
         slots, where = 1 if spec.resources.slots == "auto" else spec.resources.slots, "those of the cluster"
         if find_cluster() is None:
-            shape = fit(plan, machines.this_machine(spec.resources), folder)
-            slots, where = shape.slots, str(shape)
+            layout = fit(plan, machines.this_machine(spec.resources), folder)
+            slots, where = layout.slots, str(layout)
     checkpoints, models = disk_needed(plan, slots)
     print(f"Disk:      up to about {size(checkpoints)} for checkpoints, and {size(models)} for models")
     print(f"Resources: {where}\nResults:   {folder.root}")
 
 
-def _with_recorded_directions(plan: Plan, results: Results) -> Plan:
+def _with_recorded_directions(plan: Plan, results: FolderIndex) -> Plan:
     """Takes from the journal whether higher is better, for each metric that only a download could have told it."""
     measures = results.start.measures if results.starts else {}
     metrics = []
@@ -84,7 +84,7 @@ def _searches(plan: Plan) -> str:
     return "\n".join([*lines, "", table(header, rows, left=5)])
 
 
-def _lengths_by_batch_size(planned: Planned) -> Iterator[int]:
+def _lengths_by_batch_size(planned: SearchPlan) -> Iterator[int]:
     """Yields the steps of a full training at each choice of batch size, or at the ends of its range."""
     for name in planned.choices or [planned.cell.optimizer]:
         for key, values in planned.problem.space.items():

@@ -53,7 +53,7 @@ class Column(NamedTuple):
 
 def read(path: Path, role: Role, field: str | None, language: str | None, data: Data, warnings: list[str]) -> Column:
     """Reads a file. `field` is the user's choice. Without one, a usual name decides, or else the texts' `language`."""
-    groups = [(field,)] if field else [*role.usual, *([(language,)] if language else [])]
+    groups: list[tuple[str, ...]] = [(field,)] if field else [*role.usual, *([(language,)] if language else [])]
     names = [*chain(*groups), *([] if field else ["text"])]
     wanted = Wanted(target=None if role is SOURCES else language, encoding=data.encoding, one_column=names)
     suffix = Path(plain_name(path)).suffix.lower()

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from raybench.corpora import named, splits
 from raybench.corpora.dataset import SPLITS, Dataset, Direction, Pairs, Split
-from raybench.corpora.store import Store
+from raybench.corpora.store import PairStore
 from raybench.errors import BadSpec
 from raybench.spec.data import Data
 
@@ -21,7 +21,7 @@ def overlap_of(data: Data) -> Literal["remove", "keep"]:
 class Stored(NamedTuple):
     split: Split
     name: str  # of the part
-    store: Store
+    store: PairStore
 
 
 @dataclass(frozen=True)

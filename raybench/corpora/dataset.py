@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from raybench.corpora.store import SPLITS, Pair, Rows, Split, Store
+from raybench.corpora.store import SPLITS, Pair, PairStore, Rows, Split
 from raybench.digests import digest
 from raybench.spec.data import Task
 
@@ -42,7 +42,7 @@ class Direction(NamedTuple):
 class View:
     """Some rows of one store."""
 
-    store: Store
+    store: PairStore
     rows: Rows
     direction: Direction
 
@@ -129,5 +129,5 @@ class Dataset:
         return f"{sum(int((index['source'] ^ (index['target'] >> 1)).sum()) for index in indexes) % 2**64:016x}"
 
     @property
-    def stores(self) -> set[Store]:
+    def stores(self) -> set[PairStore]:
         return {view.store for pairs in self.splits.values() for view in pairs.views}

@@ -10,11 +10,11 @@ import numpy as np
 
 from raybench import cache
 from raybench.corpora.languages import Language
-from raybench.corpora.store import Store
+from raybench.corpora.store import PairStore
 from raybench.digests import digest
 
 Order = Literal["as asked", "swapped", "unclear"]
-Texts = tuple[str, str]
+TextPair = tuple[str, str]
 
 _SAMPLE = 200  # pairs
 _PASSAGE = 45  # bytes of letters on each side. Shorter strings are joined until they have so many
@@ -35,7 +35,7 @@ _CLOSE = (
 _GROUP = {code: group[0] for group in _CLOSE for code in group}
 
 
-def order_of(pairs: Sequence[Texts], source: Language | None, target: Language | None) -> Order:
+def order_of(pairs: Sequence[TextPair], source: Language | None, target: Language | None) -> Order:
     """Tells whether the first texts are in the source's language and the second in the target's, or the reverse.
 
     A wrong answer takes a mistake on both sides at once, in most passages.
@@ -60,7 +60,7 @@ def order_of(pairs: Sequence[Texts], source: Language | None, target: Language |
     return "unclear"
 
 
-def is_swapped(store: Store, source: Language, target: Language) -> bool:
+def is_swapped(store: PairStore, source: Language, target: Language) -> bool:
     """Judges an evenly spaced sample. The answer is cached, since the detector takes a second to load."""
 
     def judge(folder: Path) -> None:
@@ -73,7 +73,7 @@ def is_swapped(store: Store, source: Language, target: Language) -> bool:
     return bool(json.loads((folder / "order.json").read_text("utf-8")) == "swapped")
 
 
-def _passages(pairs: Sequence[Texts]) -> Iterator[Texts]:
+def _passages(pairs: Sequence[TextPair]) -> Iterator[TextPair]:
     """Joins pairs until both sides are long enough to judge. Copies and repeats add no evidence."""
     left = right = ""
     for one, other in dict.fromkeys(pairs):

@@ -23,10 +23,10 @@ from raybench.corpora.parts import Marked, Part, Wanted
 from raybench.corpora.store import Facts
 from raybench.corpora.text import opened, plain_name, suffix_of
 from raybench.errors import BadInput, BadSpec, unknown
-from raybench.records.folder import JOURNAL
+from raybench.results.folder import JOURNAL
 
 Format = Callable[[Path, Wanted, list[str]], fields.Records]
-Files = dict[str, Path]  # by the name below the corpus's path
+CorpusFiles = dict[str, Path]  # by the name below the corpus's path
 
 FORMATS: dict[str, Format] = {
     **dict.fromkeys((".csv", ".tsv", ".tab"), delimited.records),
@@ -86,7 +86,7 @@ def _holds_both_sides(file: Path) -> bool:
     return is_a_table or multilingual.is_multilingual(file) or catalogs.is_a_catalog(file)
 
 
-def _files_at(path: Path) -> Files:
+def _files_at(path: Path) -> CorpusFiles:
     """A folder's or an archive's files, a file, or the files that share a prefix."""
     try:
         if path.is_file() and not archives.is_archive(path):
@@ -114,7 +114,7 @@ def _walk(folder: Path, depth: int) -> Iterator[Path]:
             yield from _walk(path, depth - 1)
 
 
-def _nearest(files: Files, wanted: Wanted, everywhere: bool) -> list[Part]:
+def _nearest(files: CorpusFiles, wanted: Wanted, everywhere: bool) -> list[Part]:
     depths = {name: sum(not splits.named_in(folder) for folder in name.split("/")[:-1]) for name in files}
     for deepest in sorted(set(depths.values()))[-1 if everywhere else 0 :]:
         if found := _parts({name: file for name, file in files.items() if depths[name] <= deepest}, wanted, everywhere):
@@ -122,17 +122,17 @@ def _nearest(files: Files, wanted: Wanted, everywhere: bool) -> list[Part]:
     return []
 
 
-def _sides(files: Files, wanted: Wanted) -> Files:
+def _sides(files: CorpusFiles, wanted: Wanted) -> CorpusFiles:
     """Those that may be one side of a pair."""
     readable = {name: file for name, file in files.items() if not unsupported.refusal(file, wanted)}
     return {name: file for name, file in readable.items() if not _holds_both_sides(file)}
 
 
-def _catalogs(files: Files) -> Files:
+def _catalogs(files: CorpusFiles) -> CorpusFiles:
     return {name: file for name, file in files.items() if catalogs.is_a_catalog(file)}
 
 
-def _parts(files: Files, wanted: Wanted, everywhere: bool) -> list[Part]:
+def _parts(files: CorpusFiles, wanted: Wanted, everywhere: bool) -> list[Part]:
     pairs = aligned.find(_sides(files, wanted), wanted)
     translations = catalogs.find(_catalogs(files), wanted)
     paired = {file for part in pairs for file in part.files}
@@ -223,7 +223,7 @@ def _of_one_catalog(path: Path, wanted: Wanted) -> list[Part]:
     return catalogs.find(files, wanted)
 
 
-def _nothing_found(path: Path, files: Files, wanted: Wanted) -> BadInput:
+def _nothing_found(path: Path, files: CorpusFiles, wanted: Wanted) -> BadInput:
     readable = _sides(files, wanted) | _catalogs(files)
     words = [word for file in readable.values() for word in _words(file) if languages.identify(word)]
     found = sorted(set(words))

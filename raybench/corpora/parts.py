@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from raybench.corpora import languages
-from raybench.corpora.store import Facts, Pair, Split, Store
+from raybench.corpora.store import Facts, Pair, PairStore, Split
 from raybench.errors import BadInput, BadSpec
 
 
@@ -38,11 +38,11 @@ class Part(NamedTuple):
     read: Callable[[Wanted, Facts], Marked]
     content: str = ""  # a digest, for a part that has no files
 
-    def stored(self, wanted: Wanted) -> Store:
+    def stored(self, wanted: Wanted) -> PairStore:
         # A folder named de-en says which languages a table with no header may hold.
         orders = [match[1] for file in self.files[:1] for match in languages.directions_in(file.parent.name)]
         origin = [self.name, self.content, wanted, orders, [(file.name, checksum(file)) for file in self.files]]
-        return Store.of(origin, lambda facts: self.read(wanted, facts))
+        return PairStore.of(origin, lambda facts: self.read(wanted, facts))
 
 
 def checksum(path: Path) -> str:

@@ -62,18 +62,18 @@ Reader = Callable[[Facts], Iterable[tuple[Pair, Split | None]]]
 
 
 @dataclass(frozen=True)
-class Store:
+class PairStore:
     key: str
 
     @classmethod
-    def of(cls, origin: Any, read: Reader) -> "Store":
+    def of(cls, origin: Any, read: Reader) -> "PairStore":
         """`origin` is JSON that determines the pairs. They are read only if the cache doesn't have them."""
         key = digest(_readers(), origin)
         cache.built_once(KIND, key, lambda folder: _write(folder, read))
         return cls(key)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Store, (self.key,)
+        return PairStore, (self.key,)
 
     @property
     def folder(self) -> Path:

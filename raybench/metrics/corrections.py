@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import regex
 
 from raybench.metrics import cleaning, scripts
-from raybench.metrics.table import LOSS, cleaned_for, row_of
+from raybench.metrics.registry import LOSS, cleaned_for, metric_info
 from raybench.metrics.texts import NEW_SENTENCE_ENDS, Texts
 from raybench.spec.experiment import Metric
 
@@ -36,7 +36,7 @@ def changed_scores(metrics: Sequence[Metric], language: str | None, references: 
 
 def _corrections(metric: Metric, stated: str | None, references: Sequence[str]) -> Iterator[str]:
     texts, notes = cleaned_for(metric, Texts([""] * len(references), [[one] for one in references], stated))
-    options = row_of(metric).defaults | metric.options
+    options = metric_info(metric).defaults | metric.options
     unicode_rouge = metric.name.startswith("rouge") and options.get("ascii") is False
     text = " ".join(references)
 

@@ -29,7 +29,7 @@ _STARTS_A_PHRASE = regex.compile(rf"(?V1)[\"'“‘(]?[\w--[{UNSPACED}\p{{Hangul
 _MANY = 20  # texts. A tag that nine in ten of so many hold is their format, wherever it stands
 
 
-class _Use(Enum):
+class _MarkerRole(Enum):
     """How one text uses a tag."""
 
     MARKER = "marker"
@@ -48,8 +48,8 @@ def markers_in(texts: Sequence[str]) -> set[str]:
     found = set()
     for name in tags_in(texts):
         uses = Counter(_use(name, text) for text in texts if _TAGS[name].search(text))
-        mostly_markers = 2 * uses[_Use.MARKER] >= uses.total()
-        everywhere = len(texts) >= _MANY and uses[_Use.MARKER] + uses[_Use.UNCLEAR] >= 0.9 * len(texts)
+        mostly_markers = 2 * uses[_MarkerRole.MARKER] >= uses.total()
+        everywhere = len(texts) >= _MANY and uses[_MarkerRole.MARKER] + uses[_MarkerRole.UNCLEAR] >= 0.9 * len(texts)
         if mostly_markers or everywhere:
             found.add(name)
     return found
@@ -57,16 +57,16 @@ def markers_in(texts: Sequence[str]) -> set[str]:
 
 def replace_markers(text: str, markers: Collection[str], boundary: str) -> str:
     """Puts one `boundary` in place of the markers between two sentences, and drops those at the text's ends."""
-    present = [name for name in sorted(markers) if _TAGS[name].search(text) and _use(name, text) != _Use.MARKUP]
+    present = [name for name in sorted(markers) if _TAGS[name].search(text) and _use(name, text) != _MarkerRole.MARKUP]
     if not present:
         return text
     sentences = regex.split("|".join(_TAGS[name].pattern for name in present), text)
     return boundary.join(sentence.strip() for sentence in sentences if sentence.strip())
 
 
-def _use(name: str, text: str) -> _Use:
+def _use(name: str, text: str) -> _MarkerRole:
     if name == _SPECIAL:
-        return _Use.MARKER
+        return _MarkerRole.MARKER
     text = _TAGS[_SPECIAL].sub(" ", text).strip()
     tags = _TAGS[name].findall(text)
     pieces = _TAGS[name].split(text)  # one more than there are tags
@@ -74,18 +74,18 @@ def _use(name: str, text: str) -> _Use:
     if not any(closing):
         opens_a_cut_text = name == "t" and text.startswith("<t> ")
         separates = any(map(_between_sentences, pieces, pieces[1:]))
-        return _Use.MARKER if opens_a_cut_text or separates else _Use.UNCLEAR
+        return _MarkerRole.MARKER if opens_a_cut_text or separates else _MarkerRole.UNCLEAR
     if name == "q":
-        return _Use.MARKUP
+        return _MarkerRole.MARKUP
     if closing != [False, True] * (len(tags) // 2):
-        return _Use.MARKER  # markup comes in pairs, and an end token or an output that was cut off doesn't
+        return _MarkerRole.MARKER  # markup comes in pairs, and an end token or an output that was cut off doesn't
 
     inside, outside = pieces[1::2], pieces[::2]
     spaced = all(piece[:1].isspace() and piece[-1:].isspace() for piece in inside)
     if any(piece.strip() for piece in outside):
-        return _Use.UNCLEAR if spaced else _Use.MARKUP
+        return _MarkerRole.UNCLEAR if spaced else _MarkerRole.MARKUP
     whole_sentences = len(inside) > 1 or _ENDS_A_SENTENCE.search(inside[0])
-    return _Use.MARKER if name == "t" or spaced or whole_sentences else _Use.UNCLEAR
+    return _MarkerRole.MARKER if name == "t" or spaced or whole_sentences else _MarkerRole.UNCLEAR
 
 
 def _between_sentences(before: str, after: str) -> bool:

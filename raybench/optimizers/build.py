@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from raybench.optimizers.table import Method
+from raybench.optimizers.registry import OptimizerInfo
 from raybench.spec.base import Params
 
 
-def build(method: Method, hyperparameters: Params, weights: Sequence[Tensor], matrices: Sequence[Tensor]) -> Optimizer:
+def build(
+    method: OptimizerInfo, hyperparameters: Params, weights: Sequence[Tensor], matrices: Sequence[Tensor]
+) -> Optimizer:
     """`matrices` are those of the weights that are a hidden layer's matrix."""
     constructor = method.constructor
     arguments: dict[str, Any] = method.constants | hyperparameters

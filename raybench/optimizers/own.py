@@ -14,7 +14,7 @@ from typing import Any
 from raybench.digests import digest
 from raybench.errors import first_line, unknown
 from raybench.optimizers.code import fingerprint, local_modules
-from raybench.optimizers.table import OWN, Method
+from raybench.optimizers.registry import OWN, OptimizerInfo
 from raybench.optimizers.watchdog import Hung, call_with_timeout
 from raybench.spec.base import Params
 
@@ -38,7 +38,7 @@ def register(given: str | type, mentioned: Collection[str], hang_after: float = 
     defaults: Params = {key: named[key] if isinstance(named.get(key), bool | str) else None for key in mentioned}
     defaults |= {key: value for key, value in named.items() if type(value) in (int, float)}
     name = f"{found.__name__}({', '.join(sorted(defaults))})@{fingerprint(found)}"
-    OWN[name] = Method(
+    OWN[name] = OptimizerInfo(
         "Your own",
         found,
         defaults,

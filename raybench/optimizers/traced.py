@@ -16,10 +16,10 @@ from raybench.optimizers.muon import MuonWithAdamW
 
 Group = dict[str, Any]
 State = dict[str, Tensor]
-Send = Callable[[Tensor], Tensor]  # from the host to the device
+ToDevice = Callable[[Tensor], Tensor]  # from the host to the device
 
 
-def trace(optimizer: Optimizer, send: Send) -> bool:
+def trace(optimizer: Optimizer, send: ToDevice) -> bool:
     """Replaces the optimizer's step by one of these, and says whether that was all of it. A subclass keeps its own."""
     if isinstance(optimizer, MuonWithAdamW):
         trace(optimizer.parts[1], send)  # its AdamW would ask for a fused kernel
@@ -32,14 +32,14 @@ def trace(optimizer: Optimizer, send: Send) -> bool:
     return True
 
 
-def _send_again(optimizer: Optimizer, send: Send) -> None:
+def _send_again(optimizer: Optimizer, send: ToDevice) -> None:
     """torch has put a checkpoint's counts on the device too, and the rest there otherwise than `send` does."""
     for state in optimizer.state.values():
         for name, tensor in state.items():
             state[name] = tensor.cpu() if name in ("step", "mu_product") else send(tensor.cpu())
 
 
-def _stepping(rule: Callable[[Group, list[State], Send], None], send: Send) -> Callable[[Optimizer], None]:
+def _stepping(rule: Callable[[Group, list[State], ToDevice], None], send: ToDevice) -> Callable[[Optimizer], None]:
     @torch.no_grad()
     def step(optimizer: Optimizer) -> None:
         """Every weight must have a gradient."""
@@ -49,11 +49,11 @@ def _stepping(rule: Callable[[Group, list[State], Send], None], send: Send) -> C
     return step
 
 
-def _numbers(send: Send, *values: float) -> tuple[Tensor, ...]:
+def _numbers(send: ToDevice, *values: float) -> tuple[Tensor, ...]:
     return send(torch.tensor(values, dtype=torch.float32)).unbind()
 
 
-def _kept(send: Send, state: State, name: str, weight: Tensor) -> Tensor:
+def _kept(send: ToDevice, state: State, name: str, weight: Tensor) -> Tensor:
     if name not in state:
         state[name] = send(torch.zeros(weight.shape))  # as data, so that the first step is like the rest
     return state[name]
@@ -67,7 +67,7 @@ def _counted(states: list[State], name: str, first: float, change: Callable[[Ten
     return float(value)
 
 
-def _sgd(group: Group, states: list[State], send: Send) -> None:
+def _sgd(group: Group, states: list[State], send: ToDevice) -> None:
     damped = 1 - group["dampening"] if "momentum_buffer" in states[0] else 1
     lr, decay, momentum, share = _numbers(send, group["lr"], group["weight_decay"], group["momentum"], damped)
     for weight, state in zip(group["params"], states, strict=True):
@@ -78,19 +78,21 @@ def _sgd(group: Group, states: list[State], send: Send) -> None:
         weight.sub_(lr * direction)
 
 
-def _adam(group: Group, states: list[State], send: Send) -> None:
+def _adam(group: Group, states: list[State], send: ToDevice) -> None:
     step = _counted(states, "step", 0.0, lambda step: step + 1)
     _by_moments(group, states, send, step, 0, 1 / (1 - group["betas"][0] ** step))
 
 
-def _nadam(group: Group, states: list[State], send: Send) -> None:
+def _nadam(group: Group, states: list[State], send: ToDevice) -> None:
     step = _counted(states, "step", 0.0, lambda step: step + 1)
     mu, next_mu = (group["betas"][0] * (1 - 0.5 * 0.96 ** (t * group["momentum_decay"])) for t in (step, step + 1))
     product = _counted(states, "mu_product", 1.0, lambda product: product * mu)
     _by_moments(group, states, send, step, (1 - mu) / (1 - product), next_mu / (1 - product * next_mu))
 
 
-def _by_moments(group: Group, states: list[State], send: Send, step: float, of_gradient: float, of_mean: float) -> None:
+def _by_moments(
+    group: Group, states: list[State], send: ToDevice, step: float, of_gradient: float, of_mean: float
+) -> None:
     """Moves by a mix of the gradient and its running mean, over the root of its running square."""
     lr, (beta1, beta2) = group["lr"], group["betas"]
     decays = (0, lr * group["weight_decay"]) if group["decoupled_weight_decay"] else (group["weight_decay"], 0)

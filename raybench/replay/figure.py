@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from raybench.replay.simulation import Outcome
-from raybench.replay.study import BASELINE, Finding
-from raybench.search.curves import Task
+from raybench.replay.study import BASELINE, ReplayResult
+from raybench.search.curves import CurveSet
 
 _STRATEGY, _BASELINE = "#0072B2", "#777777"
 _COLUMNS = 4
 
 
-def draw(findings: list[Finding], stem: Path) -> None:
+def draw(findings: list[ReplayResult], stem: Path) -> None:
     from matplotlib.figure import Figure
 
     from raybench.report.canvas import style
@@ -53,7 +53,7 @@ def draw(findings: list[Finding], stem: Path) -> None:
         figure.savefig(stem.with_suffix(".png"), dpi=110)
 
 
-def _band(panel: Any, task: Task, outcome: Outcome, colour: str) -> None:
+def _band(panel: Any, task: CurveSet, outcome: Outcome, colour: str) -> None:
     losses = outcome.band(0.5, 0.25, 0.75)
     median, one, other = np.where(np.isfinite(losses), -losses if task.maximize else losses, np.nan)
     panel.step(outcome.compute, median, where="post", color=colour, linewidth=1.4)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from raybench.search.curves import Curve
-from raybench.search.ledger import Trial
 from raybench.search.problem import Problem, quantile
+from raybench.search.study import Trial
 from raybench.spec.base import Params, Value
 from raybench.spec.space import Range, Space
 

@@ -13,10 +13,10 @@ from pydantic import ConfigDict, Field, PositiveInt, ValidationError, model_vali
 
 from raybench.corpora.text import TextFile
 from raybench.errors import BadInput
-from raybench.records.folder import JOURNAL
-from raybench.records.results import Results
-from raybench.records.rows import Trial
-from raybench.search.curves import Curve, Task, curve_of
+from raybench.results.folder import JOURNAL
+from raybench.results.index import FolderIndex
+from raybench.results.rows import TrialRecord
+from raybench.search.curves import Curve, CurveSet, curve_of
 from raybench.search.kinds import EVEN, TO_THE_END
 from raybench.spec.base import Params, Section
 
@@ -26,9 +26,9 @@ _LOWER_IS_BETTER = re.compile("loss|perplexity|ppl", re.IGNORECASE)
 log = logging.getLogger(__name__)
 
 
-def read_tasks(path: Path) -> list[Task]:
+def read_tasks(path: Path) -> list[CurveSet]:
     if (path / JOURNAL).exists():
-        tasks = _from_results(Results.read(path))
+        tasks = _from_results(FolderIndex.read(path))
     elif path.is_dir():
         files = sorted(file for pattern in ("*.jsonl", "*.jsonl.gz") for file in path.glob(pattern))
         if len(files) != 1:
@@ -51,9 +51,9 @@ def read_tasks(path: Path) -> list[Task]:
     return usable
 
 
-def _from_results(results: Results) -> list[Task]:
+def _from_results(results: FolderIndex) -> list[CurveSet]:
     """A task for each dataset, optimizer and mode, over all seeds."""
-    groups: dict[str, list[Trial]] = defaultdict(list)
+    groups: dict[str, list[TrialRecord]] = defaultdict(list)
     for trial in results.trials:
         if trial.status in ("completed", "diverged") and trial.cell.mode != "default" and trial.stage == "search":
             groups["/".join(trial.cell[:3])].append(trial)
@@ -64,8 +64,8 @@ def _from_results(results: Results) -> list[Task]:
 _SAMPLES = [(EVEN, ""), (TO_THE_END, "Some of these configurations were chosen by TPE, so they lean to the good.")]
 
 
-def _task_of(name: str, trials: list[Trial], results: Results) -> Task:
-    def task(chosen: list[Trial], caveat: str, survivors: bool = False) -> Task:
+def _task_of(name: str, trials: list[TrialRecord], results: FolderIndex) -> CurveSet:
+    def task(chosen: list[TrialRecord], caveat: str, survivors: bool = False) -> CurveSet:
         distinct = {(trial.training, trial.decoding): trial for trial in chosen}
         curves = [curve_of(trial, results) for trial in distinct.values()]
         # A trial that shared another's training may have been scored only where that had a checkpoint.
@@ -73,7 +73,7 @@ def _task_of(name: str, trials: list[Trial], results: Results) -> Task:
         whole = [curve for curve in curves if curve.steps and curve.steps == steps[: len(curve.steps)]]
         if len(whole) < len(curves):
             caveat += f" Curves with gaps are left out: {len(curves) - len(whole)}."
-        return Task(name, results.start.objective, results.start.maximize, whole, caveat.strip(), survivors)
+        return CurveSet(name, results.start.objective, results.start.maximize, whole, caveat.strip(), survivors)
 
     for strategies, caveat in _SAMPLES:
         found = task([trial for trial in trials if trial.cell.strategy in strategies], caveat)
@@ -119,8 +119,8 @@ def _from_nmtlc(record: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _from_lines(path: Path) -> list[Task]:
-    tasks: dict[str, Task] = {}
+def _from_lines(path: Path) -> list[CurveSet]:
+    tasks: dict[str, CurveSet] = {}
     for number, text in enumerate(TextFile(path), 1):
         if not text.strip():
             continue
@@ -132,7 +132,7 @@ def _from_lines(path: Path) -> list[Task]:
                 f'{path}, line {number}: {_cause(error)}. Give one object a line, such as {{"params": {{"lr": 0.1}}, '
                 '"curve": [3.1, 2.4, 2.2]}.'
             ) from None
-        task = tasks.setdefault(line.task, Task(line.task, line.metric, line.maximize, []))
+        task = tasks.setdefault(line.task, CurveSet(line.task, line.metric, line.maximize, []))
         if (line.metric, line.maximize) != (task.metric, task.maximize):
             raise BadInput(f"{path}, line {number}: metric or maximize differs from the earlier lines of {task.name}.")
         if "maximize" not in line.model_fields_set and not _LOWER_IS_BETTER.search(line.metric):

@@ -10,11 +10,11 @@ import numpy as np
 import numpy.typing as npt
 
 from raybench.replay.matching import Matcher, RecordedProblem
-from raybench.search.curves import Curve, Task
-from raybench.search.ledger import Strategy, Trial
+from raybench.search.curves import Curve, CurveSet
 from raybench.search.problem import Problem
+from raybench.search.registry import STRATEGIES
 from raybench.search.search import Search
-from raybench.search.table import STRATEGIES
+from raybench.search.study import Strategy, Trial
 from raybench.spec import experiment
 
 Floats = npt.NDArray[np.float64]
@@ -67,7 +67,7 @@ class Outcome:
         return np.asarray(np.quantile(self.best_so_far, quantiles, axis=0, method="inverted_cdf"))
 
 
-def problem_for(task: Task, settings: experiment.Search, evals: int, seed: int, matcher: Matcher) -> Problem:
+def problem_for(task: CurveSet, settings: experiment.SearchConfig, evals: int, seed: int, matcher: Matcher) -> Problem:
     grid = task.grid(evals)
     budget = math.floor(settings.budget * grid[-1] + 1e-9)
     return RecordedProblem(
@@ -75,7 +75,7 @@ def problem_for(task: Task, settings: experiment.Search, evals: int, seed: int, 
     )
 
 
-def simulate(task: Task, name: str, settings: experiment.Search, evals: int, repeats: int) -> Outcome:
+def simulate(task: CurveSet, name: str, settings: experiment.SearchConfig, evals: int, repeats: int) -> Outcome:
     """Repeat i has seed i for every strategy, so all of them meet the same draws."""
     matcher = Matcher(task.curves)
     compute = np.linspace(0, settings.budget, 101)[1:]

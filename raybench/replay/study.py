@@ -10,9 +10,9 @@ from raybench.errors import BadSpec, unknown
 from raybench.replay.matching import Matcher
 from raybench.replay.simulation import Outcome, problem_for, simulate
 from raybench.search import safety
-from raybench.search.curves import Task
-from raybench.search.table import STRATEGIES
-from raybench.spec.experiment import Experiment
+from raybench.search.curves import CurveSet
+from raybench.search.registry import STRATEGIES
+from raybench.spec.experiment import ExperimentSpec
 
 BASELINE = "random"
 
@@ -20,13 +20,15 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Finding:
-    task: Task
+class ReplayResult:
+    task: CurveSet
     outcomes: dict[str, Outcome]  # by strategy
     rungs: list[safety.Rung]
 
 
-def replay(tasks: list[Task], spec: Experiment, repeats: int, on_progress: Callable[[float], None]) -> list[Finding]:
+def replay(
+    tasks: list[CurveSet], spec: ExperimentSpec, repeats: int, on_progress: Callable[[float], None]
+) -> list[ReplayResult]:
     """Of the spec, only `strategies`, `train.evals` and `search` count."""
     for name in spec.strategies:
         if name not in STRATEGIES:
@@ -36,7 +38,7 @@ def replay(tasks: list[Task], spec: Experiment, repeats: int, on_progress: Calla
         problem = problem_for(task, spec.search, evals, 0, Matcher(task.curves))
         rungs = replace(problem, first_rung=1).rungs
         examined = [] if task.survivors else safety.examine(task, problem.grid, rungs, problem.eta)
-        findings.append(Finding(task, {}, examined))
+        findings.append(ReplayResult(task, {}, examined))
         names = list(dict.fromkeys([BASELINE, *spec.strategies]))
         if not problem.space and (blind := [name for name in names if not STRATEGIES[name].draws_at_random]):
             log.warning("The curves of %s don't differ in their params, which %s need.", task.name, ", ".join(blind))

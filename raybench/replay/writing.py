@@ -4,22 +4,22 @@ import math
 import statistics
 from pathlib import Path
 
-from raybench.records.folder import write_whole
-from raybench.records.tables import write_csv
-from raybench.records.written import writing
 from raybench.replay import matching
 from raybench.replay.figure import draw
 from raybench.replay.simulation import Outcome, speedup
-from raybench.replay.study import BASELINE, Finding
+from raybench.replay.study import BASELINE, ReplayResult
 from raybench.report.text import table
+from raybench.results.csv_files import write_csv
+from raybench.results.folder import write_atomically
+from raybench.results.report_files import writing
 from raybench.search import safety
 from raybench.search.safety import ENOUGH_CURVES
-from raybench.spec.experiment import Search
+from raybench.spec.experiment import SearchConfig
 
 FILES = ("replay.md", "strategies.csv", "best_so_far.csv", "safety.csv", "best_so_far.svg", "best_so_far.png")
 
 
-def describe(findings: list[Finding], settings: Search) -> str:
+def describe(findings: list[ReplayResult], settings: SearchConfig) -> str:
     repeats = len(findings[0].outcomes[BASELINE].hits)
     parts = [
         "# Replay (a simulation)",
@@ -37,7 +37,7 @@ def describe(findings: list[Finding], settings: Search) -> str:
     return "\n\n".join(parts)
 
 
-def _task(finding: Finding, settings: Search) -> list[str]:
+def _task(finding: ReplayResult, settings: SearchConfig) -> list[str]:
     task, baseline = finding.task, finding.outcomes[BASELINE]
 
     def best(outcome: Outcome, index: int) -> str:
@@ -82,7 +82,7 @@ def _short(value: float) -> str:
     return "none" if math.isinf(value) else f"{value:.4g}"
 
 
-def _safety(finding: Finding) -> list[str]:
+def _safety(finding: ReplayResult) -> list[str]:
     rungs, curves = finding.rungs, len(finding.task.curves)
     if finding.task.survivors:
         return [
@@ -109,7 +109,7 @@ def _advice(rungs: list[safety.Rung]) -> str:
     return f"Early stopping is NOT safe at the first rung. Start later, with search.first_rung: {first.evaluation}."
 
 
-def _overview(findings: list[Finding]) -> str:
+def _overview(findings: list[ReplayResult]) -> str:
     """How many times cheaper than random search each strategy is."""
     names = [name for name in dict.fromkeys(name for f in findings for name in f.outcomes) if name != BASELINE]
     rows, columns = [], {name: list[float]() for name in names}
@@ -125,13 +125,13 @@ def _overview(findings: list[Finding]) -> str:
     return "Times cheaper than random search:\n\n" + table(["task", "first safe rung", *names], rows, left=1)
 
 
-def write_files(findings: list[Finding], settings: Search, folder: Path) -> None:
+def write_files(findings: list[ReplayResult], settings: SearchConfig, folder: Path) -> None:
     with writing(FILES, folder, "replay"):
         _write(findings, settings, folder)
 
 
-def _write(findings: list[Finding], settings: Search, folder: Path) -> None:
-    write_whole(folder / "replay.md", describe(findings, settings) + "\n")
+def _write(findings: list[ReplayResult], settings: SearchConfig, folder: Path) -> None:
+    write_atomically(folder / "replay.md", describe(findings, settings) + "\n")
     each = [(f, name, outcome) for f in findings for name, outcome in f.outcomes.items()]
     write_csv(
         folder / "strategies.csv",

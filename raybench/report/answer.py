@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from statistics import fmean
 
-from raybench.records.rows import UNTRAINED, Params
-from raybench.records.selection import best_of
 from raybench.report.evidence import BASELINE, Arm, Evidence, distinct
 from raybench.report.ranks import rankings
 from raybench.report.statistics import MOST_SEEDS
 from raybench.report.table import shown, spread
 from raybench.report.text import counted, listed, value
 from raybench.report.verdicts import Comparison, scopes, strategy_arms
+from raybench.results.rows import UNTRAINED, Params
+from raybench.results.selection import best_of
 from raybench.spec.protocol import notice
 from raybench.spec.space import OPTIMIZER
 

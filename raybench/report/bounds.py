@@ -4,8 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
-from raybench.records.rows import Trial
 from raybench.report.evidence import Evidence
+from raybench.results.rows import TrialRecord
 from raybench.spec.space import Range, log
 
 # The share of a range that counts as its end. Keys that hardly matter land there by chance, so theirs is narrower.
@@ -53,7 +53,7 @@ def _range(evidence: Evidence, entry: str, stage: str, key: str) -> Range:
     return found
 
 
-def _end(searched: Range, key: str, winner: Trial, peers: list[Trial]) -> int:
+def _end(searched: Range, key: str, winner: TrialRecord, peers: list[TrialRecord]) -> int:
     """1 for the upper end, -1 for the lower, and 0 for neither."""
     place = _place(searched, winner, key)
     end = 1 if place > 0.5 else -1
@@ -66,7 +66,7 @@ def _end(searched: Range, key: str, winner: Trial, peers: list[Trial]) -> int:
     return end * (left <= RATE_EDGE or (left <= UNTRIED_EDGE and not beyond and len(peers) > 1))
 
 
-def _place(searched: Range, trial: Trial, key: str) -> float:
+def _place(searched: Range, trial: TrialRecord, key: str) -> float:
     """From 0 to 1, on the range's own scale."""
     scaled = math.log if searched.scale == "log" else float
     low, high, value = map(scaled, (*searched.bounds, float(trial.params[key] or 0)))

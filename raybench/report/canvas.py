@@ -44,7 +44,7 @@ _SETTINGS = {
 }
 
 P = ParamSpec("P")
-Look = dict[str, Any]  # a line's colour, marker and dashes
+LineStyle = dict[str, Any]  # a line's colour, marker and dashes
 
 
 class Plot(NamedTuple):
@@ -56,7 +56,7 @@ class Plot(NamedTuple):
     pdf: bytes
 
 
-def optimizer_looks(optimizers: Sequence[str]) -> dict[str, Look]:
+def optimizer_styles(optimizers: Sequence[str]) -> dict[str, LineStyle]:
     """Past seven optimizers the colours repeat, with other dashes."""
     taken = {_USUAL[name] for name in optimizers if name in _USUAL}
     spare = cycle((c, dashes) for dashes in _DASHES for c in reversed(_COLOURS) if dashes != "-" or c not in taken)
@@ -67,7 +67,7 @@ def optimizer_looks(optimizers: Sequence[str]) -> dict[str, Look]:
     }
 
 
-def strategy_looks(strategies: Sequence[str]) -> dict[str, Look]:
+def strategy_styles(strategies: Sequence[str]) -> dict[str, LineStyle]:
     looks = zip(strategies, cycle(_STRATEGY_COLOURS), cycle(_MARKERS), cycle(_DASHES))
     return {name: {"color": colour, "marker": marker, "linestyle": dashes} for name, colour, marker, dashes in looks}
 
@@ -90,7 +90,13 @@ def styled(draw: Callable[P, Iterator[Plot]]) -> Callable[P, list[Plot]]:
 
 
 def panels(
-    titles: Sequence[str], x: str, y: str, legend: Mapping[str, Look], *, most_columns: int = 3, share_y: bool = True
+    titles: Sequence[str],
+    x: str,
+    y: str,
+    legend: Mapping[str, LineStyle],
+    *,
+    most_columns: int = 3,
+    share_y: bool = True,
 ) -> tuple[Figure, list[Axes]]:
     """A grid, with the legend above it. Its margins are set in inches: a layout engine would draw it all twice."""
     columns = min(len(titles), most_columns)
@@ -117,7 +123,7 @@ def panels(
     return figure, found
 
 
-def band(axes: Axes, x: Any, rows: Any, look: Look, *, steps: bool = False) -> None:
+def band(axes: Axes, x: Any, rows: Any, look: LineStyle, *, steps: bool = False) -> None:
     """The mean of the rows, one for each seed, ± their sample standard deviation."""
     rows = np.asarray(rows, float)
     mean = rows.mean(axis=0)

@@ -1,7 +1,7 @@
 """What a report says of the data: which of its pairs were used, and what was found in them."""
 
-from raybench.records.rows import Start
 from raybench.report.text import listed
+from raybench.results.rows import Start
 
 
 def subset_of(start: Start, dataset: str) -> str:

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping
 from statistics import fmean
 from typing import Any, NamedTuple, TypeVar, get_args
 
-from raybench.metrics.table import LOSS
-from raybench.records.results import Records
-from raybench.records.rows import UNTRAINED, Cell, Final, Search, Trial
+from raybench.metrics.registry import LOSS
 from raybench.report.data import subset_of
 from raybench.report.table import Entry, Table
+from raybench.results.index import JournalIndex
+from raybench.results.rows import UNTRAINED, Cell, Final, SearchRecord, TrialRecord
 from raybench.spec.base import Mode
-from raybench.spec.report import Report
+from raybench.spec.report import ReportConfig
 from raybench.spec.space import OPTIMIZER, Range, Space
 
 # The default margins: about 1% of perplexity, and half a point out of 100.
@@ -44,7 +44,7 @@ def distinct(items: Iterable[T]) -> list[T]:
 
 
 class Evidence:
-    def __init__(self, records: Records, settings: Report | None = None) -> None:
+    def __init__(self, records: JournalIndex, settings: ReportConfig | None = None) -> None:
         self.records, self.start = records, records.start
         self._cells: dict[tuple[str, Arm], list[Cell]] = defaultdict(list)
         for cell in self.start.cells:
@@ -58,7 +58,7 @@ class Evidence:
         self.strategies = distinct(arm.strategy for arm in arms if arm.mode != "default")
         self.arms = sorted(arms, key=lambda arm: (self.optimizers.index(arm.optimizer), self.modes.index(arm.mode)))
 
-        self.settings = settings = settings or Report.model_validate(self.start.spec.get("report"))
+        self.settings = settings = settings or ReportConfig.model_validate(self.start.spec.get("report"))
         settings.check(self.start.metrics, self.modes, self.strategies or self.start.spec["strategies"])
         # These are fixed before any score is seen. Choosing them by the scores would bias the comparisons.
         self.metric = settings.metric or self.start.objective
@@ -83,12 +83,12 @@ class Evidence:
     def cells(self, dataset: str, arm: Arm) -> list[Cell]:
         return self._cells.get((dataset, arm), [])
 
-    def searches(self, dataset: str, arm: Arm) -> dict[int, Search]:
+    def searches(self, dataset: str, arm: Arm) -> dict[int, SearchRecord]:
         """Those that have finished, by seed. One whose final lacks the primary metric counts as unfinished."""
         found = (search for cell in self.cells(dataset, arm) if (search := self.records.search(cell)))
         return {search.cell.seed: search for search in found if not self.lacks(search, self.metric)}
 
-    def lacks(self, search: Search, metric: str) -> bool:
+    def lacks(self, search: SearchRecord, metric: str) -> bool:
         """Experiments that are merged need not have the same metrics."""
         final = self.records.final_of(search)
         return bool(final and final.test and metric not in final.test)
@@ -113,7 +113,7 @@ class Evidence:
         before, after = self.scores(dataset, BASELINE), self.scores(dataset, arm)
         return [self.sign * (score - before[seed]) for seed, score in after.items() if seed in before]
 
-    def trials(self, dataset: str, arms: Iterable[Arm]) -> list[Trial]:
+    def trials(self, dataset: str, arms: Iterable[Arm]) -> list[TrialRecord]:
         return [trial for arm in arms for cell in self.cells(dataset, arm) for trial in self.records.trials_of(cell)]
 
     def space(self, optimizer: str, mode: str) -> Space:

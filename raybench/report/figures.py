@@ -9,26 +9,26 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from raybench.metrics.table import LOSS
-from raybench.records.rows import Evaluation, Trial
+from raybench.metrics.registry import LOSS
 from raybench.report import canvas, tuning
-from raybench.report.canvas import Look, Plot
+from raybench.report.canvas import LineStyle, Plot
 from raybench.report.evidence import Arm, Evidence, distinct
 from raybench.report.formats import one_line
 from raybench.report.spending import finishers
 from raybench.report.tables import compared_arms
 from raybench.report.verdicts import Comparison
+from raybench.results.rows import Evaluation, TrialRecord
 from raybench.search.curves import common_curve
 
 _BAND = "Lines are means over seeds, and bands ± one sample standard deviation."
 
 
-def _looks(evidence: Evidence) -> dict[str, Look]:
+def _looks(evidence: Evidence) -> dict[str, LineStyle]:
     """Of the optimizers, and of those that a joint search chooses from."""
-    return canvas.optimizer_looks(distinct([*evidence.start.spaces, *evidence.optimizers]))
+    return canvas.optimizer_styles(distinct([*evidence.start.spaces, *evidence.optimizers]))
 
 
-def _legend(evidence: Evidence) -> dict[str, Look]:
+def _legend(evidence: Evidence) -> dict[str, LineStyle]:
     return {name: _looks(evidence)[name] for name in evidence.optimizers}
 
 
@@ -85,7 +85,7 @@ def best_so_far(evidence: Evidence, dataset: str) -> Iterator[Plot]:
         places := distinct((arm.optimizer, mode) for mode in _tuned(evidence) for arm in lines if arm.mode == mode)
     ):
         return
-    looks, objective = canvas.strategy_looks(evidence.strategies), evidence.start.objective
+    looks, objective = canvas.strategy_styles(evidence.strategies), evidence.start.objective
     columns = max(2, min(5, len(distinct(optimizer for optimizer, _ in places))))  # so that each mode has a row
     titles, y = [" ".join(place) for place in places], f"best validation {objective}"
     figure, found = canvas.panels(titles, "full trainings", y, looks, most_columns=columns, share_y=False)
@@ -103,7 +103,7 @@ def best_so_far(evidence: Evidence, dataset: str) -> Iterator[Plot]:
 
 
 def _best_so_far(evidence: Evidence, dataset: str, arm: Arm) -> tuple[Any, Any] | None:
-    searches, badness = evidence.searches(dataset, arm).values(), evidence.records.badness
+    searches, loss_to_minimize = evidence.searches(dataset, arm).values(), evidence.records.loss_to_minimize
     seeds = [done for search in searches if arm.mode != "default" and (done := finishers(evidence, search.cell))]
     if not seeds:
         return None
@@ -111,14 +111,14 @@ def _best_so_far(evidence: Evidence, dataset: str, arm: Arm) -> tuple[Any, Any] 
     steps = np.array(sorted({spent for done in seeds for spent, _ in done if spent >= first} | {last}))
     rows = []
     for done in seeds:
-        lowest = np.minimum.accumulate([badness(trial.objective or 0) for _, trial in done])
-        rows.append(badness(1) * lowest[np.searchsorted([spent for spent, _ in done], steps, "right") - 1])
+        lowest = np.minimum.accumulate([loss_to_minimize(trial.objective or 0) for _, trial in done])
+        rows.append(loss_to_minimize(1) * lowest[np.searchsorted([spent for spent, _ in done], steps, "right") - 1])
     return steps / evidence.start.grids[dataset][-1], rows
 
 
 @canvas.styled
 def rates(evidence: Evidence, dataset: str) -> Iterator[Plot]:
-    groups: dict[str, list[Trial]] = {}
+    groups: dict[str, list[TrialRecord]] = {}
     for trial in evidence.trials(dataset, (arm for arm in evidence.arms if arm.mode != "default")):
         if trial.status in ("completed", "diverged") and isinstance(trial.params.get("lr"), float):
             groups.setdefault("sweep" if trial.stage == "sweep" else trial.cell.mode, []).append(trial)
@@ -146,12 +146,12 @@ def rates(evidence: Evidence, dataset: str) -> Iterator[Plot]:
     yield canvas.finish(figure, "learning_rate", dataset, "Score against learning rate", about)
 
 
-def _rate(trial: Trial) -> float:
+def _rate(trial: TrialRecord) -> float:
     return float(trial.params["lr"] or 0)
 
 
-def _scatter(axes: Axes, trials: list[Trial], look: Look) -> None:
-    def points(chosen: Iterable[Trial]) -> Any:
+def _scatter(axes: Axes, trials: list[TrialRecord], look: LineStyle) -> None:
+    def points(chosen: Iterable[TrialRecord]) -> Any:
         return np.array(distinct((_rate(t), t.objective) for t in chosen if t.objective is not None)).reshape(-1, 2).T
 
     axes.plot(*points(trials), alpha=0.7, markeredgewidth=0, **look)

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Callable, Iterable
 
-from raybench.records.tables import csv_text
 from raybench.report import text
 from raybench.report.table import Entry, Number, Spread, Table, shown
+from raybench.results.csv_files import csv_text
 
 _ROWS_PER_FLOAT = 30  # a LaTeX float can't break across pages
 _PROSE = 36  # characters, from which a LaTeX column wraps

@@ -6,31 +6,31 @@ from itertools import combinations
 from typing import Any
 
 from raybench.errors import BadInput
-from raybench.records.results import Records
-from raybench.records.rows import Output, Start
 from raybench.report.evidence import distinct
 from raybench.report.text import listed
+from raybench.results.index import JournalIndex
+from raybench.results.rows import Prediction, Start
 from raybench.spec import loading
 from raybench.spec.changes import disagreements
 
 log = logging.getLogger(__name__)
 
 
-class Merged(Records):
+class Merged(JournalIndex):
     """A search that several of them have counts once."""
 
-    def __init__(self, parts: list[Records]) -> None:
+    def __init__(self, parts: list[JournalIndex]) -> None:
         super().__init__()
         self._parts = parts
         for part in parts:
             self.absorb(part)
         self.starts.append(_joined([part.start for part in parts]))
 
-    def samples(self, final: str) -> list[Output]:
+    def samples(self, final: str) -> list[Prediction]:
         return next((found for part in self._parts if final in part.finals and (found := part.samples(final))), [])
 
 
-def merge(parts: Mapping[str, Records]) -> Records:
+def merge(parts: Mapping[str, JournalIndex]) -> JournalIndex:
     """`parts` are by the names that the user knows them by. Different corpora stay apart, as datasets do."""
     for (one, first), (other, second) in combinations(parts.items(), 2):
         if found := list(_differences(first, second)):
@@ -42,7 +42,7 @@ def merge(parts: Mapping[str, Records]) -> Records:
     return Merged(list(parts.values())) if len(parts) > 1 else next(iter(parts.values()))
 
 
-def _differences(first: Records, second: Records) -> Iterator[str]:
+def _differences(first: JournalIndex, second: JournalIndex) -> Iterator[str]:
     one, other = _fingerprints(first), _fingerprints(second)
     in_spec = list(disagreements(loading.load(first.start.spec), loading.load(second.start.spec)))
     yield from in_spec
@@ -55,7 +55,7 @@ def _differences(first: Records, second: Records) -> Iterator[str]:
             yield f"one is from an earlier release ({correction.removesuffix('.')})"
 
 
-def _fingerprints(records: Records) -> dict[str, str]:
+def _fingerprints(records: JournalIndex) -> dict[str, str]:
     return {name: value for start in records.starts for name, value in start.fingerprints.items()}
 
 

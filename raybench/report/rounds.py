@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator
 from itertools import groupby
 
-from raybench.records.rows import Cell, Trial
 from raybench.report.evidence import Evidence, distinct
 from raybench.report.table import Entry, Number, Table, number
 from raybench.report.text import form_of
+from raybench.results.rows import Cell, TrialRecord
 from raybench.spec.space import OPTIMIZER
 
 _ABOUT = (
@@ -14,15 +14,17 @@ _ABOUT = (
     "A test score decides nothing, and is recorded only with search.test_trials."
 )
 
-Listed = Iterator[tuple[Trial, list[Entry], str]]  # with what stands before its configuration, and what became of it
+Listed = Iterator[
+    tuple[TrialRecord, list[Entry], str]
+]  # with what stands before its configuration, and what became of it
 
 
 def rounds(evidence: Evidence, dataset: str) -> Table:
-    def listed(cell: Cell, trials: list[Trial]) -> Listed:
+    def listed(cell: Cell, trials: list[TrialRecord]) -> Listed:
         own = [trial for trial in trials if trial.stage == "search" and cell.strategy == "restart_halving"]
         groups = [list(group) for _, group in groupby(own, key=lambda trial: trial.nominal_length)]
         finished = [trial for trial in own if trial.status == "completed" and evidence.records.search(cell)]
-        best = min(finished, key=lambda trial: evidence.records.badness(trial.objective or 0), default=None)
+        best = min(finished, key=lambda trial: evidence.records.loss_to_minimize(trial.objective or 0), default=None)
         for index, group in enumerate(groups):
             later = [trial.params for following in groups[index + 1 : index + 2] for trial in following]
             for trial in group:
@@ -36,7 +38,7 @@ def rounds(evidence: Evidence, dataset: str) -> Table:
 
 
 def sweep(evidence: Evidence, dataset: str) -> Table:
-    def listed(cell: Cell, trials: list[Trial]) -> Listed:
+    def listed(cell: Cell, trials: list[TrialRecord]) -> Listed:
         winner = search.winner if (search := evidence.records.search(cell)) else None
         return ((t, [cell.strategy], "winner" * (t.number == winner)) for t in trials if t.stage == "sweep")
 
@@ -49,7 +51,7 @@ def _table(
     kind: str,
     title: str,
     leading: list[str],
-    listed: Callable[[Cell, list[Trial]], Listed],
+    listed: Callable[[Cell, list[TrialRecord]], Listed],
 ) -> Table:
     records, objective = evidence.records, evidence.start.objective
     cells = [cell for arm in evidence.arms_of(dataset) for cell in evidence.cells(dataset, arm)]
@@ -74,7 +76,7 @@ def _table(
     return evidence.table(kind, dataset, title, header, rows, _ABOUT, evidence.signatures([objective], dataset))
 
 
-def _value(trial: Trial, key: str) -> Entry:
+def _value(trial: TrialRecord, key: str) -> Entry:
     value = trial.params.get(key)
     if isinstance(value, float):
         return Number(value, form_of(value))

@@ -2,8 +2,8 @@
 
 from itertools import accumulate
 
-from raybench.records.rows import Cell, Trial
 from raybench.report.evidence import Evidence
+from raybench.results.rows import Cell, TrialRecord
 from raybench.search.curves import scale_of
 from raybench.search.kinds import BY_RUNGS
 from raybench.search.problem import Problem
@@ -11,7 +11,7 @@ from raybench.search.search import Search
 from raybench.spec.steps import evaluation_steps
 
 
-def finishers(evidence: Evidence, cell: Cell) -> list[tuple[int, Trial]]:
+def finishers(evidence: Evidence, cell: Cell) -> list[tuple[int, TrialRecord]]:
     """A finished search's full-length trials, each with the steps spent until then, as if on one slot."""
     trials = [trial for trial in evidence.records.trials_of(cell) if trial.stage == "search"]
     spent = _by_rungs(evidence, cell, trials) if cell.strategy in BY_RUNGS else accumulate(t.charged for t in trials)
@@ -19,7 +19,7 @@ def finishers(evidence: Evidence, cell: Cell) -> list[tuple[int, Trial]]:
     return sorted(done, key=lambda pair: pair[0])
 
 
-def _by_rungs(evidence: Evidence, cell: Cell, trials: list[Trial]) -> list[int]:
+def _by_rungs(evidence: Evidence, cell: Cell, trials: list[TrialRecord]) -> list[int]:
     """Runs the strategy again, with the records answering. The journal's own order depends on timing."""
     records, settings, finished = evidence.records, evidence.start.spec["search"], evidence.records.search(cell)
     assert finished is not None
@@ -35,5 +35,5 @@ def _by_rungs(evidence: Evidence, cell: Cell, trials: list[Trial]) -> list[int]:
                 search.report_end(asked, "diverged", trial.charged)
             else:
                 evaluation = records.evaluation(trial.training, trial.decoding, scales[asked.number].own_step(stop))
-                search.report(asked, records.badness(evaluation.scores[evidence.start.objective]))
+                search.report(asked, records.loss_to_minimize(evaluation.scores[evidence.start.objective]))
     return spent

@@ -1,6 +1,5 @@
 """The report in short: the answer, the warnings and the scores."""
 
-from raybench.records.results import Records
 from raybench.report import formats, ranks, tables
 from raybench.report.answer import opening
 from raybench.report.data import findings
@@ -8,13 +7,14 @@ from raybench.report.evidence import Evidence
 from raybench.report.table import Table
 from raybench.report.verdicts import Comparison, verdicts
 from raybench.report.warnings import warnings
+from raybench.results.index import JournalIndex
 
 # A terminal gets about this much, so that the answer stays in sight.
 MOST_ROWS = 20
 MOST_WARNINGS = 8
 
 
-def summary(records: Records) -> str:
+def summary(records: JournalIndex) -> str:
     """For a terminal."""
     evidence = Evidence(records)
     return plain(evidence, verdicts(evidence), warnings(evidence))

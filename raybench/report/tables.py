@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
-from raybench.records.rows import UNTRAINED, Search
 from raybench.report.evidence import BASELINE, Arm, Evidence
 from raybench.report.spending import finishers
 from raybench.report.statistics import CONFIDENCE
 from raybench.report.table import SPREAD, Entry, Number, Table, mean, number, spread
 from raybench.report.text import form_of
 from raybench.report.verdicts import Comparison
+from raybench.results.rows import UNTRAINED, SearchRecord
 from raybench.spec.base import Value
 from raybench.spec.space import OPTIMIZER
 
@@ -63,7 +63,7 @@ def splits(evidence: Evidence, dataset: str) -> Table:
 
 
 def searches(evidence: Evidence, dataset: str) -> Table:
-    def steps(found: Iterable[Search]) -> Entry:
+    def steps(found: Iterable[SearchRecord]) -> Entry:
         charged, swept = mean((s.charged for s in found), ",.0f"), mean((s.swept for s in found), ",.0f")
         return f"{charged.value:,.0f} + {swept.value:,.0f}" if charged and swept and swept.value else charged
 
@@ -150,11 +150,14 @@ def _strategy(evidence: Evidence, dataset: str, arms: list[Arm], seeds: list[int
     def measured(arm: Arm, seed: int) -> Sequence[float]:
         search = evidence.searches(dataset, arm)[seed]
         trials = [trial for trial in evidence.records.trials_of(search.cell) if trial.stage == "search"]
-        done = [(evidence.records.badness(t.objective or 0), spent) for spent, t in finishers(evidence, search.cell)]
+        done = [
+            (evidence.records.loss_to_minimize(t.objective or 0), spent)
+            for spent, t in finishers(evidence, search.cell)
+        ]
         loss, spent = min(done)
         costs = len(trials), search.charged, spent, sum(trial.seconds for trial in trials)
         tested = (evidence.scores(dataset, arm, split=split)[seed] for split in ("validation", "test"))
-        return *costs, evidence.records.badness(loss), *tested
+        return *costs, evidence.records.loss_to_minimize(loss), *tested
 
     by_seed = [list(map(fmean, zip(*(measured(arm, seed) for arm in arms), strict=True))) for seed in seeds]
     trials, steps, to_winner, seconds, objective, validation, test = zip(*by_seed, strict=True)

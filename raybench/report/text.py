@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from raybench.metrics.table import METRICS
+from raybench.metrics.registry import METRICS
 
 
 def number(value: float, metric: str) -> str:

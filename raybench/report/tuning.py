@@ -6,9 +6,9 @@ import warnings
 import numpy as np
 import numpy.typing as npt
 
-from raybench.records.rows import Trial
 from raybench.report.evidence import BASELINE, Arm, Evidence
 from raybench.report.statistics import expected_lowest
+from raybench.results.rows import TrialRecord
 from raybench.search.distributions import for_optuna
 from raybench.search.kinds import EVEN
 from raybench.spec.space import Range
@@ -17,13 +17,13 @@ FEWEST_FOR_IMPORTANCE = 12
 MOST_FOR_IMPORTANCE = 1000  # more would cost time, and change little
 
 
-def _once_each(trials: list[Trial]) -> list[Trial]:
+def _once_each(trials: list[TrialRecord]) -> list[TrialRecord]:
     """Searches share configurations. Of those that do, the one that went furthest stands for all."""
     sound = sorted((t for t in trials if t.stage == "search" and t.status != "failed"), key=lambda t: t.charged)
     return list({(trial.cell.seed, *trial.params.items()): trial for trial in sound}.values())
 
 
-def unpruned(evidence: Evidence, dataset: str, optimizer: str, mode: str) -> list[Trial]:
+def unpruned(evidence: Evidence, dataset: str, optimizer: str, mode: str) -> list[TrialRecord]:
     """A fair sample of the space, over all seeds, in which every trial ran until its end or its divergence."""
     return _once_each(evidence.trials(dataset, (Arm(optimizer, mode, strategy) for strategy in EVEN)))
 
@@ -38,8 +38,8 @@ def expected_best(evidence: Evidence, dataset: str, optimizer: str, mode: str) -
     for seed, search in evidence.searches(dataset, Arm(optimizer, mode, "random")).items():
         trials = [t for t in records.trials_of(search.cell) if t.stage == "search" and t.status != "failed"]
         scores = [untrained.get(seed) if trial.objective is None else trial.objective for trial in trials]
-        if len(losses := [records.badness(score) for score in scores if score is not None]) > 1:
-            curves.append(records.badness(1) * expected_lowest(losses))
+        if len(losses := [records.loss_to_minimize(score) for score in scores if score is not None]) > 1:
+            curves.append(records.loss_to_minimize(1) * expected_lowest(losses))
     return curves
 
 
@@ -56,8 +56,10 @@ def importance(evidence: Evidence, dataset: str, optimizer: str) -> tuple[dict[s
         return {}, 0
     import optuna
 
-    def standing(trial: Trial) -> tuple[float, float]:
-        return (0, 0) if trial.objective is None else (-trial.charged, evidence.records.badness(trial.objective))
+    def standing(trial: TrialRecord) -> tuple[float, float]:
+        return (
+            (0, 0) if trial.objective is None else (-trial.charged, evidence.records.loss_to_minimize(trial.objective))
+        )
 
     ranked = sorted(trials, key=standing)[:: math.ceil(len(trials) / MOST_FOR_IMPORTANCE)]
     distributions = {key: for_optuna(values) for key, values in space.items()}

@@ -6,10 +6,10 @@ from itertools import combinations, pairwise
 from statistics import fmean
 from typing import NamedTuple
 
-from raybench.records.rows import Search
 from raybench.report.evidence import Arm, Evidence
 from raybench.report.statistics import Interval, Verdict, judge, more_seeds, paired_interval
 from raybench.report.text import listed
+from raybench.results.rows import SearchRecord
 
 QUESTIONS = ("optimizer", "mode", "strategy")
 _MIRRORED: dict[Verdict | None, Verdict] = {"better": "worse", "worse": "better"}
@@ -165,7 +165,7 @@ def _compare(evidence: Evidence, question: str, scope: str, contrast: Contrast, 
     return replace(comparison, interval=interval, verdict=verdict, more_seeds=more)
 
 
-def _tried(evidence: Evidence, search: Search) -> set[tuple[str, str, int]]:
+def _tried(evidence: Evidence, search: SearchRecord) -> set[tuple[str, str, int]]:
     return {(trial.training, trial.decoding, trial.steps) for trial in evidence.records.trials_of(search.cell)}
 
 

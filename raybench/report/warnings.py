@@ -6,14 +6,14 @@ from itertools import product
 from statistics import fmean
 
 from raybench.errors import reason_in
-from raybench.optimizers.table import OPTIMIZERS
-from raybench.records.rows import Cell
+from raybench.optimizers.registry import OPTIMIZERS
 from raybench.report.bounds import at_bounds
 from raybench.report.evidence import Arm, Evidence, distinct
 from raybench.report.text import counted, listed, value
 from raybench.report.tuning import unpruned
+from raybench.results.rows import Cell
 from raybench.search import safety
-from raybench.search.curves import Task, curve_of
+from raybench.search.curves import CurveSet, curve_of
 from raybench.search.kinds import LEARNERS
 from raybench.search.problem import Problem
 
@@ -165,7 +165,7 @@ def _early_stopping(evidence: Evidence, dataset: str) -> Iterator[str]:
     for optimizer, mode in product(evidence.optimizers, evidence.modes if len(rungs) > 1 else []):
         recorded = (curve_of(trial, evidence.records) for trial in unpruned(evidence, dataset, optimizer, mode))
         curves = [curve for curve in recorded if curve.steps and curve.steps == grid[: len(curve.steps)]]
-        task = Task(dataset, objective, evidence.start.maximize, curves)
+        task = CurveSet(dataset, objective, evidence.start.maximize, curves)
         if len({curve.final for curve in task.finished}) >= CURVES_FOR_A_HINT:
             examined = safety.examine(task, grid, rungs, problem.eta)
             if (first := safety.first_safe(examined)) is not examined[0]:

@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from raybench.records.tables import csv_text
-from raybench.records.written import write_files
 from raybench.report import formats, ranks, rounds, study, summary, tables
 from raybench.report.evidence import Evidence
 from raybench.report.page import page
 from raybench.report.table import Table
 from raybench.report.verdicts import Comparison, scopes, verdicts
 from raybench.report.warnings import warnings
+from raybench.results.csv_files import csv_text
+from raybench.results.report_files import write_files
 
 if TYPE_CHECKING:
     from raybench.report.canvas import Plot

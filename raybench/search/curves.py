@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from raybench.records.results import Records
-from raybench.records.rows import Evaluation, Start, Trial
+from raybench.results.index import JournalIndex
+from raybench.results.rows import Evaluation, Start, TrialRecord
 from raybench.spec.base import Params
 from raybench.spec.steps import StepScale
 
@@ -34,7 +34,7 @@ class Curve:
         return self.losses[known - 1] if known else float("inf")
 
 
-def scale_of(trial: Trial, start: Start) -> StepScale:
+def scale_of(trial: TrialRecord, start: Start) -> StepScale:
     """Returns the scale from the nominal steps of a recorded trial's search to the trial's own."""
     grid = start.grids[trial.cell.dataset]
     if trial.nominal is None or trial.full_length is None:  # format 1 knows one length for each dataset
@@ -42,13 +42,13 @@ def scale_of(trial: Trial, start: Start) -> StepScale:
     return StepScale(trial.nominal.full_length, trial.full_length, start.spec["train"]["evals"])
 
 
-def common_step(trial: Trial, nominal_step: int, start: Start) -> int:
+def common_step(trial: TrialRecord, nominal_step: int, start: Start) -> int:
     """Puts a step of a trial's search on its dataset's axis. Seeds differ in length if their training splits do."""
     scale = scale_of(trial, start)
     return StepScale(scale.nominal, start.grids[trial.cell.dataset][-1], scale.evals).own_step(nominal_step)
 
 
-def common_curve(trial: Trial, evaluations: Iterable[Evaluation], start: Start) -> dict[int, Evaluation]:
+def common_curve(trial: TrialRecord, evaluations: Iterable[Evaluation], start: Start) -> dict[int, Evaluation]:
     """Puts a trial's evaluations, or its final's, on its dataset's axis, where one step is one share of the epochs."""
     by_step = {evaluation.step: evaluation for evaluation in evaluations}
     if trial.nominal is None:
@@ -57,15 +57,17 @@ def common_curve(trial: Trial, evaluations: Iterable[Evaluation], start: Start) 
     return {common_step(trial, nominal, start): by_step[own] for nominal, own in steps.items() if own in by_step}
 
 
-def curve_of(trial: Trial, records: Records) -> Curve:
+def curve_of(trial: TrialRecord, records: JournalIndex) -> Curve:
     evaluations = common_curve(trial, records.curve(trial), records.start)
     objective = records.start.objective
-    losses = [float("inf") if e.diverged else records.badness(e.scores[objective]) for e in evaluations.values()]
+    losses = [
+        float("inf") if e.diverged else records.loss_to_minimize(e.scores[objective]) for e in evaluations.values()
+    ]
     return Curve(trial.params, list(evaluations), losses)
 
 
 @dataclass(frozen=True)
-class Task:
+class CurveSet:
     """Trainings of one model on one dataset. They may differ in length, as when each ran until it converged."""
 
     name: str

@@ -4,8 +4,8 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 
-from raybench.search.ledger import Ledger, Strategy, Waits
 from raybench.search.problem import Problem, of_model
+from raybench.search.study import Strategy, Study, Waits
 from raybench.spec.base import Params, Value
 from raybench.spec.experiment import Sweep
 from raybench.spec.space import OPTIMIZER, counts_for, plain
@@ -13,22 +13,22 @@ from raybench.spec.space import OPTIMIZER, counts_for, plain
 Axes = dict[str, list[Value]]
 
 
-def _train_all(ledger: Ledger, configurations: list[Params]) -> Waits:
-    trials = [ledger.new(params) for params in configurations]
+def _train_all(study: Study, configurations: list[Params]) -> Waits:
+    trials = [study.new(params) for params in configurations]
     for trial in trials:
-        ledger.train(trial, [ledger.problem.full])
-    yield from ledger.wait(*trials)
+        study.train(trial, [study.problem.full])
+    yield from study.wait(*trials)
 
 
-def untuned(ledger: Ledger) -> Waits:
-    yield from _train_all(ledger, [{}])
+def untuned(study: Study) -> Waits:
+    yield from _train_all(study, [{}])
 
 
-def grid(ledger: Ledger) -> Waits:
+def grid(study: Study) -> Waits:
     """Each range is cut into equal cells on its scale, and tried at their centres."""
-    problem = ledger.problem
+    problem = study.problem
     points = [point for axes in _axes(problem, shape(problem)) for point in _points(problem, axes)]
-    yield from _train_all(ledger, points or [problem.draw(0)])
+    yield from _train_all(study, points or [problem.draw(0)])
 
 
 def _axes(problem: Problem, counts: dict[str, int]) -> Iterator[Axes]:
@@ -88,11 +88,11 @@ def then_sweep(strategy: Strategy, sweeps: Sweep | Mapping[Value, Sweep]) -> Str
     def sweep_for(params: Params) -> Sweep | None:
         return sweeps if isinstance(sweeps, Sweep) else sweeps.get(params[OPTIMIZER])
 
-    def swept(ledger: Ledger) -> Waits:
-        yield from strategy(ledger)
-        if (winner := ledger.winner) and (sweep := sweep_for(winner.params)):
-            ledger.begin_sweep(sweep.points * ledger.problem.full)
+    def swept(study: Study) -> Waits:
+        yield from strategy(study)
+        if (winner := study.winner) and (sweep := sweep_for(winner.params)):
+            study.begin_sweep(sweep.points * study.problem.full)
             rates = [sweep.lr.at(point / (sweep.points - 1)) for point in range(sweep.points)]
-            yield from _train_all(ledger, [winner.params | {"lr": rate} for rate in rates])
+            yield from _train_all(study, [winner.params | {"lr": rate} for rate in rates])
 
     return swept

@@ -4,24 +4,24 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from itertools import cycle
 
-from raybench.search.ledger import Ledger, Waits
 from raybench.search.problem import Problem
+from raybench.search.study import Study, Waits
 
 
-def successive_halving(ledger: Ledger) -> Waits:
+def successive_halving(study: Study) -> Waits:
     """The widest bracket that the budget pays for. If diverged trials leave enough unspent, another follows."""
-    problem = ledger.problem
-    while ledger.balance >= problem.full:
-        yield from _bracket(ledger, _widest_bracket(problem.rungs, problem.eta, ledger.balance), problem.rungs)
+    problem = study.problem
+    while study.balance >= problem.full:
+        yield from _bracket(study, _widest_bracket(problem.rungs, problem.eta, study.balance), problem.rungs)
 
 
-def hyperband(ledger: Ledger) -> Waits:
+def hyperband(study: Study) -> Waits:
     """Algorithm 1 of Li et al. 2018, pass after pass. The bracket in which the budget runs out is narrowed to fit."""
-    problem = ledger.problem
+    problem = study.problem
     for width, rungs in cycle(hyperband_brackets(problem)):
-        if ledger.balance < problem.full:
+        if study.balance < problem.full:
             return
-        yield from _bracket(ledger, min(width, _widest_bracket(rungs, problem.eta, ledger.balance)), rungs)
+        yield from _bracket(study, min(width, _widest_bracket(rungs, problem.eta, study.balance)), rungs)
 
 
 def hyperband_brackets(problem: Problem) -> list[tuple[int, list[int]]]:
@@ -40,31 +40,31 @@ def hyperband_caveat(problem: Problem) -> str | None:
     )
 
 
-def _bracket(ledger: Ledger, width: int, rungs: Sequence[int]) -> Waits:
-    problem = ledger.problem
-    trials = [ledger.new(problem.draw(len(ledger.trials))) for _ in range(width)]
+def _bracket(study: Study, width: int, rungs: Sequence[int]) -> Waits:
+    problem = study.problem
+    trials = [study.new(problem.draw(len(study.trials))) for _ in range(width)]
     for rung, size in zip(rungs, sizes(width, len(rungs), problem.eta), strict=True):
-        ledger.prune(*trials[size:])
+        study.prune(*trials[size:])
         trials = [trial for trial in trials[:size] if not trial.broken]
         for trial in trials:
-            ledger.train(trial, [rung])
-        yield from ledger.wait(*trials)
+            study.train(trial, [rung])
+        yield from study.wait(*trials)
         trials.sort(key=lambda trial: trial.rank)
 
 
-def restart_halving(ledger: Ledger) -> Waits:
+def restart_halving(study: Study) -> Waits:
     """Agnihotri 2019: the better half of each round is trained again from the start, for twice as long."""
-    problem, drawn = ledger.problem, 0
-    while ledger.balance >= problem.full:
-        width, lengths = _rounds(problem, ledger.balance)
+    problem, drawn = study.problem, 0
+    while study.balance >= problem.full:
+        width, lengths = _rounds(problem, study.balance)
         chosen = [problem.draw(drawn + number) for number in range(width)]
         drawn += width
         for length, size in zip(lengths, sizes(width, len(lengths), 2), strict=True):
-            trials = [ledger.new(params, length) for params in chosen[:size]]
+            trials = [study.new(params, length) for params in chosen[:size]]
             for trial in trials:
-                ledger.train(trial, [length])
-            yield from ledger.wait(*trials)
-            ledger.prune(*trials)
+                study.train(trial, [length])
+            yield from study.wait(*trials)
+            study.prune(*trials)
             chosen = [trial.params for trial in sorted(trials, key=lambda trial: trial.rank) if not trial.broken]
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
-from raybench.search.curves import Task
+from raybench.search.curves import CurveSet
 
 # A first rung is safe if halving from it loses at most this share of the top-5% models, and its ranking
 # agrees at least this well with the final one. Without the second, a few curves would often pass by luck.
@@ -23,7 +23,7 @@ class Rung(NamedTuple):
     lost: float  # the share that halving loses, at this rung or a later one, if it starts here
 
 
-def examine(task: Task, grid: list[int], rungs: list[int], eta: int) -> list[Rung]:
+def examine(task: CurveSet, grid: list[int], rungs: list[int], eta: int) -> list[Rung]:
     """One entry for each rung before the last."""
     finals = np.array([curve.final for curve in task.curves])
     top = finals <= task.target

@@ -3,8 +3,8 @@
 from typing import Any
 
 from raybench.search.distributions import for_hyperopt, for_optuna
-from raybench.search.ledger import Trial
 from raybench.search.problem import Problem
+from raybench.search.study import Trial
 from raybench.spec.base import Params, Value
 from raybench.spec.space import Range
 

@@ -2,15 +2,15 @@
 
 from typing import Literal
 
-from raybench.search.ledger import Ledger, Strategy, Trial
 from raybench.search.problem import Problem
+from raybench.search.study import Strategy, Study, Trial
 
 
 class Search:
     def __init__(self, strategy: Strategy, problem: Problem) -> None:
         self.problem = problem
-        self.ledger = Ledger(problem)
-        self._waits = strategy(self.ledger)
+        self.study = Study(problem)
+        self._waits = strategy(self.study)
         self.awaited = next(self._waits, None)  # the trial whose result the strategy needs next
         self._open: list[Trial] = []
         self._seen = 0
@@ -25,8 +25,8 @@ class Search:
 
     def open_trials(self) -> list[Trial]:
         """The trials that can still be trained further."""
-        self._open = [trial for trial in self._open + self.ledger.trials[self._seen :] if trial.status is None]
-        self._seen = len(self.ledger.trials)
+        self._open = [trial for trial in self._open + self.study.trials[self._seen :] if trial.status is None]
+        self._seen = len(self.study.trials)
         return self._open
 
     def report(self, trial: Trial, loss: float) -> None:
@@ -51,4 +51,4 @@ class Search:
 
     @property
     def winner(self) -> Trial | None:
-        return self.ledger.winner
+        return self.study.winner

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from raybench.spec.experiment import Experiment
+from raybench.spec.experiment import ExperimentSpec
 
 # These say where things are, and how they run. What the data, weights and code are is checked by fingerprint.
 _FREE = {
@@ -18,7 +18,7 @@ _GROWING = ("data", "optimizers", "modes", "strategies", "seeds", "metrics")
 _UNSEEN = ("name", "search.test_trials")  # these change no result
 
 
-def conflicts(old: Experiment, new: Experiment) -> Iterator[str]:
+def conflicts(old: ExperimentSpec, new: ExperimentSpec) -> Iterator[str]:
     """Each difference that isn't an addition, in words."""
     before, after = _settings(old), _settings(new)
     for key in _GROWING:
@@ -34,13 +34,13 @@ def conflicts(old: Experiment, new: Experiment) -> Iterator[str]:
         yield f"the joint search was over {', '.join(rivals[0])}, and is now over {', '.join(rivals[1])}"
 
 
-def disagreements(one: Experiment, other: Experiment) -> Iterator[str]:
+def disagreements(one: ExperimentSpec, other: ExperimentSpec) -> Iterator[str]:
     """Each difference that keeps two experiments from being pooled, in words. Their lists may differ."""
     found = _shared_differences(_settings(one), _settings(other))
     return (f"{key} is {a} in the first, and {b} in the second" for key, a, b in found if key not in _UNSEEN)
 
 
-def _settings(spec: Experiment) -> dict[str, Any]:
+def _settings(spec: ExperimentSpec) -> dict[str, Any]:
     settings = spec.model_dump(mode="json", exclude=_FREE)  # type: ignore[arg-type]
     settings["metrics"] = [metric.portable for metric in spec.metrics or []]
     return settings | {key: _by_name(settings[key]) for key in _GROWING}

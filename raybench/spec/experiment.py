@@ -20,12 +20,12 @@ from pydantic import (
 from raybench.errors import BadSpec
 from raybench.spec import limits
 from raybench.spec.base import Many, Mode, Params, Section
-from raybench.spec.complaints import explain
 from raybench.spec.data import NAME, SYNTHETIC, Data
 from raybench.spec.model import Generate, Lstm, Model
-from raybench.spec.report import Report
+from raybench.spec.report import ReportConfig
 from raybench.spec.resources import Resources
 from raybench.spec.space import Range, Space
+from raybench.spec.validation_errors import explain
 
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
@@ -87,7 +87,7 @@ class Metric(BaseModel):
         return stated | {key: path.name for key, path in paths.items() if path.is_absolute()}
 
 
-class Train(Section):
+class TrainConfig(Section):
     steps: NonNegativeInt | None = None
     epochs: float | None = Field(None, gt=0)
     batch_size: PositiveInt = 16
@@ -111,7 +111,7 @@ class Train(Section):
             raise BadSpec(key, f"a training has only {steps} steps. Warm up for fewer.")
 
 
-class Search(Section):
+class SearchConfig(Section):
     budget: float = Field(10, ge=1)
     objective: str = "loss"
     eta: int = Field(3, ge=2)
@@ -123,11 +123,11 @@ class Search(Section):
     test_trials: bool = False
 
 
-class Tracking(Section):
+class TrackingConfig(Section):
     uri: str | None = None
 
 
-class Experiment(Section):
+class ExperimentSpec(Section):
     """Datasets × optimizers × modes × strategies × seeds."""
 
     model_config = ConfigDict(validate_default=True)
@@ -139,13 +139,13 @@ class Experiment(Section):
     modes: Many[Mode] = Field(["basic"], min_length=1)
     strategies: Many[str] = Field(["asha"], min_length=1)
     seeds: Many[Seed] = Field([1], min_length=1)
-    train: Train = Train()
-    search: Search = Search()
+    train: TrainConfig = TrainConfig()
+    search: SearchConfig = SearchConfig()
     metrics: Many[Annotated[Metric, BeforeValidator(_named)]] | None = None
     generate: Generate = Generate()
     resources: Resources = Field(default_factory=dict)  # type: ignore[assignment]  # it reads the environment
-    tracking: Tracking = Tracking()
-    report: Report = Report()
+    tracking: TrackingConfig = TrackingConfig()
+    report: ReportConfig = ReportConfig()
 
     def __init__(self, /, **keys: Any) -> None:
         """Takes the keys as a file has them, and raises `BadInput` for a bad one."""
@@ -155,7 +155,7 @@ class Experiment(Section):
         try:
             super().__init__(**keys)
         except ValidationError as error:
-            raise explain(error, Experiment) from None
+            raise explain(error, ExperimentSpec) from None
         limits.check_amounts(self)
 
     @field_validator("optimizers", "modes", "strategies", "seeds", "metrics")

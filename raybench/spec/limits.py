@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from raybench.errors import BadSpec
 
 if TYPE_CHECKING:
-    from raybench.spec.experiment import Experiment
+    from raybench.spec.experiment import ExperimentSpec
 
 BYTES = 250_000  # of a file, and characters of all its text once aliases are expanded
 VALUES = 10_000  # keys too
@@ -64,7 +64,7 @@ def check_document(document: Any) -> None:
         raise BadSpec("", f"the spec {error}. Make it smaller.") from None
 
 
-def check_amounts(spec: "Experiment") -> None:
+def check_amounts(spec: "ExperimentSpec") -> None:
     for key, amount, most in _amounts(spec):
         if amount > most:
             raise BadSpec(key, f"this is past the limit of {most:,}. Give fewer.")
@@ -81,7 +81,7 @@ def check_amounts(spec: "Experiment") -> None:
             raise BadSpec("search.space", f"its choices make more models than the limit of {MODELS:,}. Give fewer.")
 
 
-def _amounts(spec: "Experiment") -> Iterator[tuple[str, float, int]]:
+def _amounts(spec: "ExperimentSpec") -> Iterator[tuple[str, float, int]]:
     for key, most in MOST.items():
         value: Any = spec
         for name in key.split("."):

@@ -11,10 +11,10 @@ from raybench.errors import BadInput, BadSpec, unknown
 from raybench.redaction import without_secrets
 from raybench.spec import limits, yaml
 from raybench.spec import overrides as overriding
-from raybench.spec.experiment import Experiment
+from raybench.spec.experiment import ExperimentSpec
 from raybench.spec.model import VOCABULARY_FILES
 
-Source = Experiment | Mapping[str, Any] | str | Path
+SpecSource = ExperimentSpec | Mapping[str, Any] | str | Path
 
 _METRIC_FILES = ("model", "evaluate")
 
@@ -22,7 +22,7 @@ PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets"
 
 
 @contextmanager
-def opened(source: Source, overrides: Mapping[str, Any] | None = None) -> Iterator[Experiment]:
+def opened(source: SpecSource, overrides: Mapping[str, Any] | None = None) -> Iterator[ExperimentSpec]:
     """Yields the spec. A `BadSpec` raised in the block is given its file and line."""
     overrides = overrides or {}
     document, origin, lines = _read(source)
@@ -30,19 +30,19 @@ def opened(source: Source, overrides: Mapping[str, Any] | None = None) -> Iterat
         for key, value in overrides.items():
             limits.check_document(value)
             overriding.apply(document, key, copy.deepcopy(value))
-        yield Experiment(**{str(key): value for key, value in document.items()})
+        yield ExperimentSpec(**{str(key): value for key, value in document.items()})
     except BadSpec as error:
         key, where = _locate(error.key, origin, lines, overrides)
         raise BadInput(": ".join(filter(None, [where, key, error.problem]))) from None
 
 
-def load(source: Source, overrides: Mapping[str, Any] | None = None) -> Experiment:
+def load(source: SpecSource, overrides: Mapping[str, Any] | None = None) -> ExperimentSpec:
     with opened(source, overrides) as experiment:
         return experiment
 
 
-def _read(source: Source) -> tuple[dict[str, Any], str, dict[str, int]]:
-    if isinstance(source, Experiment):
+def _read(source: SpecSource) -> tuple[dict[str, Any], str, dict[str, int]]:
+    if isinstance(source, ExperimentSpec):
         # Which of these keys were left to their defaults matters when an older experiment is resumed.
         stated = {
             "data": [entry.model_dump(exclude_unset=True) for entry in source.data],
@@ -104,7 +104,7 @@ def _locate(key: str, origin: str, lines: dict[str, int], overrides: Mapping[str
     return written, origin
 
 
-def to_document(experiment: Experiment) -> dict[str, Any]:
+def to_document(experiment: ExperimentSpec) -> dict[str, Any]:
     """The spec with every key, less any password or token in its URIs."""
     document = experiment.model_dump(mode="json")
     for section, key in (("tracking", "uri"), ("resources", "storage")):
@@ -113,5 +113,5 @@ def to_document(experiment: Experiment) -> dict[str, Any]:
     return document
 
 
-def to_yaml(experiment: Experiment) -> str:
+def to_yaml(experiment: ExperimentSpec) -> str:
     return yaml.dump(to_document(experiment))

@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from raybench.digests import digest
 from raybench.spec.base import Params
-from raybench.spec.experiment import Metric, Train
+from raybench.spec.experiment import Metric, TrainConfig
 from raybench.spec.model import T5, Generate, Lstm, Model
 from raybench.spec.space import OPTIMIZER
 from raybench.spec.steps import StepScale, evaluation_steps, steps_in
@@ -35,7 +35,7 @@ class Recipe(BaseModel):
     optimizer: str  # its row of the table
     hyperparameters: Params
     seed: int
-    train: Train
+    train: TrainConfig
     steps: int  # of a full training
     length: int  # of this one: fewer, if a strategy asks for a short training with its own schedule
     generate: Generate

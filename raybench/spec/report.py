@@ -9,7 +9,7 @@ from raybench.errors import BadSpec, unknown
 from raybench.spec.base import Mode, Section
 
 
-class Report(Section):
+class ReportConfig(Section):
     metric: str | None = None
     margin: float | None = Field(None, gt=0)
     mode: Mode | None = None

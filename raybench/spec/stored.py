@@ -8,7 +8,7 @@ from typing import Any
 
 from raybench.errors import BadInput
 from raybench.spec import loading
-from raybench.spec.experiment import Experiment
+from raybench.spec.experiment import ExperimentSpec
 
 
 def refuse_code(document: Mapping[str, Any], optimizer: str, overrides: Mapping[str, Any], folder: Path) -> None:
@@ -26,7 +26,7 @@ def refuse_code(document: Mapping[str, Any], optimizer: str, overrides: Mapping[
         )
 
 
-def _code(spec: Experiment, name: str) -> Iterator[tuple[str, object]]:
+def _code(spec: ExperimentSpec, name: str) -> Iterator[tuple[str, object]]:
     """Entries go by their index, since a name may hold a dot."""
     for index, optimizer in enumerate(spec.optimizers):
         if optimizer.name == name and optimizer.constructor is not None:

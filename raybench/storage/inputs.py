@@ -11,7 +11,7 @@ from raybench.corpora.dataset import Dataset
 from raybench.digests import digest
 from raybench.spec.model import Lstm
 from raybench.spec.recipe import Recipe
-from raybench.storage.disks import Disk
+from raybench.storage.stores import FileAccess
 
 KIND = "inputs"  # in the cache
 
@@ -44,7 +44,7 @@ class Inputs:
         return text
 
 
-class Parcel(NamedTuple):
+class InputFiles(NamedTuple):
     """A file or a folder of the driver's."""
 
     key: str
@@ -52,7 +52,7 @@ class Parcel(NamedTuple):
     files: dict[str, str]  # the driver's path of each, by its path in the worker's cache
 
 
-def parcels(recipes: Iterable[Recipe]) -> dict[str, Parcel]:
+def input_files(recipes: Iterable[Recipe]) -> dict[str, InputFiles]:
     """By what the recipes call them. A hub's model goes too: then all nodes have one revision, and need no token."""
     found: dict[str, Path | None] = {}
     for recipe in recipes:
@@ -63,7 +63,7 @@ def parcels(recipes: Iterable[Recipe]) -> dict[str, Parcel]:
             [file.path for file in recipe.model.vocabulary_files.values()] if isinstance(recipe.model, Lstm) else []
         )
         found |= {path: Path(path) for path in paths if path not in found and Path(path).exists()}
-    return {name: _parcel(path.absolute()) for name, path in found.items() if path}
+    return {name: _list_files(path.absolute()) for name, path in found.items() if path}
 
 
 def _bertscore_hub_models(recipe: Recipe) -> list[str]:
@@ -83,13 +83,13 @@ def settings_fingerprints(name: str) -> dict[str, str]:
     return {f"pretrained model's {file.name}": digest(file.read_bytes().hex()) for file in files if file.is_file()}
 
 
-def _parcel(path: Path) -> Parcel:
+def _list_files(path: Path) -> InputFiles:
     files = [file for file in path.iterdir() if file.suffix not in _TRAINERS_LEFTOVERS] if path.is_dir() else [path]
     if path.is_dir() and any(path.glob("model*.safetensors")):  # then these are never read
         files = [file for file in files if not file.match("pytorch_model*.bin")]
     stats = {file: file.stat() for file in sorted(files) if file.is_file()}
     key = digest([(str(file), stat.st_size, stat.st_mtime_ns) for file, stat in stats.items()])
-    return Parcel(key, path.name, {file.relative_to(path.parent).as_posix(): str(file) for file in stats})
+    return InputFiles(key, path.name, {file.relative_to(path.parent).as_posix(): str(file) for file in stats})
 
 
 def corpus_files(datasets: Iterable[Dataset]) -> dict[str, str]:
@@ -98,16 +98,18 @@ def corpus_files(datasets: Iterable[Dataset]) -> dict[str, str]:
     return {f"{store.KIND}/{one.key}/{name}": str(one.folder / name) for one in stores for name in store.FILES}
 
 
-def parcel_files(found: Iterable[Parcel]) -> dict[str, str]:
+def served_paths(found: Iterable[InputFiles]) -> dict[str, str]:
     return {f"{KIND}/{parcel.key}/{name}": path for parcel in found for name, path in parcel.files.items()}
 
 
-class Fetched(Inputs):
+class FetchedInputs(Inputs):
     """Copies each input from the driver into this machine's cache, unless it is there already."""
 
-    def __init__(self, datasets: Mapping[str, Dataset], parcels: Mapping[str, Parcel], driver: Disk) -> None:
+    def __init__(
+        self, datasets: Mapping[str, Dataset], input_files: Mapping[str, InputFiles], driver: FileAccess
+    ) -> None:
         super().__init__(datasets)
-        self._parcels, self._driver = parcels, driver
+        self._parcels, self._driver = input_files, driver
         self._paths: dict[str, str] = {}  # here, by the name at home
 
     def _cached(self, kind: str, key: str, names: Iterable[str]) -> Path:

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from filelock import BaseFileLock, FileLock
 
-from raybench.records.folder import Folder
+from raybench.results.folder import ResultsFolder
 from raybench.tracking import names
 
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)  # the last is a missing table
@@ -23,20 +23,20 @@ def uri_of(path: Path) -> str:
     return "sqlite:///" + "".join(quote(char) if char in "%?#" else char for char in str(path))
 
 
-def embedded_uri(folder: Folder) -> str:
+def embedded_uri(folder: ResultsFolder) -> str:
     return uri_of(folder.mlflow)
 
 
-def lock(folder: Folder, uri: str) -> BaseFileLock:
+def lock(folder: ResultsFolder, uri: str) -> BaseFileLock:
     """The one writer's."""
     return FileLock(folder.logs / ("mlflow-db.lock" if uri == embedded_uri(folder) else "mlflow.lock"))
 
 
-def connect(folder: Folder) -> sqlite3.Connection:
+def connect(folder: ResultsFolder) -> sqlite3.Connection:
     return sqlite3.connect(f"{folder.mlflow.as_uri()}?mode=rw", uri=True, timeout=20)
 
 
-def settle(folder: Folder) -> bool:
+def settle(folder: ResultsFolder) -> bool:
     """Points all artifacts into this folder, wherever it was before. False if there is no sound database."""
     if not folder.mlflow.exists():
         return False
@@ -60,7 +60,7 @@ def settle(folder: Folder) -> bool:
     return True
 
 
-def replace(folder: Folder, new: Path) -> None:
+def replace(folder: ResultsFolder, new: Path) -> None:
     """The old one may have a user's notes, so it is kept."""
     for suffix in ("-journal", "-wal", "-shm", ""):
         if (old := folder.root / f"mlflow.db{suffix}").exists():
@@ -73,17 +73,17 @@ def level_mark(journal_bytes: int) -> str:
     return f"{journal_bytes} bytes, mlflow {version('mlflow')}"
 
 
-def is_level(folder: Folder, journal_bytes: int) -> bool:
+def is_level(folder: ResultsFolder, journal_bytes: int) -> bool:
     query = "SELECT 1 FROM tags JOIN runs USING (run_uuid) WHERE key = ? AND value = ? AND lifecycle_stage = 'active'"
     return folder.artifacts.exists() and bool(_ask(folder, query, names.LEVEL, level_mark(journal_bytes)))
 
 
-def experiment_id(folder: Folder) -> int | None:
+def experiment_id(folder: ResultsFolder) -> int | None:
     found = _ask(folder, "SELECT max(experiment_id) FROM experiment_tags WHERE key = ?", names.OURS)
     return found if isinstance(found, int) else None
 
 
-def _ask(folder: Folder, query: str, *values: str) -> object:
+def _ask(folder: ResultsFolder, query: str, *values: str) -> object:
     try:
         with closing(connect(folder)) as database:
             return next(iter(database.execute(query, values).fetchone() or ()), None)

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from mlflow import MlflowClient
 
-from raybench.records.folder import Folder
+from raybench.results.folder import ResultsFolder
 from raybench.tracking import database, names
-from raybench.tracking.store import Held, Point, Store, now
+from raybench.tracking.store import Held, MlflowStore, Point, now
 
 _NEW_RUN = """
     INSERT INTO runs (run_uuid, name, start_time, artifact_uri, experiment_id, status, lifecycle_stage,
@@ -28,10 +28,10 @@ _PAIR = "(key, value, run_uuid) VALUES (?, ?, ?)"
 log = logging.getLogger(__name__)
 
 
-class Embedded(Store):
+class Embedded(MlflowStore):
     uploads_are_free = True
 
-    def __init__(self, folder: Folder, journal: str) -> None:
+    def __init__(self, folder: ResultsFolder, journal: str) -> None:
         uri = database.embedded_uri(folder)
         if not (database.settle(folder) and _opens(uri)):
             _make(folder)
@@ -109,7 +109,7 @@ def _opens(uri: str) -> bool:
     return True
 
 
-def _make(folder: Folder) -> None:
+def _make(folder: ResultsFolder) -> None:
     """Under another name first, since MLflow can't go on with tables that a kill or a full disk left half made."""
     folder.logs.mkdir(exist_ok=True)
     for left in folder.logs.glob("mlflow.new-*.db*"):

@@ -11,16 +11,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from raybench.digests import digest
-from raybench.records.results import Results
-from raybench.records.rows import Cell, Evaluation, Final, Search, Trial, Underway
+from raybench.results.index import FolderIndex
+from raybench.results.rows import Cell, Evaluation, Final, SearchRecord, TrialRecord, Underway
 from raybench.spec.protocol import notice
-from raybench.tracking import database, looks, names
+from raybench.tracking import database, names, run_content
 from raybench.tracking.embedded import Embedded
-from raybench.tracking.looks import PARENT, RUNNING, Look, Place
 from raybench.tracking.names import ENDED_AS, MIRRORS, PARENT_RUN, SEARCH
 from raybench.tracking.outline import Outline
 from raybench.tracking.overview import Overview
-from raybench.tracking.store import Held, Store, now
+from raybench.tracking.run_content import PARENT, RUNNING, MetricKey, RunContent
+from raybench.tracking.store import Held, MlflowStore, now
 
 
 @dataclass(slots=True)
@@ -30,7 +30,7 @@ class _Run:
     parent: str = ""
     ended_as: str = ""  # a digest of the row that it shows in full
     running: bool = True
-    values: dict[Place, float] | None = None  # None until they are read from the store
+    values: dict[MetricKey, float] | None = None  # None until they are read from the store
 
 
 class Mirror:
@@ -38,7 +38,7 @@ class Mirror:
         self._outline, folder = outline, outline.folder
         for _ in outline.read():
             pass
-        store = Embedded(folder, outline.id) if uri == database.embedded_uri(folder) else Store(uri, outline.id)
+        store = Embedded(folder, outline.id) if uri == database.embedded_uri(folder) else MlflowStore(uri, outline.id)
         start, self._store = outline.start, store
         store.open_experiment(start.name, names.experiment_tags(start.metrics, notice(start.spec)))
         self._overview = Overview(store, outline)
@@ -64,9 +64,9 @@ class Mirror:
     def catch_up(self, go_on: Callable[[], bool] = lambda: True) -> None:
         """`go_on` is asked before each run."""
         for row in self._outline.read():
-            if isinstance(row, Trial):
+            if isinstance(row, TrialRecord):
                 self._waiting[row.cell][row.number] = None
-            elif isinstance(row, Search):
+            elif isinstance(row, SearchRecord):
                 self._waiting.setdefault(row.cell, {})
             elif isinstance(row, Underway | Evaluation):
                 self._growing[row.training] = None
@@ -76,13 +76,13 @@ class Mirror:
                 if not go_on():
                     return
                 if number in self._outline.trials[cell]:
-                    trial = self._outline.row(Trial, self._outline.trials[cell][number])
+                    trial = self._outline.row(TrialRecord, self._outline.trials[cell][number])
                     self._show_trial(trial, digest(trial.model_dump_json()))
                 del numbers[number]
             if not go_on():
                 return
             if cell in self._outline.searches:
-                self._finish(self._outline.row(Search, self._outline.searches[cell]))
+                self._finish(self._outline.row(SearchRecord, self._outline.searches[cell]))
             del self._waiting[cell]
         for training in list(self._growing):
             if not go_on():
@@ -139,7 +139,7 @@ class Mirror:
     def _digest(self, cell: Cell) -> str:
         """A search that was tried again may end with the same row, but not at the same place."""
         offset = self._outline.searches[cell]
-        return digest(offset, self._outline.row(Search, offset).model_dump_json())
+        return digest(offset, self._outline.row(SearchRecord, offset).model_dump_json())
 
     def _opened(self, cell: Cell) -> dict[str, _Run]:
         """A search's children, by what they mirror. Its parent is running."""
@@ -147,7 +147,7 @@ class Mirror:
             may_have_some = key in self._parents or cell in self._earlier
             held = self._store.runs({SEARCH: key}) if may_have_some else ()
             self._children[key] = self._adopt((run for run in held if run.tags[MIRRORS] != PARENT), by=MIRRORS)
-            self._parents[key] = self._show(cell, self._parents.get(key), looks.of_open_search(cell))
+            self._parents[key] = self._show(cell, self._parents.get(key), run_content.of_open_search(cell))
             self._gather(key)
         return self._children[key]
 
@@ -159,38 +159,38 @@ class Mirror:
                 self._store.log(child.id, tags={PARENT_RUN: parent})
                 child.parent = parent
 
-    def _show_trial(self, trial: Trial | Underway, ended_as: str = "") -> None:
-        children, mirrors = self._opened(trial.cell), looks.mirrors_trial(trial)
+    def _show_trial(self, trial: TrialRecord | Underway, ended_as: str = "") -> None:
+        children, mirrors = self._opened(trial.cell), run_content.mirrors_trial(trial)
         if not (ended_as and mirrors in children and children[mirrors].ended_as == ended_as):
-            look = looks.of_trial(trial, self._outline.curve(trial))
+            look = run_content.of_trial(trial, self._outline.curve(trial))
             children[mirrors] = self._show(trial.cell, children.get(mirrors), look, ended_as)
 
-    def _finish(self, search: Search) -> None:
+    def _finish(self, search: SearchRecord) -> None:
         cell, outline = search.cell, self._outline
         key, children = names.search_key(cell), self._opened(cell)
         current, diverged = set(), False
-        for trial in (outline.row(Trial, offset) for offset in outline.trials[cell].values()):
-            current.add(looks.mirrors_trial(trial))
+        for trial in (outline.row(TrialRecord, offset) for offset in outline.trials[cell].values()):
+            current.add(run_content.mirrors_trial(trial))
             diverged |= trial.status == "diverged"
         final = outline.row(Final, outline.finals[search.final]) if search.final in outline.finals else None
         if final:
-            look = looks.of_final(search, final)
+            look = run_content.of_final(search, final)
             current.add(look.mirrors)
             if look.mirrors not in children or not children[look.mirrors].ended_as:
                 children[look.mirrors] = self._show(cell, children.get(look.mirrors), look, final.key)
             self._add_samples(children[look.mirrors].id, final)
         for stale in children.keys() - current:  # what was decided otherwise once failed trials were tried again
             self._store.discard(children.pop(stale).id)
-        look = looks.of_search(search, final, len(outline.trials[cell]), diverged)
+        look = run_content.of_search(search, final, len(outline.trials[cell]), diverged)
         if self._contradicts(self._parents[key], look):
             self._store.discard(self._parents[key].id)
-            self._parents[key] = self._show(cell, None, looks.of_open_search(cell))
+            self._parents[key] = self._show(cell, None, run_content.of_open_search(cell))
             self._gather(key)
         self._show(cell, self._parents[key], look, self._digest(cell))
         del self._children[key]
 
     def _add_samples(self, run_id: str, final: Final) -> None:
-        samples = Results(self._outline.folder).samples(final.key)
+        samples = FolderIndex(self._outline.folder).samples(final.key)
         try:
             if samples and not self._artifact_error:
                 with tempfile.TemporaryDirectory() as scratch:
@@ -201,16 +201,16 @@ class Mirror:
             self._store.has(run_id)  # raises if it is the server that is down, and then all is tried again
             self._artifact_error = error
 
-    def _contradicts(self, run: _Run, look: Look) -> bool:
+    def _contradicts(self, run: _Run, look: RunContent) -> bool:
         """MLflow can't take a point back, so such a run has to be replaced."""
         return any(look.points.get(place, [None])[0] != value for place, value in self._values(run).items())
 
-    def _values(self, run: _Run) -> dict[Place, float]:
+    def _values(self, run: _Run) -> dict[MetricKey, float]:
         if run.values is None:
             run.values = self._store.values(run.id)
         return run.values
 
-    def _show(self, cell: Cell, run: _Run | None, look: Look, ended_as: str = "") -> _Run:
+    def _show(self, cell: Cell, run: _Run | None, look: RunContent, ended_as: str = "") -> _Run:
         """Adds what the run lacks, or creates it."""
         if run and ended_as and self._contradicts(run, look):
             self._store.discard(run.id)
@@ -233,7 +233,7 @@ class Mirror:
         run.running, run.ended_as = look.status == RUNNING, ended_as
         return run
 
-    def _create(self, cell: Cell, look: Look) -> _Run:
+    def _create(self, cell: Cell, look: RunContent) -> _Run:
         key, started = names.search_key(cell), now() - int(1000 * look.seconds)
         parent = "" if look.mirrors == PARENT else self._parents[key].id
         tags = {name: str(value) for name, value in cell._asdict().items()}

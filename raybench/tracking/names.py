@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from raybench.digests import digest
 from raybench.errors import NewerFormat
-from raybench.records.rows import UNTRAINED, Cell, Params
+from raybench.results.rows import UNTRAINED, Cell, Params
 
 FORMAT = 1  # of the runs and their tags
 

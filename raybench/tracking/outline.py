@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import TypeVar
 
-from raybench.records import journal
-from raybench.records.folder import Folder
-from raybench.records.rows import Cell, Evaluation, Final, Header, Row, Search, Start, Trial, Underway
+from raybench.results import journal
+from raybench.results.folder import ResultsFolder
+from raybench.results.rows import Cell, Evaluation, Final, Header, Row, SearchRecord, Start, TrialRecord, Underway
 
-R = TypeVar("R", Trial, Search, Final)
+R = TypeVar("R", TrialRecord, SearchRecord, Final)
 
 
 class Outline:
@@ -16,7 +16,7 @@ class Outline:
 
     start: Start
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: ResultsFolder) -> None:
         self.folder, self.id = folder, ""
         self.trials: dict[Cell, dict[int, int]] = defaultdict(dict)  # by number
         self.searches: dict[Cell, int] = {}
@@ -24,7 +24,7 @@ class Outline:
         self.underway: dict[str, Underway] = {}  # by training, until its trial ends
         self._evaluations: dict[str, list[int]] = defaultdict(list)  # by training: rows of its own, and finals
         self._failed: set[Cell] = set()
-        self._reader = journal.Reader(folder.journal)
+        self._reader = journal.JournalReader(folder.journal)
 
     @property
     def bytes_read(self) -> int:
@@ -56,13 +56,13 @@ class Outline:
                 self.finals[row.key] = offset
                 for training in {evaluation.training for evaluation in row.curve}:
                     self._evaluations[training].append(offset)
-            case Trial():
+            case TrialRecord():
                 self.trials[row.cell][row.number] = offset
                 if row.status == "failed":
                     self._failed.add(row.cell)
                 if (job := self.underway.get(row.training)) and (job.cell, job.number) == (row.cell, row.number):
                     del self.underway[row.training]
-            case Search():
+            case SearchRecord():
                 self.searches[row.cell] = offset
 
     def row(self, kind: type[R], offset: int) -> R:
@@ -70,9 +70,9 @@ class Outline:
         assert isinstance(row, kind)
         return row
 
-    def curve(self, trial: Trial | Underway) -> list[Evaluation]:
+    def curve(self, trial: TrialRecord | Underway) -> list[Evaluation]:
         """As far as the trial has come. Others may have taken its training further."""
-        end = trial.steps if isinstance(trial, Trial) else trial.until
+        end = trial.steps if isinstance(trial, TrialRecord) else trial.until
         by_step: dict[int, Evaluation] = {}
         for row in self._rows(self._evaluations.get(trial.training, [])):
             assert isinstance(row, Final | Evaluation)

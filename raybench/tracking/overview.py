@@ -9,7 +9,7 @@ from pathlib import Path
 from raybench.spec.protocol import notice
 from raybench.tracking import blocks, database, names
 from raybench.tracking.outline import Outline
-from raybench.tracking.store import Held, Store, now
+from raybench.tracking.store import Held, MlflowStore, now
 
 OVERVIEW, COPY = "experiment", "journal"  # the kinds of its two runs
 COPY_EVERY_SECONDS = 15
@@ -17,7 +17,7 @@ _MOST_NOTE = 4900  # characters
 
 
 class Overview:
-    def __init__(self, store: Store, outline: Outline) -> None:
+    def __init__(self, store: MlflowStore, outline: Outline) -> None:
         self._store, self._outline, self._folder = store, outline, outline.folder
         run = self._adopt(OVERVIEW, f"{outline.start.name}: report, spec and models")
         self._id, self._tags, self._copied_at = run.id, dict(run.tags), -float("inf")

@@ -11,8 +11,8 @@ import time
 from contextlib import suppress
 
 from raybench.errors import BadInput
-from raybench.records.folder import Folder
 from raybench.redaction import redact
+from raybench.results.folder import ResultsFolder
 from raybench.tracking import database
 from raybench.tracking.outline import Outline
 from raybench.tracking.writer import BEHIND, DOWN, FINISH, LEVEL, REFUSED, STOP
@@ -51,7 +51,7 @@ class Orders:
         os._exit(BEHIND)
 
 
-def follow(folder: Folder, uri: str, orders: Orders) -> int:
+def follow(folder: ResultsFolder, uri: str, orders: Orders) -> int:
     from raybench.tracking.mirror import Mirror  # slow, and an order may come meanwhile
 
     outline, mirror = Outline(folder), None
@@ -116,7 +116,7 @@ class _Log(io.TextIOBase):
 def main() -> int:
     # The priority of Ray's workers, which would otherwise wait for MLflow's imports.
     os.nice(int(os.environ.get("RAY_worker_niceness", "15")))  # noqa: SIM112
-    folder, uri, orders = Folder(sys.argv[1]), os.environ["MLFLOW_TRACKING_URI"], Orders()
+    folder, uri, orders = ResultsFolder(sys.argv[1]), os.environ["MLFLOW_TRACKING_URI"], Orders()
     sys.stdout = sys.stderr = _Log(uri)
     logging.basicConfig(format="%(asctime)s %(message)s")
     with database.lock(folder, uri):  # the writer of a killed run may still be closing its runs

@@ -19,14 +19,14 @@ os.environ.update(TIMEOUT | _USUAL | dict(os.environ) | QUIET)
 from mlflow import MlflowClient
 from mlflow.entities import Experiment, Run
 
-from raybench.records import journal
-from raybench.records.results import Records
-from raybench.records.rows import Output
+from raybench.results import journal
+from raybench.results.index import JournalIndex
+from raybench.results.rows import Prediction
 from raybench.tracking import blocks, names, store
 from raybench.tracking.overview import COPY
 
 
-class Tracked(Records):
+class Tracked(JournalIndex):
     def __init__(self, client: MlflowClient, copy: Run, origin: str) -> None:
         names.check_format(copy.data.tags, origin)
         try:
@@ -36,18 +36,18 @@ class Tracked(Records):
         super().__init__(journal.parse(line, number, origin) for number, line in enumerate(lines, 1))
         self._client, self._experiment = client, copy.info.experiment_id
 
-    def samples(self, final: str) -> list[Output]:
+    def samples(self, final: str) -> list[Prediction]:
         try:
             tags = {names.JOURNAL: self.id, names.MIRRORS: names.mirrors_final(final)}
             run = next(store.find(self._client, self._experiment, tags))
             with tempfile.TemporaryDirectory() as scratch:
                 text = Path(self._client.download_artifacts(run.info.run_id, names.SAMPLES, scratch)).read_bytes()
-            return list(map(Output.model_validate_json, text.splitlines()))
+            return list(map(Prediction.model_validate_json, text.splitlines()))
         except Exception:  # each kind of artifact store fails in its own way, and only the page's samples need it
             return []
 
 
-def read_tracked(uri: str, wanted: Sequence[str]) -> dict[str, Records]:
+def read_tracked(uri: str, wanted: Sequence[str]) -> dict[str, JournalIndex]:
     """The named experiments, or the only one. Results folders that share a name are each `NAME/ID`."""
     shown = without_secrets(uri)
     if uri.startswith("sqlite:///") and not Path(unquote(uri.removeprefix("sqlite:///"))).is_file():
@@ -62,7 +62,7 @@ def read_tracked(uri: str, wanted: Sequence[str]) -> dict[str, Records]:
         if len(experiments) != 1 and not wanted:
             remedy = f"Name one or more with --experiment: {', '.join(experiments)}" if experiments else "Check the URI"
             raise BadInput(f"{shown} has {len(experiments) or 'no'} experiments of raybench. {remedy}.")
-        found: dict[str, Records] = {}
+        found: dict[str, JournalIndex] = {}
         for asked in wanted or experiments:
             name = asked.partition("/")[0]
             if name not in experiments:
@@ -88,7 +88,7 @@ def _experiments(client: MlflowClient) -> Iterator[Experiment]:
             return
 
 
-def _journals(client: MlflowClient, experiment: Experiment, asked: str, shown: str) -> dict[str, Records]:
+def _journals(client: MlflowClient, experiment: Experiment, asked: str, shown: str) -> dict[str, JournalIndex]:
     runs = sorted(store.find(client, experiment.experiment_id, {"kind": COPY}), key=lambda run: run.info.start_time)
     copies = {f"{experiment.name}/{run.data.tags[names.JOURNAL][:8]}": run for run in runs}
     if "/" in asked and asked not in copies:

@@ -39,7 +39,7 @@ def find(client: MlflowClient, experiment: str, tags: Mapping[str, str], *, runn
             return
 
 
-class Store:
+class MlflowStore:
     """One journal's runs, in a server or a database."""
 
     uploads_are_free = False

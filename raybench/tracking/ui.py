@@ -15,7 +15,7 @@ import psutil
 from filelock import Timeout
 
 from raybench.errors import BadInput, RaybenchError
-from raybench.records.folder import Folder
+from raybench.results.folder import ResultsFolder
 from raybench.tracking import database, names, writer
 
 HOST = "127.0.0.1"
@@ -56,7 +56,7 @@ def _stop(server: psutil.Process) -> None:
                 process.kill()
 
 
-def server_for(folder: Folder, port: int | None) -> Server:
+def server_for(folder: ResultsFolder, port: int | None) -> Server:
     folder.check_contained()
     uri, port = database.embedded_uri(folder), _free_port(port)
     # The run may have been tracked elsewhere, or killed, but its journal has everything.
@@ -80,7 +80,7 @@ def server_for(folder: Folder, port: int | None) -> Server:
     return Server(command, environment, f"http://{HOST}:{port}{page}", folder.logs / "mlflow-ui.log")
 
 
-def _is_behind(folder: Folder, uri: str) -> bool:
+def _is_behind(folder: ResultsFolder, uri: str) -> bool:
     try:
         folder.logs.mkdir(exist_ok=True)
         with database.lock(folder, uri).acquire(blocking=False):

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from raybench.errors import BadSpec
-from raybench.records.folder import Folder
 from raybench.redaction import without_secrets
+from raybench.results.folder import ResultsFolder
 from raybench.tracking.database import embedded_uri
 from raybench.tracking.uris import problem_with
 
@@ -35,7 +35,7 @@ LEVEL, BEHIND, REFUSED = 0, 3, 4  # its exit statuses
 log = logging.getLogger(__name__)
 
 
-def choose_uri(given: str | None, folder: Folder) -> str:
+def choose_uri(given: str | None, folder: ResultsFolder) -> str:
     """Returns the tracking URI to write to, and refuses one that can never work. It opens and creates nothing."""
     uri = given or os.environ.get("MLFLOW_TRACKING_URI")
     if not uri:
@@ -49,7 +49,7 @@ def choose_uri(given: str | None, folder: Folder) -> str:
 
 
 @contextmanager
-def following(folder: Folder, uri: str) -> Iterator[None]:
+def following(folder: ResultsFolder, uri: str) -> Iterator[None]:
     """MLflow follows the journal during the block. Nothing that it does can fail the block, or hold it up for long."""
     writer = Writer(folder, uri)
     try:
@@ -67,7 +67,7 @@ def following(folder: Folder, uri: str) -> Iterator[None]:
 class Writer:
     """Keeps the process going, from a thread."""
 
-    def __init__(self, folder: Folder, uri: str) -> None:
+    def __init__(self, folder: ResultsFolder, uri: str) -> None:
         self._folder, self._uri, self._log = folder, uri, folder.logs / "mlflow.log"
         self._process: subprocess.Popen[bytes] | None = None
         self._order, self._ordering = b"", threading.Lock()

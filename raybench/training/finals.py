@@ -5,33 +5,33 @@ from typing import Any
 
 import torch
 
-from raybench.metrics.table import curve_metrics, maximizes
+from raybench.metrics.registry import curve_metrics, maximizes
 from raybench.metrics.texts import Score
-from raybench.records.rows import Evaluation, Final, Output
+from raybench.results.rows import Evaluation, Final, Prediction
 from raybench.spec.recipe import Recipe
-from raybench.training.bench import Bench, Text
-from raybench.training.loop import Training
+from raybench.training.model_and_data import DecodedText, ModelAndData
+from raybench.training.trainer import Trainer
 
 OnStep = Callable[[int], None]
 OnEvaluation = Callable[[Evaluation], None]
 
 
 def run_final(
-    bench: Bench,
+    model_and_data: ModelAndData,
     recipe: Recipe,
     *,
     until: int | None = None,
     on_step: OnStep = lambda step: None,
     on_evaluation: OnEvaluation = lambda evaluation: None,
-) -> tuple[Final, list[Output]]:
-    return Finalist(bench, recipe).run(recipe.length if until is None else until, on_step, on_evaluation)
+) -> tuple[Final, list[Prediction]]:
+    return FinalTrainer(model_and_data, recipe).run(recipe.length if until is None else until, on_step, on_evaluation)
 
 
-class Finalist:
+class FinalTrainer:
     """A training, with its curve and its best weights so far. A recipe of length 0 scores the untrained model."""
 
-    def __init__(self, bench: Bench, recipe: Recipe) -> None:
-        self.bench, self.recipe, self.training = bench, recipe, Training(bench, recipe)
+    def __init__(self, model_and_data: ModelAndData, recipe: Recipe) -> None:
+        self.model_and_data, self.recipe, self.training = model_and_data, recipe, Trainer(model_and_data, recipe)
         self._sign = -1 if any(maximizes(m) for m in recipe.metrics if m.name == recipe.objective) else 1
         self._curve: list[Evaluation] = []
         self._best_weights: list[torch.Tensor] = []
@@ -51,7 +51,7 @@ class Finalist:
     def _best(self) -> Evaluation:
         return min(self._curve, key=lambda evaluation: self._sign * evaluation.scores[self.recipe.objective])
 
-    def run(self, until: int, on_step: OnStep, on_evaluation: OnEvaluation) -> tuple[Final, list[Output]]:
+    def run(self, until: int, on_step: OnStep, on_evaluation: OnEvaluation) -> tuple[Final, list[Prediction]]:
         """Returns the result and the test outputs, and leaves the tested weights in the bench's model."""
         training, recipe, curve = self.training, self.recipe, self._curve
         for step in recipe.evaluations(until)[len(curve) :]:
@@ -64,14 +64,14 @@ class Finalist:
                 self._best_weights = training.evaluated_weights()
         return self._test()
 
-    def _test(self) -> tuple[Final, list[Output]]:
+    def _test(self) -> tuple[Final, list[Prediction]]:
         training, recipe, best = self.training, self.recipe, self._best
         for parameter, weight in zip(training.parameters, self._best_weights, strict=True):
             parameter.detach().copy_(weight)
         left_out = [metric for metric in recipe.metrics if metric not in curve_metrics(recipe)]
-        deferred, _ = self.bench.score("validation", left_out, recipe.generate)
-        test, texts = self.bench.score("test", recipe.metrics, recipe.generate)
-        outputs = outputs_of(self.bench, test, texts)
+        deferred, _ = self.model_and_data.score("validation", left_out, recipe.generate)
+        test, texts = self.model_and_data.score("test", recipe.metrics, recipe.generate)
+        outputs = outputs_of(self.model_and_data, test, texts)
         seconds = sum(evaluation.train_seconds for evaluation in self._curve)
         final = Final(
             key=recipe.final,
@@ -84,21 +84,21 @@ class Finalist:
             capped_share=sum(output.capped for output in outputs) / len(outputs) if outputs else None,
             hyperparameters=training.held() if training.step else {},
             target_tokens_per_second=training.tokens / seconds if seconds else 0.0,
-            validation_tokens=self.bench.target_tokens("validation"),
+            validation_tokens=self.model_and_data.target_tokens("validation"),
         )
         return final, outputs
 
 
-def outputs_of(bench: Bench, scores: dict[str, Score], texts: list[Text]) -> list[Output]:
+def outputs_of(model_and_data: ModelAndData, scores: dict[str, Score], texts: list[DecodedText]) -> list[Prediction]:
     """Each test pair with its output, and its own score under every metric that has one."""
     each = {name: score.examples() for name, score in scores.items() if score.examples}
     return [
-        Output(
+        Prediction(
             source=pair.source,
             references=list(pair.references),
             output=text.text,
             capped=text.capped,
             scores={name: values[index] for name, values in each.items()},
         )
-        for index, (text, pair) in enumerate(zip(texts, bench.dataset.splits["test"], strict=False))
+        for index, (text, pair) in enumerate(zip(texts, model_and_data.dataset.splits["test"], strict=False))
     ]

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from pydantic import BaseModel, Field
 
-from raybench.records.rows import Evaluation, Failure, Final, Output, Setup, Work
+from raybench.results.rows import Evaluation, Failure, Final, Prediction, Setup, Work
 from raybench.spec.recipe import Recipe
 
 
@@ -48,7 +48,7 @@ class Job(BaseModel):
         return Failure(training=recipe.training, decoding=decoding, traceback=traceback, step=step)
 
 
-class Report(BaseModel):
+class JobUpdate(BaseModel):
     """News of a job."""
 
     step: int = 0  # the steps that the training has completed
@@ -64,7 +64,7 @@ class Report(BaseModel):
     last: bool = False  # with none of what follows, the job was paused before it began
     work: Work | None = None
     final: Final | None = None
-    outputs: list[Output] = Field(default_factory=list)
+    outputs: list[Prediction] = Field(default_factory=list)
     failure: Failure | None = None
     lost: str | None = None  # why, through no fault of the job's that is known. It may be tried again
     halt: str | None = None  # why the whole run must stop

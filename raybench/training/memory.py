@@ -8,19 +8,19 @@ from typing import TypeVar
 import torch
 
 from raybench.errors import BadSpec
-from raybench.training.devices import Place
+from raybench.training.accelerators import Accelerator
 
 T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
 
-class Allowance:
+class MicroBatchLimit:
     """The most tokens that one micro-batch of some work may have. It only ever shrinks."""
 
-    def __init__(self, place: Place, work: str) -> None:
-        self.tokens = place.most_tokens
-        self._place, self._work = place, work
+    def __init__(self, accelerator: Accelerator, work: str) -> None:
+        self.tokens = accelerator.most_tokens
+        self._accelerator, self._work = accelerator, work
         self._rows = self._width = 0
 
     def trying(self, *sides: Sequence[Sequence[int]], copies: int = 1) -> None:
@@ -38,16 +38,16 @@ class Allowance:
             except torch.OutOfMemoryError:
                 pass  # the traceback holds the attempt's tensors until this block ends
             gc.collect()
-            self._place.release()
+            self._accelerator.release()
             if self._rows <= 1:
-                raise too_large(self._place, f"{self._work} on one example of {self._width:,} tokens")
+                raise too_large(self._accelerator, f"{self._work} on one example of {self._width:,} tokens")
             self.tokens = max(1, self._rows * self._width // 2)
             log.warning("Out of memory in %s. Micro-batches now have at most %d tokens.", self._work, self.tokens)
 
 
-def too_large(place: Place, what: str) -> BadSpec:
+def too_large(accelerator: Accelerator, what: str) -> BadSpec:
     return BadSpec(
         "model",
-        f"{what} needs more memory than a trial has ({place.describe()}). Lower model.max_source_tokens, "
+        f"{what} needs more memory than a trial has ({accelerator.describe()}). Lower model.max_source_tokens, "
         "model.max_target_tokens or resources.slots_per_gpu, or use a smaller model or a larger card.",
     )

@@ -6,18 +6,18 @@ from pathlib import Path
 import torch
 
 from raybench.optimizers.build import build
-from raybench.optimizers.table import Method
+from raybench.optimizers.registry import OptimizerInfo
 from raybench.spec.base import Params
 from raybench.training import checkpoints
 
 
-class Probe:
-    def __init__(self, method: Method, hyperparameters: Params) -> None:
+class OptimizerProbe:
+    def __init__(self, method: OptimizerInfo, hyperparameters: Params) -> None:
         # A feed-forward layer's proportions, since some states grow with the square of a side.
         self.weights = [torch.nn.Parameter(torch.ones(shape)) for shape in ((8, 32), (8,))]
         self.optimizer = build(method, hyperparameters, self.weights, self.weights[:1])
 
-    def steps(self, *numbers: int) -> "Probe":
+    def steps(self, *numbers: int) -> "OptimizerProbe":
         with torch.random.fork_rng(devices=[]):  # this may be the user's own process
             for number in numbers:
                 torch.default_generator.manual_seed(number)
@@ -32,8 +32,8 @@ class Probe:
         return sum(tensor.numel() for tensor in tensors.values()) / sum(weight.numel() for weight in self.weights)
 
 
-def resumes_exactly(method: Method, hyperparameters: Params) -> bool:
-    unbroken, resumed = Probe(method, hyperparameters).steps(1, 2, 3), Probe(method, hyperparameters)
+def resumes_exactly(method: OptimizerInfo, hyperparameters: Params) -> bool:
+    unbroken, resumed = OptimizerProbe(method, hyperparameters).steps(1, 2, 3), OptimizerProbe(method, hyperparameters)
     with tempfile.TemporaryDirectory() as folder:
         checkpoints.save([unbroken.weights, unbroken.optimizer.state_dict()], path := Path(folder) / "probe")
         weights, state = checkpoints.load(path) or ([], {})

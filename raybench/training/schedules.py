@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from raybench.spec.experiment import Train
+from raybench.spec.experiment import TrainConfig
 
 PLATEAU = "raise_on_plateau"
 
@@ -55,7 +55,7 @@ SCHEDULES: dict[str, Schedule] = {
 }
 
 
-def share_of_rate(train: Train, step: int, length: int) -> float:
+def learning_rate_factor(train: TrainConfig, step: int, length: int) -> float:
     """For the update that follows `step` earlier ones."""
     schedule = SCHEDULES[train.schedule]
     warm_up = int(schedule.warm_up * length) if train.warmup_steps is None else train.warmup_steps

@@ -11,30 +11,30 @@ from raybench.models.contract import Example, Ids, Padded
 _NARROWEST = 16  # tokens
 
 
-class Shape(NamedTuple):
+class BatchShape(NamedTuple):
     rows: int
     source: int  # tokens
     target: int
 
 
-class Shapes:
+class FixedShapes:
     """Three widths of source by three of target at most, and one number of rows for each pair: nine shapes."""
 
-    def __init__(self, largest: Shape, most_widths: tuple[int, int], most_tokens: int, chips: int) -> None:
+    def __init__(self, largest: BatchShape, most_widths: tuple[int, int], most_tokens: int, chips: int) -> None:
         """No batch of the work has more rows or longer ones than `largest`. `most_tokens` is for each chip."""
         self._sources, self._targets = _widths(largest.source, most_widths[0]), _widths(largest.target, most_widths[1])
         self._rows, self._most_tokens, self._chips = largest.rows, most_tokens, chips
 
-    def holding(self, source: int, target: int = 0) -> Shape:
+    def holding(self, source: int, target: int = 0) -> BatchShape:
         """The smallest shape for rows of these lengths. Without a target, it is for decoding."""
         source = next(width for width in self._sources if width >= source)
         target = target and next(width for width in self._targets if width >= target)
         # Equal parts leave the fewest filler rows: 64 rows with room for 60 are 32 and 32.
         each = math.ceil(self._rows / self._chips)
         parts = math.ceil(each / max(1, self._most_tokens // (source + target)))
-        return Shape(math.ceil(each / parts) * self._chips, source, target)
+        return BatchShape(math.ceil(each / parts) * self._chips, source, target)
 
-    def of(self, piece: Sequence[Example]) -> Shape:
+    def of(self, piece: Sequence[Example]) -> BatchShape:
         return self.holding(max(len(e.source) for e in piece), max(len(e.target) for e in piece))
 
     def cut(self, examples: Sequence[Example]) -> list[list[Example]]:
@@ -58,11 +58,11 @@ def _widths(longest: int, most: int) -> list[int]:
     return sorted({min(most, max(_NARROWEST, math.ceil(widest / part / 8) * 8)) for part in (1, 2, 4)})
 
 
-def filled_sources(sources: Sequence[Ids], shape: Shape) -> Padded:
+def filled_sources(sources: Sequence[Ids], shape: BatchShape) -> Padded:
     """On the host. Filler rows repeat the first: attention over a source that is all padding would give NaN."""
     return Padded.of([*sources, *[sources[0]] * (shape.rows - len(sources))], torch.device("cpu"), shape.source)
 
 
-def filled_targets(targets: Sequence[Ids], shape: Shape) -> Padded:
+def filled_targets(targets: Sequence[Ids], shape: BatchShape) -> Padded:
     """On the host. Filler rows are all padding, so they add nothing to a loss or a gradient."""
     return Padded.of([*targets, *[[]] * (shape.rows - len(targets))], torch.device("cpu"), shape.target)

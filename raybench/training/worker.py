@@ -7,18 +7,18 @@ from importlib.metadata import version
 from typing import Any
 
 from raybench.errors import NewerFormat, is_disk_full
-from raybench.models import table as models
-from raybench.records.rows import Evaluation, Setup, Work
+from raybench.models import registry as models
+from raybench.results.rows import Evaluation, Setup, Work
 from raybench.spec.recipe import Recipe
-from raybench.storage.disks import Disk
 from raybench.storage.inputs import Inputs
-from raybench.training.bench import Bench
-from raybench.training.devices import Place
-from raybench.training.finals import Finalist
-from raybench.training.jobs import Job, Report
-from raybench.training.keeper import Keeper, Paused, Unstored
-from raybench.training.loop import Training
-from raybench.training.outbox import Outbox, Send
+from raybench.storage.stores import FileAccess
+from raybench.training.accelerators import Accelerator
+from raybench.training.checkpoint_writer import CheckpointWriter, ModelNotStored, Paused
+from raybench.training.finals import FinalTrainer
+from raybench.training.jobs import Job, JobUpdate
+from raybench.training.model_and_data import ModelAndData
+from raybench.training.trainer import Trainer
+from raybench.training.update_queue import SendUpdate, UpdateQueue
 
 
 class _InEvaluation(Exception):
@@ -27,131 +27,162 @@ class _InEvaluation(Exception):
 
 class Worker:
     def __init__(
-        self, place: Place, inputs: Inputs, disk: Disk, checkpoint_every: float, slot: int = 0, node: str = ""
+        self,
+        accelerator: Accelerator,
+        inputs: Inputs,
+        disk: FileAccess,
+        checkpoint_every: float,
+        slot: int = 0,
+        node: str = "",
     ) -> None:
-        self.place, self._inputs, self._disk, self._checkpoint_every = place, inputs, disk, checkpoint_every
+        self.accelerator, self._inputs, self._disk, self._checkpoint_every = accelerator, inputs, disk, checkpoint_every
         self._where: dict[str, Any] = {"slot": slot, "node": node}
         self._setup: Setup | None = None
-        self._bench: Bench | None = None
-        self._paused: Training | None = None  # the last segment's, in case the next continues it
-        self._outbox: Outbox | None = None
+        self._model_and_data: ModelAndData | None = None
+        self._paused: Trainer | None = None  # the last segment's, in case the next continues it
+        self._updates: UpdateQueue | None = None
 
-    def unsent(self) -> Report | None:
+    def unsent(self) -> JobUpdate | None:
         """The news of its job that it still holds back. Another thread may ask for this when the job hangs."""
-        return self._outbox.report if self._outbox else None
+        return self._updates.update if self._updates else None
 
-    def serve(self, job: Job, send: Send) -> None:
-        outbox, started = Outbox(send, job.start), time.time()
-        self._outbox = outbox
-        keeper = Keeper(job, self._disk, self.place, outbox, self._checkpoint_every)
-        self.place.on_progress = outbox.beat
+    def serve(self, job: Job, send: SendUpdate) -> None:
+        updates, started = UpdateQueue(send, job.start), time.time()
+        self._updates = updates
+        checkpoint_writer = CheckpointWriter(job, self._disk, self.accelerator, updates, self._checkpoint_every)
+        self.accelerator.on_progress = updates.beat
         try:
-            bench, recipe = self._bench_for(job.recipe, outbox)
-            self._introduce(outbox)
-            steps = (self._final if job.final else self._segment)(job, bench, recipe, keeper, outbox)
+            model_and_data, recipe = self._model_and_data_for(job.recipe, updates)
+            self._introduce(updates)
+            steps = (self._final if job.final else self._segment)(
+                job, model_and_data, recipe, checkpoint_writer, updates
+            )
         except (Exception, SystemExit) as error:
-            outbox.flush(last=True, **self._verdict_on(job, error, outbox))
-            if self.place.workers > 1:
+            updates.flush(last=True, **self._verdict_on(job, error, updates))
+            if self.accelerator.workers > 1:
                 raise
         else:
             times = {"started": started, "ended": time.time()}
-            outbox.flush(last=True, work=Work(training=job.recipe.training, **steps, **times, **self._where))
+            updates.flush(last=True, work=Work(training=job.recipe.training, **steps, **times, **self._where))
         finally:
-            self.place.on_progress = lambda: None
+            self.accelerator.on_progress = lambda: None
 
-    def _verdict_on(self, job: Job, error: BaseException, outbox: Outbox) -> dict[str, Any]:
+    def _verdict_on(self, job: Job, error: BaseException, updates: UpdateQueue) -> dict[str, Any]:
         if is_disk_full(error):
             return {"halt": f"a disk is full on {socket.gethostname()}. Make room, or lower resources.disk"}
         if isinstance(error, NewerFormat):
             return {"halt": str(error).removesuffix(".")}
-        if isinstance(error, Unstored):
+        if isinstance(error, ModelNotStored):
             return {"lost": str(error)}
         cause = error.__cause__ if isinstance(error, _InEvaluation) else error
         assert cause is not None
         # The other workers may be waiting for this one, and a faulted device stays so. The slot must start again.
-        if self.place.workers > 1 or self.place.may_be_faulted(cause):
-            outbox.flush()
+        if self.accelerator.workers > 1 or self.accelerator.may_be_faulted(cause):
+            updates.flush()
             raise cause from None
-        in_training = outbox.report.in_training if job.final else cause is error
+        in_training = updates.update.in_training if job.final else cause is error
         text = "".join(traceback.format_exception(cause))
-        return {"failure": job.failure(text, step=outbox.report.step, in_training=in_training)}
+        return {"failure": job.failure(text, step=updates.update.step, in_training=in_training)}
 
-    def _introduce(self, outbox: Outbox) -> None:
+    def _introduce(self, updates: UpdateQueue) -> None:
         versions = {name: version(name) for name in ("torch", "transformers")}
-        if (setup := Setup(device=self.place.describe(), versions=versions)) != self._setup:
-            self._setup = outbox.report.setup = setup
+        if (setup := Setup(device=self.accelerator.describe(), versions=versions)) != self._setup:
+            self._setup = updates.update.setup = setup
 
-    def _bench_for(self, recipe: Recipe, outbox: Outbox) -> tuple[Bench, Recipe]:
+    def _model_and_data_for(self, recipe: Recipe, updates: UpdateQueue) -> tuple[ModelAndData, Recipe]:
         """Also gives the recipe with this machine's paths in it."""
-        if self._bench is None:
-            outbox.flush(preparing=True)
+        if self._model_and_data is None:
+            updates.flush(preparing=True)
         recipe = self._inputs.localized(recipe)
-        bench = self._bench
-        if bench is None or (bench.spec, bench.dataset.fingerprint) != (recipe.model, recipe.data):
-            self._bench = self._paused = bench = None  # frees the old model's memory first
-            outbox.flush(preparing=True)
-            self._bench = bench = Bench(recipe.model, self._inputs.dataset(recipe.data), self.place)
-        return bench, recipe
+        model_and_data = self._model_and_data
+        if model_and_data is None or (model_and_data.spec, model_and_data.dataset.fingerprint) != (
+            recipe.model,
+            recipe.data,
+        ):
+            self._model_and_data = self._paused = model_and_data = None  # frees the old model's memory first
+            updates.flush(preparing=True)
+            self._model_and_data = model_and_data = ModelAndData(
+                recipe.model, self._inputs.dataset(recipe.data), self.accelerator
+            )
+        return model_and_data, recipe
 
-    def _training_for(self, job: Job, bench: Bench, recipe: Recipe, keeper: Keeper) -> Training:
+    def _training_for(
+        self, job: Job, model_and_data: ModelAndData, recipe: Recipe, checkpoint_writer: CheckpointWriter
+    ) -> Trainer:
         training, self._paused = self._paused, None
         if training and training.recipe.training == recipe.training and job.start <= training.step <= job.evaluate[0]:
             training.recipe = recipe  # the same weights, but perhaps another decoding
             return training
         del training  # frees its optimizer's state
-        keeper.resume(training := Training(bench, recipe))
+        checkpoint_writer.resume(training := Trainer(model_and_data, recipe))
         return training
 
-    def _segment(self, job: Job, bench: Bench, recipe: Recipe, keeper: Keeper, outbox: Outbox) -> dict[str, Any]:
-        training = self._training_for(job, bench, recipe, keeper)
-        first = outbox.report.step = training.step
+    def _segment(
+        self,
+        job: Job,
+        model_and_data: ModelAndData,
+        recipe: Recipe,
+        checkpoint_writer: CheckpointWriter,
+        updates: UpdateQueue,
+    ) -> dict[str, Any]:
+        training = self._training_for(job, model_and_data, recipe, checkpoint_writer)
+        first = updates.update.step = training.step
         objective = [metric for metric in recipe.metrics if metric.name == recipe.objective]
         try:
             for step in job.evaluate:
-                training.advance(step, lambda step: keeper.after_step(training, step))
+                training.advance(step, lambda step: checkpoint_writer.after_step(training, step))
                 try:
-                    outbox.add(evaluation := training.evaluate(objective))
+                    updates.add(evaluation := training.evaluate(objective))
                 except (Exception, SystemExit) as error:
                     raise _InEvaluation from error
                 if evaluation.diverged:
                     break
             else:
                 if job.save:
-                    keeper.save(training, training.step)
+                    checkpoint_writer.save(training, training.step)
                 self._paused = training
         except Paused:
             pass
         rebuilt = max(0, min(job.recorded, training.step) - first)
         return {"rebuilt": rebuilt, "trained": training.step - first - rebuilt}
 
-    def _final(self, job: Job, bench: Bench, recipe: Recipe, keeper: Keeper, outbox: Outbox) -> dict[str, Any]:
+    def _final(
+        self,
+        job: Job,
+        model_and_data: ModelAndData,
+        recipe: Recipe,
+        checkpoint_writer: CheckpointWriter,
+        updates: UpdateQueue,
+    ) -> dict[str, Any]:
         self._paused = None
-        outbox.set_in_training(job.is_trial_and_final)
-        finalist = Finalist(bench, recipe)
-        keeper.resume(finalist)
+        updates.set_in_training(job.is_trial_and_final)
+        finalist = FinalTrainer(model_and_data, recipe)
+        checkpoint_writer.resume(finalist)
         first = finalist.training.step
         if first in job.evaluate:  # a checkpoint is taken before its step's evaluation
-            outbox.set_in_training(False)
+            updates.set_in_training(False)
 
         def on_step(step: int) -> None:
-            outbox.report.step = step
+            updates.update.step = step
             if step in job.evaluate:
-                outbox.set_in_training(False)
-            keeper.after_step(finalist, step)
+                updates.set_in_training(False)
+            checkpoint_writer.after_step(finalist, step)
 
         def on_evaluation(evaluation: Evaluation) -> None:
             if evaluation.step in job.evaluate:
-                outbox.add(evaluation)
-                outbox.set_in_training(evaluation.step < recipe.length and not evaluation.diverged)
+                updates.add(evaluation)
+                updates.set_in_training(evaluation.step < recipe.length and not evaluation.diverged)
 
         try:
             final, outputs = finalist.run(recipe.length, on_step, on_evaluation)
         except Paused:
             return {"final_steps": finalist.training.step - first}
         if job.save and final.test:
-            settings, directions = bench.with_room(recipe.generate), bench.dataset.directions
-            keeper.save_model(lambda folder: models.save(bench.model, job.recipe.model, settings, directions, folder))
+            settings, directions = model_and_data.with_room(recipe.generate), model_and_data.dataset.directions
+            checkpoint_writer.save_model(
+                lambda folder: models.save(model_and_data.model, job.recipe.model, settings, directions, folder)
+            )
         signatures = {name: self._inputs.as_at_home(text) for name, text in final.signatures.items()}
-        outbox.report.final = final.model_copy(update={"key": job.recipe.final, "signatures": signatures})
-        outbox.report.outputs = outputs
+        updates.update.final = final.model_copy(update={"key": job.recipe.final, "signatures": signatures})
+        updates.update.outputs = outputs
         return {"final_steps": finalist.training.step - first}

@@ -12,10 +12,10 @@ from loopback import cluster_on_loopback, free_port
 from own_optimizer import write_signum
 from processes import can_mount, mlflow_runs, rows, running, wait_for
 
-from raybench.records.results import Results
-from raybench.runtime.cluster import POOL_THREAD
+from raybench.executors.ray.cluster import POOL_THREAD
+from raybench.results.index import FolderIndex
 from raybench.spec import loading
-from raybench.storage.disks import open_store
+from raybench.storage.stores import open_store
 
 pytestmark = pytest.mark.skipif(not can_mount(), reason="needs unshare, to give each node folders of its own")
 
@@ -37,7 +37,7 @@ def assert_equals_a_local_run(out, scratch):
 
 
 def nodes_that_worked(out):
-    return {work.node for work in Results.read(out).work} if rows(out, "work") else set()
+    return {work.node for work in FolderIndex.read(out).work} if rows(out, "work") else set()
 
 
 def test_the_smoke_study_waits_for_nodes_uses_them_as_they_join_and_survives_losing_one(tmp_path):
@@ -61,7 +61,7 @@ def test_the_smoke_study_waits_for_nodes_uses_them_as_they_join_and_survives_los
             trials_then = rows(out, "trial")
             assert run.wait(900) == 0, log.read_text()
 
-        results = Results.read(out)
+        results = FolderIndex.read(out)
         assert "A worker died" in log.read_text() and 0 < trials_then < len(results.trials)
         assert "is missing or torn" not in log.read_text()
         assert sum(run.data.tags["kind"] == "trial" for run in mlflow_runs(out)) == len(results.trials)
@@ -107,7 +107,7 @@ def test_a_new_head_resumes_from_s3_with_a_model_and_an_optimizer_that_only_the_
             wait_for(lambda: rows(cluster.home / "results/tiny", "trial") >= 3 or run.poll() is not None)
             run.terminate()
             assert run.wait(60) == 130
-        before = Results.read(cluster.home / "results/tiny")
+        before = FolderIndex.read(cluster.home / "results/tiny")
         assert any(name.startswith("checkpoints/") for name in copy.sizes())
         assert not list(before.folder.root.glob("checkpoints/*.safetensors"))
 
@@ -123,7 +123,7 @@ def test_a_new_head_resumes_from_s3_with_a_model_and_an_optimizer_that_only_the_
         with cluster.submit("-m raybench run spec.yaml", stderr=subprocess.PIPE) as run:
             messages = run.communicate(timeout=600)[1]
         assert run.returncode == 0 and "Resuming from the copy in s3://runs/ray/bench" in messages, messages
-        after, local = Results.read(cluster.home / "results/tiny"), run_in_process(tmp_path / "local", spec)
+        after, local = FolderIndex.read(cluster.home / "results/tiny"), run_in_process(tmp_path / "local", spec)
 
         assert after.work[: len(before.work)] == before.work and "missing or torn" not in messages
         assert sum(work.trained for work in after.work) <= sum(work.trained for work in local.work)

@@ -23,8 +23,8 @@ from mlflow import MlflowClient
 from processes import RAYBENCH, alive, named, running, wait_for
 from tracked import assert_level, runs_of
 
-from raybench.records.folder import Folder
-from raybench.records.results import Results
+from raybench.results.folder import ResultsFolder
+from raybench.results.index import FolderIndex
 from raybench.tracking import blocks, database, writer
 from raybench.tracking.mirror import Mirror
 from raybench.tracking.outline import Outline
@@ -127,7 +127,7 @@ class Growing:
     """A results folder whose journal is written again, bit by bit."""
 
     def __init__(self, finished, root):
-        self.folder = Folder(shutil.copytree(finished.folder.root, root, ignore=shutil.ignore_patterns("ml*")))
+        self.folder = ResultsFolder(shutil.copytree(finished.folder.root, root, ignore=shutil.ignore_patterns("ml*")))
         self._lines, self._written = self.folder.journal.read_bytes().splitlines(keepends=True), 2
         self.folder.journal.write_bytes(b"".join(self._lines[:2]))
 
@@ -140,7 +140,7 @@ class Growing:
         with self.folder.journal.open("ab") as file:
             file.writelines(self._lines[self._written : end])
         self._written = end
-        return len(Results.read(self.folder.root).trials)
+        return len(FolderIndex.read(self.folder.root).trials)
 
 
 @pytest.fixture
@@ -243,7 +243,7 @@ def test_a_server_that_stays_down_costs_a_warning(growing, caplog):
 
 DRIVER = """
 import sys, time
-from raybench.records.folder import Folder
+from raybench.results.folder import Folder
 from raybench.tracking.writer import following
 with following(Folder(sys.argv[1]), sys.argv[2]):
     time.sleep(600)
@@ -332,7 +332,7 @@ def test_the_report_from_a_server_alone_equals_the_folders(server, tmp_path, mon
 def test_a_moved_folder_opens_on_loopback_alone_with_its_artifacts_and_runs_none_of_its_files(tmp_path, monkeypatch):
     first = run_in_process(tmp_path / "first", {}).folder
     assert command("report", first.root).status == command("track", first.root).status == 0
-    moved = Folder(shutil.copytree(first.root, tmp_path / "autre machine/mes résultats"))
+    moved = ResultsFolder(shutil.copytree(first.root, tmp_path / "autre machine/mes résultats"))
     shutil.rmtree(first.root)
     for name in ("HOME", "RAYBENCH_CACHE"):
         monkeypatch.setenv(name, str(tmp_path / "autre machine" / name))

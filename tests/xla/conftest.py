@@ -23,9 +23,9 @@ def chips(request):
 @pytest.fixture(scope="session")
 def xla(chips):
     from raybench.spec.resources import Resources
-    from raybench.training.devices import open_place
+    from raybench.training.accelerators import open_accelerator
 
-    return open_place("tpu", Resources(workers=chips))
+    return open_accelerator("tpu", Resources(workers=chips))
 
 
 @pytest.fixture

@@ -15,16 +15,16 @@ import torch
 
 from raybench.errors import BadSpec
 from raybench.spec.resources import Resources
-from raybench.training import devices
+from raybench.training import accelerators
 
 
 def open_and_compute(workers):
-    count = devices.count("tpu")
+    count = accelerators.count("tpu")
     os.environ["PJRT_DEVICE"] = "CPU"  # only now, when raybench has seen that it is not set
-    place = devices.open_place("tpu", Resources(workers=workers))
-    rows = place.chips.send(torch.arange(32.0).reshape(8, 4))
-    [total] = place.chips.fetch(rows.sum())
-    return {"count": count, "described": place.describe(), "total": total.item(), "environment": dict(os.environ)}
+    accelerator = accelerators.open_accelerator("tpu", Resources(workers=workers))
+    rows = accelerator.chips.send(torch.arange(32.0).reshape(8, 4))
+    [total] = accelerator.chips.fetch(rows.sum())
+    return {"count": count, "described": accelerator.describe(), "total": total.item(), "environment": dict(os.environ)}
 
 
 if __name__ == "__main__":

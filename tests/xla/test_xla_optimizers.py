@@ -4,8 +4,8 @@ import pytest
 import torch
 from helpers import CPU
 
-from raybench.optimizers.table import OPTIMIZERS, Method
-from raybench.training.devices.xla.watch import compiles, read_backs
+from raybench.optimizers.registry import OPTIMIZERS, OptimizerInfo
+from raybench.training.accelerators.xla.watch import compiles, read_backs
 
 TRACED = {"gd", "sgd", "sgdm", "nesterov", "adam", "adamw", "amsgrad", "nadam"}
 READ_BACK = {"adafactor", "soap", "prodigy"}
@@ -23,14 +23,14 @@ class TwoWeights(torch.nn.ParameterList):
         return [self[0]]
 
 
-def moved(place, method, hyperparameters, steps=12):
+def moved(accelerator, method, hyperparameters, steps=12):
     """How far each weight goes, under a falling rate."""
-    model = place.adopt(TwoWeights())
-    optimizer = place.optimizer(method, hyperparameters, model)
+    model = accelerator.adopt(TwoWeights())
+    optimizer = accelerator.optimizer(method, hyperparameters, model)
     for step in range(steps):
         for weight in model:
-            weight.grad = (0.5 + torch.randn(weight.shape)).to(place.device)
-        place.update(optimizer, 1 - step / 20)
+            weight.grad = (0.5 + torch.randn(weight.shape)).to(accelerator.device)
+        accelerator.update(optimizer, 1 - step / 20)
     return model
 
 
@@ -69,6 +69,6 @@ class Restless(torch.optim.SGD):
 
 
 def test_a_users_optimizer_keeps_its_own_step_and_is_named_if_it_keeps_compiling(xla, one_chip, caplog):
-    method = Method("", Restless, {}, {})
+    method = OptimizerInfo("", Restless, {}, {})
     same_as_on_a_cpu(moved(xla, method, {}), method, {})
     assert caplog.text.count("The step of Restless keeps making XLA compile") == 1

@@ -8,7 +8,7 @@ import pytest
 from helpers import TINY, command, read_csv, run_in_process
 from processes import RAYBENCH, running
 
-from raybench.records.results import Results
+from raybench.results.index import FolderIndex
 from raybench.spec import loading
 from raybench.training.tpu_chips import environment_for
 
@@ -35,7 +35,7 @@ def run_and_compare(folder, overrides, resources, **environment):
         ours, theirs = (read_csv(folder / name / table) for name in ("xla", "cpu"))
         assert [row["params"] for row in ours] == [row["params"] for row in theirs]
         assert [float(row[loss]) for row in ours] == pytest.approx([float(row[loss]) for row in theirs], rel=1e-4)
-    return Results.read(folder / "xla")
+    return FolderIndex.read(folder / "xla")
 
 
 def devices(results):

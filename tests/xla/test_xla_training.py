@@ -4,20 +4,20 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from helpers import CPU, bench_and_recipe, save_tiny_model
+from helpers import CPU, model_and_recipe, save_tiny_model
 from small_models import tiny_lstm
 
-from raybench.models import table as models
+from raybench.models import registry as models
 from raybench.models.contract import Example
 from raybench.spec.model import Generate
 from raybench.spec.resources import Resources
 from raybench.training import checkpoints
-from raybench.training.bench import Bench
-from raybench.training.devices import open_place
-from raybench.training.devices.xla.watch import compiles, read_backs
+from raybench.training.accelerators import open_accelerator
+from raybench.training.accelerators.xla.watch import compiles, read_backs
 from raybench.training.finals import run_final
-from raybench.training.loop import Training
-from raybench.training.shapes import Shape
+from raybench.training.model_and_data import ModelAndData
+from raybench.training.shapes import BatchShape
+from raybench.training.trainer import Trainer
 
 # 120 pairs in batches of 22: four chips can't share those evenly, and an epoch ends on a batch of 10.
 SHORT = {
@@ -39,31 +39,36 @@ def unchanged(*counts):
 
 
 def same_weights(one, other):
-    on_host = [torch.cat([p.detach().cpu().flatten() for p in bench.model.parameters()]) for bench in (one, other)]
+    on_host = [
+        torch.cat([p.detach().cpu().flatten() for p in model_and_data.model.parameters()])
+        for model_and_data in (one, other)
+    ]
     torch.testing.assert_close(*on_host, rtol=0, atol=2e-4)
 
 
 def test_a_final_has_the_cpus_losses_and_saves_a_model_for_a_cpu(xla, small, tmp_path):
-    (bench, recipe), (plain, _) = bench_and_recipe(small | SHORT, xla), bench_and_recipe(small | SHORT)
-    (ours, _), (theirs, _) = run_final(bench, recipe), run_final(plain, recipe)
+    (model_and_data, recipe), (plain, _) = model_and_recipe(small | SHORT, xla), model_and_recipe(small | SHORT)
+    (ours, _), (theirs, _) = run_final(model_and_data, recipe), run_final(plain, recipe)
     assert theirs.curve[1].train_loss < theirs.curve[0].train_loss
     for one, other in zip(ours.curve, theirs.curve, strict=True):
         assert one.train_loss == pytest.approx(other.train_loss, rel=1e-5)
         assert one.scores == pytest.approx(other.scores, rel=1e-5)
     assert ours.test == pytest.approx(theirs.test, rel=1e-5)
     assert ours.hyperparameters == theirs.hyperparameters
-    assert bench.model.device.type == "xla" and len(bench.model.trainable()) == len(plain.model.trainable())
+    assert model_and_data.model.device.type == "xla" and len(model_and_data.model.trainable()) == len(
+        plain.model.trainable()
+    )
 
-    for name, saved in (("xla", bench), ("cpu", plain)):
+    for name, saved in (("xla", model_and_data), ("cpu", plain)):
         models.save(saved.model, recipe.model, recipe.generate, [], tmp_path / name)
     assert len({(tmp_path / name / "model.safetensors").stat().st_size for name in ("xla", "cpu")}) == 1  # tied
-    loaded = Bench(recipe.model, bench.dataset, CPU, models.load(tmp_path / "xla")[0])
+    loaded = ModelAndData(recipe.model, model_and_data.dataset, CPU, models.load(tmp_path / "xla")[0])
     assert loaded.loss("test") == pytest.approx(ours.test["loss"], rel=1e-5)
 
 
 def test_further_steps_and_other_values_compile_nothing_and_no_step_reads_back(xla, small):
-    (bench, recipe), (plain, _) = bench_and_recipe(small | SHORT, xla), bench_and_recipe(small | SHORT)
-    first = Training(bench, recipe)
+    (model_and_data, recipe), (plain, _) = model_and_recipe(small | SHORT, xla), model_and_recipe(small | SHORT)
+    first = Trainer(model_and_data, recipe)
     first.advance(6)  # an epoch
     first.evaluate(recipe.metrics)
     with unchanged(compiles, read_backs):
@@ -82,7 +87,7 @@ def test_further_steps_and_other_values_compile_nothing_and_no_step_reads_back(x
     ]
     for params in others:
         with unchanged(compiles):
-            ours, theirs = (Training(one, recipe.with_params(params)) for one in (bench, plain))
+            ours, theirs = (Trainer(one, recipe.with_params(params)) for one in (model_and_data, plain))
             with unchanged(read_backs):
                 ours.advance(4)
             theirs.advance(4)
@@ -92,13 +97,13 @@ def test_further_steps_and_other_values_compile_nothing_and_no_step_reads_back(x
 
 
 def test_a_checkpoint_goes_to_a_cpu_and_back(xla, small, tmp_path):
-    (bench, recipe), (plain, _) = bench_and_recipe(small | SHORT, xla), bench_and_recipe(small | SHORT)
-    Training(bench, recipe).advance(6)
-    for until, one in ((2, bench), (4, plain), (6, bench)):
-        training = Training(one, recipe)
+    (model_and_data, recipe), (plain, _) = model_and_recipe(small | SHORT, xla), model_and_recipe(small | SHORT)
+    Trainer(model_and_data, recipe).advance(6)
+    for until, one in ((2, model_and_data), (4, plain), (6, model_and_data)):
+        training = Trainer(one, recipe)
         if until > 2:
             training.restore(checkpoints.load(tmp_path / "checkpoint"))
-            one.place.wait()  # the first copy of a checkpoint's weights to the device may be a program of its own
+            one.accelerator.wait()  # the first copy of a checkpoint's weights to the device may be a program of its own
         assert training.step == until - 2
         before = compiles()
         with unchanged(read_backs):
@@ -106,18 +111,18 @@ def test_a_checkpoint_goes_to_a_cpu_and_back(xla, small, tmp_path):
         # torch-xla treats a weight of one number, as this attention's gain, apart. Its first resumed update is new.
         assert compiles() - before <= (until == 6 and recipe.model.family == "lstm")
         checkpoints.save(training.state(), tmp_path / "checkpoint")
-    Training(plain, recipe).advance(6)
-    same_weights(bench, plain)
+    Trainer(plain, recipe).advance(6)
+    same_weights(model_and_data, plain)
 
 
 def test_decoding_gives_the_cpus_outputs_and_no_length_compiles(xla, small):
-    plain, recipe = bench_and_recipe(small | SHORT | {"metrics": "bleu", "train.steps": 60})
-    bench, _ = bench_and_recipe(small, xla)
-    (training := Training(plain, recipe)).advance(60)
-    Training(bench, recipe).restore(training.state())
+    plain, recipe = model_and_recipe(small | SHORT | {"metrics": "bleu", "train.steps": 60})
+    model_and_data, _ = model_and_recipe(small, xla)
+    (training := Trainer(plain, recipe)).advance(60)
+    Trainer(model_and_data, recipe).restore(training.state())
 
     def agree(**settings):
-        ours, theirs = (one.score("test", recipe.metrics, Generate(**settings))[1] for one in (bench, plain))
+        ours, theirs = (one.score("test", recipe.metrics, Generate(**settings))[1] for one in (model_and_data, plain))
         assert ours == theirs
         return {len(output.text.split()) for output in ours}
 
@@ -132,19 +137,19 @@ def test_decoding_gives_the_cpus_outputs_and_no_length_compiles(xla, small):
 
 def test_dropout_depends_on_the_seed_and_the_step_alone(xla, tiny_t5, tmp_path):
     overrides = SHORT | {"model": {"pretrained": str(tiny_t5), "dropout": 0.3}, "train.batch_size": 120}
-    bench, recipe = bench_and_recipe(overrides, xla)
+    model_and_data, recipe = model_and_recipe(overrides, xla)
     recipe = recipe.with_params({"lr": 0.0}).model_copy(update={"steps": 2})  # so only the masks change the loss
 
     def loss_of_step(training):
         training.advance(training.step + 1)
         return training.state()["interval"][0][0]
 
-    unbroken = Training(bench, recipe)
+    unbroken = Trainer(model_and_data, recipe)
     first = loss_of_step(unbroken)
     checkpoints.save(unbroken.state(), tmp_path / "checkpoint")
     with unchanged(compiles):
         second = loss_of_step(unbroken)
-    resumed = Training(bench, recipe)
+    resumed = Trainer(model_and_data, recipe)
     resumed.restore(checkpoints.load(tmp_path / "checkpoint"))
     assert loss_of_step(resumed) == second != pytest.approx(first, rel=1e-5)
 
@@ -152,12 +157,12 @@ def test_dropout_depends_on_the_seed_and_the_step_alone(xla, tiny_t5, tmp_path):
 def test_micro_batches_and_the_padded_loss_match_the_cpus(xla, chips, tiny_t5):
     model = {"pretrained": str(tiny_t5), "dropout": 0, "max_target_tokens": 40}
     overrides = SGD | {"model": model, "train.loss_on_padding": True}
-    tight = open_place("tpu", Resources(workers=chips, micro_batch_tokens=600 // chips))
-    (bench, recipe), (plain, _) = bench_and_recipe(overrides, tight), bench_and_recipe(overrides)
-    for one in (bench, plain):
-        Training(one, recipe).advance(2)
-    assert len(list(bench.pieces(bench.counted(bench.examples["train"][:22])))) > 1
-    same_weights(bench, plain)
+    tight = open_accelerator("tpu", Resources(workers=chips, micro_batch_tokens=600 // chips))
+    (model_and_data, recipe), (plain, _) = model_and_recipe(overrides, tight), model_and_recipe(overrides)
+    for one in (model_and_data, plain):
+        Trainer(one, recipe).advance(2)
+    assert len(list(model_and_data.pieces(model_and_data.counted(model_and_data.examples["train"][:22])))) > 1
+    same_weights(model_and_data, plain)
 
 
 @pytest.mark.parametrize(
@@ -174,30 +179,30 @@ def test_every_part_of_the_lstm_gives_the_cpus_gradients_without_reading_back(xl
     batch = [Example([4, 5], [7, 8, 3]), Example([6, 7, 8], [3]), Example([5], [4, 3])]
     model, plain = xla.adopt(tiny_lstm(**section)), tiny_lstm(**section)
     with unchanged(read_backs):
-        for one, place in ((model, xla), (plain, CPU)):
-            place.expect(one, Shape(4, 3, 3), 100)
-            (loss := one.loss(*place.pad(batch))).backward()
-            place.end_piece(loss)
+        for one, accelerator in ((model, xla), (plain, CPU)):
+            accelerator.expect(one, BatchShape(4, 3, 3), 100)
+            (loss := one.loss(*accelerator.pad(batch))).backward()
+            accelerator.end_piece(loss)
     torch.testing.assert_close([w.grad.cpu() for w in model.trainable()], [w.grad for w in plain.trainable()])
 
 
 def test_bart_trains_and_decodes_as_on_a_cpu(xla, one_chip, tmp_path):
     model = {"pretrained": str(save_tiny_model(tmp_path, "bart")), "dropout": 0}
     overrides = SGD | {"model": model, "metrics": "bleu"}
-    (bench, recipe), (plain, _) = bench_and_recipe(overrides, xla), bench_and_recipe(overrides)
-    for training in (Training(bench, recipe), Training(plain, recipe)):
+    (model_and_data, recipe), (plain, _) = model_and_recipe(overrides, xla), model_and_recipe(overrides)
+    for training in (Trainer(model_and_data, recipe), Trainer(plain, recipe)):
         with unchanged(read_backs):
             training.advance(2)
-    same_weights(bench, plain)
+    same_weights(model_and_data, plain)
     settings = Generate(method="sample", max_new_tokens=6)
-    assert bench.score("test", recipe.metrics, settings)[1] == plain.score("test", recipe.metrics, settings)[1]
+    assert model_and_data.score("test", recipe.metrics, settings)[1] == plain.score("test", recipe.metrics, settings)[1]
 
 
 def test_bf16_changes_the_training_loss_a_little_and_not_the_weights_type(xla, one_chip, small):
-    bench, recipe = bench_and_recipe(small | SHORT, open_place("tpu", Resources(precision="bf16")))
-    trainings = Training(bench, recipe), Training(bench_and_recipe(small | SHORT)[0], recipe)
+    model_and_data, recipe = model_and_recipe(small | SHORT, open_accelerator("tpu", Resources(precision="bf16")))
+    trainings = Trainer(model_and_data, recipe), Trainer(model_and_recipe(small | SHORT)[0], recipe)
     for training in trainings:
         training.advance(2)
     ours, theirs = (training.state()["interval"][0][0] for training in trainings)
     assert 1e-6 < abs(ours / theirs - 1) < 1e-2
-    assert {weight.dtype for weight in bench.model.parameters()} == {torch.float32}
+    assert {weight.dtype for weight in model_and_data.model.parameters()} == {torch.float32}

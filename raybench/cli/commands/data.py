@@ -11,11 +11,11 @@ import numpy as np
 from raybench.cli import naming
 from raybench.corpora.corpus import Corpus
 from raybench.corpora.dataset import SPLITS, Dataset, Pairs
+from raybench.engine import data_checks, spec_checks
 from raybench.errors import BadSpec
-from raybench.execution import checks, inspection
 from raybench.report import text
 from raybench.spec import loading, overrides
-from raybench.spec.experiment import Experiment
+from raybench.spec.experiment import ExperimentSpec
 
 _LINE_ENDS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # to many tools
 
@@ -24,15 +24,15 @@ log = logging.getLogger(__name__)
 
 def command(arguments: Namespace) -> None:
     changes = overrides.parse(arguments.set)
-    source: loading.Source = arguments.corpus
+    source: loading.SpecSource = arguments.corpus
     if naming.is_a_spec(arguments.corpus):
         changes = {f"data.{side}": value for side, value in naming.sides(arguments).items()} | changes
     else:
         source = {"data": naming.data_section(arguments), "model": {"family": "t5"}}
     with loading.opened(source, changes) as spec:
-        for corpus in checks.read_corpora(spec, prefixed=not arguments.dump):
+        for corpus in spec_checks.read_corpora(spec, prefixed=not arguments.dump):
             dataset = corpus.as_it_is(spec.seeds[0], cut=True)
-            inspection.warn(corpus.name, inspection.overlap(dataset))
+            data_checks.warn(corpus.name, data_checks.overlap(dataset))
             if arguments.dump:
                 for line in _dump(corpus, dataset):
                     print(line)
@@ -112,8 +112,8 @@ def _shortened(line: str) -> str:
     return shown + ("…" if line[200:] else "")
 
 
-def _check_with_model(spec: Experiment, name: str, dataset: Dataset) -> None:
-    from raybench.models.table import create
+def _check_with_model(spec: ExperimentSpec, name: str, dataset: Dataset) -> None:
+    from raybench.models.registry import create
 
     model_name = getattr(spec.model, "pretrained", "the LSTM")
     if spec.model.family == "lstm" and not dataset.splits["train"]:
@@ -124,4 +124,4 @@ def _check_with_model(spec: Experiment, name: str, dataset: Dataset) -> None:
     except BadSpec as error:
         log.warning("Lengths in tokens and spelling weren't checked: %s", error.problem)
         return
-    inspection.warn(name, inspection.misfits(model, spec.model.family, dataset))
+    data_checks.warn(name, data_checks.misfits(model, spec.model.family, dataset))

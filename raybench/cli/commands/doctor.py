@@ -3,9 +3,9 @@
 from argparse import Namespace
 
 from raybench.cli.display import duration
+from raybench.engine.doctor.diagnosis import CheckGroup, examine
+from raybench.engine.doctor.estimate import Estimate
 from raybench.errors import RaybenchError
-from raybench.execution.doctor.estimate import Estimate
-from raybench.execution.doctor.rounds import Section, examine
 from raybench.report.text import table
 from raybench.spec import overrides
 
@@ -15,15 +15,15 @@ _KINDS = {"objective": "trials' evaluations", "metrics": "finals' evaluations", 
 def command(arguments: Namespace) -> None:
     failures = 0
     for part in examine(arguments.spec, overrides.parse(arguments.set), arguments.out):
-        if isinstance(part, Section):
+        if isinstance(part, CheckGroup):
             failures += sum(finding.remedy is not None for finding in part.findings)
-        print(_section(part) if isinstance(part, Section) else _estimate(part), end="\n\n", flush=True)
+        print(_section(part) if isinstance(part, CheckGroup) else _estimate(part), end="\n\n", flush=True)
     if failures:
         raise RaybenchError(f"{failures} {'check' if failures == 1 else 'checks'} failed.")
     print("All checks passed.")
 
 
-def _section(section: Section) -> str:
+def _section(section: CheckGroup) -> str:
     lines = [section.title]
     for subject, text, remedy in section.findings:
         lines.append(f"  {'FAILED' if remedy else 'ok':<8}{subject:<11}{text}")
@@ -32,7 +32,7 @@ def _section(section: Section) -> str:
 
 
 def _estimate(estimate: Estimate) -> str:
-    shape, each = estimate.shape, estimate.timings.seconds
+    layout, each = estimate.layout, estimate.timings.seconds
     rows = [
         [
             unit.dataset,
@@ -45,8 +45,9 @@ def _estimate(estimate: Estimate) -> str:
     ]
     assumed = {
         f"every slot is as fast as this one was alone, and always busy: {estimate.timings.device}": True,
-        "a slot's workers exchange gradients in no time": shape.processes > 1,
-        "trials that share a card are together no faster than one": shape.device == "cuda" and shape.slots_per_gpu > 1,
+        "a slot's workers exchange gradients in no time": layout.processes > 1,
+        "trials that share a card are together no faster than one": layout.device == "cuda"
+        and layout.slots_per_gpu > 1,
         "trials cost what the spec's own model and batch size do, and none diverges": True,
         "outputs stay as long as the barely trained model's": True,
         "starting, compiling, checkpoints and lost nodes take no time": True,
@@ -56,7 +57,7 @@ def _estimate(estimate: Estimate) -> str:
             f"Estimate, timed on {estimate.host}",
             table(["dataset", "work", "count", "seconds each", "time"], rows, left=2),
             "",
-            f"About {duration(estimate.seconds(estimate.work))} on {shape}, "
+            f"About {duration(estimate.seconds(estimate.work))} on {layout}, "
             f"or {duration(estimate.seconds(estimate.unshared))} if the searches share no training. It assumes that",
             *(f"  - {text}" for text, holds in assumed.items() if holds),
         ]

@@ -5,10 +5,10 @@ from argparse import Namespace
 
 from raybench.cli import naming
 from raybench.cli.commands.score import print_scores
+from raybench.engine.inference import evaluate
 from raybench.errors import BadInput
-from raybench.execution.using import evaluate
-from raybench.metrics import table as metrics
-from raybench.records.folder import write_whole
+from raybench.metrics import registry as metrics
+from raybench.results.folder import write_atomically
 from raybench.spec import overrides
 
 log = logging.getLogger(__name__)
@@ -27,4 +27,4 @@ def command(arguments: Namespace) -> None:
         log.warning("%d outputs are empty, and %d were cut at the length limit.", scored.empty, scored.capped)
     print_scores(scored.scores, arguments.json)
     if arguments.outputs:
-        write_whole(arguments.outputs, "".join(f"{output.model_dump_json()}\n" for output in scored.outputs()))
+        write_atomically(arguments.outputs, "".join(f"{output.model_dump_json()}\n" for output in scored.outputs()))

@@ -5,8 +5,8 @@ import sys
 from argparse import Namespace
 from itertools import islice
 
+from raybench.engine.inference import Generated, generator
 from raybench.errors import BadInput
-from raybench.execution.using import Generated, generator
 from raybench.spec import overrides
 
 _BATCH = 256  # lines

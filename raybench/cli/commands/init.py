@@ -12,12 +12,12 @@ from typing import Any
 
 from raybench.cli import naming
 from raybench.corpora.corpus import Corpus
+from raybench.engine import spec_checks
 from raybench.errors import BadInput
-from raybench.execution import checks
-from raybench.metrics.table import USUAL
+from raybench.metrics.registry import USUAL
 from raybench.spec import loading, overrides, yaml
 from raybench.spec.data import SYNTHETIC
-from raybench.spec.experiment import Experiment
+from raybench.spec.experiment import ExperimentSpec
 
 HELD_OUT = {"validation": 200, "test": 1000}
 MOST_STEPS = 900
@@ -57,7 +57,7 @@ def command(arguments: Namespace) -> None:
     if other := next((key for key in changes if key.split(".")[0] not in ("data", "model")), None):
         raise BadInput(f"--set {other}: init takes keys of data and model. Edit the others in the file that it writes.")
     with loading.opened({"data": naming.data_section(arguments), "model": {"family": "t5"}}, changes) as spec:
-        [corpus] = checks.read_corpora(spec)
+        [corpus] = spec_checks.read_corpora(spec)
         sizes = {split: len(pairs) for split, pairs in corpus.draw(spec.seeds[0]).splits.items()}
     path = arguments.out or Path(f"{corpus.name}.yaml")
     content = _annotated(spec, corpus, sizes, path.absolute().parent)
@@ -76,7 +76,7 @@ def command(arguments: Namespace) -> None:
         print(f"  raybench {command.format(shown):<{len(shown) + 16}} # {purpose}")
 
 
-def _annotated(spec: Experiment, corpus: Corpus, sizes: dict[Any, int], folder: Path) -> str:
+def _annotated(spec: ExperimentSpec, corpus: Corpus, sizes: dict[Any, int], folder: Path) -> str:
     data = corpus.data.model_dump(
         mode="json", exclude_defaults=True, exclude={"name"} if spec.data[0].name is None else None
     )

@@ -3,9 +3,9 @@
 from argparse import Namespace
 
 from raybench.corpora.named import CORPORA
-from raybench.metrics.table import METRICS
-from raybench.optimizers.table import OPTIMIZERS
-from raybench.search.table import STRATEGIES
+from raybench.metrics.registry import METRICS
+from raybench.optimizers.registry import OPTIMIZERS
+from raybench.search.registry import STRATEGIES
 from raybench.spec import loading
 from raybench.training.schedules import SCHEDULES
 

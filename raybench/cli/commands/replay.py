@@ -5,13 +5,13 @@ from typing import Any
 
 from raybench.cli import display
 from raybench.errors import BadInput, unknown
-from raybench.records.folder import Folder
-from raybench.records.results import Results
-from raybench.records.written import check_free
 from raybench.replay.reading import read_tasks
 from raybench.replay.study import replay
 from raybench.replay.writing import FILES, describe, write_files
-from raybench.search.table import STRATEGIES
+from raybench.results.folder import ResultsFolder
+from raybench.results.index import FolderIndex
+from raybench.results.report_files import check_free
+from raybench.search.registry import STRATEGIES
 from raybench.spec import loading, overrides
 
 KEYS = ("strategies", "search.budget", "search.eta", "search.first_rung", "search.parallel", "train.evals")
@@ -33,9 +33,9 @@ def command(arguments: Namespace) -> None:
         tasks = [task for task in chosen if task.name == arguments.task] or chosen
 
     settings: dict[str, Any] = {"strategies": list(STRATEGIES)}
-    out, folder = arguments.out, Folder(arguments.curves)
+    out, folder = arguments.out, ResultsFolder(arguments.curves)
     if folder.journal.exists():  # the experiment's own settings are the ones to try first
-        own = loading.load(Results.read(folder.root).start.spec)
+        own = loading.load(FolderIndex.read(folder.root).start.spec)
         settings |= own.model_dump(include={"search", "train"})
         if not out:
             folder.check_contained()

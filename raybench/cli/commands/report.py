@@ -7,27 +7,27 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from raybench.errors import BadInput, BadSpec
-from raybench.records.results import Records, Results
-from raybench.records.tables import write_tables
 from raybench.report.evidence import Evidence
 from raybench.report.merging import merge
 from raybench.report.writing import write_report
+from raybench.results.csv_files import write_tables
+from raybench.results.index import FolderIndex, JournalIndex
 from raybench.spec import overrides
-from raybench.spec.complaints import explain
-from raybench.spec.report import Report
+from raybench.spec.report import ReportConfig
+from raybench.spec.validation_errors import explain
 
 
 def command(arguments: argparse.Namespace) -> None:
     evidence = evidence_of(arguments)
     folder = folder_of(arguments, evidence)
     print(write_report(evidence, folder))
-    if isinstance(evidence.records, Results) and not arguments.out:
+    if isinstance(evidence.records, FolderIndex) and not arguments.out:
         write_tables(evidence.records)
     print(f"\nReport: {folder / 'index.html'}")
 
 
 def evidence_of(arguments: argparse.Namespace) -> Evidence:
-    parts: dict[str, Records] = {}
+    parts: dict[str, JournalIndex] = {}
     uris = [source for source in arguments.sources if "://" in source or source == "databricks"]
     if arguments.experiment and not uris:
         raise BadInput("--experiment chooses among those of a tracking URI. A results folder needs none.")
@@ -38,7 +38,7 @@ def evidence_of(arguments: argparse.Namespace) -> Evidence:
             for name, records in read_tracked(source, arguments.experiment).items():
                 parts[f"{name} ({records.id[:8]})" if name in parts else name] = records
         else:
-            parts[source] = Results.read(source)
+            parts[source] = FolderIndex.read(source)
     records = merge(parts)
     try:
         return Evidence(records, _settings(records, arguments.set))
@@ -46,14 +46,16 @@ def evidence_of(arguments: argparse.Namespace) -> Evidence:
         raise BadInput(f"--set: {error}") from None
 
 
-def _settings(records: Records, changes: list[str]) -> Report:
+def _settings(records: JournalIndex, changes: list[str]) -> ReportConfig:
     document = {"report": dict(records.start.spec["report"])}
     for key, value in overrides.parse(changes).items():
         if key.partition(".")[0] != "report":
-            raise BadSpec(key, f"a report can change only {', '.join(f'report.{k}' for k in Report.valid_keys())}.")
+            raise BadSpec(
+                key, f"a report can change only {', '.join(f'report.{k}' for k in ReportConfig.valid_keys())}."
+            )
         overrides.apply(document, key, value)
     try:
-        return Report.model_validate(document["report"])
+        return ReportConfig.model_validate(document["report"])
     except ValidationError as error:
         problem = explain(error)
         raise BadSpec(f"report.{problem.key}".rstrip("."), problem.problem) from None
@@ -62,7 +64,7 @@ def _settings(records: Records, changes: list[str]) -> Report:
 def folder_of(arguments: argparse.Namespace, evidence: Evidence) -> Path:
     if arguments.out:
         return Path(arguments.out)
-    if isinstance(evidence.records, Results):
+    if isinstance(evidence.records, FolderIndex):
         evidence.records.folder.check_contained()
         return evidence.records.folder.report
     return Path("reports", re.sub(r"^\W|[^\w .+-]", "_", evidence.start.name.replace(" + ", "+")[:120]))

@@ -8,7 +8,7 @@ from typing import Any
 
 from raybench.cli import display, stopping
 from raybench.errors import RaybenchError
-from raybench.records.results import Results
+from raybench.results.index import FolderIndex
 from raybench.spec import overrides
 from raybench.spec.data import SYNTHETIC
 
@@ -22,8 +22,8 @@ def command(arguments: Namespace) -> None:
     if arguments.dry_run:
         price(arguments.spec, changes, arguments.out)
         return
-    from raybench.execution.mishaps import check_has_winner
-    from raybench.execution.run import run as run_experiment
+    from raybench.engine.retries import check_has_winner
+    from raybench.engine.run import run as run_experiment
     from raybench.report.summary import summary
 
     with display.progress_bar() as show:
@@ -44,14 +44,14 @@ def command(arguments: Namespace) -> None:
         raise RaybenchError(f"{failed}:\n{results.failures[0].traceback.rstrip()}")
 
 
-def _what_next(results: Results) -> str:
+def _what_next(results: FolderIndex) -> str:
     def shown(path: Path) -> str:
         return shlex.quote(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))
 
     program = shlex.join(stopping.program()) if Path(sys.argv[0]).name == "raybench" else "raybench"
 
     folder = results.folder
-    lines = {"Report": shown(folder.report / "index.html"), "Results": shown(folder.root)}
+    lines = {"Report": shown(folder.report / "index.html"), "FolderIndex": shown(folder.root)}
     lines["MLflow"] = f"{program} ui {shown(folder.root)}"
     for model in sorted(folder.models.glob("*")):
         lines["Best model" if len(results.start.grids) == 1 else f"Best for {model.name}"] = shown(model)

@@ -10,9 +10,9 @@ from raybench.cli import scored_files
 from raybench.cli.scored_files import OUTPUTS, REFERENCES, SOURCES, Column
 from raybench.corpora import languages
 from raybench.corpora.text import plain_name
+from raybench.engine import metric_checks
 from raybench.errors import BadInput
-from raybench.execution import scoring
-from raybench.metrics import table as metrics
+from raybench.metrics import registry as metrics
 from raybench.metrics.texts import Score, Texts
 from raybench.spec import loading, overrides
 from raybench.spec.data import Data
@@ -23,8 +23,8 @@ log = logging.getLogger(__name__)
 def command(arguments: Namespace) -> None:
     changes = overrides.parse(arguments.set)
     with loading.opened({"data": {"name": "text"}, "metrics": arguments.metrics or "bleu,chrf"}, changes) as spec:
-        scoring.check_names(spec.metrics or [])
-        chosen = list(map(scoring.expand, spec.metrics or []))
+        metric_checks.check_names(spec.metrics or [])
+        chosen = list(map(metric_checks.expand, spec.metrics or []))
         if not chosen:
             raise BadInput("name a metric or more, as in --metrics bleu,chrf.")
         if any(metric.name == metrics.LOSS for metric in chosen):
@@ -32,7 +32,7 @@ def command(arguments: Namespace) -> None:
         texts = _texts(arguments, spec.data[0])
         scores = {}
         for index, metric in enumerate(chosen):
-            with scoring.blamed_on(index, metric):
+            with metric_checks.blamed_on(index, metric):
                 scores[metric.name] = metrics.score(metric, texts)
     print_scores(scores, arguments.json)
 

@@ -4,12 +4,12 @@ import math
 from argparse import Namespace
 
 from raybench.errors import RaybenchError
-from raybench.records.results import Results
+from raybench.results.index import FolderIndex
 from raybench.tracking.writer import Writer, choose_uri
 
 
 def command(arguments: Namespace) -> None:
-    folder = Results.read(arguments.folder).folder
+    folder = FolderIndex.read(arguments.folder).folder
     folder.check_contained()
     # Never the URI in the folder's spec: the folder may be anybody's.
     writer = Writer(folder, choose_uri(arguments.uri, folder))

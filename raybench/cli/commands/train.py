@@ -6,11 +6,11 @@ from argparse import Namespace
 from pathlib import Path
 
 from raybench.cli import display
+from raybench.engine.single_training import train_spec, train_trial
 from raybench.errors import BadInput, RaybenchError
-from raybench.execution.single import train_spec, train_trial
-from raybench.records.folder import JOURNAL
-from raybench.records.rows import Evaluation, Scores
 from raybench.report import text
+from raybench.results.folder import JOURNAL
+from raybench.results.rows import Evaluation, Scores
 from raybench.spec import overrides
 
 

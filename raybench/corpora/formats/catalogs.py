@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from raybench.corpora import languages
 from raybench.corpora.formats import entries, file_names, markup, units
-from raybench.corpora.formats.entries import Entry
-from raybench.corpora.formats.file_names import Side
-from raybench.corpora.formats.units import Unit, has_language
+from raybench.corpora.formats.entries import CatalogEntry
+from raybench.corpora.formats.file_names import FileSide
+from raybench.corpora.formats.units import TranslationUnit, has_language
 from raybench.corpora.parts import Marked, Part, Wanted
 from raybench.corpora.store import Facts
 from raybench.corpora.text import suffix_of
@@ -70,7 +70,7 @@ def are_two_sides(one: Path, other: Path, wanted: Wanted) -> bool:
     return False
 
 
-def _named_side(name: str, path: Path, side: str) -> Side | None:
+def _named_side(name: str, path: Path, side: str) -> FileSide | None:
     found = [file for own in file_names.sides_of({name: path}, side, "").values() for file in own]
     return max(found, key=lambda file: len(file.word), default=None)
 
@@ -99,18 +99,18 @@ def _part(group: list[NamedFile]) -> Part:
     return Part(" with ".join(file.name for file in group), [file.path for file in group], read, content)
 
 
-def _entries(path: Path, wanted: Wanted, facts: Facts) -> Iterator[Entry]:
+def _entries(path: Path, wanted: Wanted, facts: Facts) -> Iterator[CatalogEntry]:
     read = entries.of_po if suffix_of(path) == ".po" else entries.of_xliff
     return read(path, wanted, facts["warnings"])
 
 
-def _has_keys(found: list[Entry]) -> bool:
+def _has_keys(found: list[CatalogEntry]) -> bool:
     """Tells whether the originals are a program's keys, and no text."""
     originals = [entry.original.text for entry in found if entry.original.text != entry.translation.text]
     return sum(bool(_KEY.fullmatch(text[:200])) for text in originals) > len(found) / 2
 
 
-def _bilingual(group: list[NamedFile], wanted: Wanted, facts: Facts) -> Iterator[Unit]:
+def _bilingual(group: list[NamedFile], wanted: Wanted, facts: Facts) -> Iterator[TranslationUnit]:
     [(_, path, named)] = group
     found = _entries(path, wanted, facts)
     head = list(islice(found, 1000))
@@ -122,10 +122,10 @@ def _bilingual(group: list[NamedFile], wanted: Wanted, facts: Facts) -> Iterator
     for entry in chain(head, found):
         original, translated = _languages(entry, named, path, wanted)
         texts = [entry.original._replace(language=original), entry.translation._replace(language=translated)]
-        yield Unit(texts, original, entry.left_out)
+        yield TranslationUnit(texts, original, entry.left_out)
 
 
-def _languages(entry: Entry, named: str, path: Path, wanted: Wanted) -> tuple[str, str]:
+def _languages(entry: CatalogEntry, named: str, path: Path, wanted: Wanted) -> tuple[str, str]:
     """Returns the languages of the original and the translation: as the file says, or else its name, or the spec."""
     original, translated = entry.original.language, entry.translation.language
     if named and not _same_language(original, named):
@@ -150,7 +150,7 @@ def _check_name(stated: str, named: str, path: Path) -> None:
         raise BadInput(f"{path} is named for {named}, and says that it translates into {stated}. Correct one of them.")
 
 
-def _joined(group: list[NamedFile], wanted: Wanted, facts: Facts) -> Iterator[Unit]:
+def _joined(group: list[NamedFile], wanted: Wanted, facts: Facts) -> Iterator[TranslationUnit]:
     """Matches the two files' entries by their originals and contexts."""
     catalogs = []
     for _, path, language in group:
@@ -166,10 +166,10 @@ def _joined(group: list[NamedFile], wanted: Wanted, facts: Facts) -> Iterator[Un
             texts.append(text._replace(language=language))
             if not is_the_original:
                 reason = reason or (own.left_out if own else "only one of the two files has it")
-        yield Unit(texts, left_out=reason)
+        yield TranslationUnit(texts, left_out=reason)
 
 
-def _by_key(found: list[Entry]) -> dict[tuple[str, str, int], Entry]:
+def _by_key(found: list[CatalogEntry]) -> dict[tuple[str, str, int], CatalogEntry]:
     seen: Counter[tuple[str, str]] = Counter()
     catalog = {}
     for entry in found:
@@ -179,7 +179,7 @@ def _by_key(found: list[Entry]) -> dict[tuple[str, str, int], Entry]:
     return catalog
 
 
-def _is_the_original(found: list[Entry], language: str) -> bool:
+def _is_the_original(found: list[CatalogEntry], language: str) -> bool:
     """Tells whether the originals are text in the file's own language, as in an en.po that is left empty."""
     if not found or _has_keys(found) or not _same_language(found[0].original.language or "en", language):
         return False

@@ -27,7 +27,7 @@ def records(path: Path, wanted: Wanted, warnings: list[str]) -> Records:
     return grid.records_of(rows, str(path), wanted, warnings)
 
 
-def _rows(lines: Iterable[str], separator: str, path: Path, *, quoted: bool) -> Iterator[grid.Row]:
+def _rows(lines: Iterable[str], separator: str, path: Path, *, quoted: bool) -> Iterator[grid.GridRow]:
     if not quoted:
         yield from ((f"line {number}", line.split(separator)) for number, line in enumerate(lines, 1))
         return
@@ -56,7 +56,7 @@ def _separator(head: list[str], path: Path, wanted: Wanted) -> str:
             return "," if plain_name(path).lower().endswith(".csv") else "\t"
     widths: dict[str, int] = {}
     for separator in _SEPARATORS:
-        rows: list[grid.Row] = []
+        rows: list[grid.GridRow] = []
         with suppress(BadInput):  # the head may end inside a field
             for row in _rows(head, separator, path, quoted=separator != "\t"):
                 rows += [row] if grid.filled(row[1]) else []

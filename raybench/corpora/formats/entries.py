@@ -12,7 +12,7 @@ import polib
 
 from raybench.corpora.formats import markup
 from raybench.corpora.formats.inline_codes import plain_text
-from raybench.corpora.formats.units import Text
+from raybench.corpora.formats.units import Segment
 from raybench.corpora.parts import Wanted
 from raybench.corpora.text import TextFile, opened
 from raybench.errors import BadInput
@@ -20,14 +20,14 @@ from raybench.errors import BadInput
 NOT_TRANSLATED = "it is not translated yet"
 
 
-class Entry(NamedTuple):
-    original: Text
-    translation: Text
+class CatalogEntry(NamedTuple):
+    original: Segment
+    translation: Segment
     left_out: str | None = None  # The reason for which it gives no pair.
     context: str = ""  # It tells entries with the same original apart.
 
 
-def of_xliff(path: Path, wanted: Wanted, warnings: list[str]) -> Iterator[Entry]:
+def of_xliff(path: Path, wanted: Wanted, warnings: list[str]) -> Iterator[CatalogEntry]:
     """Yields an entry for each segment. The suggestions in `alt-trans` and `matches` are never read."""
     for unit, ancestors in markup.elements(path, ("trans-unit", "unit")):
         stated = {key: value for element in (*ancestors, unit) for key, value in element.attrib.items()}
@@ -36,17 +36,17 @@ def of_xliff(path: Path, wanted: Wanted, warnings: list[str]) -> Iterator[Entry]
             source_language = stated.get("source-language") or stated.get("srcLang", "")
             target_language = stated.get("target-language") or stated.get("trgLang") or target.get(markup.XML_LANG, "")
             with markup.parsing(path):
-                original = Text(source_language, *plain_text(source, original_data))
-                translation = Text(target_language, *plain_text(target, original_data))
+                original = Segment(source_language, *plain_text(source, original_data))
+                translation = Segment(target_language, *plain_text(target, original_data))
             is_a_copy = state == "initial" and translation.text == original.text
             if stated.get("translate") == "no":
-                yield Entry(original, translation, "it is marked as not to be translated")
+                yield CatalogEntry(original, translation, "it is marked as not to be translated")
             elif is_a_copy or not translation.text.strip():
-                yield Entry(original, translation, NOT_TRANSLATED)
+                yield CatalogEntry(original, translation, NOT_TRANSLATED)
             elif state in ("new", "needs-translation"):
-                yield Entry(original, translation, f"its state is {state}")
+                yield CatalogEntry(original, translation, f"its state is {state}")
             else:
-                yield Entry(original, translation)
+                yield CatalogEntry(original, translation)
 
 
 def _segments(unit: Element) -> Iterator[tuple[Element, Element, str]]:
@@ -71,7 +71,7 @@ def _sentences(text: Element) -> dict[str, Element]:
     return {mark.get("mid", ""): mark for mark in text.iterfind(".//{*}mrk[@mtype='seg']")}
 
 
-def of_po(path: Path, wanted: Wanted, warnings: list[str]) -> Iterator[Entry]:
+def of_po(path: Path, wanted: Wanted, warnings: list[str]) -> Iterator[CatalogEntry]:
     """Yields an entry for each message, and one for each form of a message with a plural."""
     catalog = _parse_po(path, _po_text(path, wanted, warnings))
     source_language = catalog.metadata.get("X-Source-Language", "")
@@ -94,7 +94,7 @@ def of_po(path: Path, wanted: Wanted, warnings: list[str]) -> Iterator[Entry]:
             elif form not in ("singular", "plural"):
                 reason = "it is a further plural form, with no source of its own"
             context = f"{message.msgctxt} {form} {bool(message.obsolete)}"
-            yield Entry(Text(source_language, original), Text(language, translation), reason, context)
+            yield CatalogEntry(Segment(source_language, original), Segment(language, translation), reason, context)
 
 
 def _po_text(path: Path, wanted: Wanted, warnings: list[str]) -> str:

@@ -23,7 +23,7 @@ _WORDS = (
 Blank = tuple[str, str]  # A name, before and after the word that gives its side.
 
 
-class Side(NamedTuple):
+class FileSide(NamedTuple):
     """A file, with what its name says."""
 
     word: str
@@ -35,14 +35,14 @@ class Side(NamedTuple):
 
 class Match(NamedTuple):
     name: str
-    source: Side
-    references: list[Side]
-    unread: list[Side]  # These are further files of the source, when numbered references are read backwards.
+    source: FileSide
+    references: list[FileSide]
+    unread: list[FileSide]  # These are further files of the source, when numbered references are read backwards.
 
 
-def sides_of(files: Mapping[str, Path], wanted: str | None, side: str) -> dict[Blank, list[Side]]:
+def sides_of(files: Mapping[str, Path], wanted: str | None, side: str) -> dict[Blank, list[FileSide]]:
     """Returns the files with a word in their name that is the wanted side, or a usual name for it."""
-    found: dict[Blank, list[Side]] = {}
+    found: dict[Blank, list[FileSide]] = {}
     for name, path in files.items():
         name = COMPRESSED.sub("", name)
         for start, end in _spans(name):
@@ -64,7 +64,7 @@ def _spans(name: str) -> list[tuple[int, int]]:
     return [span for span in sorted(spans) if not any(span[0] in direction for direction in directions)]
 
 
-def _without_marks(word: str, path: Path, before: str, after: str) -> tuple[Blank, Side]:
+def _without_marks(word: str, path: Path, before: str, after: str) -> tuple[Blank, FileSide]:
     numbered = re.match(_NUMBER, after)
     number = numbered["number"] if numbered else ""
     name = f"{before}\0{after[numbered.end() :] if numbered else after}"
@@ -76,10 +76,10 @@ def _without_marks(word: str, path: Path, before: str, after: str) -> tuple[Blan
         name = left[:-1] + right if left.endswith((".", "_", "-")) else left + right.lstrip("._-")
         name = _ROLE_FOLDER.sub("", name)
     start, _, end = name.partition("\0")
-    return (start, end), Side(word, path, (before, after), bool(role and role["source"]), number)
+    return (start, end), FileSide(word, path, (before, after), bool(role and role["source"]), number)
 
 
-def _closest(found: list[Side], wanted: str | None) -> list[Side]:
+def _closest(found: list[FileSide], wanted: str | None) -> list[FileSide]:
     """Prefers the very word that was asked for, and then a language with no region: `fra` before `fra-CA`."""
     exact = [file for file in found if file.word == wanted]
     best = exact or [file for file in found if file.word.isalpha()] or found
@@ -100,9 +100,9 @@ def matches(files: Mapping[str, Path], source: str | None, target: str | None, *
             yield from _matches(blank, _closest(sources, source), _closest(targets[blank], target))
 
 
-def _matches(blank: Blank, sources: list[Side], targets: list[Side]) -> Iterator[Match]:
+def _matches(blank: Blank, sources: list[FileSide], targets: list[FileSide]) -> Iterator[Match]:
     sources = sorted(sources, key=_order)
-    references: dict[Side, list[Side]] = {}
+    references: dict[FileSide, list[FileSide]] = {}
     for target in sorted([file for file in targets if not file.is_source] or targets, key=_order):
         twins = [file for file in sources if file.exact_blank == target.exact_blank]
         # In train.en.1 beside train.de.1 the number is a shard's, and must be the same.
@@ -117,7 +117,7 @@ def _matches(blank: Blank, sources: list[Side], targets: list[Side]) -> Iterator
         yield Match(name_of(source.exact_blank if same else blank), source, own, [] if same else unread)
 
 
-def _order(file: Side) -> tuple[int, str]:
+def _order(file: FileSide) -> tuple[int, str]:
     """Puts no number before 2, and 2 before 10."""
     return len(file.number), file.number
 

@@ -10,7 +10,7 @@ from raybench.corpora.parts import Wanted
 from raybench.corpora.records import LeftOut, Records
 from raybench.errors import BadInput
 
-Row = tuple[str, Sequence[Any]]  # its place in the file, and its cells
+GridRow = tuple[str, Sequence[Any]]  # its place in the file, and its cells
 
 _REMEDY = "If it has no header, name its columns in order, as in data.columns: [en, de]."
 
@@ -27,7 +27,7 @@ def filled(cells: Sequence[Any]) -> int:
     return sum(map(bool, _labels(cells)))
 
 
-def header_at(head: Sequence[Row], wanted: Wanted) -> int | None:
+def header_at(head: Sequence[GridRow], wanted: Wanted) -> int | None:
     """The first row that names both sides, or one just below it that names them otherwise. Above it is a title."""
 
     if wanted.one_column:
@@ -44,7 +44,7 @@ def header_at(head: Sequence[Row], wanted: Wanted) -> int | None:
     return fitting[0] if fitting else None
 
 
-def _header_of_one_column(head: Sequence[Row], names: list[str]) -> int | None:
+def _header_of_one_column(head: Sequence[GridRow], names: list[str]) -> int | None:
     """Only a title may stand above it: further down, a row that reads "output" is a text."""
     width = max((filled(cells) for _, cells in head), default=0)
     for number, (_, cells) in enumerate(head):
@@ -75,7 +75,7 @@ def _names_languages(cells: Sequence[Any], wanted: Wanted) -> bool:
     return columns is not None and all(languages.of_field(str(cells[column])) for column in columns)
 
 
-def _above_header(head: Sequence[Row], start: int, origin: str, wanted: Wanted) -> Records:
+def _above_header(head: Sequence[GridRow], start: int, origin: str, wanted: Wanted) -> Records:
     """Counts the rows of a title that fill both sides' columns. If they may be pairs, the header is in doubt."""
     place, header = head[start]
     columns = _side_columns(header, wanted)
@@ -115,7 +115,7 @@ def _like_a_header(labels: list[str]) -> bool:
 
 
 def records_of(
-    rows: Iterable[Row], origin: str, wanted: Wanted, warnings: list[str], *, separated: bool = True
+    rows: Iterable[GridRow], origin: str, wanted: Wanted, warnings: list[str], *, separated: bool = True
 ) -> Records:
     """Where a separator makes the cells, a row of another width is a sign that they were cut wrongly."""
     if wanted.one_column:
@@ -146,7 +146,7 @@ def records_of(
         yield place, LeftOut("it repeats the header") if repeated else record
 
 
-def _every_record(rows: Iterator[Row], origin: str, wanted: Wanted, warnings: list[str] | None) -> Records:
+def _every_record(rows: Iterator[GridRow], origin: str, wanted: Wanted, warnings: list[str] | None) -> Records:
     """Keeps the empty rows, since each is an empty output. Among several columns, a blank line is no row."""
     head = list(islice(rows, HEAD))
     start = header_at(head, wanted)
@@ -165,7 +165,9 @@ def _every_record(rows: Iterator[Row], origin: str, wanted: Wanted, warnings: li
     yield from _records(lines, names, origin, wanted, warnings)
 
 
-def _records(rows: Iterable[Row], names: list[str], origin: str, wanted: Wanted, warnings: list[str] | None) -> Records:
+def _records(
+    rows: Iterable[GridRow], names: list[str], origin: str, wanted: Wanted, warnings: list[str] | None
+) -> Records:
     """Without `warnings`, rows may have any width."""
     sides = [name for found in fields.both_candidates(names, wanted) for name in found]
     if twice := [name for name in sides if names.count(name) > 1]:
@@ -185,7 +187,7 @@ def _records(rows: Iterable[Row], names: list[str], origin: str, wanted: Wanted,
         yield place, {name: cell for name, cell in zip(names, cells, strict=False) if name}
 
 
-def _unnamed(head: Sequence[Row], origin: str, wanted: Wanted, warnings: list[str]) -> list[str]:
+def _unnamed(head: Sequence[GridRow], origin: str, wanted: Wanted, warnings: list[str]) -> list[str]:
     """The columns of a table in which no row names the sides."""
     wide = [_labels(cells) for _, cells in head[:HEAD] if filled(cells) > 1]
     if not wide:
@@ -216,7 +218,7 @@ def _unnamed(head: Sequence[Row], origin: str, wanted: Wanted, warnings: list[st
 
 
 def _order_of_two(
-    texts: list[detection.Texts], like: list[str] | None, origin: str, wanted: Wanted, warnings: list[str]
+    texts: list[detection.TextPair], like: list[str] | None, origin: str, wanted: Wanted, warnings: list[str]
 ) -> list[str]:
     """The text's own language decides. A name such as `deu-eng` never does: many such files have English first."""
     sides = [wanted.source or "source", wanted.target or "target"]

@@ -12,13 +12,13 @@ from defusedxml import DefusedXmlException, ElementTree
 
 from raybench.corpora import limits
 from raybench.corpora.formats.inline_codes import plain_text
-from raybench.corpora.formats.units import Text
+from raybench.corpora.formats.units import Segment
 from raybench.corpora.text import TextFile, opened
 from raybench.errors import BadInput
 
 XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"
 
-Tag = tuple[str, dict[str, str], Text]  # An element's name, its attributes and its text.
+Tag = tuple[str, dict[str, str], Segment]  # An element's name, its attributes and its text.
 
 
 @contextmanager
@@ -60,9 +60,9 @@ def elements(path: Path, names: Collection[str]) -> Iterator[tuple[Element, list
                 ancestors[-1].remove(element)
 
 
-def segments(file: TextFile) -> dict[str, list[Text]]:
+def segments(file: TextFile) -> dict[str, list[Segment]]:
     """Returns the texts by document and number. A segment has one for each translator, whom `sysid` names."""
-    found: dict[str, list[Text]] = {}
+    found: dict[str, list[Segment]] = {}
     seen: Counter[tuple[str, str]] = Counter()
     document = translator = ""
     for name, attributes, text in _sgml(file) if ".sgm" in file.path.name.lower() else _xml(file):
@@ -90,7 +90,7 @@ def _xml(file: TextFile) -> Iterator[Tag]:
     with parsing(file.path):
         for element in ElementTree.parse(io.StringIO(mended.lstrip())).iter():
             name = name_of(element)
-            yield name, element.attrib, Text("", *plain_text(element)) if name == "seg" else Text("", "")
+            yield name, element.attrib, Segment("", *plain_text(element)) if name == "seg" else Segment("", "")
 
 
 def _sgml(file: TextFile) -> Iterator[Tag]:
@@ -101,4 +101,4 @@ def _sgml(file: TextFile) -> Iterator[Tag]:
         text, *after_end_tag = re.split(r"(?i)</seg>", rest)
         if not after_end_tag:
             text = re.split(r"(?im)^\s*</?(?:p|hl|h1|doc|srcset|refset)>", text)[0]
-        yield name.lower(), {key.lower(): value.strip("\"'") for key, value in found}, Text("", text)
+        yield name.lower(), {key.lower(): value.strip("\"'") for key, value in found}, Segment("", text)

@@ -82,7 +82,7 @@ def _passed_over(sheet: Any, path: Path) -> Records:
             yield place, LeftOut(f"the sheet {sheet.title} has no header that names both sides")
 
 
-def _rows(sheet: Any, path: Path) -> Iterator[grid.Row]:
+def _rows(sheet: Any, path: Path) -> Iterator[grid.GridRow]:
     sheet.reset_dimensions()  # some writers state them wrongly, which would lose rows
     unpacked = 0  # a workbook stores a text once, however many cells have it
     for number, row in enumerate(sheet.iter_rows(), 1):

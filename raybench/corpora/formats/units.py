@@ -11,14 +11,14 @@ from raybench.corpora.store import Facts, Pair
 from raybench.errors import BadInput, BadSpec
 
 
-class Text(NamedTuple):
+class Segment(NamedTuple):
     language: str  # The file's own tag. It is empty if the file gives none.
     text: str
     changes: AbstractSet[str] = frozenset()  # The reasons for which the text differs from the file's.
 
 
-class Unit(NamedTuple):
-    texts: list[Text]
+class TranslationUnit(NamedTuple):
+    texts: list[Segment]
     original: str = ""  # The language that it was translated from, if the file says.
     left_out: str | None = None  # The reason for which it gives no pair.
 
@@ -36,7 +36,7 @@ def _standard(tag: str) -> str:
     return "-".join([language.lower(), *(part.title() if len(part) == 4 else part.upper() for part in subtags)])
 
 
-def pairs_of(read_units: Callable[[], Iterable[Unit]], origin: str, wanted: Wanted, facts: Facts) -> Marked:
+def pairs_of(read_units: Callable[[], Iterable[TranslationUnit]], origin: str, wanted: Wanted, facts: Facts) -> Marked:
     """Yields a pair for each unit with both languages. Further texts in the target language are further references."""
     source, target = wanted.source, wanted.target
     if not (source and target):
@@ -72,7 +72,7 @@ def pairs_of(read_units: Callable[[], Iterable[Unit]], origin: str, wanted: Want
         raise BadInput(f"{origin} gives no pair of {source} and {target}. A unit is left out when {reason}.")
 
 
-def _side(texts: list[Text], wanted: str, other_side: str) -> list[Text]:
+def _side(texts: list[Segment], wanted: str, other_side: str) -> list[Segment]:
     """Returns the texts in one language. If the other side is one of its regions, that region is left out."""
     found = [text for text in texts if has_language(text.language, wanted)]
     if has_language(other_side, wanted):
@@ -80,7 +80,7 @@ def _side(texts: list[Text], wanted: str, other_side: str) -> list[Text]:
     return found
 
 
-def _direction(units: Iterable[Unit], origin: str, wanted: Wanted) -> tuple[str, str]:
+def _direction(units: Iterable[TranslationUnit], origin: str, wanted: Wanted) -> tuple[str, str]:
     """Fills in the sides that the spec leaves open, where the file leaves no choice."""
     tags: set[str] = set()
     originals: set[str] = set()

@@ -5,13 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from raybench.models.lstm.layers import Layer, Stack, State
+from raybench.models.lstm.layers import Layer, LstmState, Stack
 from raybench.spec.model import Lstm
 
 
 class Encoding(NamedTuple):
     memory: Tensor  # (B, source tokens, width), meaningless at padding
-    states: list[State]  # one for each decoder layer
+    states: list[LstmState]  # one for each decoder layer
 
 
 class Uni(nn.Module):
@@ -43,7 +43,7 @@ class Bi(nn.Module):
         return Encoding(torch.cat([forwards, reverse(backwards, mask)], dim=2), states)
 
 
-class Gnmt(nn.Module):
+class GnmtEncoder(nn.Module):
     """One bidirectional layer, then forward ones, of which all but the first are residual (Wu et al. 2016)."""
 
     def __init__(self, spec: Lstm) -> None:
@@ -66,4 +66,4 @@ def reverse(vectors: Tensor, mask: Tensor) -> Tensor:
     return vectors.gather(1, order[:, :, None].expand_as(vectors))
 
 
-ENCODERS: dict[str, type[Uni | Bi | Gnmt]] = {"uni": Uni, "bi": Bi, "gnmt": Gnmt}
+ENCODERS: dict[str, type[Uni | Bi | GnmtEncoder]] = {"uni": Uni, "bi": Bi, "gnmt": GnmtEncoder}

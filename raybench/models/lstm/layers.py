@@ -10,7 +10,7 @@ from raybench.models.cpu.dropout import dropout
 from raybench.models.cpu.linear import linear, recurrence
 from raybench.models.cpu.products import gains
 
-State = tuple[Tensor, Tensor]  # h and c, each (B, H)
+LstmState = tuple[Tensor, Tensor]  # h and c, each (B, H)
 
 _SATURATED = 1e4  # its sigmoid is exactly 1
 
@@ -26,7 +26,7 @@ class Layer(nn.Module):
         hold = torch.tensor([-_SATURATED, _SATURATED, 0, 0]).repeat_interleave(units)
         self.register_buffer("hold", hold[:, None], persistent=False)
 
-    def step(self, inputs: Tensor, state: State, context: Tensor | None = None) -> tuple[Tensor, State]:
+    def step(self, inputs: Tensor, state: LstmState, context: Tensor | None = None) -> tuple[Tensor, LstmState]:
         """One token, (B, inputs)."""
         cell, joined = self.cell, self._joined(inputs, context)
         if inputs.is_cuda:
@@ -35,12 +35,12 @@ class Layer(nn.Module):
             h, c = self._spelled_out(linear(joined, cell.weight_ih, cell.bias_ih), state)
         return h + inputs if self.residual else h, (h, c)
 
-    def forward(self, inputs: Tensor, state: State, context: Tensor | None = None) -> Tensor:
+    def forward(self, inputs: Tensor, state: LstmState, context: Tensor | None = None) -> Tensor:
         """Every token, (B, tokens, inputs), in one fused call."""
         outputs, _ = self._fused(self._joined(inputs, context), state, self.cell.weight_ih)
         return outputs + inputs if self.residual else outputs
 
-    def read(self, inputs: Tensor, mask: Tensor) -> tuple[Tensor, State]:
+    def read(self, inputs: Tensor, mask: Tensor) -> tuple[Tensor, LstmState]:
         """As `forward` from a state of zeros, and gives each padded sentence's own last state too."""
         way = self._read_real_tokens if gains(inputs, self.cell.weight_hh) else self._read_through_padding
         outputs, c = way(self._joined(inputs), mask, inputs.new_zeros(len(inputs), self.cell.hidden_size))
@@ -74,14 +74,14 @@ class Layer(nn.Module):
         joined = inputs if context is None else torch.cat([inputs, context], dim=-1)
         return dropout(joined, self.dropout) if self.training else joined
 
-    def _spelled_out(self, from_inputs: Tensor, state: State) -> State:
+    def _spelled_out(self, from_inputs: Tensor, state: LstmState) -> LstmState:
         """torch's own cell has the slower products on a CPU, and changes slices in place, which XLA does badly."""
         gates = from_inputs + linear(state[0], self.cell.weight_hh, self.cell.bias_hh)
         let_in, keep, new, let_out = gates.chunk(4, dim=1)
         c = keep.sigmoid() * state[1] + let_in.sigmoid() * new.tanh()
         return let_out.sigmoid() * c.tanh(), c
 
-    def _fused(self, inputs: Tensor, state: State, input_weight: Tensor) -> tuple[Tensor, Tensor]:
+    def _fused(self, inputs: Tensor, state: LstmState, input_weight: Tensor) -> tuple[Tensor, Tensor]:
         """The outputs, and the last c."""
         cell = self.cell
         if inputs.device.type == "xla":
@@ -122,19 +122,21 @@ class Stack(nn.ModuleList):
         upper = (Layer(units, units, dropout, residual=residual) for _ in range(depth - 1))
         return cls([Layer(inputs, units, dropout), *upper])
 
-    def step(self, inputs: Tensor, states: list[State], context: Tensor | None = None) -> tuple[Tensor, list[State]]:
+    def step(
+        self, inputs: Tensor, states: list[LstmState], context: Tensor | None = None
+    ) -> tuple[Tensor, list[LstmState]]:
         after = []
         for layer, state in zip(self, states, strict=True):
             inputs, state = layer.step(inputs, state, context)
             after.append(state)
         return inputs, after
 
-    def forward(self, inputs: Tensor, states: list[State], context: Tensor | None = None) -> Tensor:
+    def forward(self, inputs: Tensor, states: list[LstmState], context: Tensor | None = None) -> Tensor:
         for layer, state in zip(self, states, strict=True):
             inputs = layer(inputs, state, context)
         return inputs
 
-    def read(self, inputs: Tensor, mask: Tensor) -> tuple[Tensor, list[State]]:
+    def read(self, inputs: Tensor, mask: Tensor) -> tuple[Tensor, list[LstmState]]:
         states = []
         for layer in self:
             inputs, state = layer.read(inputs, mask)

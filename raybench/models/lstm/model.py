@@ -18,7 +18,7 @@ from raybench.models.cpu.linear import Linear
 from raybench.models.cpu.output import output_loss
 from raybench.models.loss import IGNORED, cross_entropy
 from raybench.models.lstm.attention import Attention
-from raybench.models.lstm.decoders import Progress, decoder_for, real_tokens
+from raybench.models.lstm.decoders import DecoderState, decoder_for, real_tokens
 from raybench.models.lstm.encoders import ENCODERS, reverse
 from raybench.models.vocabulary import END, PAD, SPECIALS, START, UNKNOWN, Subwords, Vocabulary, Words, vocabulary_for
 from raybench.spec.model import Generate, Lstm
@@ -101,7 +101,7 @@ class LstmSeq2Seq(Seq2Seq):
     def decode(self, ids: Ids) -> str:
         return self.targets.decode(ids)
 
-    def read(self, source: Padded) -> Progress:
+    def read(self, source: Padded) -> DecoderState:
         embedded = self.source_embedding(source.ids)
         if self.spec.reverse_source:
             embedded = reverse(embedded, source.mask)
@@ -125,8 +125,8 @@ class LstmSeq2Seq(Seq2Seq):
         limits = 2 * source.mask.sum(1)
         return limits if settings.max_new_tokens is None else torch.full_like(limits, settings.max_new_tokens)
 
-    def stepper(self, source: Padded, settings: Generate) -> "Stepper":
-        return Stepper(self, source)
+    def stepper(self, source: Padded, settings: Generate) -> "LstmStepper":
+        return LstmStepper(self, source)
 
     def room_for(self, longest: int, share_over_double: float) -> int | None:
         """Returns None for the tutorial's limit, which is twice each source's length."""
@@ -152,7 +152,7 @@ class LstmSeq2Seq(Seq2Seq):
         return model
 
 
-class Stepper:
+class LstmStepper:
     start, end = START, END
 
     def __init__(self, model: LstmSeq2Seq, source: Padded) -> None:

@@ -31,7 +31,7 @@ class Tags(NamedTuple):
     tgt_lang: str | None = None
 
 
-class _Side(NamedTuple):
+class _LanguageSide(NamedTuple):
     """One side of one direction."""
 
     language: str | None
@@ -113,15 +113,15 @@ def _choose(key: Key, given: str | None, known: list[str], dataset: Dataset, dir
     return chosen
 
 
-def _side(key: Key, dataset: Dataset, direction: Direction) -> _Side:
+def _side(key: Key, dataset: Dataset, direction: Direction) -> _LanguageSide:
     views = [view for split in SPLITS for view in dataset.splits[split].views if view.direction == direction]
     pairs = Pairs(views).sample(_GLANCE)
     # A summary is in its document's language, so either side may state it.
     shared = (direction.source or direction.target) if dataset.task == "summarization" else None
     if key == "src_lang":
         text = "".join(pair.source.removeprefix(direction.prefix) for pair in pairs)
-        return _Side(direction.source or shared, direction.source_variant, text)
-    return _Side(direction.target or shared, direction.target_variant, "".join(pair.target for pair in pairs))
+        return _LanguageSide(direction.source or shared, direction.source_variant, text)
+    return _LanguageSide(direction.target or shared, direction.target_variant, "".join(pair.target for pair in pairs))
 
 
 def _language_of(tag: str) -> str:
@@ -136,7 +136,7 @@ def _tags_of(language: str | None, known: list[str]) -> list[str]:
     return [tag for tag in known if _language_of(tag) in same]
 
 
-def _best(tags: list[str], side: _Side) -> str:
+def _best(tags: list[str], side: _LanguageSide) -> str:
     """Picks among one language's tags: by the variant that was named, then the text's script, then the usual one."""
     named = langcodes.Language.get("-".join(filter(None, [side.language, side.variant])))
     likely_script = named.maximize().script

@@ -1,0 +1,1 @@
+"""What `import raybench` offers. Each name is imported on first use."""

@@ -1,0 +1,121 @@
+"""How a corpus suits the model: what is cut, and what can't be spelled, in each split."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING
+
+from raybench.corpora.dataset import Dataset, Pairs
+from raybench.metrics.corrections import changed_scores
+from raybench.results.rows import DataSummary, SplitSize
+from raybench.spec.experiment import ExperimentSpec
+
+if TYPE_CHECKING:
+    from raybench.models.contract import Example, Seq2Seq
+
+MOST_COUNTED = 20_000  # pairs of one split. A larger one is judged by an evenly spaced sample
+UNKNOWN_SHARE = 0.005  # of a side's tokens, from which it is worth a word that sources can't be spelled
+
+log = logging.getLogger(__name__)
+
+
+def before_training(
+    spec: ExperimentSpec, datasets: Mapping[tuple[str, int], Dataset], *, in_earnest: bool
+) -> dict[str, DataSummary]:
+    """Looks at each corpus's first seed. `in_earnest` also tokenizes it, so that workers needn't wait for that."""
+    from raybench.models.registry import create
+    from raybench.training.tokens import Examples
+
+    summaries = {}
+    for name in dict.fromkeys(name for name, _ in datasets):
+        dataset = datasets[name, spec.seeds[0]]
+        model = create(spec.model, dataset, weights=False)
+        found = [*overlap(dataset), *misfits(model, spec.model.family, dataset)]
+        warn(name, found)
+        if in_earnest:
+            Examples(model, dataset.splits["train"])
+        summaries[name] = DataSummary(
+            splits={
+                split: SplitSize(
+                    used=len(pairs), available=dataset.available[split], cut_from_train=split in dataset.cut_from_train
+                )
+                for split, pairs in dataset.splits.items()
+            },
+            findings=[*dataset.findings, *found],
+            validation={seed: datasets[name, seed].splits["validation"].fingerprint for seed in spec.seeds},
+            corrections=list(dict.fromkeys(_corrections(spec, dataset, model))),
+        )
+    return summaries
+
+
+def _corrections(spec: ExperimentSpec, dataset: Dataset, model: "Seq2Seq") -> Iterator[str]:
+    """Yields why this corpus's results can't stand beside those that format 1 has for the same spec."""
+    views = [view for split in ("validation", "test") for view in dataset.splits[split].views]
+    for direction in dataset.directions:
+        pairs = Pairs([view for view in views if view.direction == direction]).sample(MOST_COUNTED)
+        references = [reference for pair in pairs for reference in pair.references]
+        yield from changed_scores(spec.metrics or [], direction.target, references)
+    yield from model.changes_since_format_1(dataset)
+    spaces = [spec.search.space, *(entry.space for entry in spec.optimizers)]
+    if spec.train.epochs and "full" in spec.modes and any("train.batch_size" in space for space in spaces):
+        yield "Each batch size now trains for train.epochs, and no longer for the same number of steps."
+
+
+def warn(name: str, warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        log.warning("%s: %s", name, warning)
+
+
+def overlap(dataset: Dataset) -> Iterator[str]:
+    if dataset.overlapping:
+        yield (
+            f"pairs left out of train because their source stands in validation or test: {dataset.overlapping:,}. "
+            "data.overlap: keep would train on them."
+        )
+
+
+def misfits(model: "Seq2Seq", family: str, dataset: Dataset) -> Iterator[str]:
+    from raybench.training.tokens import Examples
+
+    for split, whole in dataset.splits.items():
+        pairs = whole.sample(MOST_COUNTED)
+        examples = list(Examples(model, pairs))
+        counted = f"of the {len(pairs):,} {split}" if pairs is whole else f"of {len(pairs):,} sampled {split}"
+        yield from _cuts(model, examples, counted, for_training=split == "train")
+        yield from _unknown_tokens(model, family, pairs, examples, counted)
+
+
+def _cuts(model: "Seq2Seq", examples: list["Example"], counted: str, *, for_training: bool) -> Iterator[str]:
+    for index, side in enumerate(("source", "target")):
+        most = model.most_tokens[index]
+        cut = sum(len(example[index]) >= most for example in examples)
+        if cut:
+            yield f"{cut:,} {counted} {side}s are cut at {most} tokens. To keep more, raise model.max_{side}_tokens."
+    shortened = sum(model.cut_for_training(example) != example for example in examples) if for_training else 0
+    if shortened:
+        yield f"{shortened:,} {counted} pairs are cut short. To keep more, raise model.max_train_tokens."
+
+
+def _unknown_tokens(
+    model: "Seq2Seq", family: str, pairs: Pairs, examples: list["Example"], counted: str
+) -> Iterator[str]:
+    """One target that can't be written is worth a word. Sources are, once they lose a share of their tokens."""
+    for index, side in enumerate(("source", "target")):
+        rows = [example[index] for example in examples]
+        unknown = [ids.count(model.unknown) for ids in rows] if model.unknown is not None else []
+        if not any(unknown) or (side == "source" and sum(unknown) < UNKNOWN_SHARE * sum(map(len, rows))):
+            continue
+        texts = [str(pair[index]) for pair, count in zip(pairs, unknown, strict=True) if count]
+        problem = f"the model's vocabulary can't spell {len(texts):,} {counted} {side}s"
+        if getattr(getattr(model, "spec", None), "vocabulary", None) == "words":
+            yield f"{problem}. Set model.vocabulary to subwords, or raise model.vocabulary_size."
+        else:
+            consequence = "No training can make it write those" if side == "target" else "It can't read those"
+            yield f"{problem}: it lacks {_missing_characters(model, texts)}. {consequence}."
+
+
+def _missing_characters(model: "Seq2Seq", texts: list[str]) -> str:
+    common = [character for character, _ in Counter("".join(texts)).most_common(2000) if not character.isspace()]
+    lacking = [one for one, ids in zip(common, model.encode_targets(common), strict=True) if model.unknown in ids]
+    shown = [character if character.isprintable() else f"U+{ord(character):04X}" for character in lacking[:10]]
+    return " ".join(shown) + " and more" * (len(lacking) > 10) or "whole words"

@@ -1,0 +1,63 @@
+"""The work in a plan, in steps and evaluations, found by running its strategies on made-up scores."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from raybench.engine.plan import Plan, SearchPlan
+from raybench.search.problem import quantile
+from raybench.search.search import Search
+from raybench.spec.recipe import Recipe
+
+
+class WorkUnit(NamedTuple):
+    """A step, an evaluation of the objective alone, one of all metrics, or a test of all metrics."""
+
+    kind: Literal["step", "objective", "metrics", "test"]
+    dataset: str
+    optimizer: str = ""  # a step's
+
+
+class _PlannedTraining(NamedTuple):
+    key: str  # runs with one key are the same work
+    recipe: Recipe
+    steps: int  # nominal ones, since a step is timed at the spec's batch size
+    evaluations: int
+    final: bool
+
+
+def workload(plan: Plan, *, shared: bool) -> Counter[WorkUnit]:
+    """With `shared`, what several searches have in common counts once. Each seed is taken to cost as the first does."""
+    work: Counter[WorkUnit] = Counter()
+    longest: dict[object, tuple[str, _PlannedTraining]] = {}
+    for index, planned in enumerate(plan.searches):
+        if planned.cell.seed == plan.spec.seeds[0]:
+            for number, run in enumerate(_runs(planned)):
+                key = run.key if shared else (index, number)
+                if key not in longest or run.steps > longest[key][1].steps:
+                    longest[key] = planned.cell.dataset, run
+    for dataset, run in longest.values():
+        work[WorkUnit("step", dataset, run.recipe.optimizer)] += run.steps
+        work[WorkUnit("metrics" if run.final else "objective", dataset)] += run.evaluations
+        work[WorkUnit("test", dataset)] += run.final
+    return Counter({unit: count * len(plan.spec.seeds) for unit, count in work.items() if count})
+
+
+def _runs(planned: SearchPlan) -> Iterator[_PlannedTraining]:
+    winner = planned.recipe
+    if planned.strategy:
+        search = Search(planned.strategy, planned.problem)
+        while not search.done:
+            trial = search.wanted()[0]
+            # A configuration has one score in all searches, so that they agree on winners as real ones do.
+            search.report(trial, quantile(0, 0, planned.recipe_of(trial.params).training))
+        assert search.winner
+        winner = planned.recipe_of(search.winner.params)
+        trials = [] if planned.cell.mode == "default" else search.study.trials  # its final is its trial
+        for trial in trials:
+            recipe, scale = planned.recipe_and_scale_of(trial)
+            evaluations = len(recipe.evaluations(scale.own_step(trial.step)))
+            yield _PlannedTraining(recipe.training, recipe, trial.step, evaluations, final=False)
+    yield _PlannedTraining(
+        winner.final, winner, planned.recipe.length, len(winner.evaluations(winner.length)), final=True
+    )

@@ -1,0 +1,152 @@
+"""Checks the spec's metrics, and proves each on two sentences, so that none first fails after hours of training."""
+
+import logging
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from raybench import pretrained
+from raybench.corpora.corpus import Corpus
+from raybench.corpora.dataset import Pairs
+from raybench.corpora.parts import checksum
+from raybench.digests import digest
+from raybench.errors import BadSpec, first_line, unknown
+from raybench.metrics.registry import EVALUATE, LOSS, METRICS, USUAL, metric_info, score
+from raybench.metrics.scripts import language_of
+from raybench.metrics.texts import Texts
+from raybench.spec.experiment import Metric
+
+_REFERENCES = ["The old ferry leaves the harbour at noon.", "She has never seen so much snow in April."]
+_WRONG = ["Seven green lamps", "Why not ask him?"]
+
+log = logging.getLogger(__name__)
+
+
+def expand(metric: Metric) -> Metric:
+    """`evaluate:sari`, or a folder's path, is short for `{name: sari, evaluate: sari}`."""
+    where, name = metric.options.get(EVALUATE), metric.name
+    if where is None and (name.startswith(f"{EVALUATE}:") or (name not in METRICS and "/" in name)):
+        where = name.removeprefix(f"{EVALUATE}:")
+        name = Path(where).stem
+        name = f"{name}_{EVALUATE}" if name in METRICS else name
+    if not isinstance(where, str):
+        return metric
+    local = Path(where).expanduser()  # workers run in another directory
+    return Metric(name=name, **(metric.options | {EVALUATE: str(local.absolute()) if local.exists() else where}))
+
+
+def check_names(metrics: Sequence[Metric], objective: str = LOSS) -> None:
+    metrics = list(map(expand, metrics))
+    for index, metric in enumerate(metrics):
+        if EVALUATE in metric.options:
+            if metric.name in METRICS:
+                raise BadSpec(
+                    f"metrics.{index}.name", f"{metric.name} is taken by a built-in. Give yours another name."
+                )
+            continue
+        if metric.name not in METRICS:
+            hint = f"For one of the evaluate library, write {EVALUATE}:{metric.name}."
+            raise BadSpec(f"metrics.{index}", f"{unknown('metric', metric.name, METRICS)} {hint}")
+        for option, value in metric.options.items():
+            key, options = f"metrics.{index}.{option}", METRICS[metric.name].options
+            if option not in options:
+                raise BadSpec(key, unknown(f"option of {metric.name}", option, ["name", *options]))
+            optional = isinstance(options[option], type)
+            kind = options[option] if optional else type(options[option])
+            if type(value) is not kind and not (optional and value is None):
+                like = {bool: "true or false", int: "a whole number", str: "a word"}[kind]
+                raise BadSpec(key, f"give {like}, not {value!r}.")
+            if option in ("tokenize", "smooth") and value is not None:
+                _check_bleu_choice(key, option, value)
+    if objective not in (names := [*METRICS, *(metric.name for metric in metrics if metric.name not in METRICS)]):
+        raise BadSpec("search.objective", f"{unknown('metric', objective, names)} List one of your own in `metrics`.")
+
+
+def _check_bleu_choice(key: str, option: str, value: str) -> None:
+    from raybench.metrics.sacre import BLEU_CHOICES
+
+    if value not in BLEU_CHOICES[option]:
+        raise BadSpec(key, f"{option} is one of {', '.join(BLEU_CHOICES[option])}, not {value!r}.")
+
+
+def settle(
+    metrics: Sequence[Metric] | None, objective: str, corpora: Sequence[Corpus], *, download: bool = True
+) -> list[Metric]:
+    """The loss, the spec's metrics or else the usual ones for the task, and the objective, with all their options."""
+    usual = [Metric(name=name) for corpus in corpora for name in USUAL[str(corpus.data.task)]]
+    listed = usual if metrics is None else list(map(expand, metrics))
+    chosen = {LOSS: Metric(name=LOSS)} | {metric.name: metric for metric in listed}
+    chosen.setdefault(objective, Metric(name=objective))
+    languages = {language for corpus in corpora for language in _scored_languages(corpus)}
+    settled = []
+    for metric in chosen.values():
+        if not download and _may_download(metric):
+            log.info("%s isn't tried until the run starts, since that may download its model or code.", metric.name)
+            settled.append(Metric(name=metric.name, **(metric_info(metric).defaults | metric.options)))
+            continue
+        with blamed_on(listed.index(metric) if metric in listed else None, metric):
+            settled.append(_proven(metric, languages, metric.name == objective))
+    return settled
+
+
+def _may_download(metric: Metric) -> bool:
+    from_the_hub = EVALUATE in metric.options and not Path(str(metric.options[EVALUATE])).exists()
+    fetches_a_tokenizer = metric.options.get("tokenize") in ("spm", "flores101", "flores200", "spBLEU-1K")
+    return metric_info(metric).downloads or from_the_hub or fetches_a_tokenizer
+
+
+def _scored_languages(corpus: Corpus) -> Iterator[str | None]:
+    """Yields the language as which each direction is scored. Where none is stated, its references show it."""
+    for direction in corpus.directions:
+        views = [view for pairs in corpus.splits.values() for view in pairs.views if view.direction == direction]
+        yield language_of(direction.target, [pair.references[0] for pair in Pairs(views).sample(200)])
+
+
+@contextmanager
+def blamed_on(index: int | None, metric: Metric) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:  # from anybody's code
+        cause = first_line(error)
+        key = "search.objective" if index is None else f"metrics.{index}"
+        raise BadSpec(key, f"{metric.name} can't be computed: {cause}.") from None
+
+
+def _proven(metric: Metric, languages: set[str | None], is_objective: bool) -> Metric:
+    options = metric_info(metric).defaults | metric.options
+    if options != metric_info(metric).defaults or metric_info(metric).downloads:
+        for language in languages:
+            right = Texts(_REFERENCES, [[text] for text in _REFERENCES], language, _WRONG)
+            best = score(metric, right).value
+        if EVALUATE in options and "maximize" not in options:
+            worst = score(metric, right._replace(outputs=_WRONG)).value
+            if best == worst and is_objective:
+                raise ValueError("it doesn't show whether higher is better. Add `maximize: true` or `maximize: false`")
+            options["maximize"] = best >= worst
+    return Metric(name=metric.name, **options)
+
+
+def fingerprints(metrics: Sequence[Metric], languages: Collection[str | None]) -> dict[str, str]:
+    """Of what the scores depend on outside the spec: local scripts and models, and what a metric finds installed."""
+    found = {}
+    for metric in metrics:
+        options = metric.options
+        if (path := Path(str(options.get(EVALUATE, "")))).is_absolute() and path.exists():
+            found[f"code of metric {metric.name}"] = digest(*map(checksum, _files(path, "*.py")))
+        elif (path := Path(str(options.get("model", "")))).is_absolute() and path.exists():
+            weights = pretrained.weights_files(path) if path.is_dir() else [path]
+            found[f"model of metric {metric.name}"] = digest(*map(checksum, weights))
+        elif metric.name == "bleu" and options.get("tokenize") is None:
+            for language in {"ja", "ko"}.intersection(languages):
+                from raybench.metrics.sacre import usual_tokenizer
+
+                found[f"BLEU tokenizer for {language}"] = usual_tokenizer(language)
+        elif metric.name == "meteor" and options.get("wordnet") is None:
+            from raybench.metrics.meteor import installed_wordnet
+
+            found["WordNet for METEOR"] = "installed" if installed_wordnet() else "none"
+    return found
+
+
+def _files(path: Path, pattern: str) -> list[Path]:
+    return sorted(path.glob(pattern)) if path.is_dir() else [path]

@@ -1,0 +1,100 @@
+"""Whether a spec may go on in a results folder. Old results are never mixed with values that were made otherwise."""
+
+import logging
+import shlex
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
+
+from raybench.engine.plan import Plan
+from raybench.errors import BadInput
+from raybench.results.folder import ResultsFolder
+from raybench.results.index import FolderIndex
+from raybench.results.rows import DataSummary
+from raybench.spec import loading
+from raybench.spec.changes import conflicts
+from raybench.spec.data import Data
+from raybench.spec.experiment import ExperimentSpec
+
+SectionT = TypeVar("SectionT", bound=BaseModel)
+
+# The keys of `data` whose default is not what results of format 1 were made with. Each model family lists its own.
+_CHANGED_DATA_KEYS = ("overlap", "validation_sample")
+
+log = logging.getLogger(__name__)
+
+
+def as_begun(spec: ExperimentSpec, folder: ResultsFolder) -> ExperimentSpec:
+    """Gives the keys whose default has changed since format 1 the values that the folder's experiment began with."""
+    if not folder.journal.is_file():
+        return spec
+    results = FolderIndex(folder)
+    results.refresh()
+    if not (results.has_findings and results.starts and results.starts[0].format == 1):
+        return spec
+
+    stored = loading.load(results.start.spec)
+    kept: dict[str, Any] = {}
+
+    def inherit(section: SectionT, old: SectionT, name: str, keys: Iterable[str]) -> SectionT:
+        unset = [key for key in keys if key not in section.model_fields_set]
+        values = {key: getattr(old, key) for key in unset if getattr(old, key) != getattr(section, key)}
+        kept.update({f"{name}.{key}": value for key, value in values.items()})
+        return section.model_copy(update=values)
+
+    data = []
+    for index, entry in enumerate(spec.data):
+        old = _stored_entry(entry, index, stored.data)
+        data.append(inherit(entry, old, "data", _CHANGED_DATA_KEYS) if old else entry)
+    model = spec.model
+    if model.family == stored.model.family:
+        model = inherit(model, stored.model, "model", model.format_1_defaults)
+    if kept:
+        log.info(
+            "%s was begun with an earlier release, and goes on as it began, with %s. "
+            "For today's defaults, give --out a new folder.",
+            folder.root,
+            ", ".join(f"{key}: {str(value).lower()}" for key, value in kept.items()),
+        )
+    return spec.model_copy(update={"data": data, "model": model})
+
+
+def _stored_entry(entry: Data, index: int, stored: list[Data]) -> Data | None:
+    """Finds a corpus by its name. One that is yet to be named after its files goes by its path, or else its place."""
+    if entry.name:
+        return next((old for old in stored if old.name == entry.name), None)
+    same_files = [old for old in stored if (old.path, old.hub) == (entry.path, entry.hub)]
+    return next(iter(same_files or stored[index:]), None)
+
+
+def check_resumable(plan: Plan, results: FolderIndex) -> None:
+    """Refuses a folder whose results come from another spec or other data, or were computed in another way."""
+    if not results.has_findings:
+        return
+    root = results.folder.root
+    stored = {name: value for start in results.starts for name, value in start.fingerprints.items()}
+    changed = [name for name, value in plan.fingerprints.items() if value and stored.get(name, value) != value]
+    differences = list(conflicts(loading.load(results.stored_spec()), plan.spec))
+
+    if results.starts and results.start.format == 1 and not differences:
+        causes = list(_corrections(plan.data, results))
+        if changed and changed[0].startswith(("data ", "text of data ")):
+            causes.append(f"Its {changed[0]} is not the same: the files were edited, or they were misread then.")
+        if causes:
+            raise BadInput(
+                f"{root} was begun with an earlier release, whose values can't be mixed with today's. "
+                f"{' '.join(dict.fromkeys(causes))} Its results stay as they are, and `raybench report` shows them. "
+                f"For corrected ones, run the same command with --out {shlex.quote(f'{root}-corrected')}"
+            )
+    if differences or changed:
+        cause = "; ".join(differences[:4]) or f"its {changed[0]} changed"
+        raise BadInput(
+            f"{root} holds another experiment: {cause}. Only additions can extend one. Give --out a new folder."
+        )
+
+
+def _corrections(data: Mapping[str, DataSummary], results: FolderIndex) -> Iterator[str]:
+    for name in results.start.grids:
+        if name in data:
+            yield from data[name].corrections

@@ -1,0 +1,117 @@
+"""Checks a spec's names against the tables, reads its corpora, and fills in the defaults that depend on them."""
+
+import logging
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from raybench.corpora import faults, reading, unseen
+from raybench.corpora.corpus import Corpus, overlap_of
+from raybench.engine import metric_checks
+from raybench.engine.data_checks import warn
+from raybench.errors import BadSpec, unknown
+from raybench.metrics.registry import LOSS, USUAL
+from raybench.search.registry import STRATEGIES
+from raybench.spec.experiment import ExperimentSpec
+from raybench.spec.model import T5
+from raybench.training.schedules import SCHEDULES
+
+DEFAULT_EPOCHS = 3
+
+log = logging.getLogger(__name__)
+
+
+def settle(spec: ExperimentSpec, *, download: bool = True) -> tuple[ExperimentSpec, list[Corpus]]:
+    """Without `download`, what would have to be fetched is taken on trust, and the result can only be priced."""
+    check_names(spec)
+    corpora = read_corpora(spec, download=download)
+    metrics = metric_checks.settle(spec.metrics, spec.search.objective, corpora, download=download)
+    spec.report.check([metric.name for metric in metrics], spec.modes, spec.strategies)
+    train = spec.train.model_copy(
+        update={
+            "clip": spec.model.default_clip if spec.train.clip is None else spec.train.clip,
+            "epochs": spec.train.epochs or (DEFAULT_EPOCHS if spec.train.steps is None else None),
+        }
+    )
+    filled = {"data": [corpus.data for corpus in corpora], "metrics": metrics, "train": train}
+    return spec.model_copy(update=filled), corpora
+
+
+def check_names(spec: ExperimentSpec) -> None:
+    """Refuses an unknown strategy, schedule, metric or corpus, before any corpus is read."""
+
+    def check(key: str, kind: str, name: str, table: Collection[str]) -> None:
+        if name not in table:
+            raise BadSpec(key, unknown(kind, name, table))
+
+    for index, strategy in enumerate(spec.strategies):
+        check(f"strategies.{index}", "strategy", strategy, STRATEGIES)
+    check("train.schedule", "schedule", spec.train.schedule, SCHEDULES)
+    metric_checks.check_names(spec.metrics or [], spec.search.objective)
+    spec.report.check(_possible_metrics(spec), spec.modes, spec.strategies)
+    names: list[str] = []
+    for index, data in enumerate(spec.data):
+        with _blamed_on_data(index):
+            reading.check_names(data)
+        if data.name:
+            _check_is_new(index, data.name, names)
+            names.append(data.name.lower())
+
+
+def _possible_metrics(spec: ExperimentSpec) -> list[str]:
+    """Names the metrics that the experiment may have. The usual ones depend on a task that only the data may show."""
+    if spec.metrics is None:
+        tasks = [task for data in spec.data for task in ([data.task] if data.task else USUAL)]
+        listed = [name for task in tasks for name in USUAL[task]]
+    else:
+        listed = [metric_checks.expand(metric).name for metric in spec.metrics]
+    return list(dict.fromkeys([LOSS, *listed, spec.search.objective]))
+
+
+def _check_is_new(index: int, name: str, earlier: Collection[str]) -> None:
+    if name.lower() in earlier:
+        raise BadSpec(f"data.{index}", f"two corpora are called {name}. Give each its own name.")
+
+
+@contextmanager
+def _blamed_on_data(index: int) -> Iterator[None]:
+    try:
+        yield
+    except BadSpec as error:
+        raise BadSpec(f"data.{index}.{error.key}", error.problem) from None
+
+
+def check_trains(spec: ExperimentSpec) -> None:
+    if spec.train.steps == 0:
+        raise BadSpec("train.steps", "an experiment needs a step or more. `raybench train` takes 0, to score a model.")
+
+
+def read_corpora(
+    spec: ExperimentSpec, *, to_score: bool = False, prefixed: bool = True, download: bool = True
+) -> list[Corpus]:
+    """Warns of their faults too. `prefixed` says whether the model will take its prefix from them."""
+    corpora: dict[str, Corpus] = {}
+    for index, data in enumerate(spec.data):
+        data = data.model_copy(update={"overlap": overlap_of(data)})  # before a file's name becomes the corpus's
+        with _blamed_on_data(index):
+            stand_in = None if download else unseen.stand_in(data)
+            corpus = stand_in or reading.read_corpus(data, to_score=to_score)
+        _check_is_new(index, corpus.name, corpora)
+        corpora[corpus.name.lower()] = corpus
+        if stand_in:
+            log.info("%s isn't downloaded yet, so it is priced at its published size.", corpus.name)
+            continue
+        findings = tuple(faults.findings(corpus))
+        warn(corpus.name, findings)
+        # The readers have logged their own warnings.
+        stores = [part.store for parts in corpus.readings.values() for part in parts]
+        warnings = dict.fromkeys(warning for store in stores for warning in store.facts["warnings"])
+        corpora[corpus.name.lower()] = replace(corpus, findings=(*warnings, *findings))
+        unknown_task = data.prefix is None and not (corpus.t5_prefix or corpus.directions[1:])
+        if prefixed and isinstance(spec.model, T5) and unknown_task:
+            log.warning(
+                "%s: the languages are unknown, so the model gets no task prefix. "
+                "For T5, give data.source and data.target as languages, or set data.prefix.",
+                corpus.name,
+            )
+    return list(corpora.values())

@@ -1,0 +1,99 @@
+"""The shape of the pool, and of the machines that it has to fit."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from raybench.spec.resources import Device
+
+_NOUNS = {"cpu": "CPU worker", "cuda": "GPU", "tpu": "TPU chip"}
+
+
+class Node(NamedTuple):
+    cpus: int
+    gpus: int = 0
+    tpus: int = 0
+    memory: float = math.inf  # bytes. That of a node which has yet to start is unknown
+
+
+@dataclass(frozen=True)
+class Machine:
+    """One machine, or a cluster with all the nodes that it can come to have."""
+
+    label: str
+    nodes: list[Node]
+    open_ended: bool = False  # nodes of unknown size are expected too
+
+    @property
+    def cpus(self) -> int:
+        return sum(node.cpus for node in self.nodes)
+
+    @property
+    def gpus(self) -> int:
+        return sum(node.gpus for node in self.nodes)
+
+    @property
+    def tpus(self) -> int:
+        return sum(node.tpus for node in self.nodes)
+
+    @property
+    def memory(self) -> float:
+        return sum(node.memory for node in self.nodes)
+
+    def __str__(self) -> str:
+        spread = f" on {len(self.nodes)} nodes" if len(self.nodes) > 1 else ""
+        return f"{self.label} has {_processors(self.cpus, self.gpus, self.tpus)}{spread}"
+
+
+@dataclass(frozen=True)
+class SlotLayout:
+    device: Device
+    slots: int
+    workers: int  # in each slot
+    threads: int  # of each process
+    slots_per_gpu: int = 1
+
+    @property
+    def processes(self) -> int:
+        """In each slot. One drives all of a slot's TPU chips."""
+        return 1 if self.device == "tpu" else self.workers
+
+    @property
+    def request(self) -> dict[str, float]:
+        """What each process asks Ray for. Ray counts in ten-thousandths, and a share that is rounded up won't fit."""
+        share = {"cpu": {}, "cuda": {"GPU": 10_000 // self.slots_per_gpu / 10_000}, "tpu": {"TPU": float(self.workers)}}
+        return {"CPU": self.threads, **share[self.device]}
+
+    @property
+    def totals(self) -> Node:
+        processes = self.slots * self.processes
+        gpus = math.ceil(processes / self.slots_per_gpu) if self.device == "cuda" else 0
+        return Node(processes * self.threads, gpus, self.slots * self.workers if self.device == "tpu" else 0)
+
+    @property
+    def needs(self) -> str:
+        return _processors(*self.totals[:3])
+
+    def by_devices(self, node: Node) -> int:
+        """How many processes a node has devices for."""
+        return {"cpu": node.cpus, "cuda": node.gpus * self.slots_per_gpu, "tpu": node.tpus // self.workers}[self.device]
+
+    def room(self, nodes: Iterable[Node], bytes_each: int = 1) -> int:
+        """How many slots these nodes hold. A slot may span nodes, and a process can't."""
+        limits = [(self.by_devices(node), node.cpus // self.threads, node.memory / bytes_each) for node in nodes]
+        return sum(int(min(own)) for own in limits) // self.processes
+
+    def __str__(self) -> str:
+        counts = {"slot": self.slots, _NOUNS[self.device]: self.workers, "thread": self.threads}
+        shared = f", {self.slots_per_gpu} slots to a card" if self.device == "cuda" and self.slots_per_gpu > 1 else ""
+        return " × ".join(_count(count, noun) for noun, count in counts.items()) + shared
+
+
+def _count(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _processors(cpus: int, gpus: int, tpus: int) -> str:
+    accelerators = [_count(count, noun) for noun, count in (("GPU", gpus), ("TPU chip", tpus)) if count]
+    return " and ".join([_count(cpus, "CPU"), *accelerators])

@@ -1,0 +1,81 @@
+"""trials.csv and results.csv: views of the journal, rewritten as it grows."""
+
+import csv
+import io
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from raybench.results.folder import write_atomically
+from raybench.results.index import FolderIndex
+from raybench.results.rows import UNTRAINED, Cell, Final, SearchRecord
+
+
+def write_tables(results: FolderIndex) -> None:
+    write_csv(
+        results.folder.trials,
+        [
+            *Cell._fields,
+            "trial",
+            "status",
+            "steps",
+            "objective",
+            "params",
+            "seconds",
+            "stage",
+            "reason",
+            "steps_charged",
+        ],
+        (
+            [
+                *trial.cell,
+                *(trial.id, trial.status, trial.steps, trial.objective, json.dumps(trial.params)),
+                *(round(trial.seconds, 3), trial.stage, trial.reason, trial.charged),
+            ]
+            for trial in results.trials
+        ),
+    )
+    metrics = results.start.metrics
+    write_csv(
+        results.folder.results,
+        [
+            *Cell._fields,
+            *("steps_charged", "objective", "params"),
+            *(f"test_{metric}" for metric in metrics),
+            *("steps_unspent", "steps_swept", "objective_before_sweep"),
+            *("best_step", "empty_share", "capped_share", "status"),
+        ],
+        (_result(search, results.final_of(search), metrics) for search in results.searches),
+    )
+
+
+def _result(search: SearchRecord, final: Final | None, metrics: list[str]) -> list[object]:
+    status, final = _status(search, final), final or Final(key="", curve=[])
+    return [
+        *search.cell,
+        *(search.charged, search.objective, json.dumps(search.params)),
+        *(final.test.get(metric) for metric in metrics),
+        *(search.budget - search.charged, search.swept, search.before_sweep),
+        *(final.best_step, final.empty_share, final.capped_share, status),
+    ]
+
+
+def _status(search: SearchRecord, final: Final | None) -> str:
+    if search.winner is None and search.cell.optimizer != UNTRAINED:
+        return "no winner"
+    return "final failed" if final is None else "completed" if final.test else "final diverged"
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    write_atomically(path, csv_text(header, rows))
+
+
+def csv_text(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(_inert, row) for row in (header, *rows))
+    return text.getvalue()
+
+
+def _inert(value: object) -> object:
+    """A spreadsheet would run text that starts like a formula. After an apostrophe, it doesn't."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value

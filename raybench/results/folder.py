@@ -1,0 +1,118 @@
+"""The layout of a results folder."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import chain, islice
+from pathlib import Path
+
+import psutil
+from filelock import FileLock, Timeout
+
+from raybench.errors import BadInput
+from raybench.results.rows import ROW
+
+JOURNAL = "journal.jsonl"
+_HEADER = b'{"kind":"journal","format":'  # how a journal of any format starts
+
+
+class ResultsFolder:
+    def __init__(self, root: str | Path) -> None:
+        check_local(root)
+        self.root = Path(root).expanduser().absolute()
+        self.spec = self.root / "spec.yaml"
+        self.journal = self.root / JOURNAL
+        self.trials = self.root / "trials.csv"
+        self.results = self.root / "results.csv"
+        self.mlflow = self.root / "mlflow.db"
+        self.artifacts = self.root / "mlartifacts"
+        self.models = self.root / "models"
+        self.outputs = self.root / "outputs"
+        self.checkpoints = self.root / "checkpoints"
+        self.report = self.root / "report"
+        self.logs = self.root / "logs"
+
+    def check_usable(self) -> None:
+        """Refuses a place that holds someone else's files."""
+        if self.root.exists() and not self.root.is_dir():
+            raise BadInput(f"{self.root} is a file. Give --out a folder.")
+        if self.root.exists() and not self._is_ours():
+            raise BadInput(f"{self.root} holds files that raybench didn't write. Give --out a new folder.")
+        self.check_contained()
+
+    def _is_ours(self) -> bool:
+        if not self.journal.is_file():
+            return not any(self.root.iterdir())
+        with self.journal.open("rb") as file:
+            start = re.sub(rb"[ \t]", b"", file.read(100))
+        # A kill may have come before the first row was whole, and then there is nothing else yet.
+        only_begun = _HEADER.startswith(start) and set(self.root.iterdir()) <= {self.journal, self.logs}
+        return start.startswith(_HEADER) or only_begun or self._has_an_early_row()
+
+    def _has_an_early_row(self) -> bool:
+        """The journal's header may be damaged, or have been deleted for that reason."""
+        with self.journal.open("rb") as file:
+            for line in islice(file, 3):
+                with suppress(ValueError):
+                    ROW.validate_json(line)
+                    return True
+        return False
+
+    def check_contained(self) -> None:
+        """Whatever writes to the folder asks this first."""
+        ours = [path for path in vars(self).values() if path != self.root]
+        check_within(self.root, ours)
+        for path in ours:
+            for parent, folders, files in os.walk(path):
+                check_within(self.root, (Path(parent, name) for name in folders + files))
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Creates the folder, and keeps other runs out of it."""
+        self.check_usable()
+        try:
+            self.root.mkdir(parents=True, exist_ok=True)
+            self.journal.touch()
+            self.logs.mkdir(exist_ok=True)
+            lock = FileLock(self.logs / "run.lock").acquire(blocking=False)
+        except Timeout:
+            raise BadInput(f"another run is using {self.root}. Wait for it, or give another --out.") from None
+        except OSError as error:
+            raise BadInput(f"can't write to {self.root}: {error.strerror}. Give another --out.") from None
+        with lock:
+            self._remove_partials()
+            yield
+
+    def _remove_partials(self) -> None:
+        """What a kill left of `write_atomically`. A `raybench report` may be writing its own just now."""
+        for path in chain(self.root.glob(".*"), self.outputs.glob(".*"), self.report.rglob(".*")):
+            if (found := re.fullmatch(r"\..+\.(\d{1,9})\.partial", path.name)) and not psutil.pid_exists(int(found[1])):
+                path.unlink(missing_ok=True)
+
+
+def check_local(place: str | Path) -> None:
+    if remote := re.match(r"([a-z][a-z0-9]+):/", str(place)):  # a Path has lost the second slash
+        raise BadInput(
+            f"{remote[1]}://… is not a folder on this machine. Give a local one. "
+            f"For a run to keep a copy in a bucket, add --set resources.storage={remote[1]}://…"
+        )
+
+
+def check_within(root: Path, paths: Iterable[Path]) -> None:
+    """A folder may be anybody's, and writing through a link in it could change any of the user's files."""
+    for path in paths:
+        if path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(root)):
+            raise BadInput(f"{path} is a link that leads out of {root}. Remove it, or put a copy in its place.")
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    """Readers see the old file or the new one, never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial.unlink(missing_ok=True)  # it could be a link
+    try:
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,268 @@
+"""The rows of the journal. docs/formats.md describes them for readers."""
+
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, model_validator
+
+FORMAT = 2
+
+Params = dict[str, bool | int | float | str | None]
+Scores = dict[str, float]
+Status = Literal["completed", "pruned", "diverged", "failed"]
+
+
+class Cell(NamedTuple):
+    """Names one search."""
+
+    dataset: str
+    optimizer: str
+    mode: str
+    strategy: str
+    seed: int
+
+    def __str__(self) -> str:
+        return "/".join(map(str, self))
+
+    @classmethod
+    def untrained(cls, dataset: str, seed: int) -> "Cell":
+        return cls(dataset, UNTRAINED, "default", "none", seed)
+
+
+UNTRAINED = "untrained"
+
+
+class _Row(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Header(_Row):
+    kind: Literal["journal"] = "journal"
+    format: int = FORMAT
+    id: str  # tells this folder's MLflow runs from those of another with the same name
+
+
+class Measure(_Row):
+    """How to read a metric."""
+
+    maximize: bool
+    scale: int | None  # 1, or 100 for a score out of 100. That of a user's own metric is unknown
+
+
+class SplitSize(_Row):
+    """The size of one split, in pairs, as the experiment's first seed drew it."""
+
+    used: int
+    available: int  # before `data.limit`
+    cut_from_train: bool
+
+
+class DataSummary(_Row):
+    """What was found in one corpus before any training."""
+
+    splits: dict[str, SplitSize]
+    findings: list[str]  # whole sentences
+    validation: dict[int, str]  # by seed: the fingerprint of its validation pairs
+    corrections: list[str] = Field(default_factory=list)  # why its scores can't stand beside those of format 1
+
+
+class Start(_Row):
+    """Written each time the experiment is started or resumed."""
+
+    kind: Literal["start"] = "start"
+    format: int = FORMAT  # of the rows from here on, since a later release may resume this journal
+    time: float
+    name: str
+    spec: dict[str, Any]  # spec.yaml is a copy for people, who may edit it
+    cells: list[Cell]  # in the plan's order
+    objective: str
+    measures: dict[str, Measure]  # by metric
+    spaces: dict[str, dict[str, Any]]  # by optimizer and key: each range that mode `full` would tune, as in a spec
+    sweeps: dict[str, Any]  # by optimizer: the range of its rate sweep
+    grids: dict[str, list[int]]  # by dataset: the steps at which a full training is evaluated
+    random_start: int  # the trials that TPE draws at random
+    fingerprints: dict[str, str]  # by a description, which is part of the format: one that is reworded isn't compared
+    versions: dict[str, str]
+    device: str
+    precision: str = "auto"  # as the spec asks. What that comes to on a worker is in `Setup.device`
+    slots: int
+    workers: int
+    threads: int
+    data: dict[str, DataSummary] = Field(default_factory=dict)  # by dataset. Format 1 has none
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, row: Any) -> Any:
+        """Adds to a spec of format 1 the keys that it lacks, with the values that say what that release did."""
+        if not isinstance(row, dict) or row.get("format") != 1 or "spec" not in row:
+            return row
+        spec = dict(row["spec"])
+        spec["data"] = [{"overlap": "keep", "validation_sample": "by_seed"} | data for data in spec["data"]]
+        if spec["model"]["family"] == "t5":
+            spec["model"] = {"add_characters": False, "clean_up_outputs": True} | spec["model"]
+        return row | {"spec": spec, "cells": [Cell(*cell) for cell in row["cells"]]}
+
+    @property
+    def metrics(self) -> list[str]:
+        return list(self.measures)
+
+    @property
+    def maximize(self) -> bool:
+        return self.measures[self.objective].maximize
+
+
+class Evaluation(_Row):
+    """A training's scores on validation at one step."""
+
+    kind: Literal["evaluation"] = "evaluation"
+    training: str
+    decoding: str
+    step: int
+    on_grid: bool = True  # false at the end of a short training that stops between two evaluations
+    diverged: bool = False
+    train_loss: float | None = None  # per target token, since the evaluation before
+    scores: Scores = Field(default_factory=dict)
+    test: Scores = Field(default_factory=dict)  # with `search.test_trials`, where a trial ends. It decides nothing
+    train_seconds: float = 0.0
+    eval_seconds: float = 0.0
+
+    def is_on_curve(self, decoding: str, end: int) -> bool:
+        """Of a trial of this training that went as far as `end`."""
+        return self.decoding == decoding and (0 < self.step == end or (0 < self.step < end and self.on_grid))
+
+
+class Final(_Row):
+    """A training with every metric, tested at its best evaluation. It has no test if it diverged."""
+
+    kind: Literal["final"] = "final"
+    key: str
+    curve: list[Evaluation]
+    best_step: int | None = None
+    validation: Scores = Field(default_factory=dict)
+    test: Scores = Field(default_factory=dict)
+    signatures: dict[str, str] = Field(default_factory=dict)
+    empty_share: float | None = None
+    capped_share: float | None = None
+    hyperparameters: Params = Field(default_factory=dict)  # read back from the optimizer object
+    target_tokens_per_second: float = 0.0
+    validation_tokens: int | None = None  # the target tokens over which the validation loss is a mean
+
+
+class Prediction(_Row):
+    """A line of a final's outputs file."""
+
+    source: str
+    references: list[str]
+    output: str
+    capped: bool
+    scores: Scores
+
+
+class Nominal(_Row):
+    """A trial's steps as its search counts them: those that the spec's batch size takes through the same data."""
+
+    steps: int  # that it paid for
+    length: int
+    full_length: int
+
+
+class TrialRecord(_Row):
+    kind: Literal["trial"] = "trial"
+    cell: Cell
+    number: int
+    training: str
+    decoding: str
+    params: Params
+    length: int
+    stage: Literal["search", "sweep"] = "search"
+    status: Status
+    steps: int
+    objective: float | None
+    seconds: float
+    reason: str = ""  # why it failed: the last line of its traceback
+    full_length: int | None = None  # the steps of a full training at its batch size. Format 1 has neither of these
+    nominal: Nominal | None = None
+
+    @property
+    def charged(self) -> int:
+        """The steps that its search paid for it."""
+        return self.nominal.steps if self.nominal else self.steps
+
+    @property
+    def nominal_length(self) -> int:
+        return self.nominal.length if self.nominal else self.length
+
+    @property
+    def id(self) -> str:
+        return f"{self.cell}/{self.number}"
+
+    @property
+    def optimizer(self) -> str:
+        """Its entry in the spec. In a joint search, that is one of its parameters."""
+        return str(self.params.get("optimizer", self.cell.optimizer))
+
+
+class SearchRecord(_Row):
+    """A finished search, or an untrained baseline. A search whose trials all diverged has no winner."""
+
+    kind: Literal["search"] = "search"
+    cell: Cell
+    budget: int = 0  # in optimizer steps, like `charged`
+    charged: int = 0
+    swept: int = 0  # charged apart
+    winner: int | None = None
+    objective: float | None = None
+    before_sweep: float | None = None  # the objective that the strategy itself reached, if a sweep followed
+    params: Params = Field(default_factory=dict)
+    final: str | None = None
+
+
+class Underway(_Row):
+    """A trial was handed to a slot. It tells MLflow whose curve is growing. Like `Work`, it depends on timing."""
+
+    kind: Literal["underway"] = "underway"
+    cell: Cell
+    number: int
+    training: str
+    decoding: str
+    params: Params
+    until: int  # the step of its next decision point
+
+
+class Work(_Row):
+    """What one job cost."""
+
+    kind: Literal["work"] = "work"
+    training: str
+    trained: int = 0  # steps that gave new evaluations
+    rebuilt: int = 0  # steps repeated for want of a checkpoint
+    final_steps: int = 0
+    slot: int
+    started: float
+    ended: float
+    node: str = ""
+
+
+class Setup(_Row):
+    """What a worker trains with. It is recorded before anything that the worker finds or saves is used."""
+
+    kind: Literal["setup"] = "setup"
+    device: str  # such as the card's name and the precision
+    versions: dict[str, str]  # of torch and transformers
+
+
+class Failure(_Row):
+    """A job raised. That fails the trials of its training, unless `decoding` or `final` narrows it."""
+
+    kind: Literal["failure"] = "failure"
+    training: str
+    decoding: str = ""  # it raised in decoding, so only the trials with this decoding fail
+    final: str = ""  # it raised in this final, which alone fails
+    traceback: str
+    step: int | None = None  # the steps that the training had completed, if that is known
+
+
+Row = Annotated[
+    Header | Start | Evaluation | Final | TrialRecord | SearchRecord | Underway | Work | Setup | Failure,
+    Field(discriminator="kind"),
+]
+ROW: TypeAdapter[Row] = TypeAdapter(Row)

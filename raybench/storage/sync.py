@@ -1,0 +1,148 @@
+"""Keeps a copy of a results folder in `resources.storage`, from which another machine can resume."""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from raybench.errors import BadSpec, RaybenchError
+from raybench.results.folder import ResultsFolder
+from raybench.storage.stores import Directory, FileStore
+
+EVERY_SECONDS = 20
+PATIENCE_SECONDS = 5  # after Ctrl-C
+ORIGIN = "origin.json"  # a saved model that lacks it is incomplete
+
+_KEY = "resources.storage"
+
+log = logging.getLogger(__name__)
+
+
+class StorageSync:
+    """The copy is itself a results folder. It lacks the logs and MLflow's store, which the journal rebuilds."""
+
+    def __init__(self, folder: ResultsFolder, storage: FileStore, label: str) -> None:
+        """`label` names the storage in messages."""
+        self.folder, self.store = folder, storage.below(folder.root.name)
+        self.label = f"{label.partition('?')[0].rstrip('/')}/{folder.root.name}"
+        self.rival: RaybenchError | None = None  # set once another run is found to write there too
+        self._journal = folder.journal.name
+        self._journal_sizes: set[int | None] = set()  # those that the copy may have, if we alone write to it
+        self._sent: dict[str, tuple[int, int]] = {}  # by name: the size and the time of change
+
+    def newer_journal(self) -> bytes | None:
+        """Returns the copy's journal if that is ahead of the folder's. Refuses a copy that isn't this folder's.
+
+        It writes nothing, to the folder or to the copy.
+        """
+        if isinstance(self.store, Directory):
+            there, here = self.store.root.resolve(), self.folder.root.resolve()
+            if there.is_relative_to(here) or here.is_relative_to(there):
+                raise BadSpec(_KEY, f"the copy {there} would overlap the results folder. Give another folder.")
+        if self.store.size(self._journal) is None:
+            if self.store.sizes():
+                raise BadSpec(_KEY, f"{self.label} holds files that raybench didn't write. Give --out another name.")
+            return None
+        with self.store.reading(self._journal) as path:
+            copied = _whole_lines(path)
+        own = _whole_lines(self.folder.journal) if self.folder.journal.exists() else b""
+        if own.startswith(copied):
+            return None
+        if not copied.startswith(own):
+            raise BadSpec(
+                _KEY,
+                f"{self.label} and {self.folder.root} hold different runs. Give --out another name for a new run, "
+                "or move that folder away to go on from the copy.",
+            )
+        return copied
+
+    def restore(self) -> None:
+        """Downloads the copy into the folder, if the copy is ahead."""
+        copied = self.newer_journal()
+        sizes = self.store.sizes()
+        self._journal_sizes = {sizes.get(self._journal)}
+        if copied is not None:
+            log.info("Resuming from the copy in %s.", self.label)
+            if not _whole_lines(self.folder.journal):
+                # Its first row shows whose folder this is, if the download is cut short.
+                self.folder.journal.write_bytes(copied[: copied.index(b"\n") + 1])
+            self._download(sizes)
+        local = self._files()  # an outputs file never changes, and they are too many to send at every start
+        self._sent = {name: local[name] for name in local.keys() & sizes.keys() if name.startswith("outputs/")}
+
+    def _download(self, sizes: dict[str, int]) -> None:
+        home = Directory(self.folder.root)
+        models = tuple(name.removesuffix(ORIGIN) for name in sizes if name.startswith("models/") and ORIGIN in name)
+        names = [name for name in sizes if name.startswith(("outputs/", *models)) and ".." not in name.split("/")]
+        for name in [*sorted(names, key=lambda name: name.endswith(ORIGIN)), self._journal]:
+            with home.writing(name) as path:
+                self.store.fetch(name, path)
+
+    def _files(self) -> dict[str, tuple[int, int]]:
+        folder, found = self.folder, {}
+        trees = (path for tree in (folder.outputs, folder.models, folder.report) for path in tree.rglob("*"))
+        for path in (folder.spec, folder.trials, folder.results, *trees):
+            if path.is_file() and not path.name.startswith("."):
+                found[path.relative_to(folder.root).as_posix()] = (stat := path.stat()).st_size, stat.st_mtime_ns
+        return found
+
+    def update(self) -> None:
+        """What the journal names is there before it is, except at the very start."""
+        size = self.store.size(self._journal)
+        if size not in self._journal_sizes:
+            self.rival = RaybenchError(f"another run writes to {self.label}. Stop one, or give --out another name.")
+            return
+        journal = _whole_lines(self.folder.journal)
+        if size is not None:
+            self._send_files()
+        if len(journal) != size:
+            self._journal_sizes = {size, len(journal)}  # a write that seems to fail may still have arrived
+            with self.store.writing(self._journal) as path:
+                path.write_bytes(journal)
+            self._journal_sizes = {len(journal)}
+
+    def _send_files(self) -> None:
+        changed = {name: state for name, state in self._files().items() if self._sent.get(name) != state}
+        origins = [name for name in changed if name.startswith("models/") and name.endswith(ORIGIN)]
+        for name in origins:
+            self.store.delete(name)
+        for name in [*(name for name in changed if name not in origins), *origins]:
+            if name in origins and self._files().get(name) != changed[name]:
+                continue  # a better model came meanwhile
+            self.store.store(self.folder.root / name, name)
+            self._sent[name] = changed[name]
+
+    @contextmanager
+    def kept_level(self) -> Iterator[None]:
+        """Storage that is out of reach never holds up training."""
+        ending = threading.Event()
+
+        def keep() -> None:
+            level, last = True, False
+            while not (last or self.rival):
+                last = ending.wait(EVERY_SECONDS)
+                try:
+                    self.update()
+                    level = True
+                except OSError as error:
+                    if level or last:
+                        remedy = "The same command brings it level" if last else "Training goes on"
+                        log.warning("The copy in %s is behind: %s. %s.", self.label, error, remedy)
+                    level = False
+
+        (thread := threading.Thread(target=keep, daemon=True)).start()
+        patience = None
+        try:
+            yield
+        except KeyboardInterrupt:
+            patience = PATIENCE_SECONDS
+            raise
+        finally:
+            ending.set()
+            thread.join(patience)
+
+
+def _whole_lines(path: Path) -> bytes:
+    content = path.read_bytes()
+    return content[: content.rfind(b"\n") + 1]
