@@ -56,7 +56,7 @@ if __name__ == "__main__":
         for point in range(arguments.points):
             rate = optimizer.method.space["lr"].at(point / (arguments.points - 1))
             training = Trainer(model_and_data, recipe.with_params({"lr": rate}))
-            training.advance(recipe.steps)
+            training.train(recipe.steps)
             losses[rate] = training.evaluate(recipe.metrics).scores.get("loss", math.inf)
         inside = 0 < list(losses).index(min(losses, key=losses.__getitem__)) < arguments.points - 1
         tried = "  ".join(f"{rate:.0e}: {loss:6.3f}" for rate, loss in losses.items())

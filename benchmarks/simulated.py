@@ -21,8 +21,8 @@ from raybench.search.grid import then_sweep, untuned
 from raybench.search.problem import Problem
 from raybench.search.registry import STRATEGIES
 from raybench.search.samplers import random_start
-from raybench.search.search import Search
-from raybench.search.study import Strategy
+from raybench.search.search import EarlyEnd, Search
+from raybench.search.study import Strategy, Trial
 from raybench.spec import loading
 from raybench.spec.experiment import ExperimentSpec
 
@@ -155,15 +155,17 @@ class _Simulation:
             strategy = then_sweep(strategy, optimizer.sweep) if optimizer.sweep else strategy
         space = optimizer.space(next(mode for mode in self.spec.modes if mode == cell.mode))
         search = Search(strategy, Problem(space, cell.seed, self.grid, budget, settings.eta, 1, settings.first_rung))
-        while wanted := search.wanted():
-            for trial in wanted:
-                for step in [*(step for step in self.grid if trial.step < step < trial.stops[0]), trial.stops[0]]:
-                    yield (evaluation := self.evaluate(optimizer.untuned | trial.params, step, [objective]))
-                    if evaluation.diverged:
-                        search.report_end(trial, "diverged", step)
-                        break
-                else:
-                    search.report(trial, self.sign * evaluation.scores[objective])
+        evaluations: list[Evaluation] = []
+
+        def train(trial: Trial) -> float | EarlyEnd:
+            for step in [*(step for step in self.grid if trial.step < step < trial.stops[0]), trial.stops[0]]:
+                evaluations.append(self.evaluate(optimizer.untuned | trial.params, step, [objective]))
+                if evaluations[-1].diverged:
+                    return EarlyEnd("diverged", step)
+            return self.sign * evaluations[-1].scores[objective]
+
+        search.advance(train)
+        yield from evaluations
 
         study, winner = search.study, search.winner
         for trial in study.trials:
@@ -175,7 +177,7 @@ class _Simulation:
                 decoding="",
                 params=optimizer.untuned | trial.params,
                 length=trial.length,
-                stage="sweep" if trial.sweeps else "search",
+                stage="sweep" if trial.in_sweep else "search",
                 status=trial.status,
                 steps=trial.step,
                 objective=None if trial.broken else self.sign * trial.loss,

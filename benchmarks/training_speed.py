@@ -33,13 +33,13 @@ def trial(source: str, settings: list[str], seconds: float, together: Barrier) -
     dataset = next(iter(datasets.values()))
     recipe = recipe_for(spec, dataset, optimizers[0], spec.seeds[0])
     training = Trainer(ModelAndData(recipe.model, dataset, accelerator), recipe)
-    training.advance(WARM_UP_STEPS)
+    training.train(WARM_UP_STEPS)
     accelerator.wait()
     together.wait()
 
     started, tokens = time.perf_counter(), training.tokens
     for step in itertools.count(training.step + 1):
-        training.advance(step)
+        training.train(step)
         if time.perf_counter() - started > seconds:
             break
     accelerator.wait()

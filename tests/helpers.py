@@ -10,10 +10,10 @@ import torch
 
 from raybench import cli
 from raybench.corpora import grammar
+from raybench.engine.opening import open_journal
 from raybench.engine.plan import make_plan, prepare, recipe_for
 from raybench.engine.progress import ProgressTracker
 from raybench.engine.resuming import as_begun
-from raybench.engine.run import begin
 from raybench.engine.scheduler import JobScheduler
 from raybench.executors.layout import SlotLayout
 from raybench.results.csv_files import write_tables
@@ -107,8 +107,8 @@ def run_in_process(out, overrides, *, lanes=1, order=0, stop_after=None, watch=l
         return Reply(save=scheduler.receive(job, report))
 
     with folder.claimed():
-        journal = begin(plan, SlotLayout("cpu", lanes, 1, 1), folder)
-        scheduler = JobScheduler(plan, journal, ProgressTracker(plan, show) if show else lambda scheduler: None)
+        journal = open_journal(plan, SlotLayout("cpu", lanes, 1, 1), folder)
+        scheduler = JobScheduler(plan, journal, ProgressTracker(plan, show).update if show else lambda scheduler: None)
         while True:
             while len(jobs) < lanes and (job := scheduler.next_job()):
                 jobs.append(job)
@@ -116,7 +116,7 @@ def run_in_process(out, overrides, *, lanes=1, order=0, stop_after=None, watch=l
                 break
             job = jobs.pop(dice.randrange(len(jobs)))
             try:
-                dice.choice(workers).serve(job, send)
+                dice.choice(workers).run(job, send)
             except Killed:
                 return journal
             served += 1

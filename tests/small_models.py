@@ -29,6 +29,6 @@ def trained(section, steps=30):
         "generate.max_new_tokens": 20,
     }
     model_and_data, recipe = model_and_recipe(overrides)
-    Trainer(model_and_data, recipe).advance(steps)
+    Trainer(model_and_data, recipe).train(steps)
     model_and_data.model.eval()
     return model_and_data, recipe

@@ -37,8 +37,8 @@ def outcome(model_and_data, recipe, state=None):
     """All that a training gives, in a form that `torch.testing.assert_close` compares."""
     training = Trainer(model_and_data, recipe)
     if state:
-        training.restore(state)
-    training.advance(recipe.length)
+        training.load_state_dict(state)
+    training.train(recipe.length)
     evaluation = training.evaluate(recipe.metrics)
     _, outputs = model_and_data.score("validation", recipe.metrics, recipe.generate)
     return {

@@ -53,7 +53,7 @@ def test_every_target_is_spelled_and_nothing_else_changes(kind, tmp_path):
 @pytest.mark.parametrize("kind", ["t5", "flan"])
 def test_a_model_that_has_learnt_its_targets_writes_them_exactly(kind, tmp_path):
     model_and_data, recipe = model_for(tmp_path, save_model(tmp_path / "start", kind), steps=400)
-    Trainer(model_and_data, recipe).advance(400)
+    Trainer(model_and_data, recipe).train(400)
     assert [output.text for output in model_and_data.score("test", recipe.metrics, recipe.generate)[1]] == GERMAN
 
 

@@ -35,7 +35,7 @@ def test_the_spec_reference_has_every_key_and_no_other():
         "generate": [model.Generate],
         "resources": [experiment.Resources],
         "tracking": [experiment.TrackingConfig],
-        "report": [experiment.Report],
+        "report": [experiment.ReportConfig],
     }
     keys = {f"{name}.{key}" for name, kinds in sections.items() for kind in kinds for key in kind.valid_keys()}
     table = "".join(re.findall(r"^## Keys\n(.*?)(?=^## |\Z)", "\n## ".join(PAGES.values()), re.M | re.S))

@@ -319,7 +319,7 @@ def test_a_strategy_that_now_decides_otherwise_is_never_mixed_with_its_record(co
 
 
 def test_progress_counts_a_training_once_while_its_final_is_tested(tmp_path, monkeypatch):
-    monkeypatch.setattr("raybench.training.update_queue.REPORT_EVERY_SECONDS", 0)
+    monkeypatch.setattr("raybench.training.jobs.HEARTBEAT_SECONDS", 0)
     shown = []
     run_in_process(tmp_path, {"optimizers": ["sgd", "sgdm", "adam"], "modes": "default"}, show=shown.append)
     furthest = [max(progress.share for progress in shown if progress.searches_done == done) for done in range(3)]

@@ -8,12 +8,12 @@ import pytest
 from helpers import TINY, command, run_in_process
 
 import raybench
+from raybench.engine.opening import open_journal
 from raybench.engine.plan import make_plan, prepare
-from raybench.engine.run import begin
 from raybench.engine.scheduler import JobScheduler
 from raybench.errors import RaybenchError, reason_in
 from raybench.executors.layout import SlotLayout
-from raybench.executors.ray.startup import StartupMonitor
+from raybench.executors.ray.logs import StartupMonitor
 from raybench.results.folder import ResultsFolder
 from raybench.spec import loading, yaml
 from raybench.training.jobs import JobUpdate
@@ -118,7 +118,7 @@ def test_a_lost_final_is_tried_as_a_trial_only_if_its_training_may_be_sound(in_t
     plan = make_plan(prepare(loading.load(TINY, {"modes": "default", "train.evals": 1})))
     tried = []
     with (folder := ResultsFolder(tmp_path)).claimed():
-        journal = begin(plan, SlotLayout("cpu", 1, 1, 1), folder)
+        journal = open_journal(plan, SlotLayout("cpu", 1, 1, 1), folder)
         scheduler = JobScheduler(plan, journal, lambda scheduler: None)
         scheduler.next_job()  # the untrained baseline, which stays out
         while job := scheduler.next_job():
@@ -147,7 +147,7 @@ def test_a_study_without_any_winner_is_an_error(fate, tmp_path, monkeypatch):
 
 def test_one_crash_at_startup_stops_only_a_run_that_never_had_a_slot():
     crash = "Some workers of the worker process(7) have not registered within the timeout. The process is dead, ..."
-    output = {"pid": "raylet", "lines": ["bash: python: not found", crash]}
+    output = ["bash: python: not found", crash]
     fresh, running = StartupMonitor(), StartupMonitor()
     fresh.read(output)
     assert "bash: python: not found" in fresh.problem()

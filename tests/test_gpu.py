@@ -43,7 +43,7 @@ def allow(more_bytes):
 
 def first_gradient(model_and_data, recipe):
     training = Trainer(model_and_data, recipe)
-    training.advance(1)
+    training.train(1)
     return torch.cat([parameter.grad.flatten().cpu() for parameter in training.parameters])
 
 
@@ -79,9 +79,9 @@ def test_bf16_is_close_and_leaves_weights_state_and_evaluation_in_fp32(tiny_t5):
     for module in rounded.model.modules():
         module.register_forward_hook(lambda module, inputs, output: kinds.add(getattr(output, "dtype", None)))
     training = Trainer(rounded, recipe)
-    training.advance(3)
+    training.train(3)
     assert kinds - {None} == {torch.float32, torch.bfloat16}
-    assert {tensor.dtype for tensor in checkpoints.flatten(training.state())[1].values()} == {torch.float32}
+    assert {tensor.dtype for tensor in checkpoints.flatten(training.state_dict())[1].values()} == {torch.float32}
     kinds.clear()
     training.evaluate(recipe.metrics)
     assert kinds - {None} == {torch.float32}
@@ -104,7 +104,7 @@ def test_a_fused_optimizer_equals_the_plain_one(name):
         training = Trainer(model_and_data, recipe.with_params({"lr": 0.01}))
         assert training.optimizer.defaults["fused"]
         training.optimizer.param_groups[0].update(fused=fused, foreach=False)
-        training.advance(5)
+        training.train(5)
         return training.evaluated_weights()
 
     torch.testing.assert_close(trained(True), trained(False), rtol=1e-4, atol=1e-5)
@@ -117,18 +117,18 @@ def test_every_optimizer_learns_and_its_checkpoint_goes_on_on_either_device(name
     recipe = recipe.with_params({"lr": OPTIMIZERS[name].space["lr"].at(0.5 if name == "prodigy" else 0.7)})
 
     def loss_at(training, step):
-        training.advance(step)
+        training.train(step)
         return training.evaluate(recipe.metrics[:1]).scores["loss"]
 
     training = Trainer(model_and_data, recipe)
     untrained, *later = (loss_at(training, step) for step in (0, 12, 24, 36))
     assert min(later) < untrained - 0.02
 
-    checkpoints.save(training.state(), tmp_path / "paused")
+    checkpoints.save(training.state_dict(), tmp_path / "paused")
     expected = loss_at(training, 37)
     for other in model_and_recipe(overrides)[0], model_and_data:
         resumed = Trainer(other, recipe)
-        resumed.restore(checkpoints.load(tmp_path / "paused"))
+        resumed.load_state_dict(checkpoints.load(tmp_path / "paused"))
         assert loss_at(resumed, 36) == pytest.approx(later[-1], rel=1e-4)
         assert loss_at(resumed, 37) == pytest.approx(expected, rel=2e-2)
 
@@ -140,10 +140,10 @@ def test_a_step_never_waits_for_the_card(family, precision, tiny_t5):
     model = {"family": "t5", "pretrained": str(tiny_t5)} if family == "t5" else LSTM | {"architecture": family}
     overrides = {"model": model, "train": {"steps": 9, "batch_size": 8, "evals": 1, "schedule": "linear"}}
     training = Trainer(*model_and_recipe(overrides, gpu(precision, micro_batch_tokens=100)))
-    training.advance(1)
+    training.train(1)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        training.advance(4)
+        training.train(4)
         with pytest.raises(RuntimeError, match="synchronizing"):
             training.parameters[0].sum().item()
     finally:
@@ -153,7 +153,7 @@ def test_a_step_never_waits_for_the_card(family, precision, tiny_t5):
 def test_the_time_that_the_card_lags_behind_counts_as_training():
     model_and_data, recipe = model_and_recipe({"train.evals": 1}, gpu())
     training = Trainer(model_and_data, recipe)
-    training.advance(2)
+    training.train(2)
     before = training.evaluate(recipe.metrics[:1]).train_seconds
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     start.record()
@@ -196,7 +196,7 @@ def test_a_card_without_room_for_one_example_is_refused():
     training = Trainer(*model_and_recipe({"model.units": 2048}, gpu()))
     allow(0)
     with pytest.raises(BadSpec, match=r"one example.*slots_per_gpu"):
-        training.advance(1)
+        training.train(1)
 
 
 def test_a_trial_that_shares_a_card_keeps_to_its_part():
@@ -254,7 +254,7 @@ def test_nccl_carries_the_gradients_and_nothing_waits_for_the_card(tmp_path, mon
         accelerator.add_up_gradients([weight, unused])  # the first makes NCCL's communicator
         torch.cuda.set_sync_debug_mode("error")
         accelerator.add_up_gradients([weight, unused])
-        assert accelerator.agree(True)
+        assert accelerator.broadcast(True)
     finally:
         torch.cuda.set_sync_debug_mode("default")
         distributed.destroy_process_group()

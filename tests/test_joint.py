@@ -112,7 +112,7 @@ def test_each_trial_is_trained_with_its_optimizer_and_tested_where_it_ends(study
         keys = {key: value for key, value in trial.params.items() if "." in key}
         fixed = {key: value for key, value in trial.params.items() if key not in (*keys, "optimizer")}
         model_and_data, recipe = model_and_recipe(keys | {"optimizers": [{"name": name, "fixed": fixed}]})
-        Trainer(model_and_data, recipe).advance(trial.steps)
+        Trainer(model_and_data, recipe).train(trial.steps)
         assert (trial.objective, study.curve(trial)[-1].test) == (
             model_and_data.loss("validation"),
             {"loss": model_and_data.loss("test")},
@@ -170,7 +170,7 @@ def test_the_script_runs_the_study_as_published(monkeypatch):
     ]
     assert (space["lr"].scale, space["lr"].bounds) == ("linear", (1e-4, 0.1))
     trials = play(searches[0].strategy, searches[0].problem, noise).study.trials
-    assert [trial.step for trial in trials if not trial.sweeps] == [6000] * 8 + [12000] * 4 + [24000] * 2
+    assert [trial.step for trial in trials if not trial.in_sweep] == [6000] * 8 + [12000] * 4 + [24000] * 2
     assert trials[-1].sweeps
 
 

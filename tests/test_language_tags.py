@@ -41,7 +41,7 @@ def test_each_direction_is_trained_decoded_and_saved_under_its_own_tags(kind, tm
             expected = tokenizer("the door", text_target=target)
         assert example == (expected["input_ids"], expected["labels"])
 
-    Trainer(model_and_data, recipe).advance(150)
+    Trainer(model_and_data, recipe).train(150)
     outputs = model_and_data.score("test", recipe.metrics, recipe.generate)[1]
     assert [output.text for output in outputs] == ["die Tür", "la porte"]
 

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from raybench.engine.machine import once_known, slots_for, smallest_layout
+from raybench.engine.machine import slots_for, smallest_layout, wait_until_known
 from raybench.errors import BadInput, BadSpec, TimeUp
 from raybench.executors.layout import Machine, Node
 from raybench.executors.ray.nodes import _allowed
@@ -66,19 +66,19 @@ def test_ones_own_machines_are_waited_for_until_all_have_joined():
 
 
 def test_a_head_without_a_card_does_not_choose_cpus_for_the_machines_to_come(monkeypatch):
-    monkeypatch.setattr("raybench.engine.machine.LOOK_EVERY_SECONDS", 0)
+    monkeypatch.setattr("raybench.engine.machine.CHECK_EVERY_SECONDS", 0)
     alone, joined = Machine("it", [Node(16)], True), Machine("it", [Node(16), FOUR_GPUS], True)
     complete = Machine("it", [Node(16), Node(16)])
-    assert once_known(Resources(), iter([alone, alone, joined]).__next__) == joined
-    assert once_known(Resources(), iter([alone, complete]).__next__) == complete
-    assert once_known(Resources(device="cpu"), iter([alone]).__next__) == alone
+    assert wait_until_known(Resources(), iter([alone, alone, joined]).__next__) == joined
+    assert wait_until_known(Resources(), iter([alone, complete]).__next__) == complete
+    assert wait_until_known(Resources(device="cpu"), iter([alone]).__next__) == alone
 
 
 def test_the_wait_for_machines_ends_at_the_time_limit():
     alone, joined = Machine("it", [Node(16)], True), Machine("it", [Node(16), FOUR_GPUS], True)
     with pytest.raises(TimeUp, match=r"waiting for machines to join: it has 16 CPUs.*resources.device=cpu"):
-        once_known(Resources(), iter([alone]).__next__, deadline=time.monotonic())
-    assert once_known(Resources(), iter([joined]).__next__, deadline=time.monotonic()) == joined
+        wait_until_known(Resources(), iter([alone]).__next__, deadline=time.monotonic())
+    assert wait_until_known(Resources(), iter([joined]).__next__, deadline=time.monotonic()) == joined
 
 
 def test_times_and_storage_in_the_spec(monkeypatch):

@@ -35,7 +35,7 @@ def test_reset_returns_to_the_seeds_weights(model):
     model_and_data, recipe = model_and_recipe({"model": model})
     training = Trainer(model_and_data, recipe)
     start = weights(model_and_data.model)
-    training.advance(2)
+    training.train(2)
     assert not torch.equal(weights(model_and_data.model), start)
     model_and_data.model.reset(recipe.seed)
     assert torch.equal(weights(model_and_data.model), start)
@@ -62,7 +62,7 @@ def test_the_lstm_starts_cuts_and_stops_as_defined():
     model_and_data.model.logits.weight.data.zero_()  # never says the end
     sources = [example.source for example in model_and_data.examples["test"]]
     outputs = decoding.generate(
-        model_and_data.model, Padded.of(sources, CPU.device), model_and_data.with_room(recipe.generate)
+        model_and_data.model, Padded.of(sources, CPU.device), model_and_data.with_output_limit(recipe.generate)
     )
     assert [(len(output.ids), output.capped) for output in outputs] == [(2 * len(s), True) for s in sources]
 

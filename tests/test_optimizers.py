@@ -27,7 +27,7 @@ def test_a_rate_within_its_range_lowers_the_loss(name, model):
     )
     before = training.evaluate(recipe.metrics[:1]).scores["loss"]
     for step in range(10, 41, 10):
-        training.advance(step)
+        training.train(step)
         if training.evaluate(recipe.metrics[:1]).scores["loss"] < before - 0.02:
             return
     pytest.fail("the loss didn't fall")
@@ -54,16 +54,16 @@ def test_it_resumes_exactly_and_a_final_holds_the_sampled_values(name, model, tm
     )
     recipe = recipe.with_params(drawn)
     unbroken = Trainer(model_and_data, recipe)
-    unbroken.advance(12)  # past SOAP's first new basis
-    checkpoints.save(unbroken.state(), tmp_path / "paused")
-    unbroken.advance(14)
+    unbroken.train(12)  # past SOAP's first new basis
+    checkpoints.save(unbroken.state_dict(), tmp_path / "paused")
+    unbroken.train(14)
     expected, last = weights(model_and_data.model), unbroken.evaluate(recipe.metrics)
 
     resumed = Trainer(model_and_data, recipe)
-    resumed.restore(checkpoints.load(tmp_path / "paused"))
+    resumed.load_state_dict(checkpoints.load(tmp_path / "paused"))
     assert resumed.step == 12
     resumed.evaluate(recipe.metrics)
-    resumed.advance(14)
+    resumed.train(14)
     assert torch.equal(weights(model_and_data.model), expected)
 
     final, _ = run_final(model_and_data, recipe)
@@ -101,7 +101,7 @@ def test_gd_steps_down_the_whole_training_splits_gradient():
     )
     gradients = torch.autograd.grad(loss / 24, training.parameters)
     expected = [p.detach() - 1e-3 * g for p, g in zip(training.parameters, gradients, strict=True)]
-    training.advance(1)
+    training.train(1)
     torch.testing.assert_close([p.detach() for p in training.parameters], expected, rtol=0, atol=1e-7)
 
 
@@ -118,7 +118,7 @@ def test_schedule_free_is_scored_and_handed_over_at_its_average():
     overrides = {"optimizers": [{"name": "schedule_free_adamw", "fixed": {"lr": 0.03}}], "train.evals": 1}
     model_and_data, recipe = model_and_recipe(overrides)
     training = Trainer(model_and_data, recipe)
-    training.advance(9)
+    training.train(9)
     at_training_point = model_and_data.loss("validation")
     training.optimizer.eval()
     averaged = model_and_data.loss("validation")

@@ -42,7 +42,7 @@ def test_t5_trains_and_scores_as_plain_transformers_does_on_padded_labels(tiny_t
 
 def test_the_lstm_counts_its_padding_too_and_the_next_training_does_not():
     model_and_data, recipe = model_and_recipe(PADDED)
-    Trainer(model_and_data, recipe).advance(2)
+    Trainer(model_and_data, recipe).train(2)
     sources, targets = zip(*model_and_data.examples["test"], strict=True)
     targets = [target + [PAD] * (40 - len(target)) for target in targets]
     summed = model_and_data.model.loss(Padded.of(sources, CPU.device), Padded.of(targets, CPU.device))

@@ -32,7 +32,7 @@ def saved(tmp_path_factory):
         steps = 400 if family == "t5" else 1
         overrides = {"data": data, "model": model, "train.steps": steps, "optimizers.adam.fixed.lr": 0.005}
         model_and_data, recipe = model_and_recipe(overrides | {"generate.max_new_tokens": 12})
-        Trainer(model_and_data, recipe).advance(steps)
+        Trainer(model_and_data, recipe).train(steps)
         models.save(
             model_and_data.model, recipe.model, recipe.generate, model_and_data.dataset.directions, folder / family
         )

@@ -4,6 +4,7 @@ import itertools
 import math
 import random
 import statistics
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,11 +12,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from raybench.search import grid, halving, kinds
+from raybench.search import grid, halving
 from raybench.search.problem import Problem
 from raybench.search.registry import STRATEGIES
 from raybench.search.samplers import random_start
-from raybench.search.search import Search
+from raybench.search.search import EarlyEnd, Search
 from raybench.spec.experiment import Sweep
 from raybench.spec.space import Range, linear, log
 
@@ -38,15 +39,29 @@ def noise(params, step):
     return random.Random(f"{params} {step}").random()
 
 
+def wanted(search):
+    return [trial for trial in search.study.trials if trial.stops]
+
+
+def report(search, trial, result):
+    """Lets the search know one result, and no other."""
+    known = {trial: result}
+    search.advance(lambda asked: known.pop(asked, None), [trial])
+
+
 def play(name, problem, objective=bowl, *, order=0, diverges=lambda params: False):
     """Runs a search whose results arrive in an order drawn from `order`."""
     search, dice = Search(STRATEGIES[name].strategy if isinstance(name, str) else name, problem), random.Random(order)
     while not search.done:
-        trial = dice.choice(search.wanted())
+        trial = dice.choice(wanted(search))
         if diverges(trial.params):
-            search.report_end(trial, "diverged", min(trial.stops[0], next(s for s in problem.grid if s > trial.step)))
+            report(
+                search,
+                trial,
+                EarlyEnd("diverged", min(trial.stops[0], next(s for s in problem.grid if s > trial.step))),
+            )
         else:
-            search.report(trial, objective(trial.params, trial.stops[0]))
+            report(search, trial, objective(trial.params, trial.stops[0]))
         assert search.study.charged <= problem.budget
     return search
 
@@ -104,9 +119,8 @@ def test_each_strategy_is_of_the_kinds_that_the_report_takes_it_for(name):
     )
     learns = any(one.params != other.params for one, other in zip(low, high, strict=False))
     stops = any(trial.status == "pruned" for trial in low)
-    assert (name in kinds.TO_THE_END) == (not stops)
-    assert (name in kinds.EVEN) == (not stops and not learns)
-    assert (name in kinds.LEARNERS) == (learns and not STRATEGIES[name].draws_at_random)
+    info = STRATEGIES[name]
+    assert (info.prunes, info.learns) == (stops, learns and not info.draws_at_random)
 
 
 def test_searches_with_one_seed_draw_from_one_stream():
@@ -179,20 +193,32 @@ def test_asha_stops_a_trial_that_trails_the_best_third_of_those_before(parallel)
             assert (trial.step > rung) == (not seen or trial.losses[rung] <= np.percentile(seen, 100 / 3))
 
 
+@pytest.mark.parametrize("eta", [2, 3, 4])
+def test_asha_decides_as_ray_tunes_own_scheduler_does(eta):
+    from ray.tune.schedulers import ASHAScheduler
+
+    asked = problem(20, evals=eta**2, eta=eta)
+    scheduler = ASHAScheduler("time", "loss", "min", max_t=eta**3, reduction_factor=eta)
+    trials = play("asha", asked, lambda params, step: round(noise(params, step), 1)).study.trials  # with ties
+    for trial in trials:
+        theirs = SimpleNamespace(trial_id=trial.number)
+        scheduler.on_trial_add(None, theirs)
+        for index, rung in enumerate(rung for rung in asked.rungs[:-1] if rung in trial.losses):
+            decision = scheduler.on_trial_result(None, theirs, {"time": eta**index, "loss": trial.losses[rung]})
+            assert (decision == scheduler.CONTINUE) == (trial.step > rung)
+    assert {trial.status for trial in trials} == {"completed", "pruned"}
+
+
 def test_what_a_diverged_trial_leaves_is_spent_on_others():
     search = play("random", problem(3), diverges=lambda params: params["lr"] > 1e-4)
     assert {trial.step for trial in search.study.trials if trial.broken} == {10}
-    assert len(search.study.trials) > 3 and search.study.balance < 90
+    assert len(search.study.trials) > 3 and search.study.remaining < 90
 
 
 def test_a_trial_that_starts_well_and_then_diverges_sets_no_bar_in_asha():
     search = Search(STRATEGIES["asha"].strategy, problem(3))
-    first = search.wanted()[0]
-    search.report(first, 0.0)
-    search.report(first, 0.0)
-    search.report_end(first, "diverged", 80)
-    while not search.done:
-        search.report(search.wanted()[0], 5.0)
+    first = iter([0.0, 0.0, EarlyEnd("diverged", 80)])
+    search.advance(lambda trial: 5.0 if trial.number else next(first))
     assert search.winner.number == 1
 
 
@@ -253,7 +279,7 @@ def test_the_grid_is_even_and_lists_every_choice():
 
 @pytest.mark.parametrize("name", ["tpe", "hyperopt", "asha", "tpe_asha"])
 def test_parallel_puts_that_many_trials_out_at_once(name):
-    assert [len(Search(STRATEGIES[name].strategy, problem(9, parallel=n)).wanted()) for n in (1, 4)] == [1, 4]
+    assert [len(wanted(Search(STRATEGIES[name].strategy, problem(9, parallel=n)))) for n in (1, 4)] == [1, 4]
 
 
 def test_a_sweep_is_charged_apart_and_changes_only_the_rate():

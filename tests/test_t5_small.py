@@ -54,5 +54,5 @@ def test_it_learns_from_each_corpus_of_the_optimizer_study(corpora, data):
     model_and_data, recipe = model_and_recipe(overrides)
     training = Trainer(model_and_data, recipe)
     before = model_and_data.loss("train")
-    training.advance(2)
+    training.train(2)
     assert model_and_data.loss("train") < before

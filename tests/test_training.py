@@ -60,7 +60,7 @@ def test_micro_batches_give_the_whole_batchs_gradient(model):
     model_and_data, recipe = model_and_recipe(overrides, Accelerator(CPU.device, micro_batch_tokens=100))
     batch = batch_at(model_and_data.examples["train"], 24, recipe.seed, 0)
     assert len(list(model_and_data.pieces(batch))) > 3
-    Trainer(model_and_data, recipe).advance(1)
+    Trainer(model_and_data, recipe).train(1)
     in_pieces = [parameter.grad for parameter in model_and_data.model.trainable()]
 
     model_and_data.model.reset(recipe.seed)
@@ -76,29 +76,29 @@ def test_an_interrupted_training_equals_an_unbroken_one(model, pause, tmp_path):
     overrides = {"model": model | {"dropout": 0.3}, "train": train}
     model_and_data, recipe = model_and_recipe(overrides)
     unbroken = Trainer(model_and_data, recipe)
-    unbroken.advance(pause)
-    checkpoints.save(unbroken.state(), tmp_path / "paused")
+    unbroken.train(pause)
+    checkpoints.save(unbroken.state_dict(), tmp_path / "paused")
     unbroken.evaluate(recipe.metrics)
-    unbroken.advance(24)
+    unbroken.train(24)
 
     torch.manual_seed(12345)
     resumed = Trainer(*model_and_recipe(overrides))
-    resumed.restore(checkpoints.load(tmp_path / "paused"))
+    resumed.load_state_dict(checkpoints.load(tmp_path / "paused"))
     assert resumed.step == pause
-    resumed.advance(24)
+    resumed.train(24)
     assert torch.equal(weights(resumed.model), weights(unbroken.model))
     one, other = (training.evaluate(recipe.metrics) for training in (resumed, unbroken))
     assert (one.train_loss, one.scores) == (other.train_loss, other.scores)
 
     without_dropout = Trainer(*model_and_recipe(overrides | {"model": model | {"dropout": 0}}))
-    without_dropout.advance(24)
+    without_dropout.train(24)
     assert not torch.equal(weights(without_dropout.model), weights(unbroken.model))
 
 
 def test_a_torn_checkpoint_is_not_loaded(tmp_path):
     training = Trainer(*model_and_recipe({}))
-    training.advance(2)
-    checkpoints.save(training.state(), path := tmp_path / "torn")
+    training.train(2)
+    checkpoints.save(training.state_dict(), path := tmp_path / "torn")
     path.write_bytes(path.read_bytes()[:-10])
     assert checkpoints.load(path) is None
 
@@ -111,7 +111,7 @@ def test_a_step_of_sgd_is_the_scheduled_rate_times_the_clipped_gradient():
     }
     training = Trainer(*model_and_recipe(overrides))
     before = weights(training.model)
-    training.advance(1)
+    training.train(1)
     assert (weights(training.model) - before).norm() == pytest.approx(2 / 4 * 0.01, rel=1e-3)
 
 
@@ -138,7 +138,7 @@ def test_a_final_is_tested_at_its_best_validation_checkpoint():
     final, _ = run_final(model_and_data, recipe)
     assert final.best_step == min(final.curve, key=lambda e: e.scores["loss"]).step < 90
     assert all(evaluation.scores.keys() == {"loss", "bleu"} for evaluation in final.curve)
-    Trainer(model_and_data, recipe).advance(final.best_step)
+    Trainer(model_and_data, recipe).train(final.best_step)
     assert final.test["loss"] == model_and_data.loss("test")
 
 
@@ -168,19 +168,19 @@ def test_the_rate_rises_at_each_plateau_whether_or_not_the_training_is_paused(tm
     best, stalls, rate = math.inf, 0, 100
     for step in range(1, 21):
         before = weights(training.model)
-        training.advance(step)
+        training.train(step)
         assert (weights(training.model) - before).norm() == pytest.approx(rate * 0.01, rel=1e-3)
         loss = training.evaluate(training.recipe.metrics[:1]).scores["loss"]
         best, stalls = min(best, loss), 0 if loss < best else stalls + 1
         if stalls == 2:
             rate, stalls = rate + 50, 0
         if step == 11:
-            checkpoints.save(training.state(), tmp_path / "paused")
+            checkpoints.save(training.state_dict(), tmp_path / "paused")
     assert rate >= 200
 
     resumed = Trainer(*model_and_recipe(overrides))
-    resumed.restore(checkpoints.load(tmp_path / "paused"))
-    resumed.advance(20)
+    resumed.load_state_dict(checkpoints.load(tmp_path / "paused"))
+    resumed.train(20)
     assert torch.equal(weights(resumed.model), weights(training.model))
 
 
@@ -190,7 +190,7 @@ def test_label_smoothing_reaches_the_training_loss_alone(model):
         model_and_data, recipe = model_and_recipe(overrides)
         training = Trainer(model_and_data, recipe)
         untrained = training.evaluate(recipe.metrics[:1]).scores
-        training.advance(1)
+        training.train(1)
         return untrained, torch.cat([parameter.grad.flatten() for parameter in training.parameters])
 
     (plain, none), (smoothed, some), (_, more) = map(first_step, (0, 0.2, 0.4))

@@ -182,5 +182,5 @@ def test_outputs_have_room_where_a_source_is_one_subword(tmp_path):
     model = {"family": "lstm", "units": 16, "layers": 1, "encoder": "uni", "dropout": 0}
     changes = {"train.steps": 150, "optimizers.adam.fixed.lr": 0.02, "generate.max_new_tokens": None}
     model_and_data, recipe = model_and_recipe({"data": data, "model": model} | changes)
-    Trainer(model_and_data, recipe).advance(150)
+    Trainer(model_and_data, recipe).train(150)
     assert model_and_data.score("test", recipe.metrics, recipe.generate)[1] == [("The door is open today .", False)]

@@ -40,7 +40,7 @@ def cramped(model_and_data, most_rows):
 
 def member(rank, models):
     accelerator = open_accelerator("cpu", Resources(micro_batch_tokens=70), rank, 2)
-    found = {"agreed": [accelerator.agree(rank == 0), accelerator.agree(rank == 1)]}
+    found = {"agreed": [accelerator.broadcast(rank == 0), accelerator.broadcast(rank == 1)]}
     for model in models:
         model_and_data, recipe = model_and_recipe(UNEVEN | {"model": model | {"dropout": 0}}, accelerator)
         failures = cramped(model_and_data, 1) if rank else []
@@ -49,8 +49,8 @@ def member(rank, models):
 
     model_and_data, recipe = model_and_recipe(UNEVEN | {"model": LSTM | {"dropout": 0.3}}, accelerator)
     paused = Trainer(model_and_data, recipe)
-    paused.advance(4)
-    state = copy.deepcopy(paused.state())
+    paused.train(4)
+    state = copy.deepcopy(paused.state_dict())
     found["resumed"], found["unbroken"] = outcome(model_and_data, recipe, state), outcome(model_and_data, recipe)
 
     everywhere, once, nowhere = parameters = [torch.nn.Parameter(torch.ones(2, 3).T) for _ in range(3)]
@@ -100,7 +100,7 @@ def test_an_example_that_does_not_fit_is_refused():
     model_and_data, recipe = model_and_recipe(UNEVEN)
     cramped(model_and_data, 0)
     with pytest.raises(BadSpec, match=r"training on one example of \d+ tokens needs more memory.*max_source_tokens"):
-        Trainer(model_and_data, recipe).advance(2)
+        Trainer(model_and_data, recipe).train(2)
 
 
 def test_every_micro_batch_shows_progress():
@@ -108,7 +108,7 @@ def test_every_micro_batch_shows_progress():
     signs = []
     accelerator.on_progress = lambda: signs.append(None)
     training = Trainer(model_and_data, recipe)
-    training.advance(1)
+    training.train(1)
     training.evaluate(recipe.metrics)
     assert len(signs) == 3 * 7  # trained, scored and decoded
 

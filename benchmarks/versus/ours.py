@@ -26,7 +26,7 @@ def train_t5(turns: Turns, setting: Setting, wanted: Batches) -> None:
         training.step = 1000 * index * len(batches)  # the start of another epoch, so it takes each example once
         if index:
             turns.begin()
-        training.advance(training.step + len(batches))
+        training.train(training.step + len(batches))
         if index:
             turns.rate(work.TRAINING, work.target_tokens(batches))
     turns.note_memory()
@@ -43,9 +43,9 @@ def train_t5_with_mkl(turns: Turns, setting: Setting, wanted: Batches) -> None:
 def _time_a_checkpoint(turns: Turns, training: Trainer) -> None:
     with tempfile.TemporaryDirectory() as folder:
         started = clock()
-        checkpoints.save(training.state(), path := Path(folder) / "checkpoint")
+        checkpoints.save(training.state_dict(), path := Path(folder) / "checkpoint")
         saved = clock()
-        training.restore(checkpoints.load(path) or {})
+        training.load_state_dict(checkpoints.load(path) or {})
         turns.figures["seconds to write a checkpoint"].append(saved - started)
         turns.figures["seconds to read it"].append(clock() - saved)
 
@@ -83,11 +83,11 @@ def lstm(turns: Turns, setting: Setting) -> None:
         "train": {"steps": 10**6, "batch_size": 64},
     }
     training = Trainer(*work.open_bench(loading.load(spec), setting))
-    training.advance(2)
+    training.train(2)
     for _ in range(work.ROUNDS):
         turns.begin()
         before = training.tokens
-        training.advance(training.step + work.LSTM_STEPS)
+        training.train(training.step + work.LSTM_STEPS)
         turns.rate(work.TRAINING, training.tokens - before)
     work.forbid(training.model.logits, END)
     sources = [example.source for example in training.model_and_data.examples["test"]][: setting.lstm_sentences]

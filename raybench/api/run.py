@@ -1,6 +1,6 @@
 """`raybench.run`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +18,13 @@ def run(
     *,
     overrides: Mapping[str, Any] | None = None,
     progress: bool = True,
+    callbacks: Sequence[Any] = (),
 ) -> Results:
     """Runs a spec: an `Experiment`, a dict, a YAML file or a preset's name.
 
     `out` is the results folder, `results/<name>` by default. What it already holds is not trained again.
     `overrides` maps dotted keys to values, as `--set` does. With `progress`, that is shown on standard error.
+    `callbacks` are instances of `ray.tune.Callback`, such as its loggers. With any, the run uses the Ray executor.
     If no search has a winner, it raises `RaybenchError`, and `load_results` still opens the folder.
     """
     with display.progress_bar() as show:
@@ -31,6 +33,6 @@ def run(
             if progress:
                 show(now.share, display.describe(now))
 
-        results = run_experiment(spec, out, overrides=overrides, on_progress=on_progress)
+        results = run_experiment(spec, out, overrides=overrides, callbacks=callbacks, on_progress=on_progress)
     check_has_winner(results)
     return load_results(results.folder.root)

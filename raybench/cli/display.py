@@ -15,6 +15,7 @@ from raybench.report.text import number
 if TYPE_CHECKING:
     from raybench.engine.progress import Progress as RunProgress
 
+REDRAW_EVERY_SECONDS = 0.25
 LINE_EVERY_SECONDS = 20  # where there is no terminal to draw a bar on
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, force_jupyter=False, soft_wrap=True)
@@ -59,19 +60,24 @@ def messages() -> Iterator[None]:
 
 @contextmanager
 def progress_bar(*, live: bool = True) -> Iterator[Callable[[float, str], None]]:
-    """Yields a function that takes the share done and a line of text. A `live` bar would erase a debugger's prompt."""
+    """Yields a function that takes the share done and a line of text. Unless it is `live`, it prints plain lines.
+
+    The bar is drawn only by that function, and by no thread, which would erase a debugger's prompt.
+    """
     live &= console.is_terminal and console.file.isatty()  # a notebook asks for colour, but has no cursor to move
     columns = BarColumn(20), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
-    bar = Progress(*columns, console=console, transient=True, refresh_per_second=2, redirect_stdout=False)
+    bar = Progress(*columns, console=console, transient=True, auto_refresh=False, redirect_stdout=False)
     task = bar.add_task("", total=1)
     printed_at = time.monotonic()
 
     def show(share: float, text: str) -> None:
         nonlocal printed_at
-        if live:
-            bar.update(task, completed=share, description=text)
+        if live and (time.monotonic() - printed_at > REDRAW_EVERY_SECONDS or not bar.live.is_started):
             bar.start()
-        elif time.monotonic() - printed_at > LINE_EVERY_SECONDS:
+            console.show_cursor()
+            bar.update(task, completed=share, description=text, refresh=True)
+            printed_at = time.monotonic()
+        elif not live and time.monotonic() - printed_at > LINE_EVERY_SECONDS:
             console.print(f"{share:4.0%} {text}")
             printed_at = time.monotonic()
 

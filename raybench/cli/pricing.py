@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from raybench.cli.display import size
-from raybench.engine import dry_run
 from raybench.engine import machine as machines
+from raybench.engine import opening
 from raybench.engine.cost import costs, disk_needed
+from raybench.engine.executor import cluster_for
 from raybench.engine.plan import Plan, SearchPlan, make_plan, prepare
 from raybench.engine.resuming import as_begun, check_resumable
-from raybench.engine.run import fit, folder_for
-from raybench.executors.ray.cluster import find_cluster
 from raybench.report.text import table
 from raybench.results.index import FolderIndex
 from raybench.spec import loading
@@ -23,19 +22,22 @@ from raybench.tracking.writer import choose_uri
 def price(source: loading.SpecSource, overrides: Mapping[str, Any], out: Path | None) -> None:
     """Prints the price before it looks at the machine, so that a spec that is too big for it can be priced."""
     with loading.opened(source, overrides) as experiment:
-        folder = folder_for(experiment, out)
-        dry_run.check_folder(folder)
+        folder = opening.folder_for(experiment, out)
+        opening.check_folder(folder)
         choose_uri(experiment.tracking.uri, folder)
         plan = make_plan(prepare(as_begun(experiment, folder), download=False), weights=False)
         spec = plan.spec
         print(_searches(plan), cost_of(plan), sep="\n\n")
 
-        results = dry_run.results_to_resume(folder, spec.resources.storage)
+        results = opening.results_to_resume(folder, spec.resources.storage)
         check_resumable(_with_recorded_directions(plan, results), results)
-        slots, where = 1 if spec.resources.slots == "auto" else spec.resources.slots, "those of the cluster"
-        if find_cluster() is None:
-            layout = fit(plan, machines.this_machine(spec.resources), folder)
-            slots, where = layout.slots, str(layout)
+        if cluster_for(spec.resources):
+            slots = 1 if spec.resources.slots == "auto" else spec.resources.slots
+            where = "those of the cluster"
+        else:
+            layout = machines.fit(plan, machines.this_machine(spec.resources), folder)
+            slots = layout.slots
+            where = str(layout)
     checkpoints, models = disk_needed(plan, slots)
     print(f"Disk:      up to about {size(checkpoints)} for checkpoints, and {size(models)} for models")
     print(f"Resources: {where}\nResults:   {folder.root}")
@@ -52,8 +54,9 @@ def _with_recorded_directions(plan: Plan, results: FolderIndex) -> Plan:
 
 
 def _searches(plan: Plan) -> str:
-    spec, searches = plan.spec, costs(plan)
-    first = [cost for cost in searches if cost.planned.cell.seed == spec.seeds[0]]
+    """Describes each dataset, and tabulates the first seed's searches."""
+    spec = plan.spec
+    first = [cost for cost in costs(plan) if cost.planned.cell.seed == spec.seeds[0]]
     lines = []
     for data in spec.data:
         splits = plan.datasets[str(data.name), spec.seeds[0]].splits
@@ -93,7 +96,9 @@ def _lengths_by_batch_size(planned: SearchPlan) -> Iterator[int]:
 
 
 def cost_of(plan: Plan) -> str:
-    searches, seeds = costs(plan), plan.spec.seeds
+    """Returns two lines, on the searches and on their steps."""
+    searches = costs(plan)
+    seeds = plan.spec.seeds
     charged = sum(cost.planned.problem.budget for cost in searches)
     finals = sum(cost.planned.problem.full for cost in searches)
     swept = sum(cost.planned.sweep_steps for cost in searches)
@@ -106,4 +111,4 @@ def cost_of(plan: Plan) -> str:
 
 
 def _space(space: Space) -> str:
-    return ", ".join(f"{key} {values}" if key.rpartition(":")[2] == "lr" else key for key, values in space.items())
+    return ", ".join(f"{key} {values}" if plain(key) == "lr" else key for key, values in space.items())

@@ -1,1 +1,1 @@
-"""Carries a spec out: checks it, plans its searches, and connects them to the pool and the journal."""
+"""Turns a spec into a plan, and the plan's searches into jobs. It records what comes back."""

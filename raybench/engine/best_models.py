@@ -45,7 +45,7 @@ class BestModels:
             if best and not _holds(self._folder.models / str(data.name), best[1].key):
                 yield (planned := self._searches[best[0].cell]), planned.recipe_of(best[0].params)
 
-    def judge(self, final: str) -> None:
+    def keep_if_best(self, final: str) -> None:
         for planned, recipe in list(self.missing()):
             if recipe.final == final:
                 try:

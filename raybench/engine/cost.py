@@ -10,12 +10,15 @@ from raybench.engine.plan import Plan, SearchPlan
 from raybench.search.search import Search
 from raybench.search.study import Trial
 
+_SIMULATIONS = 5
 _FILES_BESIDE_WEIGHTS = 100_000  # bytes, for a model's settings. Its vocabularies are counted as a share
 _VOCABULARY_SHARE = 0.05  # of the weights
 
 
 @dataclass(frozen=True)
 class SearchCost:
+    """What one search will take, besides its budget of steps."""
+
     planned: SearchPlan
     trials: int
     exact: bool  # false if the number of trials depends on the scores
@@ -24,34 +27,47 @@ class SearchCost:
 
 @lru_cache(maxsize=1)
 def costs(plan: Plan) -> list[SearchCost]:
-    """One for each search."""
-    found: dict[tuple[object, ...], tuple[int, bool, int]] = {}
+    """Returns one for each search. Searches of one strategy, length and space are simulated once."""
+    simulated: dict[tuple[object, ...], tuple[int, bool, int]] = {}
     result = []
     for planned in plan.searches:
         if planned.strategy is not None:
             key = (planned.cell.strategy, planned.problem.full, *planned.problem.space)
-            if key not in found:
-                trials, checkpoints = zip(*(_rehearse(planned, seed) for seed in range(5)), strict=True)
-                found[key] = round(sum(trials) / len(trials)), len(set(trials)) == 1, max(checkpoints)
-            result.append(SearchCost(planned, *found[key]))
+            if key not in simulated:
+                trials, checkpoints = zip(*(_simulate(planned, seed) for seed in range(_SIMULATIONS)), strict=True)
+                simulated[key] = round(sum(trials) / len(trials)), len(set(trials)) == 1, max(checkpoints)
+            result.append(SearchCost(planned, *simulated[key]))
     return result
 
 
-def _rehearse(planned: SearchPlan, seed: int) -> tuple[int, int]:
+def _simulate(planned: SearchPlan, seed: int) -> tuple[int, int]:
+    """Runs a search on random scores. Returns its trials, and the most checkpoints that it holds at once."""
     assert planned.strategy is not None
-    search, scores = Search(planned.strategy, planned.problem), random.Random(seed)
-    orders, held, paused = search.study.orders, 0, set[Trial]()
-    while trial := search.awaited:
-        if trial.stops[1:]:  # a stopper judges it on its way, and so each trial that runs beside it
-            held = max(held, min(planned.problem.parallel, planned.problem.budget // planned.problem.full))
-        held = max(held, len(paused) + (trial not in paused and trial.stops[0] < search.problem.full))
-        seen = len(orders)
-        search.report(trial, trial.loss if trial.step else scores.random())
-        paused.add(trial)
-        paused.difference_update(other for other in (trial, *orders[seen:]) if other.status)
+    problem = planned.problem
+    search = Search(planned.strategy, problem)
+    scores = random.Random(seed)
+    paused: set[Trial] = set()
+    latest: list[Trial] = []  # the trial that was last given a score
+    orders_seen = 0
+    most_checkpoints = 0
+
+    def random_score(trial: Trial) -> float:
+        nonlocal most_checkpoints, orders_seen
+        paused.difference_update(other for other in [*latest, *search.study.orders[orders_seen:]] if other.status)
+        orders_seen = len(search.study.orders)
+        if len(trial.stops) > 1:  # a pruner judges it on its way, and so each trial that runs beside it
+            most_checkpoints = max(most_checkpoints, min(problem.parallel, problem.budget // problem.full))
+        if trial.stops[0] < problem.full:
+            paused.add(trial)
+        most_checkpoints = max(most_checkpoints, len(paused))
+        latest[:] = [trial]
+        return trial.loss if trial.step else scores.random()
+
+    search.advance(random_score)
+    trials = search.study.trials
     if planned.decodes_again:
-        held = sum(len(trial.losses) for trial in search.study.trials)
-    return sum(not trial.sweeps for trial in search.study.trials), held
+        most_checkpoints = sum(len(trial.losses) for trial in trials)
+    return sum(not trial.in_sweep for trial in trials), most_checkpoints
 
 
 class DiskUse(NamedTuple):

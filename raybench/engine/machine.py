@@ -1,6 +1,5 @@
 """Fits the spec's `resources` to the machine or cluster that is there."""
 
-import itertools
 import logging
 import math
 import shutil
@@ -13,23 +12,29 @@ from pathlib import Path
 import joblib
 import psutil
 
+from raybench.engine.cost import disk_needed
+from raybench.engine.plan import Plan
 from raybench.errors import INSTALL_TPU, BadSpec, TimeUp
 from raybench.executors.layout import Machine, Node, SlotLayout
+from raybench.results.folder import ResultsFolder
 from raybench.spec.resources import Device, Resources
 
 WORKER_BYTES = 15 * 10**8  # the libraries, the activations and the slot's share of Ray
 MOST_THREADS = 16  # beside an accelerator
 COPIES_OF_WEIGHTS = 6  # the weights, their gradients, two moments, the initial ones and the best
-LOOK_EVERY_SECONDS, REMIND_EVERY_LOOKS = 2, 60
+CHECK_EVERY_SECONDS = 2  # for machines that have joined
+REMIND_EVERY_SECONDS = 120
 
 log = logging.getLogger(__name__)
 
 
 def this_machine(resources: Resources) -> Machine:
+    """Returns this machine, with those of its accelerators that `resources.device` allows."""
+
     def count(kind: Device) -> int:
         if resources.device not in (kind, "auto") or (kind == "tpu" and not find_spec("torch_xla")):
             return 0
-        from raybench.training import accelerators
+        from raybench.training import accelerators  # torch takes seconds to import
 
         return accelerators.count(kind)
 
@@ -38,25 +43,38 @@ def this_machine(resources: Resources) -> Machine:
     return Machine("this machine", [node])
 
 
-def once_known(resources: Resources, look: Callable[[], Machine], deadline: float = math.inf) -> Machine:
-    """The kind of slot is chosen once. So while nodes of unknown size are to come, it waits for an accelerator.
-
-    It raises `TimeUp` if it is still waiting at `deadline`, which is a value of `time.monotonic`.
-    """
-    looks = itertools.count()
-    while (machine := look()).open_ended and not (machine.gpus or machine.tpus or resources.device == "cpu"):
-        remedy = "To train on CPUs at once, set resources.device=cpu"
-        if time.monotonic() >= deadline:
-            raise TimeUp(f"the time limit is reached while waiting for machines to join: {machine}. {remedy}.")
-        if not next(looks) % REMIND_EVERY_LOOKS:
-            log.info("Waiting for machines: %s, and those yet to join may have accelerators. %s.", machine, remedy)
-        time.sleep(LOOK_EVERY_SECONDS)
+def checked_local_machine(resources: Resources) -> Machine:
+    """Returns this machine, and refuses resources that it lacks."""
+    machine = this_machine(resources)
+    smallest_layout(resources, machine)
     return machine
 
 
+def wait_until_known(resources: Resources, current: Callable[[], Machine], deadline: float = math.inf) -> Machine:
+    """Waits for an accelerator while nodes of unknown size are still to join, since the device is chosen only once.
+
+    It raises `TimeUp` if it is still waiting at `deadline`, which is a value of `time.monotonic`.
+    """
+    remedy = "To train on CPUs at once, set resources.device=cpu"
+    reminded_at = -math.inf
+    while True:
+        machine = current()
+        if not machine.open_ended or machine.gpus or machine.tpus or resources.device == "cpu":
+            return machine
+        if time.monotonic() >= deadline:
+            raise TimeUp(f"the time limit is reached while waiting for machines to join: {machine}. {remedy}.")
+        if time.monotonic() - reminded_at > REMIND_EVERY_SECONDS:
+            reminded_at = time.monotonic()
+            log.info("Waiting for machines: %s, and those yet to join may have accelerators. %s.", machine, remedy)
+        time.sleep(CHECK_EVERY_SECONDS)
+
+
 def device_for(resources: Resources, machine: Machine) -> Device:
+    """Resolves `auto`, and refuses a device that the machine can't have."""
     if resources.device == "auto":
-        return "tpu" if machine.tpus else "cuda" if machine.gpus else "cpu"
+        if machine.tpus:
+            return "tpu"
+        return "cuda" if machine.gpus else "cpu"
     if resources.device == "cuda" and not (machine.gpus or machine.open_ended):
         raise BadSpec("resources.device", f"{machine.label} has no GPU that torch can use. Use auto or cpu.")
     if resources.device == "tpu" and not (machine.tpus or machine.open_ended):
@@ -66,7 +84,7 @@ def device_for(resources: Resources, machine: Machine) -> Device:
 
 
 def smallest_layout(resources: Resources, machine: Machine) -> SlotLayout:
-    """With the fewest slots that the spec allows. Refuses resources that the machine can never have."""
+    """Returns the layout with the fewest slots that the spec allows. Refuses what the machine can never have."""
     device = device_for(resources, machine)
     slots = 1 if resources.slots == "auto" else resources.slots
     layout = SlotLayout(device, slots, resources.workers, resources.threads or 1, resources.slots_per_gpu)
@@ -76,23 +94,31 @@ def smallest_layout(resources: Resources, machine: Machine) -> SlotLayout:
         resources.check_for_cpu()
     if device == "tpu" and layout.workers not in (1, 2, 4, 8):
         raise BadSpec("resources.workers", f"a trial takes 1, 2, 4 or 8 chips of one TPU host, not {layout.workers}.")
-    if (most := layout.room(machine.nodes)) < slots and not machine.open_ended:
-        key = "slots" if most else "workers" if layout.workers > 1 else "threads"
-        remedy = f"Ask for at most {most}" if most else "Ask for fewer, or add machines"
-        raise BadSpec(f"resources.{key}", f"{layout} would need {layout.needs}, and {machine} at most. {remedy}.")
+    if resources.executor == "local" and layout.slots * layout.processes > 1:
+        key = "slots" if layout.slots > 1 else "workers"
+        raise BadSpec("resources.executor", f"local is one process. Use auto or ray, or set resources.{key} to 1.")
+
+    most = layout.room(machine.nodes)
+    if most < slots and not machine.open_ended:
+        problem = f"{layout} would need {layout.needs}, and {machine} at most."
+        if most:
+            raise BadSpec("resources.slots", f"{problem} Ask for at most {most}.")
+        key = "workers" if layout.workers > 1 else "threads"
+        raise BadSpec(f"resources.{key}", f"{problem} Ask for fewer, or add machines.")
     return layout
 
 
 def _share_of_cpus(layout: SlotLayout, machine: Machine) -> int:
-    """The chip waits while the host tokenizes and scores, so each process gets its share of the host."""
-    shares = [node.cpus // processes for node in machine.nodes if (processes := layout.by_devices(node))]
+    """The accelerator waits while the host tokenizes and scores, so each process gets its share of the host's cores."""
+    shares = [node.cpus // layout.by_devices(node) for node in machine.nodes if layout.by_devices(node)]
     return max(1, min(MOST_THREADS, min(shares, default=1)))
 
 
 def slots_for(resources: Resources, machine: Machine, model_bytes: int, useful: float) -> int:
-    """`auto` takes as many as the processors, the memory and the amount of work allow."""
+    """Returns the number of slots. `auto` takes what the processors and the memory allow, and `useful` at most."""
     layout = smallest_layout(resources, machine)
-    on_cpu, processes = layout.device == "cpu", layout.slots * layout.processes
+    on_cpu = layout.device == "cpu"
+    processes = layout.slots * layout.processes
     needed = processes * model_bytes * (3 if on_cpu else 1)  # even plain SGD keeps that many copies
     if needed > machine.memory and not machine.open_ended:
         raise BadSpec(
@@ -100,15 +126,33 @@ def slots_for(resources: Resources, machine: Machine, model_bytes: int, useful: 
             f"{processes} × this model need at least {needed / 1e9:.0f} GB of memory to train, and "
             f"{machine.label} has {machine.memory / 1e9:.0f} GB. Use a smaller model, or fewer slots or workers.",
         )
-    if resources.slots != "auto":
-        return resources.slots
-    each = WORKER_BYTES + (COPIES_OF_WEIGHTS if on_cpu else 2) * model_bytes
-    return max(1, min(layout.room(machine.nodes, each), math.ceil(useful)))
+    if resources.slots != "auto" or resources.executor == "local":
+        return layout.slots
+    bytes_each = WORKER_BYTES + (COPIES_OF_WEIGHTS if on_cpu else 2) * model_bytes
+    return max(1, min(layout.room(machine.nodes, bytes_each), math.ceil(useful)))
 
 
-def check_disk(folder: Path, needed: int) -> None:
+def slots_for_plan(plan: Plan, machine: Machine) -> int:
+    full_trainings = sum(search.problem.budget / search.problem.full for search in plan.searches if search.strategy)
+    return slots_for(plan.spec.resources, machine, max(plan.model_bytes.values()), useful=full_trainings)
+
+
+def fit(plan: Plan, machine: Machine, folder: ResultsFolder) -> SlotLayout:
+    """Returns the layout that the plan gets on this machine, and refuses a disk that is too small for it."""
+    layout = replace(smallest_layout(plan.spec.resources, machine), slots=slots_for_plan(plan, machine))
+    if plan.spec.resources.storage:
+        needed = sum(plan.model_bytes.values())
+    else:
+        already_there = sum(path.stat().st_size for path in folder.checkpoints.glob("*.safetensors"))
+        needed = sum(disk_needed(plan, layout.slots)) - already_there
+    _check_disk(folder.root, needed)
+    return layout
+
+
+def _check_disk(folder: Path, needed: int) -> None:
     existing = next(path for path in (folder, *folder.parents) if path.exists())
-    if needed > (free := shutil.disk_usage(existing).free):
+    free = shutil.disk_usage(existing).free
+    if needed > free:
         raise BadSpec(
             "resources.disk",
             f"checkpoints and models need {needed / 1e9:.3g} GB, and {existing} has {free / 1e9:.3g} GB free. "

@@ -19,11 +19,51 @@ class Progress:
     seconds_left: float | None
 
 
-def _steps(planned: SearchPlan) -> int:
-    """Its budget, its sweep and its final. In mode `default` those are one training."""
-    return (
-        planned.problem.budget + planned.sweep_steps + (0 if planned.cell.mode == "default" else planned.problem.full)
-    )
+class ProgressTracker:
+    """Its pace counts the steps that were answered from the journal too, so the time left allows for sharing."""
+
+    def __init__(self, plan: Plan, show: Callable[[Progress], None]) -> None:
+        self._show = show
+        self._total_steps = sum(map(_planned_steps, plan.searches))
+        self._searches = sum(search.strategy is not None for search in plan.searches)
+        self._steps_done = 0
+        self._first_step: tuple[float, int] | None = None  # the time and the steps done when training began
+
+    def update(self, scheduler: JobScheduler) -> None:
+        active = scheduler.active
+        unfinished = [*scheduler.waiting, *(runner.plan for runner in active)]
+        done = self._total_steps - sum(map(_planned_steps, unfinished))
+        done += sum(runner.steps_done for runner in active)
+        done += sum(_nominal(job.uncounted_steps, training, active) for training, job in scheduler.running.items())
+        self._steps_done = min(max(done, self._steps_done), self._total_steps)
+        if self._first_step is None and scheduler.has_stepped:
+            self._first_step = time.monotonic(), self._steps_done
+
+        self._show(
+            Progress(
+                share=self._steps_done / self._total_steps,
+                searches_done=self._searches - sum(search.strategy is not None for search in unfinished),
+                searches=self._searches,
+                best=dict(scheduler.journal.leaders),
+                objective=scheduler.journal.start.objective,
+                seconds_left=self._seconds_left(),
+            )
+        )
+
+    def _seconds_left(self) -> float | None:
+        if self._first_step is None:
+            return None
+        began_at, steps_then = self._first_step
+        if self._steps_done == steps_then:
+            return None
+        seconds_a_step = (time.monotonic() - began_at) / (self._steps_done - steps_then)
+        return seconds_a_step * (self._total_steps - self._steps_done)
+
+
+def _planned_steps(search: SearchPlan) -> int:
+    """Returns the steps of its budget, its sweep and its final. In mode `default` the trial is the final."""
+    final = 0 if search.cell.mode == "default" else search.problem.full
+    return search.problem.budget + search.sweep_steps + final
 
 
 def _nominal(steps: int, training: str, runners: list[SearchRunner]) -> int:
@@ -33,40 +73,3 @@ def _nominal(steps: int, training: str, runners: list[SearchRunner]) -> int:
             scale = runner.scales[training]
             return steps * scale.nominal // scale.own
     return steps
-
-
-class ProgressTracker:
-    """The rate counts steps that were answered from the journal, so the time left allows for sharing."""
-
-    def __init__(self, plan: Plan, show: Callable[[Progress], None]) -> None:
-        self._show = show
-        self._total = sum(map(_steps, plan.searches))
-        self._searches = sum(planned.strategy is not None for planned in plan.searches)
-        self._origin: tuple[float, int] | None = None  # the clock and the count at the first trained step
-        self._done = 0
-
-    def __call__(self, scheduler: JobScheduler) -> None:
-        journal, active = scheduler.journal, scheduler.active
-        unfinished = [*scheduler.waiting, *(runner.planned for runner in active)]
-        under_way = sum(runner.steps_done for runner in active)
-        under_way += sum(_nominal(out.added, training, active) for training, out in scheduler.out.items())
-        done = self._total - sum(map(_steps, unfinished)) + under_way
-        self._done = done = min(max(done, self._done), self._total)
-
-        seconds_left = None
-        if self._origin is None and scheduler.has_stepped:
-            self._origin = time.monotonic(), done
-        elif self._origin and done > self._origin[1]:
-            seconds_left = (time.monotonic() - self._origin[0]) * (self._total - done) / (done - self._origin[1])
-
-        searches_left = sum(planned.strategy is not None for planned in unfinished)
-        self._show(
-            Progress(
-                done / self._total,
-                self._searches - searches_left,
-                self._searches,
-                dict(journal.leaders),
-                journal.start.objective,
-                seconds_left,
-            )
-        )

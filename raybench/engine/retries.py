@@ -10,71 +10,75 @@ from raybench.results.rows import Failure
 from raybench.training.jobs import Job, JobUpdate
 
 ATTEMPTS = 3  # at getting from one checkpoint to the next
-HOPELESS = 3  # if this many trainings fail alike, and none is sound, the fault is not in their configurations
+MOST_EARLY_FAILURES = 3  # if this many trainings fail alike, and none works, the fault is not in their configurations
 
 log = logging.getLogger(__name__)
 
 
 class RetryPolicy:
+    """A job that raises fails at once. One whose worker is lost is tried again, and fails at its third loss."""
+
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._losses: Counter[str] = Counter()  # in a row, by the job's key
-        self._latest: dict[str, JobUpdate] = {}  # by the job's key: the last that was heard of one that is out
-        # The trainings that have done a job, and failed no later one.
-        self._sound = {work.training for work in journal.work if work.trained or work.final_steps}
+        self._latest: dict[str, JobUpdate] = {}  # of each running job, by its key
+        # The keys of the trainings that have finished a job, and failed no later one.
+        self._working = {work.training for work in journal.work if work.trained or work.final_steps}
 
-    def forgive(self, job: Job) -> None:
-        """It has got further, for good."""
+    def reset(self, job: Job) -> None:
+        """Resets the job's count of attempts, since its progress is saved."""
         self._losses.pop(job.key, None)
 
-    def note(self, job: Job, update: JobUpdate, label: str) -> None:
-        """Records and logs a failure. `label` names the job for the user, at the start of a sentence.
-
-        A job that is lost needs no more than this: the journal lacks its result, so it is asked for again.
-        """
+    def observe(self, job: Job, update: JobUpdate, description: str) -> None:
+        """Records and logs a failure. A lost job needs no more: the journal lacks its result, so it is issued again."""
         if not update.last:
             self._latest[job.key] = update
             return
         latest = self._latest.pop(job.key, JobUpdate(step=job.start))
-        step = max(latest.step, update.step)
         if update.work:
-            self.forgive(job)
+            self.reset(job)
             if update.work.trained or update.work.final_steps:
-                self._sound.add(update.work.training)
+                self._working.add(update.work.training)
         elif update.failure:
-            self._fail(update.failure, label)
+            self._fail(update.failure, description)
         elif update.lost:
-            self._losses[job.key] += 1
-            if self._losses[job.key] < ATTEMPTS:
-                log.warning(
-                    "%s was interrupted after %s: %s. It goes on from its last checkpoint, in attempt %d of %d.",
-                    label,
-                    _steps(step),
-                    redact(reason_in(update.lost)),
-                    self._losses[job.key] + 1,
-                    ATTEMPTS,
-                )
-            else:
-                del self._losses[job.key]
-                text = f"It was tried {ATTEMPTS} times. The last time:\n{update.lost}\n"
-                self._fail(job.failure(text, step=step, in_training=latest.in_training), label)
+            self._count_loss(job, latest, update.lost, max(latest.step, update.step), description)
 
-    def _fail(self, failure: Failure, label: str) -> None:
+    def _count_loss(self, job: Job, latest: JobUpdate, cause: str, step: int, description: str) -> None:
+        self._losses[job.key] += 1
+        if self._losses[job.key] < ATTEMPTS:
+            log.warning(
+                "%s was interrupted after %s: %s. It goes on from its last checkpoint, in attempt %d of %d.",
+                description,
+                _steps(step),
+                redact(reason_in(cause)),
+                self._losses[job.key] + 1,
+                ATTEMPTS,
+            )
+            return
+        self.reset(job)
+        text = f"It was tried {ATTEMPTS} times. The last time:\n{cause}\n"
+        self._fail(job.failure(text, step=step, in_training=latest.in_training), description)
+
+    def _fail(self, failure: Failure, description: str) -> None:
         if not failure.final:
-            self._sound.discard(failure.training)
+            self._working.discard(failure.training)
         self._journal.add(failure.model_copy(update={"traceback": redact(failure.traceback)}))
         reason = redact(reason_in(failure.traceback))
         what = "failed in its final" if failure.final else "failed"
-        log.warning("%s %s after %s: %s.", label, what, _steps(failure.step or 0), reason)
+        log.warning("%s %s after %s: %s.", description, what, _steps(failure.step or 0), reason)
 
-    def stop_if_hopeless(self) -> None:
-        if self._sound or len(failures := self._journal.failures) < HOPELESS:
+    def stop_if_all_fail(self) -> None:
+        """Raises if the first trainings have all failed with one kind of exception."""
+        if self._working:
             return
+        failures = self._journal.failures
         kinds = {failure.training: reason_in(failure.traceback).partition(":")[0] for failure in failures}
-        if max(Counter(kinds.values()).values()) >= HOPELESS:
-            last = list(failures)[-1].traceback
-            remedy = "If the remedy changes the spec, give --out a new folder"
-            raise RaybenchError(f"the first {len(kinds)} trainings all failed. {remedy}. The last:\n{last}")
+        if max(Counter(kinds.values()).values(), default=0) >= MOST_EARLY_FAILURES:
+            raise RaybenchError(
+                f"the first {len(kinds)} trainings all failed. If the remedy changes the spec, give --out a new "
+                f"folder. The last:\n{failures[-1].traceback}"
+            )
 
 
 def check_has_winner(results: FolderIndex) -> None:

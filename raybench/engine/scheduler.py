@@ -1,6 +1,7 @@
-"""Turns what all the searches want into jobs, so that nothing is trained twice, and records what comes back."""
+"""Turns what all the searches need into jobs, so that nothing is trained twice, and records what comes back."""
 
 import logging
+import math
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,202 +19,249 @@ from raybench.results.rows import Underway
 from raybench.search.study import Trial
 from raybench.spec.recipe import Recipe
 from raybench.storage.stores import Directory, FileStore
-from raybench.training.jobs import Job, JobUpdate
+from raybench.training.jobs import Job, JobUpdate, TrialLabel
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class RunningJob:
-    """What is known of a job that has not come back."""
+    """What the scheduler knows of a job that has not ended."""
 
-    key: str
-    label: str  # names it in a warning
+    key: str  # of its checkpoints
+    description: str  # names it at the start of a warning
     checkpoint_bytes: int
-    added: int = 0  # new steps that no search has counted yet
-    answered: bool = False  # its last evaluation is in, and a search counts its steps
-    saved: int | None = None  # the step of its latest timed checkpoint
-
-
-def _label(planned: SearchPlan, recipe: Recipe, trial: Trial | None) -> str:
-    """A trial's id holds its optimizer, except in a joint search."""
-    if trial is None:
-        label = f"The winner of {planned.cell}" if planned.strategy else f"The baseline {planned.cell}"
-    else:
-        label = f"Trial {planned.cell}/{trial.number}"
-    if not planned.choices:
-        return label
-    names = [name for name, choice in planned.choices.items() if choice.optimizer == recipe.optimizer]
-    return f"{label} (optimizer {names[0]})"
+    uncounted_steps: int = 0  # new steps that no search has counted yet, for the progress bar
+    is_answered: bool = False  # its last evaluation is in, so a search counts its steps
+    timed_checkpoint: int | None = None  # the step of its latest
 
 
 class JobScheduler:
+    """An executor calls `next_job` whenever it has room, and `receive` with each update of a running job."""
+
     def __init__(
         self, plan: Plan, journal: Journal, on_change: Callable[["JobScheduler"], None], store: FileStore | None = None
     ) -> None:
         """`store` is where workers keep checkpoints: by default, in the results folder."""
-        self.plan, self.journal, self._on_change = plan, journal, on_change
-        self.checkpoint_cache = CheckpointCache(
-            store or Directory(journal.folder.checkpoints), plan.spec.resources.disk
-        )
-        self._models = BestModels(plan, journal, self.checkpoint_cache.store)
+        self.plan = plan
+        self.journal = journal
+        self.checkpoints = CheckpointCache(store or Directory(journal.folder.checkpoints), plan.spec.resources.disk)
+        self.running: dict[str, RunningJob] = {}  # by training key, since a training has one job at a time
+        self.has_stepped = False  # whether any job has taken a step since this start
+        self._on_change = on_change
+        self._best_models = BestModels(plan, journal, self.checkpoints.store)
         self._retries = RetryPolicy(journal)
-        self.out: dict[str, RunningJob] = {}  # by training
-        self.has_stepped = False  # since this start
-        self._warned_of_room = False
+        self._prefetched: Job | None = None
+        self._warned_of_disk = False
 
-        # All that was under way is taken up at once, or one search would drop the checkpoints that another is at.
-        self.waiting = deque(planned for planned in plan.searches if planned.cell not in journal.begun)
-        self.active = [SearchRunner(planned, journal) for planned in plan.searches if planned.cell in journal.begun]
-        self._catch_up(self.active, *self.checkpoint_cache.keys)
-        self.checkpoint_cache.trim(self._loss_to_minimize)
-        for final in self.checkpoint_cache.models:
-            self._models.judge(final)
+        # All searches that had begun resume at once, or one would drop the checkpoints that another needs.
+        self.waiting = deque(search for search in plan.searches if search.cell not in journal.begun)
+        self.active = [SearchRunner(search, journal) for search in plan.searches if search.cell in journal.begun]
+        self._advance(self.active, *self.checkpoints.keys)
+        self.checkpoints.trim(self._loss_at)
+        for final in self.checkpoints.saved_models:
+            self._best_models.keep_if_best(final)
 
     @property
     def finished(self) -> bool:
-        return not (self.waiting or self.active or self.out or self._missing_model())
+        return not (self.waiting or self.active or self.running or self._missing_model())
+
+    def has_job(self) -> bool:
+        """Returns whether `next_job` would give one."""
+        self._prefetched = self.next_job()
+        return self._prefetched is not None
+
+    def has_open_trial(self, training: str) -> bool:
+        return any(runner.has_open_trial(training) for runner in self.active)
 
     def next_job(self) -> Job | None:
-        """Earlier searches are served first. Another starts only when those under way can't fill the slots."""
+        """Serves earlier searches first. Another search starts only when the active ones have no job to give."""
+        if self._prefetched:
+            job, self._prefetched = self._prefetched, None
+            return job
         for runner in self.active:
-            if job := self._job_for(runner):
-                return job
+            found = self._job_for(runner)
+            if found:
+                return found
         while self.waiting:
-            self.active.append(runner := SearchRunner(self.waiting.popleft(), self.journal))
-            self._catch_up([runner])
-            if not runner.finished and (job := self._job_for(runner)):
-                return job
-        return self._final(*missing) if not self.out and (missing := self._missing_model()) else None
+            runner = SearchRunner(self.waiting.popleft(), self.journal)
+            self.active.append(runner)
+            self._advance([runner])
+            found = None if runner.finished else self._job_for(runner)
+            if found:
+                return found
+        missing = None if self.running else self._missing_model()
+        return self._final_job(*missing) if missing else None
 
     def _missing_model(self) -> tuple[SearchPlan, Recipe] | None:
-        """A best model that was deleted by hand, or lost."""
-        return next((pair for pair in self._models.missing() if pair[1].final not in self.journal.failed), None)
+        """Returns the search and recipe of a best model that was deleted by hand, or lost."""
+        for search, recipe in self._best_models.missing():
+            if recipe.final not in self.journal.failed:
+                return search, recipe
+        return None
 
     def _job_for(self, runner: SearchRunner) -> Job | None:
-        planned = runner.planned
         for trial, keyed in runner.wanted.items():
-            if keyed.training not in self.out:
-                self._announce(runner, trial, keyed)
+            if keyed.training not in self.running:
+                label = self._announce(runner.plan, trial, keyed)
                 # The one trial of mode `default` must win, so its final answers it too.
-                if planned.cell.mode == "default" and keyed.recipe.final not in self.journal.failed:
-                    return self._final(planned, keyed.recipe, trial)
-                return self._segment(runner, trial, keyed)
+                if runner.plan.cell.mode == "default" and keyed.recipe.final not in self.journal.failed:
+                    return self._final_job(runner.plan, keyed.recipe, label)
+                return self._segment_job(runner, trial, keyed, label)
         final = runner.final()
-        return self._final(planned, final) if final and final.training not in self.out else None
+        if final and final.training not in self.running:
+            return self._final_job(runner.plan, final)
+        return None
 
-    def _announce(self, runner: SearchRunner, trial: Trial, keyed: KeyedRecipe) -> None:
+    def _announce(self, search: SearchPlan, trial: Trial, keyed: KeyedRecipe) -> TrialLabel:
+        """Records that the trial is under way, so that MLflow can show its curve as it grows."""
+        cell = search.cell
+        params = keyed.recipe.hyperparameters | trial.params
         self.journal.add(
             Underway(
-                cell=runner.planned.cell,
+                cell=cell,
                 number=trial.number,
                 training=keyed.training,
                 decoding=keyed.decoding,
-                params=keyed.recipe.hyperparameters | trial.params,
+                params=params,
                 until=keyed.next_stop(trial),
             )
         )
+        config = {"dataset": cell.dataset, "optimizer": cell.optimizer, "seed": cell.seed} | params
+        return TrialLabel(id=f"{cell}/{trial.number}", config=config)
 
-    def _final(self, planned: SearchPlan, recipe: Recipe, trial: Trial | None = None) -> Job:
-        """If it is to answer a trial too, its evaluations are sent as they come, and not only at its end."""
-        update = recipe.grid if trial else []
-        with_best_weights = planned.checkpoint_bytes + self.plan.model_bytes[planned.cell.dataset]
-        self.out[recipe.training] = RunningJob(recipe.final, _label(planned, recipe, trial), with_best_weights)
-        start = max(self.checkpoint_cache.steps(recipe.final), default=0)
-        return Job(recipe=recipe, final=True, evaluate=list(update), start=start, save=recipe.length > 0)
+    def _segment_job(self, runner: SearchRunner, trial: Trial, keyed: KeyedRecipe, label: TrialLabel) -> Job:
+        """Returns the job that trains a trial up to its next stop, from the latest checkpoint that can be used."""
+        recipe = keyed.recipe
+        stop = keyed.next_stop(trial)
+        running = RunningJob(keyed.training, _describe(runner.plan, recipe, label), runner.plan.checkpoint_bytes)
+        self.running[keyed.training] = running
 
-    def _segment(self, runner: SearchRunner, trial: Trial, keyed: KeyedRecipe) -> Job:
-        recipe, training, stop = keyed.recipe, keyed.training, keyed.next_stop(trial)
-        self.out[training] = out = RunningJob(
-            training, _label(runner.planned, recipe, trial), runner.planned.checkpoint_bytes
-        )
-        known = self.journal.evaluations(training)
+        known = self.journal.evaluations(keyed.training)
         recorded = known[-1].step if known else 0
         scored = {evaluation.step for evaluation in known if evaluation.decoding == keyed.decoding}
         # A kill can leave a checkpoint that is ahead of the journal. It must not skip an evaluation.
-        unrecorded = next((step for step in recipe.evaluations(stop) if step > recorded), stop)
-        start = max((step for step in self.checkpoint_cache.steps(training) if step <= unrecorded), default=0)
+        first_unrecorded = next((step for step in recipe.evaluations(stop) if step > recorded), stop)
+        start = max((step for step in self.checkpoints.steps(keyed.training) if step <= first_unrecorded), default=0)
         return Job(
             recipe=recipe,
+            trial=label,
             evaluate=[step for step in recipe.evaluations(stop) if step >= start and step not in scored],
             recorded=recorded,
             start=start,
-            save=start < stop and runner.checkpoint_pays(trial, keyed) and self._reserve(out, stop),
+            save=start < stop and runner.should_checkpoint(trial, keyed) and self._reserve(running, stop),
         )
 
-    def _reserve(self, out: RunningJob, step: int) -> bool:
-        in_use = {other.key for other in self.out.values()}
-        return self.checkpoint_cache.reserve(out.key, step, out.checkpoint_bytes, in_use, self._loss_to_minimize)
-
-    def _loss_to_minimize(self, training: str, step: int) -> float:
-        journal, objective = self.journal, self.plan.spec.search.objective
-        scores = [e.scores[objective] for e in journal.evaluations(training) if e.step == step and e.scores]
-        return min(map(journal.loss_to_minimize, scores), default=float("inf"))
+    def _final_job(self, search: SearchPlan, recipe: Recipe, label: TrialLabel | None = None) -> Job:
+        """Returns a final's job. If it answers a trial too, its evaluations are sent as they come."""
+        with_best_weights = search.checkpoint_bytes + self.plan.model_bytes[search.cell.dataset]
+        self.running[recipe.training] = RunningJob(recipe.final, _describe(search, recipe, label), with_best_weights)
+        return Job(
+            recipe=recipe,
+            trial=label,
+            final=True,
+            evaluate=recipe.grid if label else [],
+            start=max(self.checkpoints.steps(recipe.final), default=0),
+            save=recipe.length > 0,
+        )
 
     def receive(self, job: Job, update: JobUpdate) -> bool:
-        """Returns whether a checkpoint that the report asks to save has room."""
+        """Records an update and advances the searches. Returns whether a checkpoint that it asks to save has room."""
         training = job.recipe.training
-        out = self.out[training]
-        for warning in update.warnings:
-            log.warning(warning)
-        self._record(job, update)
+        running = self.running[training]
+        self._record(job, update, running)
         self.has_stepped |= update.step > job.start
-        out.answered |= any(e.diverged or e.step in job.evaluate[-1:] for e in update.evaluations)
-        out.added = 0 if out.answered else max(0, update.step - job.recorded)
-        if update.unreadable and job.start in self.checkpoint_cache.steps(out.key):
-            self.checkpoint_cache.drop(out.key, job.start)
+        running.is_answered |= any(one.diverged or one.step in job.evaluate[-1:] for one in update.evaluations)
+        running.uncounted_steps = 0 if running.is_answered else max(0, update.step - job.recorded)
+
+        if update.unreadable and job.start in self.checkpoints.steps(running.key):
+            self.checkpoints.drop(running.key, job.start)
         if update.saved:
-            self._replace_checkpoint(job, out, update.step)
+            self._replace_timed_checkpoint(job, running, update.step)
         if update.last:
-            del self.out[training]
-            self.checkpoint_cache.settle(out.key)
-        self._catch_up(self.active, training, out.key)
+            del self.running[training]
+            self.checkpoints.confirm(running.key)
+        self._advance(self.active, training, running.key)
         if update.final:
-            self._models.judge(update.final.key)
+            self._best_models.keep_if_best(update.final.key)
+
         if update.halt:
             raise RaybenchError(f"the run stopped: {update.halt}. The same command resumes it.")
-        self._retries.stop_if_hopeless()
-        return update.asks_to_save and self._make_room(job, out, update.step)
+        self._retries.stop_if_all_fail()
+        return update.asks_to_save and self._has_room(running, update.step)
 
-    def _record(self, job: Job, update: JobUpdate) -> None:
+    def _record(self, job: Job, update: JobUpdate, running: RunningJob) -> None:
+        for warning in update.warnings:
+            log.warning(warning)
         if update.final and update.outputs:
             lines = "".join(f"{output.model_dump_json()}\n" for output in update.outputs)
             write_atomically(self.journal.folder.outputs / f"{update.final.key}.jsonl", lines)
-        self.journal.add(*filter(None, (update.setup, *update.evaluations, update.final, update.work)))
-        self._retries.note(job, update, self.out[job.recipe.training].label)
+        rows = [update.setup, *update.evaluations, update.final, update.work]
+        self.journal.add(*[row for row in rows if row])
+        self._retries.observe(job, update, running.description)
 
-    def _make_room(self, job: Job, out: RunningJob, step: int) -> bool:
-        if step in self.checkpoint_cache.steps(out.key) or self._reserve(out, step):
-            return True
-        if not self._warned_of_room:
-            log.warning("resources.disk has no room for a timed checkpoint, so a kill would lose more. Raise it.")
-        self._warned_of_room = True
-        return False
-
-    def _replace_checkpoint(self, job: Job, out: RunningJob, step: int) -> None:
-        self.checkpoint_cache.settle(out.key, step)
-        if step in (held := self.checkpoint_cache.steps(out.key)):
-            decodable = any(out.key in runner.decodable for runner in self.active)
-            for earlier in held[: held.index(step)]:
-                if earlier == out.saved or not decodable:
-                    self.checkpoint_cache.drop(out.key, earlier)
-            out.saved = step
-            self._retries.forgive(job)
-
-    def _catch_up(self, runners: list[SearchRunner], *touched: str) -> None:
-        keys = set(touched).union(*(runner.catch_up(touched) for runner in runners))
+    def _advance(self, runners: list[SearchRunner], *changed_keys: str) -> None:
+        """Lets these searches read the journal's news, and drops the checkpoints that none needs any more."""
+        keys = set(changed_keys)
+        for runner in runners:
+            keys |= runner.advance(changed_keys)
         self.active = [runner for runner in self.active if not runner.finished]
-        for key in keys - {out.key for out in self.out.values()}:
-            if (steps := self.checkpoint_cache.steps(key)) and not any(
-                key in runner.decodable for runner in self.active
-            ):
-                # Every evaluation before the latest checkpoint is recorded, so no search needs an earlier one.
-                for step in steps[:-1] if any(runner.may_continue(key) for runner in self.active) else steps:
-                    self.checkpoint_cache.drop(key, step)
+        for key in keys - {running.key for running in self.running.values()}:
+            steps = self.checkpoints.steps(key)
+            if not steps or self._is_decodable(key):
+                continue
+            if any(runner.needs_checkpoint(key) for runner in self.active):
+                steps.pop()  # every evaluation before the latest is recorded, so no search needs an earlier one
+            for step in steps:
+                self.checkpoints.drop(key, step)
         self._on_change(self)
 
+    def _is_decodable(self, key: str) -> bool:
+        """Returns whether a later trial may decode this training anew, which makes all its checkpoints useful."""
+        return any(key in runner.decodable for runner in self.active)
+
+    def _reserve(self, running: RunningJob, step: int) -> bool:
+        in_use = {other.key for other in self.running.values()}
+        return self.checkpoints.reserve(running.key, step, running.checkpoint_bytes, in_use, self._loss_at)
+
+    def _loss_at(self, training: str, step: int) -> float:
+        objective = self.plan.spec.search.objective
+        evaluations = [one for one in self.journal.evaluations(training) if one.step == step and one.scores]
+        return min((self.journal.loss_to_minimize(one.scores[objective]) for one in evaluations), default=math.inf)
+
+    def _has_room(self, running: RunningJob, step: int) -> bool:
+        if step in self.checkpoints.steps(running.key) or self._reserve(running, step):
+            return True
+        if not self._warned_of_disk:
+            log.warning("resources.disk has no room for a timed checkpoint, so a kill would lose more. Raise it.")
+        self._warned_of_disk = True
+        return False
+
+    def _replace_timed_checkpoint(self, job: Job, running: RunningJob, step: int) -> None:
+        self.checkpoints.confirm(running.key, step)
+        steps = self.checkpoints.steps(running.key)
+        if step not in steps:  # it could not be written
+            return
+        for earlier in steps[: steps.index(step)]:
+            if earlier == running.timed_checkpoint or not self._is_decodable(running.key):
+                self.checkpoints.drop(running.key, earlier)
+        running.timed_checkpoint = step
+        self._retries.reset(job)
+
     def close(self) -> None:
-        """Once the experiment is finished."""
-        self.checkpoint_cache.clear()
-        with suppress(OSError):  # unless the user has put something there
+        """Deletes the checkpoints of a finished experiment."""
+        self.checkpoints.clear()
+        with suppress(OSError):  # the user has put something there
             self.journal.folder.checkpoints.rmdir()
+
+
+def _describe(search: SearchPlan, recipe: Recipe, label: TrialLabel | None) -> str:
+    if label:
+        description = f"Trial {label.id}"
+    else:
+        description = f"The winner of {search.cell}" if search.strategy else f"The baseline {search.cell}"
+    if not search.choices:
+        return description
+    # A joint search's name doesn't say which optimizer a trial has.
+    names = [name for name, choice in search.choices.items() if choice.optimizer == recipe.optimizer]
+    return f"{description} (optimizer {names[0]})"

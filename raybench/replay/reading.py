@@ -17,7 +17,7 @@ from raybench.results.folder import JOURNAL
 from raybench.results.index import FolderIndex
 from raybench.results.rows import TrialRecord
 from raybench.search.curves import Curve, CurveSet, curve_of
-from raybench.search.kinds import EVEN, TO_THE_END
+from raybench.search.registry import UNBIASED, WITHOUT_PRUNING
 from raybench.spec.base import Params, Section
 
 FEWEST_CURVES = 3
@@ -61,7 +61,10 @@ def _from_results(results: FolderIndex) -> list[CurveSet]:
 
 
 # From the fairest sample of a space to the least fair: whose curves they are, and what is wrong with them.
-_SAMPLES = [(EVEN, ""), (TO_THE_END, "Some of these configurations were chosen by TPE, so they lean to the good.")]
+_SAMPLES = [
+    (UNBIASED, ""),
+    (WITHOUT_PRUNING, "Some of these configurations were chosen by TPE, so they lean to the good."),
+]
 
 
 def _task_of(name: str, trials: list[TrialRecord], results: FolderIndex) -> CurveSet:

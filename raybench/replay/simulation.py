@@ -13,7 +13,7 @@ from raybench.replay.matching import Matcher, RecordedProblem
 from raybench.search.curves import Curve, CurveSet
 from raybench.search.problem import Problem
 from raybench.search.registry import STRATEGIES
-from raybench.search.search import Search
+from raybench.search.search import EarlyEnd, Search
 from raybench.search.study import Strategy, Trial
 from raybench.spec import experiment
 
@@ -27,24 +27,30 @@ class Playback(NamedTuple):
 
 
 def play(strategy: Strategy, problem: Problem, curve_for: Callable[[Trial], Curve]) -> Playback:
-    """One search on one slot. Compute is what the recorded trainings really took."""
-    search, spent, finishes = Search(strategy, problem), 0, []
+    """Runs one search on one slot. Its compute is what the recorded trainings really took."""
     curves: dict[Trial, Curve] = {}
-    trained: dict[Trial, int] = {}
-    while not search.done:
-        trial = search.wanted()[0]
-        curve = curves[trial] = curves.get(trial) or curve_for(trial)
+    trained: dict[Trial, int] = {}  # steps
+    finishes = []
+    spent = 0
+
+    def recorded_result(trial: Trial) -> float | EarlyEnd:
+        nonlocal spent
+        if trial not in curves:
+            curves[trial] = curve_for(trial)
+        curve = curves[trial]
         stop = trial.stops[0]
         # A training can't be judged before its first recorded evaluation, so it runs, and pays, until then.
         reached = curve.length if stop == problem.full else min(max(stop, curve.steps[0]), curve.length)
         spent += reached - trained.get(trial, 0)
         trained[trial] = reached
         if reached == curve.length and math.isinf(curve.final):
-            search.report_end(trial, "diverged", min(max(reached, trial.step + 1), stop))
-        else:
-            search.report(trial, curve.at(reached))
-            if trial.status == "completed":
-                finishes.append((spent, trial.loss))
+            return EarlyEnd("diverged", min(max(reached, trial.step + 1), stop))
+        if stop == problem.full:
+            finishes.append((spent, curve.at(reached)))
+        return curve.at(reached)
+
+    search = Search(strategy, problem)
+    search.advance(recorded_result)
     return Playback(search, finishes, spent)
 
 
@@ -60,7 +66,7 @@ class Outcome:
 
     @property
     def cost_to_top(self) -> float:
-        """All the compute over all the hits: what it costs to search again after each miss, until a hit."""
+        """All the compute divided by the hits: what it costs to search again after each miss, until a hit."""
         return float(self.costs.sum() / self.hits.sum()) if self.hits.any() else math.inf
 
     def band(self, *quantiles: float) -> Floats:
@@ -76,10 +82,13 @@ def problem_for(task: CurveSet, settings: experiment.SearchConfig, evals: int, s
 
 
 def simulate(task: CurveSet, name: str, settings: experiment.SearchConfig, evals: int, repeats: int) -> Outcome:
-    """Repeat i has seed i for every strategy, so all of them meet the same draws."""
+    """Replays a strategy many times. Repeat i has seed i for every strategy, so all of them meet the same draws."""
     matcher = Matcher(task.curves)
     compute = np.linspace(0, settings.budget, 101)[1:]
-    hits, costs, totals, best_so_far = [], [], [], []
+    hits = []
+    costs = []
+    totals = []
+    best_so_far = []
     for seed in range(repeats):
         problem = problem_for(task, settings, evals, seed, matcher)
         _, finishes, spent = play(STRATEGIES[name].strategy, problem, partial(matcher.match, seed=seed))
@@ -100,7 +109,7 @@ class Speedup(NamedTuple):
 
 
 def speedup(outcome: Outcome, baseline: Outcome) -> Speedup | None:
-    """How many times cheaper than the baseline, with a 95% interval from resampling the repeats in pairs."""
+    """Returns how many times cheaper it is than the baseline, with a 95% interval from a paired bootstrap."""
     if not baseline.hits.any():
         return None
     repeats = len(outcome.hits)

@@ -10,7 +10,7 @@ from raybench.report.evidence import BASELINE, Arm, Evidence
 from raybench.report.statistics import expected_lowest
 from raybench.results.rows import TrialRecord
 from raybench.search.distributions import for_optuna
-from raybench.search.kinds import EVEN
+from raybench.search.registry import UNBIASED
 from raybench.spec.space import Range
 
 FEWEST_FOR_IMPORTANCE = 12
@@ -25,7 +25,7 @@ def _once_each(trials: list[TrialRecord]) -> list[TrialRecord]:
 
 def unpruned(evidence: Evidence, dataset: str, optimizer: str, mode: str) -> list[TrialRecord]:
     """A fair sample of the space, over all seeds, in which every trial ran until its end or its divergence."""
-    return _once_each(evidence.trials(dataset, (Arm(optimizer, mode, strategy) for strategy in EVEN)))
+    return _once_each(evidence.trials(dataset, (Arm(optimizer, mode, strategy) for strategy in UNBIASED)))
 
 
 def expected_best(evidence: Evidence, dataset: str, optimizer: str, mode: str) -> list[npt.NDArray[np.float64]]:

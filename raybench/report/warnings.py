@@ -14,8 +14,8 @@ from raybench.report.tuning import unpruned
 from raybench.results.rows import Cell
 from raybench.search import safety
 from raybench.search.curves import CurveSet, curve_of
-from raybench.search.kinds import LEARNERS
 from raybench.search.problem import Problem
+from raybench.search.registry import LEARNERS
 
 MANY_DIVERGED = 0.25
 MOST_REASONS = 3  # for which one optimizer failed

@@ -31,6 +31,7 @@ class ResultsFolder:
         self.outputs = self.root / "outputs"
         self.checkpoints = self.root / "checkpoints"
         self.report = self.root / "report"
+        self.tune = self.root / "tune"
         self.logs = self.root / "logs"
 
     def check_usable(self) -> None:

@@ -172,6 +172,10 @@ class JournalIndex:
         """The objective, signed so that lower is better."""
         return -objective if self.start.maximize else objective
 
+    def objective_of(self, loss: float) -> float:
+        """Undoes `loss_to_minimize`."""
+        return -loss if self.start.maximize else loss
+
     def best(self, dataset: str) -> tuple[SearchRecord, Final] | None:
         """The dataset's best final, on validation. A tie goes to the earlier search."""
         tested = [

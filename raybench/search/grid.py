@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping
 
 from raybench.search.problem import Problem, of_model
-from raybench.search.study import Strategy, Study, Waits
+from raybench.search.study import AwaitedTrials, Strategy, Study
 from raybench.spec.base import Params, Value
 from raybench.spec.experiment import Sweep
 from raybench.spec.space import OPTIMIZER, counts_for, plain
@@ -13,18 +13,18 @@ from raybench.spec.space import OPTIMIZER, counts_for, plain
 Axes = dict[str, list[Value]]
 
 
-def _train_all(study: Study, configurations: list[Params]) -> Waits:
-    trials = [study.new(params) for params in configurations]
+def _train_all(study: Study, configurations: list[Params]) -> AwaitedTrials:
+    trials = [study.new_trial(params) for params in configurations]
     for trial in trials:
         study.train(trial, [study.problem.full])
     yield from study.wait(*trials)
 
 
-def untuned(study: Study) -> Waits:
+def untuned(study: Study) -> AwaitedTrials:
     yield from _train_all(study, [{}])
 
 
-def grid(study: Study) -> Waits:
+def grid(study: Study) -> AwaitedTrials:
     """Each range is cut into equal cells on its scale, and tried at their centres."""
     problem = study.problem
     points = [point for axes in _axes(problem, shape(problem)) for point in _points(problem, axes)]
@@ -88,7 +88,7 @@ def then_sweep(strategy: Strategy, sweeps: Sweep | Mapping[Value, Sweep]) -> Str
     def sweep_for(params: Params) -> Sweep | None:
         return sweeps if isinstance(sweeps, Sweep) else sweeps.get(params[OPTIMIZER])
 
-    def swept(study: Study) -> Waits:
+    def swept(study: Study) -> AwaitedTrials:
         yield from strategy(study)
         if (winner := study.winner) and (sweep := sweep_for(winner.params)):
             study.begin_sweep(sweep.points * study.problem.full)

@@ -5,23 +5,23 @@ from collections.abc import Callable, Sequence
 from itertools import cycle
 
 from raybench.search.problem import Problem
-from raybench.search.study import Study, Waits
+from raybench.search.study import AwaitedTrials, Study
 
 
-def successive_halving(study: Study) -> Waits:
+def successive_halving(study: Study) -> AwaitedTrials:
     """The widest bracket that the budget pays for. If diverged trials leave enough unspent, another follows."""
     problem = study.problem
-    while study.balance >= problem.full:
-        yield from _bracket(study, _widest_bracket(problem.rungs, problem.eta, study.balance), problem.rungs)
+    while study.remaining >= problem.full:
+        yield from _bracket(study, _widest_bracket(problem.rungs, problem.eta, study.remaining), problem.rungs)
 
 
-def hyperband(study: Study) -> Waits:
+def hyperband(study: Study) -> AwaitedTrials:
     """Algorithm 1 of Li et al. 2018, pass after pass. The bracket in which the budget runs out is narrowed to fit."""
     problem = study.problem
     for width, rungs in cycle(hyperband_brackets(problem)):
-        if study.balance < problem.full:
+        if study.remaining < problem.full:
             return
-        yield from _bracket(study, min(width, _widest_bracket(rungs, problem.eta, study.balance)), rungs)
+        yield from _bracket(study, min(width, _widest_bracket(rungs, problem.eta, study.remaining)), rungs)
 
 
 def hyperband_brackets(problem: Problem) -> list[tuple[int, list[int]]]:
@@ -40,9 +40,9 @@ def hyperband_caveat(problem: Problem) -> str | None:
     )
 
 
-def _bracket(study: Study, width: int, rungs: Sequence[int]) -> Waits:
+def _bracket(study: Study, width: int, rungs: Sequence[int]) -> AwaitedTrials:
     problem = study.problem
-    trials = [study.new(problem.draw(len(study.trials))) for _ in range(width)]
+    trials = [study.new_trial(problem.draw(len(study.trials))) for _ in range(width)]
     for rung, size in zip(rungs, sizes(width, len(rungs), problem.eta), strict=True):
         study.prune(*trials[size:])
         trials = [trial for trial in trials[:size] if not trial.broken]
@@ -52,15 +52,15 @@ def _bracket(study: Study, width: int, rungs: Sequence[int]) -> Waits:
         trials.sort(key=lambda trial: trial.rank)
 
 
-def restart_halving(study: Study) -> Waits:
+def restart_halving(study: Study) -> AwaitedTrials:
     """Agnihotri 2019: the better half of each round is trained again from the start, for twice as long."""
     problem, drawn = study.problem, 0
-    while study.balance >= problem.full:
-        width, lengths = _rounds(problem, study.balance)
+    while study.remaining >= problem.full:
+        width, lengths = _rounds(problem, study.remaining)
         chosen = [problem.draw(drawn + number) for number in range(width)]
         drawn += width
         for length, size in zip(lengths, sizes(width, len(lengths), 2), strict=True):
-            trials = [study.new(params, length) for params in chosen[:size]]
+            trials = [study.new_trial(params, length) for params in chosen[:size]]
             for trial in trials:
                 study.train(trial, [length])
             yield from study.wait(*trials)

@@ -1,4 +1,4 @@
-"""Every search strategy."""
+"""The registry of search strategies. The listing, the error messages, the report and the contract tests read it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,22 +6,26 @@ from functools import partial
 
 from raybench.search import grid, halving
 from raybench.search.problem import Problem
-from raybench.search.pruners import AshaPruner, Pruner
 from raybench.search.samplers import HyperOpt, PrunedTpe, Sampler, Tpe, learning_caveat
-from raybench.search.sequential import sequential
+from raybench.search.sequential import AshaPruner, Pruner, sequential
 from raybench.search.study import Strategy
 
 
 @dataclass(frozen=True)
 class StrategyInfo:
-    about: str
+    """A strategy, and what the report must know in order to read its trials."""
+
+    about: str  # for `raybench list`
     strategy: Strategy
-    draws_at_random: bool  # every configuration comes from the seed's stream
-    caveat: Callable[[Problem], str | None] = lambda problem: None  # what a user should hear before it runs
+    learns: bool = False  # it chooses configurations by earlier results, so they are no fair sample of the space
+    draws_at_random: bool = True  # every configuration comes from `Problem.draw`, so replay needs no space for it
+    prunes: bool = False  # it ends some trials early
+    revisits: bool = False  # it trains a trial further after it has paid for later ones
+    caveat: Callable[[Problem], str | None] = lambda problem: None  # returns a warning to give before it runs
 
 
-def _pair(sampler: type[Sampler], stopper: type[Pruner]) -> Strategy:
-    return partial(sequential, sampler_type=sampler, stopper_type=stopper)
+def _sequential(sampler: type[Sampler], pruner: type[Pruner]) -> Strategy:
+    return partial(sequential, sampler_type=sampler, pruner_type=pruner)
 
 
 def _rung_caveat(problem: Problem) -> str | None:
@@ -42,31 +46,61 @@ def _asha_caveat(problem: Problem) -> str | None:
 
 
 STRATEGIES: dict[str, StrategyInfo] = {
-    "random": StrategyInfo("Random configurations, each trained to the end", _pair(Sampler, Pruner), True),
-    "grid": StrategyInfo("The finest grid that the budget pays for", grid.grid, False, grid.grid_caveat),
-    "tpe": StrategyInfo("Optuna's tree-structured Parzen estimator", _pair(Tpe, Pruner), False, learning_caveat),
+    "random": StrategyInfo("Random configurations, each trained to the end", _sequential(Sampler, Pruner)),
+    "grid": StrategyInfo(
+        "The finest grid that the budget pays for", grid.grid, draws_at_random=False, caveat=grid.grid_caveat
+    ),
+    "tpe": StrategyInfo(
+        "Optuna's tree-structured Parzen estimator",
+        _sequential(Tpe, Pruner),
+        learns=True,
+        draws_at_random=False,
+        caveat=learning_caveat,
+    ),
     "hyperopt": StrategyInfo(
-        "HyperOpt's tree-structured Parzen estimator", _pair(HyperOpt, Pruner), False, learning_caveat
+        "HyperOpt's tree-structured Parzen estimator",
+        _sequential(HyperOpt, Pruner),
+        learns=True,
+        draws_at_random=False,
+        caveat=learning_caveat,
     ),
     "asha": StrategyInfo(
         "Random configurations, stopped early when they trail those before",
-        _pair(Sampler, AshaPruner),
-        True,
-        _asha_caveat,
+        _sequential(Sampler, AshaPruner),
+        prunes=True,
+        caveat=_asha_caveat,
     ),
     "tpe_asha": StrategyInfo(
-        "Optuna's configurations, stopped early as in asha", _pair(PrunedTpe, AshaPruner), False, _asha_caveat
+        "Optuna's configurations, stopped early as in asha",
+        _sequential(PrunedTpe, AshaPruner),
+        learns=True,
+        draws_at_random=False,
+        prunes=True,
+        caveat=_asha_caveat,
     ),
     "successive_halving": StrategyInfo(
-        "Many short trials, of which each rung's best go on", halving.successive_halving, True, _rung_caveat
+        "Many short trials, of which each rung's best go on",
+        halving.successive_halving,
+        prunes=True,
+        revisits=True,
+        caveat=_rung_caveat,
     ),
     "hyperband": StrategyInfo(
-        "Brackets of successive halving, from bold to cautious", halving.hyperband, True, halving.hyperband_caveat
+        "Brackets of successive halving, from bold to cautious",
+        halving.hyperband,
+        prunes=True,
+        revisits=True,
+        caveat=halving.hyperband_caveat,
     ),
     "restart_halving": StrategyInfo(
         "The better half of each round starts again, for twice as long",
         halving.restart_halving,
-        True,
-        halving.restart_caveat,
+        prunes=True,
+        caveat=halving.restart_caveat,
     ),
 }
+
+# The strategies whose trials can be read as whole learning curves, and those of them that sample their space fairly.
+WITHOUT_PRUNING = [name for name, info in STRATEGIES.items() if not info.prunes]
+UNBIASED = [name for name in WITHOUT_PRUNING if not STRATEGIES[name].learns]
+LEARNERS = [name for name, info in STRATEGIES.items() if info.learns]

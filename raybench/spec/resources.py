@@ -40,6 +40,7 @@ Seconds = Annotated[float, BeforeValidator(_seconds), PlainSerializer(as_time)]
 
 class Resources(Section):
     device: Literal["auto", Device] = "auto"
+    executor: Literal["auto", "local", "ray"] = "auto"
     slots: PositiveInt | Literal["auto"] = "auto"
     workers: PositiveInt = 1
     threads: PositiveInt | None = None

@@ -1,4 +1,4 @@
-"""Reads and writes what one job keeps: its checkpoints, and a final's model."""
+"""Reads and writes what one job stores: its checkpoints, and a final's model."""
 
 import socket
 import tempfile
@@ -14,14 +14,13 @@ from raybench.errors import is_disk_full
 from raybench.storage.stores import FileAccess
 from raybench.training import checkpoints
 from raybench.training.accelerators import Accelerator
-from raybench.training.jobs import Job, checkpoint_name, model_name
-from raybench.training.update_queue import UpdateQueue
+from raybench.training.jobs import Job, UpdateBuffer, checkpoint_name, model_name
 
 
-class Resumable(Protocol):
-    def state(self) -> dict[str, Any]: ...
+class Stateful(Protocol):
+    def state_dict(self) -> dict[str, Any]: ...
 
-    def restore(self, state: dict[str, Any]) -> None: ...
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
 class Paused(Exception):
@@ -33,65 +32,73 @@ class ModelNotStored(Exception):
 
 
 class CheckpointWriter:
-    """Every worker of a slot must make the same calls. Only the first writes."""
+    """Every rank of a slot must make the same calls. Only rank 0 writes."""
 
     def __init__(
-        self, job: Job, disk: FileAccess, accelerator: Accelerator, updates: UpdateQueue, every: float
+        self, job: Job, files: FileAccess, accelerator: Accelerator, updates: UpdateBuffer, every_seconds: float
     ) -> None:
-        self._job, self._disk, self._accelerator, self._updates, self._every = job, disk, accelerator, updates, every
+        self._job = job
         self._key = job.key
+        self._files = files
+        self._accelerator = accelerator
+        self._updates = updates
+        self._every_seconds = every_seconds
         self._saved_at = time.monotonic()
 
-    def resume(self, training: Resumable) -> None:
-        """It stays at step 0 if the checkpoint can't be read."""
+    def resume(self, trainer: Stateful) -> None:
+        """Loads the checkpoint that the job starts from. If that can't be read, the trainer stays at step 0."""
         if not self._job.start:
             return
         name = checkpoint_name(self._key, self._job.start)
         try:
-            with self._disk.reading(name) as path:
+            with self._files.reading(name) as path:
                 state = checkpoints.load(path)
         except OSError:
             state = None
-        if all(self._accelerator.gather(state is not None)) and state is not None:
-            training.restore(state)
+        every_rank_has_it = all(self._accelerator.gather(state is not None))
+        if every_rank_has_it and state is not None:
+            trainer.load_state_dict(state)
         else:
-            self._updates.update.step = 0
-            self._updates.update.unreadable = True
-            self._updates.update.warnings.append(f"The checkpoint {name} is missing or torn. It is trained again.")
+            self._updates.pending.step = 0
+            self._updates.pending.unreadable = True
+            self._updates.pending.warnings.append(f"The checkpoint {name} is missing or torn. It is trained again.")
 
-    def after_step(self, training: Resumable, step: int) -> None:
-        """Saves when it is time to, and the driver has room."""
-        updates, agree = self._updates, self._accelerator.agree
-        updates.update.step = step
-        updates.beat()
-        if not agree(updates.told_to_pause or time.monotonic() - self._saved_at > self._every):
+    def after_step(self, trainer: Stateful, step: int) -> None:
+        """Sends a heartbeat, and saves if a timed checkpoint is due and the driver has room. May raise `Paused`."""
+        updates = self._updates
+        from_rank_0 = self._accelerator.broadcast
+        updates.pending.step = step
+        updates.heartbeat()
+        is_due = updates.told_to_pause or time.monotonic() - self._saved_at > self._every_seconds
+        if not from_rank_0(is_due):
             return
-        if agree(updates.flush(asks_to_save=True).save):
-            self.save(training, step)
+        if from_rank_0(updates.flush(asks_to_save=True).save):
+            self.save(trainer, step)
             updates.flush(saved=True)
         self._saved_at = time.monotonic()
-        if agree(updates.told_to_pause):
+        if from_rank_0(updates.told_to_pause):
             raise Paused
 
-    def save(self, training: Resumable, step: int) -> None:
-        state = training.state()
+    def save(self, trainer: Stateful, step: int) -> None:
+        state = trainer.state_dict()
+        if self._accelerator.rank > 0:
+            return
         try:
-            if self._accelerator.rank == 0:
-                with self._disk.writing(checkpoint_name(self._key, step)) as path:
-                    checkpoints.save(state, path)
+            with self._files.writing(checkpoint_name(self._key, step)) as path:
+                checkpoints.save(state, path)
         except (OSError, SafetensorError) as error:
             if is_disk_full(error):
                 raise
-            self._updates.update.warnings.append(f"{socket.gethostname()} could not store a checkpoint: {error}.")
+            self._updates.pending.warnings.append(f"{socket.gethostname()} could not store a checkpoint: {error}.")
 
     def save_model(self, write: Callable[[Path], None]) -> None:
-        """As one file, so that it too is there whole or not at all."""
-        if self._accelerator.rank:
+        """Stores the folder that `write` fills as one zip file, so that it is there whole or not at all."""
+        if self._accelerator.rank > 0:
             return
         try:
             with tempfile.TemporaryDirectory(prefix="raybench-") as folder:
                 write(Path(folder))
-                with self._disk.writing(model_name(self._key)) as path, zipfile.ZipFile(path, "w") as archive:
+                with self._files.writing(model_name(self._key)) as path, zipfile.ZipFile(path, "w") as archive:
                     for file in sorted(Path(folder).rglob("*")):
                         archive.write(file, file.relative_to(folder))
         except OSError as error:

@@ -31,17 +31,17 @@ class FinalTrainer:
     """A training, with its curve and its best weights so far. A recipe of length 0 scores the untrained model."""
 
     def __init__(self, model_and_data: ModelAndData, recipe: Recipe) -> None:
-        self.model_and_data, self.recipe, self.training = model_and_data, recipe, Trainer(model_and_data, recipe)
+        self.model_and_data, self.recipe, self.trainer = model_and_data, recipe, Trainer(model_and_data, recipe)
         self._sign = -1 if any(maximizes(m) for m in recipe.metrics if m.name == recipe.objective) else 1
         self._curve: list[Evaluation] = []
         self._best_weights: list[torch.Tensor] = []
 
-    def state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         curve = [evaluation.model_dump_json() for evaluation in self._curve]
-        return self.training.state() | {"curve": curve, "best_weights": self._best_weights}
+        return self.trainer.state_dict() | {"curve": curve, "best_weights": self._best_weights}
 
-    def restore(self, state: dict[str, Any]) -> None:
-        self.training.restore(state)
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.trainer.load_state_dict(state)
         self._curve, self._best_weights = (
             list(map(Evaluation.model_validate_json, state["curve"])),
             state["best_weights"],
@@ -53,9 +53,9 @@ class FinalTrainer:
 
     def run(self, until: int, on_step: OnStep, on_evaluation: OnEvaluation) -> tuple[Final, list[Prediction]]:
         """Returns the result and the test outputs, and leaves the tested weights in the bench's model."""
-        training, recipe, curve = self.training, self.recipe, self._curve
+        training, recipe, curve = self.trainer, self.recipe, self._curve
         for step in recipe.evaluations(until)[len(curve) :]:
-            training.advance(step, on_step)
+            training.train(step, on_step)
             curve.append(evaluation := training.evaluate(curve_metrics(recipe)))
             on_evaluation(evaluation)
             if evaluation.diverged:
@@ -65,7 +65,7 @@ class FinalTrainer:
         return self._test()
 
     def _test(self) -> tuple[Final, list[Prediction]]:
-        training, recipe, best = self.training, self.recipe, self._best
+        training, recipe, best = self.trainer, self.recipe, self._best
         for parameter, weight in zip(training.parameters, self._best_weights, strict=True):
             parameter.detach().copy_(weight)
         left_out = [metric for metric in recipe.metrics if metric not in curve_metrics(recipe)]

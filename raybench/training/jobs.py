@@ -1,11 +1,16 @@
-"""What a slot is asked to do, and what it reports. Passing these around needs no torch."""
+"""What a worker is asked to do, and the updates that it sends back. Passing these around needs no torch."""
 
+import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from pydantic import BaseModel, Field
 
 from raybench.results.rows import Evaluation, Failure, Final, Prediction, Setup, Work
+from raybench.spec.base import Params
 from raybench.spec.recipe import Recipe
+
+HEARTBEAT_SECONDS = 2.0
 
 
 def checkpoint_name(key: str, step: int) -> str:
@@ -16,10 +21,18 @@ def model_name(final: str) -> str:
     return f"model-{final}.zip"
 
 
+class TrialLabel(BaseModel):
+    """The trial that a job is run for, as people and Ray Tune's callbacks see it."""
+
+    id: str  # as in trials.csv
+    config: Params  # its hyperparameters, with its dataset, optimizer and seed
+
+
 class Job(BaseModel):
-    """A segment, or else a final."""
+    """A segment, which trains a trial up to its next decision point, or else a final."""
 
     recipe: Recipe
+    trial: TrialLabel | None = None  # a final has one only if it answers its trial too, as in mode `default`
     final: bool = False
     evaluate: list[int] = Field(default_factory=list)  # the steps to report scores at. A segment ends at the last
     recorded: int = 0  # how far the journal knows this training: steps up to here are rebuilt, not new
@@ -28,16 +41,15 @@ class Job(BaseModel):
 
     @property
     def key(self) -> str:
-        """Names its checkpoints. A final's also hold its curve and its best weights, so they are its own."""
+        """Names its checkpoints. A final's also hold its curve and its best weights, so they have their own key."""
         return self.recipe.final if self.final else self.recipe.training
 
     @property
     def is_trial_and_final(self) -> bool:
-        """Whether it is a final that also answers its trial, as in mode `default`."""
-        return self.final and bool(self.evaluate)
+        return self.final and self.trial is not None
 
     def failure(self, traceback: str, *, step: int | None = None, in_training: bool = False) -> Failure:
-        """It fails no more than it must: other decodings, and the trials of a final, may well succeed.
+        """Returns the narrowest failure that is true: other decodings, and a final's trials, may well succeed.
 
         A final that answers its trial, and fails in its training steps, fails that trial, which would take the same.
         """
@@ -49,27 +61,60 @@ class Job(BaseModel):
 
 
 class JobUpdate(BaseModel):
-    """News of a job."""
+    """What has happened in a job since its last update."""
 
     step: int = 0  # the steps that the training has completed
     in_training: bool = False  # a final that answers its trial is taking steps, and not loading, scoring or saving
     evaluations: list[Evaluation] = Field(default_factory=list)
-    preparing: bool = False  # it is about to load a model and tokenize, which is long and silent
-    asks_to_save: bool = False  # a checkpoint is due at `step`, and the worker waits for a reply
+    loading: bool = False  # it is about to load a model and tokenize, which is long and silent
+    asks_to_save: bool = False  # a timed checkpoint is due at `step`, and the worker waits for a reply
     saved: bool = False  # that checkpoint is written, if it could be
-    unreadable: bool = False  # the checkpoint that the job was to start from
+    unreadable: bool = False  # the checkpoint that the job was to start from can't be read
     setup: Setup | None = None
     warnings: list[str] = Field(default_factory=list)
 
-    last: bool = False  # with none of what follows, the job was paused before it began
+    last: bool = False  # the job has ended. With none of what follows, it was paused before it began
     work: Work | None = None
     final: Final | None = None
     outputs: list[Prediction] = Field(default_factory=list)
     failure: Failure | None = None
-    lost: str | None = None  # why, through no fault of the job's that is known. It may be tried again
+    lost: str | None = None  # why it ended, through no fault of its own that is known. It may be tried again
     halt: str | None = None  # why the whole run must stop
 
 
 class Reply(NamedTuple):
     save: bool = False  # there is room for the checkpoint that was asked for
     pause: bool = False  # the run's time is up
+
+
+SendUpdate = Callable[[JobUpdate], Reply]
+
+
+class UpdateBuffer:
+    """Collects a job's next update, so that a fast trial sends few."""
+
+    def __init__(self, send: SendUpdate, step: int) -> None:
+        self.pending = JobUpdate(step=step)
+        self.told_to_pause = False
+        self._send = send
+        self._sent_at = time.monotonic()
+
+    def set_in_training(self, in_training: bool) -> None:
+        """Sends a change at once, so that the driver knows of it even if this process dies."""
+        if in_training != self.pending.in_training:
+            self.pending.in_training = in_training
+            self.flush()
+
+    def heartbeat(self) -> None:
+        """Sends the pending update if the last is old. Even an empty one shows that the worker doesn't hang."""
+        if time.monotonic() - self._sent_at > HEARTBEAT_SECONDS:
+            self.flush()
+
+    def flush(self, **fields: object) -> Reply:
+        """Sends the pending update, with these further fields."""
+        update = self.pending.model_copy(update=fields)
+        self.pending = JobUpdate(step=self.pending.step, in_training=self.pending.in_training)
+        reply = self._send(update)
+        self._sent_at = time.monotonic()
+        self.told_to_pause |= reply.pause
+        return reply

@@ -66,7 +66,7 @@ class ModelAndData:
             yield accelerator.pad(piece)
             accelerator.on_progress()
 
-    def with_room(self, settings: Generate) -> Generate:
+    def with_output_limit(self, settings: Generate) -> Generate:
         return settings.model_copy(update={"max_new_tokens": settings.max_new_tokens or self._room})
 
     @torch.no_grad()
@@ -94,7 +94,7 @@ class ModelAndData:
         outputs: list[DecodedText] = []
         groups: dict[str, Texts] = {}
         if any(metric.name != LOSS for metric in metrics):
-            outputs = self._outputs(split, self.with_room(settings))
+            outputs = self._outputs(split, self.with_output_limit(settings))
             groups = _by_direction(self.dataset.splits[split], outputs, self.accelerator.on_progress)
         padded = PADDED_LOSS_SIGNATURE.format(width=self.model.most_tokens[1])
         signature = padded if self.loss_on_padding else LOSS_SIGNATURE

@@ -61,7 +61,7 @@ class Trainer:
         self._interval_tokens = 0
         self._seconds = 0.0
 
-    def advance(self, until: int, on_step: Callable[[int], None] = lambda step: None) -> None:
+    def train(self, until: int, on_step: Callable[[int], None] = lambda step: None) -> None:
         self.model.train()
         while self.step < until:
             if self.step in self._grid:
@@ -179,8 +179,8 @@ class Trainer:
     def held(self) -> Params:
         return held_by(self.optimizer, self.recipe.hyperparameters)
 
-    def state(self) -> dict[str, Any]:
-        """All that `restore` needs. Every worker must call it. The tensors are the live ones: save them at once."""
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the live tensors, so save them at once. Every rank must call it."""
         self._catch_up()
         state = {
             "step": self.step,
@@ -193,7 +193,7 @@ class Trainer:
         return self.accelerator.to_save(state)
 
     @torch.no_grad()
-    def restore(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         """The state may come from another kind of device, or another number of workers."""
         self.step, self.tokens = state["step"], state["tokens"]
         for name, parameter in self.model.named_parameters():

@@ -1,8 +1,9 @@
-"""Serves jobs, one after another, on a bench that stays warm."""
+"""Runs jobs one after another, and keeps the model and its tokenized data loaded between them."""
 
 import socket
 import time
 import traceback
+from bdb import BdbQuit
 from importlib.metadata import version
 from typing import Any
 
@@ -15,174 +16,172 @@ from raybench.storage.stores import FileAccess
 from raybench.training.accelerators import Accelerator
 from raybench.training.checkpoint_writer import CheckpointWriter, ModelNotStored, Paused
 from raybench.training.finals import FinalTrainer
-from raybench.training.jobs import Job, JobUpdate
+from raybench.training.jobs import Job, JobUpdate, SendUpdate, UpdateBuffer
 from raybench.training.model_and_data import ModelAndData
 from raybench.training.trainer import Trainer
-from raybench.training.update_queue import SendUpdate, UpdateQueue
 
 
-class _InEvaluation(Exception):
-    """Its cause arose in scoring, with the training itself in order."""
+class _EvaluationError(Exception):
+    """Its cause arose in scoring, so the training itself is in order."""
 
 
 class Worker:
+    """One process of a slot. Both executors use it, and it knows of neither."""
+
     def __init__(
         self,
         accelerator: Accelerator,
         inputs: Inputs,
-        disk: FileAccess,
+        checkpoints: FileAccess,
         checkpoint_every: float,
         slot: int = 0,
         node: str = "",
     ) -> None:
-        self.accelerator, self._inputs, self._disk, self._checkpoint_every = accelerator, inputs, disk, checkpoint_every
-        self._where: dict[str, Any] = {"slot": slot, "node": node}
-        self._setup: Setup | None = None
-        self._model_and_data: ModelAndData | None = None
-        self._paused: Trainer | None = None  # the last segment's, in case the next continues it
-        self._updates: UpdateQueue | None = None
+        self.accelerator = accelerator
+        self._inputs = inputs
+        self._checkpoints = checkpoints
+        self._checkpoint_every = checkpoint_every  # seconds
+        self._slot = slot
+        self._node = node
+        self._sent_setup: Setup | None = None
+        self._loaded: ModelAndData | None = None
+        self._last_trainer: Trainer | None = None  # the last segment's, in case the next continues it
+        self._updates: UpdateBuffer | None = None
 
-    def unsent(self) -> JobUpdate | None:
-        """The news of its job that it still holds back. Another thread may ask for this when the job hangs."""
-        return self._updates.update if self._updates else None
+    def unsent_update(self) -> JobUpdate | None:
+        """Returns what it has not yet sent of its job. Another thread may ask for this when the job hangs."""
+        return self._updates.pending if self._updates else None
 
-    def serve(self, job: Job, send: SendUpdate) -> None:
-        updates, started = UpdateQueue(send, job.start), time.time()
-        self._updates = updates
-        checkpoint_writer = CheckpointWriter(job, self._disk, self.accelerator, updates, self._checkpoint_every)
-        self.accelerator.on_progress = updates.beat
+    def run(self, job: Job, send: SendUpdate) -> None:
+        """Runs a job, and sends its updates. It raises only if this process can't go on to another job."""
+        started = time.time()
+        self._updates = updates = UpdateBuffer(send, job.start)
+        writer = CheckpointWriter(job, self._checkpoints, self.accelerator, updates, self._checkpoint_every)
+        self.accelerator.on_progress = updates.heartbeat
         try:
-            model_and_data, recipe = self._model_and_data_for(job.recipe, updates)
-            self._introduce(updates)
-            steps = (self._final if job.final else self._segment)(
-                job, model_and_data, recipe, checkpoint_writer, updates
-            )
+            loaded, recipe = self._load(job.recipe, updates)
+            self._add_setup(updates)
+            train = self._train_final if job.final else self._train_segment
+            steps = train(job, loaded, recipe, writer, updates)
+        except BdbQuit:
+            raise
         except (Exception, SystemExit) as error:
-            updates.flush(last=True, **self._verdict_on(job, error, updates))
+            updates.flush(last=True, **self._ending_for(job, error, updates))
             if self.accelerator.workers > 1:
                 raise
         else:
-            times = {"started": started, "ended": time.time()}
-            updates.flush(last=True, work=Work(training=job.recipe.training, **steps, **times, **self._where))
+            where_and_when = {"slot": self._slot, "node": self._node, "started": started, "ended": time.time()}
+            updates.flush(last=True, work=Work(training=job.recipe.training, **steps, **where_and_when))
         finally:
             self.accelerator.on_progress = lambda: None
 
-    def _verdict_on(self, job: Job, error: BaseException, updates: UpdateQueue) -> dict[str, Any]:
+    def _load(self, recipe: Recipe, updates: UpdateBuffer) -> tuple[ModelAndData, Recipe]:
+        """Returns the recipe's model and data, and the recipe with this machine's paths in it."""
+        if self._loaded is None:
+            updates.flush(loading=True)  # its files may have to be fetched
+        recipe = self._inputs.localized(recipe)
+        if self._loaded is None or (self._loaded.spec, self._loaded.dataset.fingerprint) != (recipe.model, recipe.data):
+            self._loaded = self._last_trainer = None  # frees the old model's memory first
+            updates.flush(loading=True)
+            self._loaded = ModelAndData(recipe.model, self._inputs.dataset(recipe.data), self.accelerator)
+        return self._loaded, recipe
+
+    def _add_setup(self, updates: UpdateBuffer) -> None:
+        versions = {name: version(name) for name in ("torch", "transformers")}
+        setup = Setup(device=self.accelerator.describe(), versions=versions)
+        if setup != self._sent_setup:
+            self._sent_setup = updates.pending.setup = setup
+
+    def _train_segment(
+        self, job: Job, loaded: ModelAndData, recipe: Recipe, writer: CheckpointWriter, updates: UpdateBuffer
+    ) -> dict[str, Any]:
+        """Trains up to each step of `job.evaluate`, and scores the objective there. Returns the steps that it took."""
+        trainer = self._trainer_for(job, loaded, recipe, writer)
+        first_step = updates.pending.step = trainer.step
+        objective = [metric for metric in recipe.metrics if metric.name == recipe.objective]
+        try:
+            for step in job.evaluate:
+                trainer.train(step, lambda step: writer.after_step(trainer, step))
+                try:
+                    evaluation = trainer.evaluate(objective)
+                except BdbQuit:
+                    raise
+                except (Exception, SystemExit) as error:
+                    raise _EvaluationError from error
+                updates.pending.evaluations.append(evaluation)
+                if evaluation.diverged:
+                    break
+            else:
+                if job.save:
+                    writer.save(trainer, trainer.step)
+                self._last_trainer = trainer
+        except Paused:
+            pass
+        rebuilt = max(0, min(job.recorded, trainer.step) - first_step)
+        return {"rebuilt": rebuilt, "trained": trainer.step - first_step - rebuilt}
+
+    def _trainer_for(self, job: Job, loaded: ModelAndData, recipe: Recipe, writer: CheckpointWriter) -> Trainer:
+        """Returns the last segment's trainer if the job continues it, and otherwise one from the job's checkpoint."""
+        last = self._last_trainer
+        self._last_trainer = None
+        if last and last.recipe.training == recipe.training and job.start <= last.step <= job.evaluate[0]:
+            last.recipe = recipe  # the same weights, but perhaps another decoding
+            return last
+        del last  # frees its optimizer's state
+        trainer = Trainer(loaded, recipe)
+        writer.resume(trainer)
+        return trainer
+
+    def _train_final(
+        self, job: Job, loaded: ModelAndData, recipe: Recipe, writer: CheckpointWriter, updates: UpdateBuffer
+    ) -> dict[str, Any]:
+        """Trains with every metric, tests the best step, and stores the model. Returns the steps that it took."""
+        self._last_trainer = None
+        updates.set_in_training(job.is_trial_and_final)
+        final_trainer = FinalTrainer(loaded, recipe)
+        writer.resume(final_trainer)
+        first_step = final_trainer.trainer.step
+        if first_step in job.evaluate:  # a checkpoint is taken before its step's evaluation
+            updates.set_in_training(False)
+
+        def on_step(step: int) -> None:
+            updates.pending.step = step
+            if step in job.evaluate:
+                updates.set_in_training(False)
+            writer.after_step(final_trainer, step)
+
+        def on_evaluation(evaluation: Evaluation) -> None:
+            if evaluation.step in job.evaluate:
+                updates.pending.evaluations.append(evaluation)
+                updates.set_in_training(evaluation.step < recipe.length and not evaluation.diverged)
+
+        try:
+            final, outputs = final_trainer.run(recipe.length, on_step, on_evaluation)
+        except Paused:
+            return {"final_steps": final_trainer.trainer.step - first_step}
+        if job.save and final.test:
+            settings = loaded.with_output_limit(recipe.generate)
+            directions = loaded.dataset.directions
+            writer.save_model(lambda folder: models.save(loaded.model, job.recipe.model, settings, directions, folder))
+        signatures = {name: self._inputs.as_at_home(text) for name, text in final.signatures.items()}
+        updates.pending.final = final.model_copy(update={"key": job.recipe.final, "signatures": signatures})
+        updates.pending.outputs = outputs
+        return {"final_steps": final_trainer.trainer.step - first_step}
+
+    def _ending_for(self, job: Job, error: BaseException, updates: UpdateBuffer) -> dict[str, Any]:
+        """Returns the fields of the last update of a job that raised: whether it failed, was lost, or halts the run."""
         if is_disk_full(error):
             return {"halt": f"a disk is full on {socket.gethostname()}. Make room, or lower resources.disk"}
         if isinstance(error, NewerFormat):
             return {"halt": str(error).removesuffix(".")}
         if isinstance(error, ModelNotStored):
             return {"lost": str(error)}
-        cause = error.__cause__ if isinstance(error, _InEvaluation) else error
+        cause = error.__cause__ if isinstance(error, _EvaluationError) else error
         assert cause is not None
-        # The other workers may be waiting for this one, and a faulted device stays so. The slot must start again.
+        # The other ranks may be waiting for this one, and a faulted device stays so. The slot must start again.
         if self.accelerator.workers > 1 or self.accelerator.may_be_faulted(cause):
             updates.flush()
             raise cause from None
-        in_training = updates.update.in_training if job.final else cause is error
+        in_training = updates.pending.in_training if job.final else cause is error
         text = "".join(traceback.format_exception(cause))
-        return {"failure": job.failure(text, step=updates.update.step, in_training=in_training)}
-
-    def _introduce(self, updates: UpdateQueue) -> None:
-        versions = {name: version(name) for name in ("torch", "transformers")}
-        if (setup := Setup(device=self.accelerator.describe(), versions=versions)) != self._setup:
-            self._setup = updates.update.setup = setup
-
-    def _model_and_data_for(self, recipe: Recipe, updates: UpdateQueue) -> tuple[ModelAndData, Recipe]:
-        """Also gives the recipe with this machine's paths in it."""
-        if self._model_and_data is None:
-            updates.flush(preparing=True)
-        recipe = self._inputs.localized(recipe)
-        model_and_data = self._model_and_data
-        if model_and_data is None or (model_and_data.spec, model_and_data.dataset.fingerprint) != (
-            recipe.model,
-            recipe.data,
-        ):
-            self._model_and_data = self._paused = model_and_data = None  # frees the old model's memory first
-            updates.flush(preparing=True)
-            self._model_and_data = model_and_data = ModelAndData(
-                recipe.model, self._inputs.dataset(recipe.data), self.accelerator
-            )
-        return model_and_data, recipe
-
-    def _training_for(
-        self, job: Job, model_and_data: ModelAndData, recipe: Recipe, checkpoint_writer: CheckpointWriter
-    ) -> Trainer:
-        training, self._paused = self._paused, None
-        if training and training.recipe.training == recipe.training and job.start <= training.step <= job.evaluate[0]:
-            training.recipe = recipe  # the same weights, but perhaps another decoding
-            return training
-        del training  # frees its optimizer's state
-        checkpoint_writer.resume(training := Trainer(model_and_data, recipe))
-        return training
-
-    def _segment(
-        self,
-        job: Job,
-        model_and_data: ModelAndData,
-        recipe: Recipe,
-        checkpoint_writer: CheckpointWriter,
-        updates: UpdateQueue,
-    ) -> dict[str, Any]:
-        training = self._training_for(job, model_and_data, recipe, checkpoint_writer)
-        first = updates.update.step = training.step
-        objective = [metric for metric in recipe.metrics if metric.name == recipe.objective]
-        try:
-            for step in job.evaluate:
-                training.advance(step, lambda step: checkpoint_writer.after_step(training, step))
-                try:
-                    updates.add(evaluation := training.evaluate(objective))
-                except (Exception, SystemExit) as error:
-                    raise _InEvaluation from error
-                if evaluation.diverged:
-                    break
-            else:
-                if job.save:
-                    checkpoint_writer.save(training, training.step)
-                self._paused = training
-        except Paused:
-            pass
-        rebuilt = max(0, min(job.recorded, training.step) - first)
-        return {"rebuilt": rebuilt, "trained": training.step - first - rebuilt}
-
-    def _final(
-        self,
-        job: Job,
-        model_and_data: ModelAndData,
-        recipe: Recipe,
-        checkpoint_writer: CheckpointWriter,
-        updates: UpdateQueue,
-    ) -> dict[str, Any]:
-        self._paused = None
-        updates.set_in_training(job.is_trial_and_final)
-        finalist = FinalTrainer(model_and_data, recipe)
-        checkpoint_writer.resume(finalist)
-        first = finalist.training.step
-        if first in job.evaluate:  # a checkpoint is taken before its step's evaluation
-            updates.set_in_training(False)
-
-        def on_step(step: int) -> None:
-            updates.update.step = step
-            if step in job.evaluate:
-                updates.set_in_training(False)
-            checkpoint_writer.after_step(finalist, step)
-
-        def on_evaluation(evaluation: Evaluation) -> None:
-            if evaluation.step in job.evaluate:
-                updates.add(evaluation)
-                updates.set_in_training(evaluation.step < recipe.length and not evaluation.diverged)
-
-        try:
-            final, outputs = finalist.run(recipe.length, on_step, on_evaluation)
-        except Paused:
-            return {"final_steps": finalist.training.step - first}
-        if job.save and final.test:
-            settings, directions = model_and_data.with_room(recipe.generate), model_and_data.dataset.directions
-            checkpoint_writer.save_model(
-                lambda folder: models.save(model_and_data.model, job.recipe.model, settings, directions, folder)
-            )
-        signatures = {name: self._inputs.as_at_home(text) for name, text in final.signatures.items()}
-        updates.update.final = final.model_copy(update={"key": job.recipe.final, "signatures": signatures})
-        updates.update.outputs = outputs
-        return {"final_steps": finalist.training.step - first}
+        return {"failure": job.failure(text, step=updates.pending.step, in_training=in_training)}

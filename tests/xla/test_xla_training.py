@@ -69,10 +69,10 @@ def test_a_final_has_the_cpus_losses_and_saves_a_model_for_a_cpu(xla, small, tmp
 def test_further_steps_and_other_values_compile_nothing_and_no_step_reads_back(xla, small):
     (model_and_data, recipe), (plain, _) = model_and_recipe(small | SHORT, xla), model_and_recipe(small | SHORT)
     first = Trainer(model_and_data, recipe)
-    first.advance(6)  # an epoch
+    first.train(6)  # an epoch
     first.evaluate(recipe.metrics)
     with unchanged(compiles, read_backs):
-        first.advance(14)
+        first.train(14)
 
     others = [  # torch-xla builds a 0 or a 1 into its program, and merges numbers that are equal
         {"lr": 0.01, "beta1": 0.8, "beta2": 0.8, "eps": 0.01, "weight_decay": 0.1, "train.clip": 0.1},
@@ -89,8 +89,8 @@ def test_further_steps_and_other_values_compile_nothing_and_no_step_reads_back(x
         with unchanged(compiles):
             ours, theirs = (Trainer(one, recipe.with_params(params)) for one in (model_and_data, plain))
             with unchanged(read_backs):
-                ours.advance(4)
-            theirs.advance(4)
+                ours.train(4)
+            theirs.train(4)
             one, other = ours.evaluate(recipe.metrics), theirs.evaluate(recipe.metrics)
         assert (one.train_loss, one.scores["loss"]) == pytest.approx((other.train_loss, other.scores["loss"]), rel=1e-5)
         assert ours.held() == theirs.held() != first.held()
@@ -98,28 +98,28 @@ def test_further_steps_and_other_values_compile_nothing_and_no_step_reads_back(x
 
 def test_a_checkpoint_goes_to_a_cpu_and_back(xla, small, tmp_path):
     (model_and_data, recipe), (plain, _) = model_and_recipe(small | SHORT, xla), model_and_recipe(small | SHORT)
-    Trainer(model_and_data, recipe).advance(6)
+    Trainer(model_and_data, recipe).train(6)
     for until, one in ((2, model_and_data), (4, plain), (6, model_and_data)):
         training = Trainer(one, recipe)
         if until > 2:
-            training.restore(checkpoints.load(tmp_path / "checkpoint"))
+            training.load_state_dict(checkpoints.load(tmp_path / "checkpoint"))
             one.accelerator.wait()  # the first copy of a checkpoint's weights to the device may be a program of its own
         assert training.step == until - 2
         before = compiles()
         with unchanged(read_backs):
-            training.advance(until)
+            training.train(until)
         # torch-xla treats a weight of one number, as this attention's gain, apart. Its first resumed update is new.
         assert compiles() - before <= (until == 6 and recipe.model.family == "lstm")
-        checkpoints.save(training.state(), tmp_path / "checkpoint")
-    Trainer(plain, recipe).advance(6)
+        checkpoints.save(training.state_dict(), tmp_path / "checkpoint")
+    Trainer(plain, recipe).train(6)
     same_weights(model_and_data, plain)
 
 
 def test_decoding_gives_the_cpus_outputs_and_no_length_compiles(xla, small):
     plain, recipe = model_and_recipe(small | SHORT | {"metrics": "bleu", "train.steps": 60})
     model_and_data, _ = model_and_recipe(small, xla)
-    (training := Trainer(plain, recipe)).advance(60)
-    Trainer(model_and_data, recipe).restore(training.state())
+    (training := Trainer(plain, recipe)).train(60)
+    Trainer(model_and_data, recipe).restore(training.state_dict())
 
     def agree(**settings):
         ours, theirs = (one.score("test", recipe.metrics, Generate(**settings))[1] for one in (model_and_data, plain))
@@ -141,16 +141,16 @@ def test_dropout_depends_on_the_seed_and_the_step_alone(xla, tiny_t5, tmp_path):
     recipe = recipe.with_params({"lr": 0.0}).model_copy(update={"steps": 2})  # so only the masks change the loss
 
     def loss_of_step(training):
-        training.advance(training.step + 1)
-        return training.state()["interval"][0][0]
+        training.train(training.step + 1)
+        return training.state_dict()["interval"][0][0]
 
     unbroken = Trainer(model_and_data, recipe)
     first = loss_of_step(unbroken)
-    checkpoints.save(unbroken.state(), tmp_path / "checkpoint")
+    checkpoints.save(unbroken.state_dict(), tmp_path / "checkpoint")
     with unchanged(compiles):
         second = loss_of_step(unbroken)
     resumed = Trainer(model_and_data, recipe)
-    resumed.restore(checkpoints.load(tmp_path / "checkpoint"))
+    resumed.load_state_dict(checkpoints.load(tmp_path / "checkpoint"))
     assert loss_of_step(resumed) == second != pytest.approx(first, rel=1e-5)
 
 
@@ -160,7 +160,7 @@ def test_micro_batches_and_the_padded_loss_match_the_cpus(xla, chips, tiny_t5):
     tight = open_accelerator("tpu", Resources(workers=chips, micro_batch_tokens=600 // chips))
     (model_and_data, recipe), (plain, _) = model_and_recipe(overrides, tight), model_and_recipe(overrides)
     for one in (model_and_data, plain):
-        Trainer(one, recipe).advance(2)
+        Trainer(one, recipe).train(2)
     assert len(list(model_and_data.pieces(model_and_data.counted(model_and_data.examples["train"][:22])))) > 1
     same_weights(model_and_data, plain)
 
@@ -192,7 +192,7 @@ def test_bart_trains_and_decodes_as_on_a_cpu(xla, one_chip, tmp_path):
     (model_and_data, recipe), (plain, _) = model_and_recipe(overrides, xla), model_and_recipe(overrides)
     for training in (Trainer(model_and_data, recipe), Trainer(plain, recipe)):
         with unchanged(read_backs):
-            training.advance(2)
+            training.train(2)
     same_weights(model_and_data, plain)
     settings = Generate(method="sample", max_new_tokens=6)
     assert model_and_data.score("test", recipe.metrics, settings)[1] == plain.score("test", recipe.metrics, settings)[1]
@@ -202,7 +202,7 @@ def test_bf16_changes_the_training_loss_a_little_and_not_the_weights_type(xla, o
     model_and_data, recipe = model_and_recipe(small | SHORT, open_accelerator("tpu", Resources(precision="bf16")))
     trainings = Trainer(model_and_data, recipe), Trainer(model_and_recipe(small | SHORT)[0], recipe)
     for training in trainings:
-        training.advance(2)
-    ours, theirs = (training.state()["interval"][0][0] for training in trainings)
+        training.train(2)
+    ours, theirs = (training.state_dict()["interval"][0][0] for training in trainings)
     assert 1e-6 < abs(ours / theirs - 1) < 1e-2
     assert {weight.dtype for weight in model_and_data.model.parameters()} == {torch.float32}

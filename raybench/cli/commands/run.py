@@ -51,7 +51,7 @@ def _what_next(results: FolderIndex) -> str:
     program = shlex.join(stopping.program()) if Path(sys.argv[0]).name == "raybench" else "raybench"
 
     folder = results.folder
-    lines = {"Report": shown(folder.report / "index.html"), "FolderIndex": shown(folder.root)}
+    lines = {"Report": shown(folder.report / "index.html"), "Results": shown(folder.root)}
     lines["MLflow"] = f"{program} ui {shown(folder.root)}"
     for model in sorted(folder.models.glob("*")):
         lines["Best model" if len(results.start.grids) == 1 else f"Best for {model.name}"] = shown(model)

@@ -1,6 +1,5 @@
 """Goes round the nodes, and compares what each finds."""
 
-import os
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -12,12 +11,12 @@ from raybench.engine import machine as machines
 from raybench.engine.doctor import node_checks
 from raybench.engine.doctor.estimate import Estimate, estimate
 from raybench.engine.doctor.node_checks import CheckResult, failure
+from raybench.engine.executor import cluster_for
+from raybench.engine.opening import folder_for
 from raybench.engine.plan import Plan, make_plan, prepare
-from raybench.engine.run import fit, folder_for
 from raybench.errors import BadSpec
 from raybench.executors.layout import Machine, SlotLayout
-from raybench.executors.ray import cluster, nodes
-from raybench.executors.ray.logs import logging_aside
+from raybench.executors.ray import cluster, logs, nodes
 from raybench.executors.ray.node_tasks import ClusterNodes, Host, LocalNodes, NodeRunner, NodeTask
 from raybench.redaction import redact, without_secrets
 from raybench.spec import loading
@@ -41,8 +40,8 @@ def examine(
             plan = make_plan(prepare(spec)) if source else None
         resources = spec.resources
         hosts: NodeRunner
-        if address := cluster.find_cluster():
-            stack.enter_context(logging_aside(resources.storage))(Path(os.devnull))
+        if address := cluster_for(resources):
+            stack.enter_context(logs.captured(resources.storage))
             stack.enter_context(cluster.joined(address))
             machine, hosts = nodes.whole_cluster(address), ClusterNodes()
         else:
@@ -51,7 +50,11 @@ def examine(
 
         overall, layout = [CheckResult("machines", _machines(machine, hosts))], None
         try:
-            layout = fit(plan, machine, folder_for(spec, out)) if plan else machines.smallest_layout(resources, machine)
+            layout = (
+                machines.fit(plan, machine, folder_for(spec, out))
+                if plan
+                else machines.smallest_layout(resources, machine)
+            )
             overall += [CheckResult("resources", str(layout))] if plan else []
         except BadSpec as error:
             overall.append(failure("resources", error, "Change the spec's resources."))

@@ -148,5 +148,5 @@ def _losses(accelerator: "Accelerator") -> tuple[float, float]:
     model_and_data = ModelAndData(spec.model, dataset, accelerator)
     training = Trainer(model_and_data, recipe_for(spec, dataset, optimizers[0], spec.seeds[0]))
     before = model_and_data.loss("validation")
-    training.advance(_STEPS)
+    training.train(_STEPS)
     return before, model_and_data.loss("validation")

@@ -73,7 +73,7 @@ def _step(model_and_data: "ModelAndData", recipe: Recipe, processes: int) -> flo
 
     def train(steps: int) -> float:
         started = time.perf_counter()
-        training.advance(training.step + steps)
+        training.train(training.step + steps)
         model_and_data.accelerator.wait()
         return time.perf_counter() - started
 
@@ -84,7 +84,7 @@ def _pair(model_and_data: "ModelAndData", recipe: Recipe, metrics: Sequence[Metr
     """Seconds to score one validation pair."""
     from raybench.training.model_and_data import ModelAndData
 
-    dataset, settings = model_and_data.dataset, model_and_data.with_room(recipe.generate)
+    dataset, settings = model_and_data.dataset, model_and_data.with_output_limit(recipe.generate)
     validation = dataset.splits["validation"]
 
     def score(pairs: int) -> float:

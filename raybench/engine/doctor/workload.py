@@ -47,10 +47,8 @@ def _runs(planned: SearchPlan) -> Iterator[_PlannedTraining]:
     winner = planned.recipe
     if planned.strategy:
         search = Search(planned.strategy, planned.problem)
-        while not search.done:
-            trial = search.wanted()[0]
-            # A configuration has one score in all searches, so that they agree on winners as real ones do.
-            search.report(trial, quantile(0, 0, planned.recipe_of(trial.params).training))
+        # A configuration has one score in all searches, so that they agree on winners as real ones do.
+        search.advance(lambda trial: quantile(0, 0, planned.recipe_of(trial.params).training))
         assert search.winner
         winner = planned.recipe_of(search.winner.params)
         trials = [] if planned.cell.mode == "default" else search.study.trials  # its final is its trial

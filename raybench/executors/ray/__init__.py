@@ -1,1 +1,1 @@
-"""Ray: starting or joining a cluster, the warm pool of Train workers, and the Tuner that feeds it."""
+"""The Ray executor. Ray Tune carries each trial, and Ray Train's workers, which stay warm, train it."""

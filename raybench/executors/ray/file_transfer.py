@@ -1,66 +1,101 @@
-"""The driver's disk, as a worker on another node reaches it: in pieces, through Ray's object store."""
+"""How the driver's files and the user's code reach a worker on another node: through Ray's object store."""
 
+import sys
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raybench.storage.stores import Directory, FileAccess
 
-PIECE_BYTES = 2**24
+CHUNK_BYTES = 2**24
+
+
+class _Upload(NamedTuple):
+    id: str
+    cleanup: ExitStack  # closing it completes the file, and an exception discards it
+    file: BinaryIO
 
 
 class FileServer:
-    """An actor on the driver's node. It hands out the inputs and the checkpoints, and takes in new checkpoints."""
+    """An actor on the driver's node. It serves the inputs and the checkpoints in chunks, and takes new checkpoints."""
 
     def __init__(self, inputs: Mapping[str, str], checkpoints: Path) -> None:
-        self._inputs, self._checkpoints = inputs, Directory(checkpoints)
-        self._uploads: dict[str, tuple[str, ExitStack, BinaryIO]] = {}  # by name: its id, its ending and its file
+        """`inputs` has each file's path, by the name that workers ask for."""
+        self._inputs = inputs
+        self._checkpoints = Directory(checkpoints)
+        self._uploads: dict[str, _Upload] = {}  # by file name
 
     def read(self, name: str, offset: int) -> bytes:
-        with Path(self._inputs.get(name) or self._checkpoints.root / Path(name).name).open("rb") as file:
+        path = self._inputs.get(name) or self._checkpoints.root / Path(name).name
+        with Path(path).open("rb") as file:
             file.seek(offset)
-            return file.read(PIECE_BYTES)
+            return file.read(CHUNK_BYTES)
 
-    def begin(self, name: str, upload: str) -> None:
-        if earlier := self._uploads.pop(name, None):  # its worker was lost
-            earlier[1].__exit__(EOFError, EOFError(), None)
+    def begin_upload(self, name: str, upload_id: str) -> None:
+        abandoned = self._uploads.pop(name, None)  # its worker was lost
+        if abandoned:
+            abandoned.cleanup.__exit__(EOFError, EOFError(), None)
         with ExitStack() as stack:
-            file = stack.enter_context(stack.enter_context(self._checkpoints.writing(Path(name).name)).open("wb"))
-            self._uploads[name] = upload, stack.pop_all(), file
+            path = stack.enter_context(self._checkpoints.writing(Path(name).name))
+            file = stack.enter_context(path.open("wb"))
+            self._uploads[name] = _Upload(upload_id, stack.pop_all(), file)
 
-    def write(self, name: str, upload: str, piece: bytes) -> None:
-        """An empty piece ends the file."""
-        if name not in self._uploads or self._uploads[name][0] != upload:
+    def write(self, name: str, upload_id: str, chunk: bytes) -> None:
+        """Appends a chunk. An empty one completes the file."""
+        if name not in self._uploads or self._uploads[name].id != upload_id:
             raise OSError(f"another worker has taken over {name}")
-        _, stack, file = self._uploads.pop(name)
-        with stack:
-            if piece:
-                file.write(piece)
-                self._uploads[name] = upload, stack.pop_all(), file
+        upload = self._uploads.pop(name)
+        with upload.cleanup:
+            if chunk:
+                upload.file.write(chunk)
+                self._uploads[name] = upload._replace(cleanup=upload.cleanup.pop_all())
+
+
+def on_this_node() -> dict[str, Any]:
+    """Returns the options of a helper actor, which holds no CPU and stays on the caller's node."""
+    node = ray.get_runtime_context().get_node_id()
+    return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
 
 
 def start_file_server(inputs: Mapping[str, str], checkpoints: Path) -> Any:
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    return ray.remote(FileServer).options(num_cpus=0, scheduling_strategy=here).remote(inputs, checkpoints)
+    return ray.remote(FileServer).options(**on_this_node()).remote(inputs, checkpoints)
 
 
 class FileClient(FileAccess):
-    def __init__(self, porter: Any) -> None:
-        self._porter = porter
+    """The driver's files, as a worker reaches them through the `FileServer`."""
+
+    def __init__(self, server: Any) -> None:
+        self._server = server
 
     def fetch(self, name: str, path: Path) -> None:
         with path.open("wb") as file:
-            while piece := ray.get(self._porter.read.remote(name, file.tell())):
-                file.write(piece)
+            while chunk := ray.get(self._server.read.remote(name, file.tell())):
+                file.write(chunk)
 
     def store(self, path: Path, name: str) -> None:
-        ray.get(self._porter.begin.remote(name, upload := uuid.uuid4().hex))
+        upload_id = uuid.uuid4().hex
+        ray.get(self._server.begin_upload.remote(name, upload_id))
         with path.open("rb") as file:
-            piece = b"?"
-            while piece:
-                ray.get(self._porter.write.remote(name, upload, piece := file.read(PIECE_BYTES)))
+            while chunk := file.read(CHUNK_BYTES):
+                ray.get(self._server.write.remote(name, upload_id, chunk))
+        ray.get(self._server.write.remote(name, upload_id, b""))
+
+
+def pickled_own_optimizers(names: Iterable[str]) -> bytes:
+    """Pickles the user's optimizers among these with their code, since other machines don't have the user's files."""
+    from raybench.optimizers.own import LOCAL_MODULES
+    from raybench.optimizers.registry import OWN
+
+    modules = [module for name, module in LOCAL_MODULES.items() if sys.modules.get(name) is module]
+    for module in modules:
+        ray.cloudpickle.register_pickle_by_value(module)
+    try:
+        return bytes(ray.cloudpickle.dumps({name: OWN[name] for name in names if name in OWN}))
+    finally:
+        for module in modules:
+            ray.cloudpickle.unregister_pickle_by_value(module)

@@ -10,15 +10,13 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import ray
-from ray._private.state import available_resources_per_node
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raybench.corpora.dataset import Dataset
 from raybench.executors.layout import Node
-from raybench.executors.ray import nodes, xla
-from raybench.executors.ray.file_transfer import FileClient, start_file_server
-from raybench.executors.ray.pool import own_optimizers
+from raybench.executors.ray import backends, nodes, private
+from raybench.executors.ray.file_transfer import FileClient, pickled_own_optimizers, start_file_server
 from raybench.optimizers.registry import OWN
 from raybench.spec.recipe import Recipe
 from raybench.spec.resources import Device
@@ -67,7 +65,7 @@ class ClusterNodes:
     """The same, with each errand in a fresh process, and all at once."""
 
     def __init__(self) -> None:
-        free = available_resources_per_node()
+        free = private.free_resources_by_node()
         self.all = []
         for node in sorted((node for node in ray.nodes() if node["Alive"]), key=lambda node: node["NodeName"]):
             key, has = node["NodeID"], node["Resources"]
@@ -107,7 +105,7 @@ class ClusterNodes:
         with tempfile.TemporaryDirectory(prefix="raybench-") as empty:
             porter = start_file_server(files, Path(empty))
             try:
-                yield partial(_fetched, datasets, parcels, porter, own_optimizers(OWN))
+                yield partial(_fetched, datasets, parcels, porter, pickled_own_optimizers(OWN))
             finally:
                 ray.kill(porter)
 
@@ -117,7 +115,7 @@ NodeRunner = LocalNodes | ClusterNodes
 
 def _carry_out(errand: NodeTask[T]) -> T:
     if errand.device == "tpu":
-        xla.take_chips()
+        backends.take_chips()
     return errand.work()
 
 

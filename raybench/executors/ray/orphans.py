@@ -13,7 +13,7 @@ ROUNDS = 3  # a second apart, for a process that was just being started
 
 
 @contextmanager
-def standing_by(home: str) -> Iterator[dict[str, str]]:
+def cleaned_up_after_a_kill(home: str) -> Iterator[dict[str, str]]:
     """Yields the variables that mark a process, and its children, as this Ray's."""
     command = [sys.executable, "-P", __file__, home]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True) as sweeper:

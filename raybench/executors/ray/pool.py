@@ -1,170 +1,208 @@
-"""The warm pool: as many slots as are wanted and can be had, from one moment to the next."""
+"""The driver's end of the pool of warm workers. It fetches jobs from the source, and hands their updates back."""
 
+import itertools
 import logging
-import sys
-import threading
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import ray
 from ray.exceptions import RayError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from raybench.corpora.dataset import Dataset
-from raybench.executors.layout import Machine, SlotLayout
-from raybench.executors.ray import nodes, slots
-from raybench.executors.ray.broker import Broker
-from raybench.executors.ray.cluster import POOL_THREAD
-from raybench.executors.ray.file_transfer import start_file_server
-from raybench.executors.ray.startup import StartupMonitor
+from raybench.errors import RaybenchError, reason_in
+from raybench.executors.base import JobSource, RunContext
+from raybench.executors.layout import Machine
+from raybench.executors.ray import nodes
+from raybench.executors.ray.broker import Broker, BrokerStatus, SubmittedJob
+from raybench.executors.ray.file_transfer import on_this_node, pickled_own_optimizers, start_file_server
+from raybench.executors.ray.logs import StartupMonitor
+from raybench.executors.ray.slots import RayOwner, SlotConfig
 from raybench.executors.ray.train_worker import WorkerConfig
-from raybench.optimizers.own import LOCAL_MODULES
-from raybench.optimizers.registry import OWN
-from raybench.patching import environment
-from raybench.spec.recipe import Recipe
-from raybench.spec.resources import Resources
 from raybench.storage import inputs
-from raybench.storage.stores import Directory, FileStore
+from raybench.storage.stores import Directory
+from raybench.training.jobs import Job, JobUpdate
 
 CLOSING_SECONDS = 3
-LOOK_EVERY_SECONDS = 1
+RESIZE_EVERY_SECONDS = 1
 REMIND_EVERY_SECONDS = 120  # of slots that are still not ready
 
 log = logging.getLogger(__name__)
 
 
-class Needs(NamedTuple):
-    """What the jobs will read and write."""
+class WorkerPool:
+    """Keeps one more job out than there are slots, so that a slot that finishes finds another at once.
 
-    resources: Resources
-    datasets: Mapping[str, Dataset]  # by fingerprint
-    recipes: Sequence[Recipe]  # between them, they name every file
-    optimizers: Sequence[str]  # their rows of the table
-    checkpoints: FileStore
-    copy: FileStore | None
+    A final or a baseline goes straight to the broker. A trial's job waits in `for_tune` until a Tune trial carries it.
+    """
 
-
-class Pool:
-    def __init__(self, layout: SlotLayout, needs: Needs, scratch: Path, wanted: Callable[[], int] | None) -> None:
-        """On a cluster, `wanted` gives the number of slots to ask for now. It is None on a Ray of our own."""
-        self.layout, self._scratch, self._wanted = layout, scratch, wanted
+    def __init__(
+        self, source: JobSource, context: RunContext, startup: StartupMonitor, wanted_slots: Callable[[], int]
+    ) -> None:
+        """`wanted_slots` gives the number of slots to ask for now, which on a cluster may grow."""
         self.name = f"raybench-{uuid.uuid4().hex}"
-        self.lanes = 1  # jobs out at once: one more than the slots that fit, so that one that finishes finds another
-        self._threads: list[threading.Thread] = []
-        self._watcher = threading.Thread(target=self._watch, name=POOL_THREAD, daemon=True)
-        self._closing = threading.Event()
-        self._said, self._said_at = (0, False), time.monotonic()
-        self.startup = StartupMonitor()
-
-        home = ray.get_runtime_context().get_node_id()
-        parcels, porter = {}, None
-        if wanted:
-            parcels = inputs.input_files(needs.recipes)
-            files = inputs.corpus_files(needs.datasets.values()) | inputs.served_paths(parcels.values())
-            checkpoints = needs.checkpoints.root if isinstance(needs.checkpoints, Directory) else scratch
-            porter = start_file_server(files, checkpoints)
-        briefing = WorkerConfig(
-            layout,
-            needs.resources,
-            needs.datasets,
-            own_optimizers(needs.optimizers),
-            needs.checkpoints,
-            needs.copy,
-            home,
-            parcels,
-            porter,
-        )
-        self._porter: Any = porter
-        here = NodeAffinitySchedulingStrategy(home, soft=False)
-        actor = ray.remote(Broker).options(name=self.name, num_cpus=0, scheduling_strategy=here)
-        # In a list, Ray passes on the reference and not the object, and the broker needs none of its imports.
-        self.broker: Any = actor.remote([ray.put(briefing)], needs.resources.hang_after)
+        self.source = source
+        self.for_tune: deque[Job] = deque()
+        self.capacity = 1  # the most jobs that are out at once
+        self.on_job_end: Callable[[SubmittedJob, JobUpdate], None] = lambda submitted, update: None
+        self.broker: Any = None
+        self._context = context
+        self._startup = startup
+        self._wanted_slots = wanted_slots
+        self._on_cluster = False
+        self._submitted: dict[int, SubmittedJob] = {}
+        self._job_ids = itertools.count()
+        self._next_status: Any = None  # a reference to the answer of the broker's `poll`
+        self._pausing = False
+        self._slots = 0
+        self._resized_at = -float("inf")
+        self._last_notice = (0, False)  # the slots that were ready, and whether machines were missing
+        self._noticed_at = time.monotonic()
 
     @contextmanager
-    def running(self) -> Iterator[None]:
-        """Starts the slots, and waits for none.
+    def running(self, owner: RayOwner, scratch: Path) -> Iterator[None]:
+        """Starts the broker and the slots, and waits for neither."""
+        context = self._context
+        self._on_cluster = owner != "raybench"
+        config = self._worker_config(scratch)
+        slot_config = SlotConfig(context.layout, self.name, str(scratch), owner)
+        # Every waiting worker and Tune trial holds one of its calls open.
+        options = {"name": self.name, "max_concurrency": 100_000, **on_this_node()}
+        broker_class: Any = ray.remote(Broker).options(**options)
+        self.broker = broker_class.remote([ray.put(config)], slot_config, context.resources.hang_after)
+        try:
+            self._resize(ready_slots=0)
+            self._next_status = self.broker.poll.remote()
+            self._fetch_jobs()
+            yield
+        finally:
+            self.close()
+            if self._on_cluster:  # it lives on, so the slots should free their resources
+                with suppress(RayError):
+                    ray.get(self.broker.wait_for_slots_to_end.remote(), timeout=CLOSING_SECONDS)
+                ray.kill(self.broker)  # which ends the controllers and the workers that it owns
+            if config.file_server:
+                ray.kill(config.file_server)
 
-        So Tune's actors, which start sooner, are up before a worker is. Otherwise jobs that are shorter than an actor's
-        start would go to the first one that is up, and Tune would cancel and start the others again and again.
-        """
-        with environment(slots.SETTINGS), self.startup.listening():
-            try:
-                self._grow()
-                self._watcher.start()
-                yield
-                self._closing.set()
-                self._watcher.join()
-            finally:
-                self._close()
+    def _worker_config(self, scratch: Path) -> WorkerConfig:
+        context = self._context
+        input_files = {}
+        file_server = None
+        if self._on_cluster:
+            input_files = inputs.input_files(context.recipes)
+            paths = inputs.corpus_files(context.datasets.values()) | inputs.served_paths(input_files.values())
+            checkpoints = context.checkpoints.root if isinstance(context.checkpoints, Directory) else scratch
+            file_server = start_file_server(paths, checkpoints)
+        return WorkerConfig(
+            layout=context.layout,
+            resources=context.resources,
+            datasets=context.datasets,
+            own_optimizers=pickled_own_optimizers(context.optimizers),
+            checkpoints=context.checkpoints,
+            storage=context.storage,
+            driver_node=ray.get_runtime_context().get_node_id(),
+            input_files=input_files,
+            file_server=file_server,
+        )
 
-    def _grow(self) -> int:
-        """Gives the number of slots that fit on the nodes that are there."""
-        wanted = self._wanted() if self._wanted else self.layout.slots
-        while len(self._threads) < wanted:
-            slot = len(self._threads)
-            self._threads.append(threading.Thread(target=self._keep, args=(slot,), name=POOL_THREAD, daemon=True))
-            self._threads[-1].start()
-        fitting = min(len(self._threads), self.layout.room(nodes.present())) if self._wanted else wanted
-        self.lanes = max(self.lanes, fitting + 1)
-        return fitting
+    @property
+    def finished(self) -> bool:
+        """Whether no job is out. The source then has no more, or the deadline has passed."""
+        return not (self._submitted or self.for_tune)
 
-    def _keep(self, slot: int) -> None:
-        while not self._closing.is_set():
-            try:
-                slots.keep_slot(slot, self.layout, self.name, self._scratch, may_grow=self._wanted is not None)
-                return
-            except Exception as error:  # the controller itself has failed. The broker stops the run if that goes on
-                if self._closing.is_set():
-                    return
-                try:
-                    ray.get(self.broker.lose.remote(slot, str(error)))
-                except RayError:
-                    return
+    def submit(self, job: Job, tune_trial: str | None = None) -> None:
+        submitted = SubmittedJob(next(self._job_ids), job, tune_trial)
+        self._submitted[submitted.id] = submitted
+        self.broker.submit.remote(submitted)
 
-    def _watch(self) -> None:
-        with suppress(RayError):  # the Tuner hears of that too
-            while not self._closing.wait(LOOK_EVERY_SECONDS):
-                ready = ray.get(self.broker.inspect.remote())
-                self.startup.note_ready(ready, len(self._threads))
-                if self._wanted and not self._closing.is_set():
-                    self._tell(ready, self._grow())
-
-    def _tell(self, ready: int, fitting: int) -> None:
-        wanted, long_ago = len(self._threads), time.monotonic() - self._said_at > REMIND_EVERY_SECONDS
-        if (state := (ready, fitting < wanted)) == self._said and not (ready < wanted and long_ago):
-            return
-        count = f"{ready} of {wanted} slots {'is' if ready == 1 else 'are'} ready"
-        if ready < wanted and (fitting < wanted or state == self._said):
-            now, free = Machine("the cluster now", nodes.present()), ray.available_resources()
-            unused = ", ".join(f"{free.get(name, 0):g} {name}" for name in self.layout.request)
-            each = replace(self.layout, slots=1).needs
-            log.info("Waiting for machines: %s. Each needs %s, and %s (free: %s).", count, each, now, unused)
-        elif ready != self._said[0]:
-            log.info("%s.", count)
-        self._said, self._said_at = state, time.monotonic()
-
-    def _close(self) -> None:
-        self._closing.set()
+    def close(self) -> None:
+        """Ends every call that waits in the broker."""
         self.broker.close.remote("the run has ended")
-        deadline = time.monotonic() + CLOSING_SECONDS
-        for thread in self._threads:
-            thread.join(max(0, deadline - time.monotonic()))
-        for actor in filter(None, (self.broker, self._porter)):  # the caller's own Ray may live on
-            ray.kill(actor)
 
+    def process_updates(self, timeout: float = 0) -> None:
+        """Hands the source the updates that arrive within `timeout` seconds, and fetches jobs for the freed slots."""
+        problem = self._startup.problem()
+        if problem:
+            raise RaybenchError(f"the run stopped: {problem}")
+        if not self._pausing and time.monotonic() > self._context.deadline:
+            self._pause()
+        status = self._status(timeout)
+        if status is None:
+            return
+        for job_id, update in status.updates:
+            submitted = self._submitted.pop(job_id) if update.last else self._submitted[job_id]
+            has_room = self.source.receive(submitted.job, update)
+            if update.asks_to_save:
+                self.broker.reply.remote(job_id, has_room)
+            if update.last:
+                self.on_job_end(submitted, update)
+        if status.closed_because:
+            raise RaybenchError(f"the run stopped: {status.closed_because.strip()}. The same command resumes it.")
+        self._resize(status.ready_slots)
+        self._fetch_jobs()
 
-def own_optimizers(rows: Iterable[str]) -> bytes:
-    """Classes from the user's files travel with their code, since other machines don't have those files."""
-    modules = [module for name, module in LOCAL_MODULES.items() if sys.modules.get(name) is module]
-    for module in modules:
-        ray.cloudpickle.register_pickle_by_value(module)
-    try:
-        return bytes(ray.cloudpickle.dumps({row: OWN[row] for row in rows if row in OWN}))
-    finally:
-        for module in modules:
-            ray.cloudpickle.unregister_pickle_by_value(module)
+    def _status(self, timeout: float) -> BrokerStatus | None:
+        arrived, _ = ray.wait([self._next_status], timeout=timeout)
+        if not arrived:
+            return None
+        try:
+            status: BrokerStatus = ray.get(self._next_status)
+        except RayError as error:
+            cause = f"the pool's broker died or could not start: {reason_in(str(error))}"
+            raise RaybenchError(f"the run stopped: {cause}. The same command resumes it.") from None
+        self._next_status = self.broker.poll.remote()
+        return status
+
+    def _fetch_jobs(self) -> None:
+        while not self._pausing and len(self._submitted) + len(self.for_tune) < self.capacity:
+            job = self.source.next_job()
+            if job is None:
+                return
+            if job.trial:
+                self.for_tune.append(job)
+            else:
+                self.submit(job)
+
+    def _pause(self) -> None:
+        self._pausing = True
+        self.broker.pause.remote()
+        while self.for_tune:
+            self.source.receive(self.for_tune.popleft(), JobUpdate(last=True))
+
+    def _resize(self, ready_slots: int) -> None:
+        """Asks for more slots if the cluster can now hold them, and says how many are ready."""
+        if time.monotonic() - self._resized_at < RESIZE_EVERY_SECONDS:
+            return
+        self._resized_at = time.monotonic()
+        wanted = self._wanted_slots()
+        if wanted > self._slots:
+            self._slots = wanted
+            self.broker.grow.remote(wanted)
+        self._startup.note_ready(ready_slots, self._slots)
+        fitting = self._slots
+        if self._on_cluster:
+            fitting = min(fitting, self._context.layout.room(nodes.present()))
+            self._log_readiness(ready_slots, lacks_machines=fitting < self._slots)
+        self.capacity = max(self.capacity, fitting + 1)
+
+    def _log_readiness(self, ready: int, *, lacks_machines: bool) -> None:
+        is_unchanged = (ready, lacks_machines) == self._last_notice
+        is_reminder = ready < self._slots and time.monotonic() - self._noticed_at > REMIND_EVERY_SECONDS
+        if is_unchanged and not is_reminder:
+            return
+        count = f"{ready} of {self._slots} slots {'is' if ready == 1 else 'are'} ready"
+        if ready < self._slots and (lacks_machines or is_unchanged):
+            layout = self._context.layout
+            cluster = Machine("the cluster now", nodes.present())
+            available = ray.available_resources()
+            free = ", ".join(f"{available.get(name, 0):g} {name}" for name in layout.request)
+            each = replace(layout, slots=1).needs
+            log.info("Waiting for machines: %s. Each needs %s, and %s (free: %s).", count, each, cluster, free)
+        elif ready != self._last_notice[0]:
+            log.info("%s.", count)
+        self._last_notice = (ready, lacks_machines)
+        self._noticed_at = time.monotonic()

@@ -1,4 +1,4 @@
-"""What every Train worker runs. The first of a slot speaks to the broker for all."""
+"""What every Ray Train worker runs. Rank 0 of a slot speaks to the broker for all its ranks."""
 
 import os
 import socket
@@ -14,7 +14,7 @@ import ray.train
 from raybench.corpora.dataset import Dataset
 from raybench.errors import BadSpec, place_in_own_code
 from raybench.executors.layout import SlotLayout
-from raybench.executors.ray.broker import Dismissed
+from raybench.executors.ray.broker import WorkerDismissed
 from raybench.executors.ray.file_transfer import FileClient
 from raybench.optimizers.registry import OWN
 from raybench.results.folder import JOURNAL
@@ -23,7 +23,8 @@ from raybench.storage.inputs import FetchedInputs, InputFiles, Inputs
 from raybench.storage.stores import FileAccess, FileStore
 from raybench.training.jobs import JobUpdate, Reply
 
-_UNSENT: dict[int, Callable[[], JobUpdate | None]] = {}  # by the thread that serves jobs. A process has one
+# The worker's `unsent_update`, by the thread that runs its jobs. A process has one at most.
+_WORKERS: dict[int, Callable[[], JobUpdate | None]] = {}
 
 
 @dataclass(frozen=True)
@@ -33,42 +34,44 @@ class WorkerConfig:
     layout: SlotLayout
     resources: Resources
     datasets: Mapping[str, Dataset]  # by fingerprint
-    optimizers: bytes  # the user's own, with their code
+    own_optimizers: bytes  # the user's classes, pickled with their code
     checkpoints: FileStore
-    copy: FileStore | None  # of the results folder, if there is storage. The checkpoints are then within it
-    home: str  # the driver's node
-    parcels: Mapping[str, InputFiles]
-    porter: Any | None  # none on a Ray of our own, which has one node
+    storage: FileStore | None  # the results folder's copy. If there is one, the checkpoints are within it
+    driver_node: str
+    input_files: Mapping[str, InputFiles]
+    file_server: Any | None  # None on a Ray of raybench's own, which has one node
 
 
-def serve(config: dict[str, Any]) -> None:
+def run_worker(broker_name: str, slot: int) -> None:
+    """Runs jobs until the broker closes."""
     try:
-        broker: Any = ray.get_actor(config["broker"])
+        broker: Any = ray.get_actor(broker_name)
     except ValueError:  # the run ended while this slot waited for its machine
         return
     try:
-        _serve(broker, config["slot"], ray.get(ray.get(broker.briefing.remote())[0]))
-    except Dismissed:
-        if ray.get(broker.why_closed.remote()) is None:
-            raise  # so that the slot starts again
+        [config] = ray.get(broker.worker_config.remote())
+        _run_jobs(broker, slot, ray.get(config))
+    except WorkerDismissed:
+        if ray.train.get_context().get_world_size() > 1:
+            raise  # so that Ray Train ends the other ranks, which wait for this one
     except BadSpec as error:
         ray.get(broker.close.remote(f"on {socket.gethostname()}, {str(error).removesuffix('.')}"))
     except (Exception, SystemExit) as error:
-        ray.get(broker.blame.remote(config["slot"], traceback.format_exc()))
+        ray.get(broker.report_error.remote(slot, traceback.format_exc()))
         raise RuntimeError("this slot must start again") from error  # Ray Train would take an exit for a normal end
 
 
-def whereabouts() -> tuple[JobUpdate | None, str]:
-    """What this process's worker has not yet reported, and where it is in the user's code."""
-    for thread, unsent in _UNSENT.items():
-        return unsent(), place_in_own_code(thread)
+def progress_of_job() -> tuple[JobUpdate | None, str]:
+    """Returns what this process's worker has not yet sent, and where it is in the user's code."""
+    for thread, unsent_update in _WORKERS.items():
+        return unsent_update(), place_in_own_code(thread)
     return None, ""
 
 
-def _serve(broker: Any, slot: int, briefing: WorkerConfig) -> None:
-    train, runtime = ray.train.get_context(), ray.get_runtime_context()
-    if not train.get_world_rank():
-        ray.get(broker.arrive.remote(slot, runtime.current_actor))
+def _run_jobs(broker: Any, slot: int, config: WorkerConfig) -> None:
+    rank = ray.train.get_context().get_world_rank()
+    runtime = ray.get_runtime_context()
+    group = ray.get(broker.register.remote(slot, runtime.current_actor)) if rank == 0 else None
 
     import torch
 
@@ -76,37 +79,36 @@ def _serve(broker: Any, slot: int, briefing: WorkerConfig) -> None:
     from raybench.training.worker import Worker
 
     os.environ["PYTHONBREAKPOINT"] = "0"  # at a forgotten one, Ray would wait for a debugger that nobody knows of
-    OWN.update(ray.cloudpickle.loads(briefing.optimizers))
-    torch.set_num_threads(briefing.layout.threads)
-    accelerator = open_accelerator(
-        briefing.layout.device, briefing.resources, train.get_world_rank(), train.get_world_size()
-    )
+    OWN.update(ray.cloudpickle.loads(config.own_optimizers))
+    torch.set_num_threads(config.layout.threads)
+    accelerator = open_accelerator(config.layout.device, config.resources, rank, config.layout.processes)
     node = runtime.get_node_id()
-    worker = Worker(accelerator, *_files(briefing, node), briefing.resources.checkpoint_every, slot, node[:8])
-    _UNSENT[threading.get_ident()] = worker.unsent
-
-    if accelerator.rank:
-        while True:
-            if job := accelerator.gather(None)[0]:
-                worker.serve(job, lambda update: Reply())
+    inputs, checkpoints = _files_on(node, config)
+    worker = Worker(accelerator, inputs, checkpoints, config.resources.checkpoint_every, slot, node[:8])
+    _WORKERS[threading.get_ident()] = worker.unsent_update
 
     def send(update: JobUpdate) -> Reply:
-        reply: Reply = ray.get(broker.post.remote(shift, update))
+        if rank > 0:
+            return Reply()
+        reply: Reply = ray.get(broker.post.remote(group, update))
         return reply
 
-    shift = ray.get(broker.enrol.remote(slot, runtime.current_actor))
     while True:
-        if job := accelerator.gather(ray.get(broker.take.remote(shift)))[0]:
-            worker.serve(job, send)
+        taken = ray.get(broker.take.remote(group)) if rank == 0 else None
+        job = accelerator.gather(taken)[0]
+        if job is not None:
+            worker.run(job, send)
 
 
-def _files(briefing: WorkerConfig, node: str) -> tuple[Inputs, FileAccess]:
-    if briefing.porter is None:
-        return Inputs(briefing.datasets), briefing.checkpoints
-    relay, at_home = FileClient(briefing.porter), node == briefing.home
-    inputs = FetchedInputs(briefing.datasets, {} if at_home else briefing.parcels, relay)
-    if briefing.copy is None:
-        return inputs, briefing.checkpoints if at_home else relay
-    if not briefing.copy.size(JOURNAL):  # an error may pass, so it counts only as one false start
+def _files_on(node: str, config: WorkerConfig) -> tuple[Inputs, FileAccess]:
+    """Returns how a worker on this node reads its inputs, and where it keeps checkpoints."""
+    if config.file_server is None:
+        return Inputs(config.datasets), config.checkpoints
+    driver = FileClient(config.file_server)
+    is_drivers_node = node == config.driver_node
+    inputs = FetchedInputs(config.datasets, {} if is_drivers_node else config.input_files, driver)
+    if config.storage is None:
+        return inputs, config.checkpoints if is_drivers_node else driver
+    if not config.storage.size(JOURNAL):  # an error may pass, so it counts only as one failed start
         raise BadSpec("resources.storage", "this node doesn't find the run there. Give every node access, or unset it.")
-    return inputs, briefing.checkpoints
+    return inputs, config.checkpoints

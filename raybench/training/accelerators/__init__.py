@@ -1,4 +1,4 @@
-"""Every difference between devices, behind `Accelerator`. Another runtime is one more file here, and a row of `_KINDS`."""
+"""Every difference between devices, behind `Accelerator`. Another runtime is a file here, and an entry of `_KINDS`."""
 
 import pkgutil
 

@@ -28,7 +28,7 @@ class ProcessGroup:
         distributed.all_gather_object(items, item, self._hosts)
         return items
 
-    def agree(self, value: bool) -> bool:
+    def broadcast(self, value: bool) -> bool:
         """Rank 0's value."""
         if self.workers == 1:
             return value

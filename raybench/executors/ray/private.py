@@ -1,0 +1,90 @@
+"""Every use of Ray's private interfaces. Each has no public equivalent, and a test in tests/test_ray_private.py."""
+
+import shlex
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ray.job_config import JobConfig
+
+from raybench.patching import replaced
+
+
+@contextmanager
+def settings_read_anew() -> Iterator[None]:
+    """Makes a Ray that is already imported heed two variables that it reads only once: loopback, and its token."""
+    from ray._private import ray_constants
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+
+    AuthenticationTokenLoader.instance().reset_cache()
+    try:
+        with replaced(ray_constants, "ENABLE_RAY_CLUSTER", False):
+            yield
+    finally:
+        AuthenticationTokenLoader.instance().reset_cache()
+
+
+@contextmanager
+def quoting_for_a_shell() -> Iterator[None]:
+    """Ray quotes its raylet's commands for Windows, and the raylet then takes a path's apostrophe for a quote."""
+    with replaced(subprocess, "list2cmdline", shlex.join):
+        yield
+
+
+class JobConfigWithDriversPath(JobConfig):
+    """Lets workers import only from where the driver can. Ray adds the current directory, which may be anybody's."""
+
+    def _serialize(self) -> Any:
+        own = {str(Path(entry).absolute()) for entry in sys.path}
+        self._py_driver_sys_path = [entry for entry in self._py_driver_sys_path if entry in own]
+        return super()._serialize()
+
+
+@contextmanager
+def worker_output_to(receive: Callable[[str, list[str]], None]) -> Iterator[None]:
+    """Passes what Ray's processes print to a function, as their name and lines. Enter it before `ray.init`."""
+    from ray._private import worker
+
+    def forward(output: dict[str, Any], ignore_prefix: bool) -> None:
+        receive(str(output.get("pid")), output["lines"])
+
+    with replaced(worker, "print_to_stdstream", forward):
+        yield
+
+
+def free_resources_by_node() -> dict[str, dict[str, float]]:
+    """Returns what is free on each node, by its id. `ray.available_resources` gives only the sum."""
+    from ray._private.state import available_resources_per_node
+
+    return dict(available_resources_per_node())
+
+
+def lean_trainer(*, has_autoscaler: bool) -> Any:
+    """Returns a `DataParallelTrainer` that starts up to three processes fewer, each of which costs seconds of imports.
+
+    Ray Data isn't used, and the placement group is freed when the driver disconnects in any case.
+    """
+    from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
+    from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+    class WithoutRequests(FixedScalingPolicy):
+        def after_controller_start(self, train_run_context: Any) -> None:
+            pass
+
+        def _maybe_send_resource_request(self) -> None:
+            pass
+
+    class LeanTrainer(DataParallelTrainer):
+        def _create_default_callbacks(self) -> list[Any]:
+            unused = ("DatasetsCallback", "PlacementGroupCleanerCallback")
+            return [one for one in super()._create_default_callbacks() if type(one).__name__ not in unused]
+
+        def _initialize_and_run_controller(self, **options: Any) -> Any:
+            if not has_autoscaler:
+                options["scaling_policy"] = WithoutRequests(self.scaling_config)  # type: ignore[arg-type]
+            return super()._initialize_and_run_controller(**options)
+
+    return LeanTrainer
