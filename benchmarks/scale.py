@@ -1,6 +1,6 @@
 """What grows with the number of trials? One search of tiny trials, on one slot, at each size.
 
-python benchmarks/scale.py [--trials 1000 10000] [--strategy random]
+python benchmarks/scale.py [--trials 1000 10000] [--strategy random] [--executor ray]
 """
 
 import argparse
@@ -51,10 +51,12 @@ def command(spec: Path, out: Path) -> tuple[float, float]:
     return time.monotonic() - started, peak[0]
 
 
-def measure(trials: int, strategy: str, scratch: Path) -> dict[str, float]:
-    experiment = loading.load(SPEC, {"search.budget": trials, "strategies": strategy})
-    (spec := scratch / "spec.yaml").write_text(loading.to_yaml(experiment))
-    _, memory = command(spec, out := scratch / str(trials))
+def measure(trials: int, strategy: str, executor: str, scratch: Path) -> dict[str, float]:
+    experiment = loading.load(SPEC, {"search.budget": trials, "strategies": strategy, "resources.executor": executor})
+    spec = scratch / "spec.yaml"
+    out = scratch / str(trials)
+    spec.write_text(loading.to_yaml(experiment))
+    _, memory = command(spec, out)
     results = FolderIndex.read(out)
     jobs, count = results.work, len(results.trials)
     idle = jobs[-1].ended - jobs[0].started - sum(job.ended - job.started for job in jobs)
@@ -78,10 +80,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, nargs=2, default=[1000, 10_000])
     parser.add_argument("--strategy", default="random")
+    parser.add_argument("--executor", default="ray", choices=["ray", "local"])
     options = parser.parse_args()
     os.environ.pop("MLFLOW_TRACKING_URI", None)
     with tempfile.TemporaryDirectory() as scratch:
-        small, large = (measure(trials, options.strategy, Path(scratch)) for trials in options.trials)
+        small, large = (measure(trials, options.strategy, options.executor, Path(scratch)) for trials in options.trials)
     rows = [[name, f"{small[name]:,.2f}", f"{large[name]:,.2f}", f"{large[name] / small[name]:.2f}"] for name in small]
     print(table(["", "small", "large", "ratio"], rows, left=1))
 

@@ -1,4 +1,4 @@
-"""Real runs, in processes of their own, on real Ray and MLflow."""
+"""One real run on two slots of a real Ray, with Tune's callbacks and MLflow, in a process of its own."""
 
 import ipaddress
 import json
@@ -8,9 +8,8 @@ import shutil
 import subprocess
 import sys
 import urllib.request
-from collections import Counter
-from contextlib import suppress
-from pathlib import Path
+from collections import Counter, defaultdict
+from contextlib import nullcontext, suppress
 from types import SimpleNamespace
 
 import joblib
@@ -19,9 +18,7 @@ from helpers import TINY, command, read_csv
 from processes import RAYBENCH, mlflow_runs, running, wait_for
 
 import raybench
-from raybench.optimizers.registry import OPTIMIZERS
 from raybench.results.index import FolderIndex
-from raybench.search.registry import STRATEGIES
 from raybench.spec import loading
 
 pytestmark = pytest.mark.skipif(joblib.cpu_count() < 2, reason="needs two cores")
@@ -29,8 +26,9 @@ pytestmark = pytest.mark.skipif(joblib.cpu_count() < 2, reason="needs two cores"
 SPEC = {
     "optimizers": [{"name": "sgd", "space": {"lr": {"log": [1e-1, 1e4]}}}, "adam"],
     "modes": ["default", "full"],
-    "strategies": list(STRATEGIES),
+    "strategies": ["asha", "successive_halving", "tpe"],
     "train.steps": 9,
+    "search.budget": 2.5,
 }
 
 # Brings up loopback in a new network namespace, then runs the rest of the command line.
@@ -61,6 +59,29 @@ def watched(trace):
     return prefix
 
 
+SCRIPT = """
+import json, pathlib, raybench
+from ray import tune
+from ray.tune.logger import CSVLoggerCallback
+from raybench.executors.ray import tuner
+
+class Recorder(tune.Callback):
+    events = []
+    def add(self, kind, trial, result={}):
+        self.events.append([kind, trial.trial_id, trial.config, result.copy()])
+    def on_trial_start(self, iteration, trials, trial, **info):
+        self.add("start", trial)
+    def on_trial_result(self, iteration, trials, trial, result, **info):
+        self.add("result", trial, result)
+    def on_trial_complete(self, iteration, trials, trial, **info):
+        self.add("complete", trial)
+
+tuner.TRIALS_PER_TUNER = 6
+raybench.run("spec.yaml", "out", overrides={"resources.slots": 2}, callbacks=[Recorder(), CSVLoggerCallback()])
+pathlib.Path("events.json").write_text(json.dumps(Recorder.events))
+"""
+
+
 @pytest.fixture(scope="module")
 def two_slots(tmp_path_factory):
     root = tmp_path_factory.mktemp("two-slots")
@@ -69,24 +90,16 @@ def two_slots(tmp_path_factory):
     bare = {k: v for k, v in os.environ.items() if not k.startswith(("RAY_", "MLFLOW_", "GLOO_", "XDG_", "PYTEST_"))}
     bare.pop("CI", None)  # MLflow is quiet by itself under CI and pytest, which would prove nothing
     finished = subprocess.run(
-        [
-            *watched(root / "trace"),
-            *RAYBENCH,
-            "run",
-            "spec.yaml",
-            "--out",
-            "out",
-            "--set",
-            "resources.slots=2",
-        ],
+        [*watched(root / "trace"), sys.executable, "-c", SCRIPT],
         cwd=root,
-        env=bare | {"HOME": str(root / "home")},
+        env=bare | {"HOME": str(root / "home"), "RAY_worker_niceness": "0"},
         capture_output=True,
         text=True,
         timeout=400,
     )
     assert finished.returncode == 0, finished.stderr
-    return SimpleNamespace(root=root, out=root / "out", stdout=finished.stdout, stderr=finished.stderr)
+    events = json.loads((root / "events.json").read_text())
+    return SimpleNamespace(root=root, out=root / "out", stdout=finished.stdout, stderr=finished.stderr, events=events)
 
 
 def test_a_local_run_connects_to_nothing_but_loopback(two_slots):
@@ -98,22 +111,56 @@ def test_a_local_run_connects_to_nothing_but_loopback(two_slots):
 
 
 def test_a_run_is_quiet_and_leaves_nothing_outside_its_folder(two_slots):
-    assert two_slots.stdout.startswith("Use ")
-    assert all(
-        re.match(r"Warning: .*budget|Training on 2 slots| *\d+% ", line) for line in two_slots.stderr.splitlines()
-    ), two_slots.stderr
+    expected = r".*(budget|can't spell)| *\d+% "
+    assert two_slots.stdout == ""
+    assert all(re.match(expected, line) for line in two_slots.stderr.splitlines()), two_slots.stderr
     home = two_slots.root / "home"
     caches = {".cache", ".cache/raybench", ".cache/matplotlib", ".config", ".config/matplotlib"}
     assert {path.relative_to(home).as_posix() for path in [*home.glob("*"), *home.glob("*/*")]} <= caches
-    assert {path.name for path in two_slots.root.iterdir()} <= {"home", "out", "spec.yaml", "trace"}
+    assert {path.name for path in two_slots.root.iterdir()} <= {"home", "out", "spec.yaml", "trace", "events.json"}
     assert {work.slot for work in FolderIndex.read(two_slots.out).work} == {0, 1}
 
 
-def test_no_search_overspends(two_slots):
-    trials = read_csv(two_slots.out / "trials.csv")
-    for result in read_csv(two_slots.out / "results.csv"):
-        own = [t for t in trials if all(t[key] == result[key] for key in ("optimizer", "mode", "strategy", "seed"))]
-        assert sum(int(trial["steps"]) for trial in own) == int(result["steps_charged"]) <= 3 * 9
+def test_the_local_executor_gives_the_same_results(two_slots, tmp_path, monkeypatch):
+    monkeypatch.setattr("raybench.tracking.writer.following", lambda *_: nullcontext())
+    monkeypatch.setattr("raybench.report.writing.write_report", lambda *_, **__: None)
+    local = raybench.run(two_slots.root / "spec.yaml", tmp_path, overrides={"resources.executor": "local"}).path
+    assert read_csv(local / "trials.csv", ["seconds"]) == read_csv(two_slots.out / "trials.csv", ["seconds"])
+    for name in ("results.csv", "models/synthetic-en-de/model.safetensors"):
+        assert (local / name).read_bytes() == (two_slots.out / name).read_bytes()
+
+
+def test_tunes_configs_hold_the_hyperparameters_and_its_results_the_journals_scores(two_slots):
+    results = FolderIndex.read(two_slots.out)
+    recorded = {}
+    for trial in results.trials:
+        for evaluation in results.curve(trial):
+            key = json.dumps({"dataset": "synthetic-en-de", "optimizer": trial.optimizer, "seed": 1} | trial.params)
+            recorded[key, evaluation.step] = evaluation.scores.get("loss")
+    reported = {
+        (json.dumps(config), result["step"]): None if result["diverged"] else result["loss"]
+        for kind, _, config, result in two_slots.events
+        if kind == "result"
+    }
+    assert reported == recorded and None in reported.values()
+
+
+def test_a_paused_trial_goes_on_as_the_same_tune_trial_and_every_trial_ends(two_slots):
+    by_trial = defaultdict(list)
+    for kind, trial_id, _, result in two_slots.events:
+        by_trial[trial_id].append((kind, result.get("training_iteration")))
+    for events in by_trial.values():
+        iterations = [number for kind, number in events if kind == "result"]
+        assert iterations == list(range(1, len(iterations) + 1))
+        assert (events[0][0], events[-1][0]) == ("start", "complete")
+    assert any(events.count(("start", None)) > 1 for events in by_trial.values())
+
+
+def test_tunes_loggers_write_into_the_results_folder_and_a_full_tuner_hands_over(two_slots):
+    logs = list(two_slots.out.glob("tune/*/synthetic-en-de_*/progress.csv"))
+    assert len(logs) == len({trial_id for _, trial_id, _, _ in two_slots.events})
+    assert all({"loss", "train_loss", "step"} <= read_csv(log)[0].keys() for log in logs)
+    assert {log.parent.parent.name for log in logs} == {"run-1", "run-2"}
 
 
 def test_mlflow_has_each_run_once_and_none_left_running(two_slots):
@@ -142,67 +189,3 @@ def test_the_ui_serves_the_runs_on_loopback(two_slots):
                 return json.load(direct.open(f"{url}/api/2.0/mlflow/experiments/get-by-name?experiment_name=tiny"))
 
         assert wait_for(answer, 90)["experiment"]["name"] == "tiny"
-
-
-# Writes how many of Tune's trials are still in memory when it adds its twentieth.
-COUNT_TRIALS = """
-import gc, pathlib, weakref
-from raybench.executors.ray.tuner import _Forgetful
-add, trials = _Forgetful.on_trial_add, []
-def counted(self, controller, trial):
-    add(self, controller, trial)
-    trials.append(weakref.ref(trial))
-    if len(trials) == 20:
-        gc.collect()
-        pathlib.Path("alive").write_text(str(sum(each() is not None for each in trials)))
-_Forgetful.on_trial_add = counted
-"""
-
-# A third run, whose optimizer has a breakpoint. Then one in the script itself.
-BREAKPOINTS = """
-import pdb, torch
-class Halting(torch.optim.SGD):
-    def step(self):
-        breakpoint()
-        super().step()
-halting = {"name": "halting", "class": Halting}
-raybench.run(spec, "halting", overrides={"optimizers": [halting], "modes": "default", "resources.slots": 1})
-pdb.set_trace = pathlib.Path("stopped").touch
-breakpoint()
-"""
-
-
-@pytest.fixture(scope="module")
-def through_the_api(tmp_path_factory):
-    root = tmp_path_factory.mktemp("api")
-    spec = {"optimizers": list(OPTIMIZERS), "strategies": "asha", "search.budget": 1, "data.limit.train": 24}
-    spec |= {"resources.slots": 1, "train.steps": 3}
-    script = f"import raybench; raybench.run(raybench.Experiment(**{TINY}), 'out', overrides={spec})"
-    [example] = re.findall(
-        r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/spec.md").read_text("utf-8"), re.S
-    )
-    script += f"\nimport ray; assert not ray.is_initialized()\n{example}"
-    with running(sys.executable, "-c", COUNT_TRIALS + script + BREAKPOINTS, cwd=root) as process:
-        assert process.wait(500) == 0
-    return root
-
-
-def test_one_run_has_every_optimizer_through_the_python_api(through_the_api):
-    results = raybench.load_results(through_the_api / "out")
-    assert [search.cell.optimizer for search in results.searches[1:]] == list(OPTIMIZERS)
-    assert all(results.final_of(search).hyperparameters == search.params for search in results.searches[1:])
-
-
-def test_the_manuals_example_runs_second_in_the_same_process(through_the_api):
-    searches = raybench.load_results(through_the_api / "results/mine").searches
-    assert [search.cell.optimizer for search in searches] == ["untrained", "sgd", "adam"]
-
-
-def test_the_driver_forgets_tunes_ended_trials(through_the_api):
-    assert int((through_the_api / "alive").read_text()) <= 5
-
-
-def test_a_run_passes_over_a_breakpoint_and_the_script_still_stops_at_its_own(through_the_api):
-    results = raybench.load_results(through_the_api / "halting")
-    assert not results.failures and results.final_of(results.searches[-1]).test
-    assert (through_the_api / "stopped").exists()

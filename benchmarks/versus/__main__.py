@@ -40,7 +40,8 @@ CASES = {
     "lstm": Case({OURS: "ours:lstm", "JoeyNMT": "joey:lstm"}),
     "idle": Case({OURS: "pool:idle", "a TorchTrainer in each trial": "pool:nested_idle"}),
     "slots": Case({"two slots": "pool:two_slots", "one slot": "pool:one_slot"}),
-    "start": Case({OURS: "pool:start", "a bare TorchTrainer": "pool:bare_start"}),
+    "start": Case({OURS: "pool:start_on_ray", "a bare TorchTrainer": "pool:bare_start"}),
+    "local-start": Case({"the local executor": "pool:start_locally", "a bare TorchTrainer": "pool:bare_start"}),
 }
 _HIGHER_IS_BETTER = (TRAINING, *work.T5_DECODINGS, pool.TRIALS)
 _LOWER_IS_BETTER = (pool.IDLE, pool.START, MEMORY)

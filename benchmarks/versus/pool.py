@@ -17,12 +17,14 @@ from versus.work import Setting
 
 IDLE, TRIALS, START = "idle seconds a trial", "trials an hour", "seconds to the first step"
 SPEC = {"optimizers": "adam", "modes": "basic", "seeds": 1, "train.steps": 60, "train.evals": 3, "metrics": "loss"}
+ONE_SLOT = {"resources.device": "cpu", "resources.slots": 1, "resources.executor": "ray"}
 
 
 def run(overrides: dict[str, Any]) -> FolderIndex:
     with tempfile.TemporaryDirectory() as folder:
-        spec = loading.load("quickstart", SPEC | {"resources.device": "cpu", "resources.slots": 1} | overrides)
-        (path := Path(folder) / "spec.yaml").write_text(loading.to_yaml(spec))
+        spec = loading.load("quickstart", SPEC | ONE_SLOT | overrides)
+        path = Path(folder) / "spec.yaml"
+        path.write_text(loading.to_yaml(spec))
         subprocess.run([sys.executable, "-m", "raybench", "run", path, "--out", Path(folder) / "out"], check=True)
         return FolderIndex.read(Path(folder) / "out")
 
@@ -62,12 +64,21 @@ def two_slots(turns: Turns, setting: Setting) -> None:
     _trials_an_hour(turns, 2)
 
 
-def start(turns: Turns, setting: Setting) -> None:
+def start_on_ray(turns: Turns, setting: Setting) -> None:
+    _start(turns, "ray")
+
+
+def start_locally(turns: Turns, setting: Setting) -> None:
+    _start(turns, "local")
+
+
+def _start(turns: Turns, executor: str) -> None:
     """To the end of a trial of one step, which follows the scoring of the untrained model."""
     for _ in range(work.ROUNDS):
         turns.begin()
         started = time.time()
-        results = run({"strategies": "random", "search.budget": 1, "train.steps": 1, "train.evals": 1})
+        one_step = {"strategies": "random", "search.budget": 1, "train.steps": 1, "train.evals": 1}
+        results = run(one_step | {"resources.executor": executor})
         turns.figures[START].append(next(job.ended for job in results.work if job.trained) - started)
 
 

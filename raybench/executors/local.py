@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import traceback
+from bdb import BdbQuit
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -65,10 +66,11 @@ def _run_job(job: Job, worker: Worker, source: JobSource, watchdog: "_HangWatchd
     except _SourceError as carrier:
         raise carrier.args[0] from None
     except _JobHung as hang:
-        unsent = worker.unsent_update() or JobUpdate()
-        source.receive(job, unsent)
+        source.receive(job, worker.unsent_update() or JobUpdate())
         source.receive(job, JobUpdate(last=True, lost=str(hang)))
-    except RuntimeError as error:  # the worker reports a job's own failure, and raises only for a faulted device
+    except BdbQuit:
+        raise
+    except Exception as error:  # the worker reports a job's own failure, and raises only for a faulted device
         raise RaybenchError(
             f"the run stopped, since this process may be unable to use its device after an error: {first_line(error)}. "
             "The same command resumes it. With --set resources.executor=ray, only the trial would fail."

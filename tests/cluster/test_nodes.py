@@ -12,7 +12,6 @@ from loopback import cluster_on_loopback, free_port
 from own_optimizer import write_signum
 from processes import can_mount, mlflow_runs, rows, running, wait_for
 
-from raybench.executors.ray.cluster import POOL_THREAD
 from raybench.results.index import FolderIndex
 from raybench.spec import loading
 from raybench.storage.stores import open_store
@@ -138,16 +137,19 @@ def test_a_new_head_resumes_from_s3_with_a_model_and_an_optimizer_that_only_the_
         assert not any(name.startswith("checkpoints/") for name in sizes)
 
 
-def test_no_thread_is_left_inside_ray_by_a_slot_that_never_got_its_machine():
+def test_a_slot_that_never_got_its_machine_leaves_no_request_in_the_callers_ray():
     script = f"""
-import threading, raybench
+import time, ray, raybench
 from contextlib import suppress
+ray.init("auto")
 with suppress(raybench.TimeUp):
-    raybench.run({TINY}, "out", overrides={{"resources.time_limit": "15s"}})
-print([thread.name for thread in threading.enumerate()])
+    raybench.run({TINY}, "out", overrides={{"resources.time_limit": "20s"}})
+groups = ray.util.placement_group_table
+assert ray.is_initialized() and groups()
+while any(group["state"] != "REMOVED" for group in groups().values()):
+    time.sleep(0.2)
 """
     with cluster_on_loopback(TWO_MAY_COME) as cluster:
         (cluster.home / "waiting.py").write_text(script)
-        with cluster.submit("waiting.py", stdout=subprocess.PIPE) as run:
-            names = run.communicate(timeout=200)[0]
-    assert run.returncode == 0 and "MainThread" in names and POOL_THREAD not in names
+        with cluster.submit("waiting.py") as run:
+            assert run.wait(120) == 0

@@ -1,4 +1,4 @@
-"""Real signals, real deaths and a real full disk, under Ray."""
+"""Real signals, real deaths and a real full disk, on both executors."""
 
 import os
 import shlex
@@ -17,7 +17,8 @@ from processes import RAYBENCH, alive, can_mount, descendants, mlflow_runs, name
 import raybench
 from raybench.spec import loading
 
-SECONDS_A_STEP = 0.2
+SECONDS_A_STEP = 0.1
+ON_RAY = ("--set", "resources.executor=ray")
 OPTIMIZER = f"""
 import os, pathlib, time, torch
 
@@ -83,7 +84,7 @@ def experiment(tmp_path):
 
 
 def test_sigkill_leaves_no_process_and_costs_only_the_steps_since_the_last_checkpoint(experiment):
-    with experiment.start() as run:
+    with experiment.start(*ON_RAY) as run:
         experiment.reach(35, run)
         second = command("run", experiment.root / "spec.yaml", "--out", experiment.out)
         assert second.status == 2 and "another run is using" in second.err
@@ -106,20 +107,21 @@ def test_ctrl_c_and_sigterm_close_the_runs_and_print_the_command_that_resumes(ex
         assert notice.startswith("raybench: interrupted. To resume")
         return shlex.split(line)
 
-    with experiment.start() as run:
+    with experiment.start(*ON_RAY) as run:
         printed = stop(run, 30, lambda: os.killpg(run.pid, signal.SIGINT))  # as a terminal sends it
-    with running(*printed, stderr=subprocess.PIPE) as run:
-        assert stop(run, 95, run.terminate) == printed  # in the final
+    assert printed[-2:] == list(ON_RAY)
+    with running(*printed[:-2], stderr=subprocess.PIPE) as run:  # the local executor goes on from Ray's checkpoints
+        assert stop(run, 95, run.terminate) == printed[:-2]  # in the final
     assert experiment.finish() <= 2 * (1 / SECONDS_A_STEP + 2)
 
 
 def test_a_time_limit_stops_the_run_and_repeats_nothing(experiment):
     # The clock starts with the command. So the steps are made slow enough for the limit to fall among them.
-    long = ["--time-limit", "45s", "--set", "resources.checkpoint_every=1h"]
-    (experiment.root / "slow").write_text("2")
+    long = [*ON_RAY, "--time-limit", "30s", "--set", "resources.checkpoint_every=1h"]
+    (experiment.root / "slow").write_text("1")
     with experiment.start(*long) as run:
         assert run.wait(240) == 130
-        assert "the time limit of 45s is reached" in run.stderr.read()
+        assert "the time limit of 30s is reached" in run.stderr.read()
     assert (experiment.out / "report/index.html").exists()
     assert experiment.finish() == 0
 
@@ -127,7 +129,7 @@ def test_a_time_limit_stops_the_run_and_repeats_nothing(experiment):
 def test_a_worker_that_is_killed_or_hangs_is_replaced_and_a_deadly_trial_fails_alone(experiment):
     deadly = experiment.root / f"deadly {experiment.reference.trials[1].params['lr']!r}"
     deadly.touch()
-    with experiment.start("--set", "resources.hang_after=8s") as run:
+    with experiment.start(*ON_RAY, "--set", "resources.hang_after=6s") as run:
         for steps, number in ((12, signal.SIGKILL), (30, signal.SIGSTOP)):
             experiment.reach(steps, run)
             [worker] = named(run, "RayTrainWorker")
@@ -136,7 +138,7 @@ def test_a_worker_that_is_killed_or_hangs_is_replaced_and_a_deadly_trial_fails_a
         (experiment.root / "slow").unlink()
         messages = run.communicate(timeout=600)[1]
     assert run.returncode == 1, messages
-    assert "A worker died" in messages and "no progress for 8s" in messages and "tried 3 times" in messages
+    assert "A worker died" in messages and "no progress for 6s" in messages and "tried 3 times" in messages
     assert [trial.status for trial in raybench.load_results(experiment.out).trials][:2] == ["completed", "failed"]
     assert Counter(experiment.steps())[deadly.name.split()[1]] == 3
     deadly.unlink()

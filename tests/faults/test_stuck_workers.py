@@ -19,7 +19,7 @@ AWKWARD = "Jo's (2) $a & é"
 
 def run(python, folder, keys, **variables):
     (folder / "spec.yaml").write_text(yaml.dump(TINY | {"modes": ["default"]} | keys))
-    command = [python, "-m", "raybench", "run", "spec.yaml", "--out", "out", "--set", "resources.slots=1"]
+    command = [python, "-m", "raybench", "run", "spec.yaml", "--out", "out", "--set", "resources.executor=ray"]
     with running(*command, cwd=folder, env=os.environ | variables, stderr=subprocess.PIPE) as process:
         messages = process.communicate(timeout=600)[1]
     return process.returncode, messages
@@ -50,7 +50,7 @@ def test_workers_that_cannot_start_end_the_run_with_what_they_printed(tmp_path):
         "    os.write(2, b'libfoo.so is missing\\n')\n"
         "    os._exit(1)\n"
     )
-    variables = {"PYTHONPATH": str(tmp_path), "RAY_worker_register_timeout_seconds": "10"}
+    variables = {"PYTHONPATH": str(tmp_path), "RAY_worker_register_timeout_seconds": "5"}
     status, messages = run(sys.executable, tmp_path, {}, **variables)
     assert status == 1 and "die as they start" in messages and "libfoo.so is missing" in messages, messages
     assert "Traceback" not in messages
@@ -58,11 +58,11 @@ def test_workers_that_cannot_start_end_the_run_with_what_they_printed(tmp_path):
 
 def test_an_optimizer_that_hangs_later_is_named_and_tried_three_times_in_all(tmp_path):
     optimizer = own_optimizer(tmp_path, on_step="if is_real and count == 6: time.sleep(3600)")
-    keys = {"optimizers": [optimizer], "train": {"steps": 9, "evals": 3}, "resources": {"hang_after": "10s"}}
+    keys = {"optimizers": [optimizer], "train": {"steps": 9, "evals": 3}, "resources": {"hang_after": "5s"}}
     (long := tmp_path / ("too long for a socket " * 3)).mkdir()
     status, messages = run(sys.executable, tmp_path, keys, TMPDIR=str(long))
     [trial] = raybench.load_results(tmp_path / "out").trials
     assert status == 1 and (trial.status, trial.steps) == ("failed", 5), messages
-    assert "no progress for 10s" in trial.reason and "at mine.py, line 11" in trial.reason
+    assert "no progress for 5s" in trial.reason and "at mine.py, line 11" in trial.reason
     assert messages.count(f"Trial {trial.id} was interrupted after 5 steps") == 2
     assert messages.count(f"Trial {trial.id} failed after 5 steps") == 1

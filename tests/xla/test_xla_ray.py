@@ -1,4 +1,4 @@
-"""Whole runs on XLA: through Ray Train and Tune with our back end, and by `raybench train`."""
+"""Whole runs on XLA: through Ray with our back end, on the local executor, and by `raybench train`."""
 
 import json
 import os
