@@ -17,62 +17,93 @@ from matplotlib.figure import Figure
 
 HERE = Path(__file__).parent
 
-Run = Callable[[str], Path]  # from a spec's name to its results folder
+RunSpec = Callable[[str], Path]  # runs the study's spec of that name, and returns its results folder
 
 
 def raybench(*arguments: str | Path) -> None:
-    if status := subprocess.run([sys.executable, "-m", "raybench", *arguments]).returncode:
+    """Runs the `raybench` command, and exits if it fails."""
+    status = subprocess.run([sys.executable, "-m", "raybench", *arguments]).returncode
+    if status:
         sys.exit(status)
 
 
-def keep(results: Path, folder: Path, patterns: dict[str, str]) -> None:
+def copy_files(source: Path, destination: Path, patterns: dict[str, str]) -> None:
+    """Copies files. `patterns` maps each new name to a glob that matches exactly one file in `source`."""
     for name, pattern in patterns.items():
-        [file] = results.glob(pattern)
-        shutil.copy(file, folder / name)
+        [file] = source.glob(pattern)
+        shutil.copy(file, destination / name)
 
 
-def optimizers(run: Run, folder: Path) -> None:
+def optimizers(run: RunSpec, folder: Path) -> None:
     tables = {f"{name}.md": f"report/tables/{name}*.md" for name in ("scores", "claims", "hyperparameters")}
     figures = {f"{name}.svg": f"report/figures/{name}*.svg" for name in ("differences", "learning_rate")}
-    keep(run("spec"), folder, tables | figures | {"verdicts.csv": "report/verdicts.csv"})
+    copy_files(run("spec"), folder, tables | figures | {"verdicts.csv": "report/verdicts.csv"})
 
 
-def strategies(run: Run, folder: Path) -> None:
-    raybench("replay", curves := run("curves"), "--set", "search.budget=10")
-    keep(curves / "report/replay", folder, {"replay.md": "replay.md", "replay.png": "best_so_far.png"})
-    keep(run("live"), folder, {"live.md": "report/tables/strategies*.md"})
+def strategies(run: RunSpec, folder: Path) -> None:
+    curves = run("curves")
+    raybench("replay", curves, "--set", "search.budget=10")
+    copy_files(curves / "report/replay", folder, {"replay.md": "replay.md", "replay.png": "best_so_far.png"})
+    copy_files(run("live"), folder, {"live.md": "report/tables/strategies*.md"})
 
 
-def t5_samsum(run: Run, folder: Path) -> None:
-    styles: dict[str, dict[str, Any]] = {
-        "masked": {"marker": "o"},
-        "padded": {"marker": "x", "linestyle": "--"},
-        "padded-longer": {"marker": "s", "linestyle": "", "fillstyle": "none", "markersize": 11},
-    }
-    lines = ["| run | optimizer | rate | steps | ROUGE-1 | ROUGE-2 | empty outputs |", "| --- | --- |" + " ---: |" * 5]
-    scores: dict[tuple[str, str], dict[float, float]] = {}
-    for name in styles:
+# The specs of the T5 study, each with its line style in the figure.
+T5_SPECS: dict[str, dict[str, Any]] = {
+    "masked": {"marker": "o"},
+    "padded": {"marker": "x", "linestyle": "--"},
+    "padded-longer": {"marker": "s", "linestyle": "", "fillstyle": "none", "markersize": 11},
+}
+T5_COLOURS = {"sgd": "#E69F00", "sgdm": "#D55E00", "adam": "#0072B2"}
+
+
+def t5_samsum(run: RunSpec, folder: Path) -> None:
+    rows_by_spec = {}
+    for name in T5_SPECS:
         with (run(name) / "results.csv").open(encoding="utf-8") as file:
-            baseline, *trained = csv.DictReader(file)
-        for row in [baseline, *trained] if name == "masked" else trained:
-            optimizer, _, rate = row["optimizer"].partition(" ")
-            cells = ["diverged", "", ""]
-            if row["status"] == "completed":
-                rouge1, rouge2, empty = (float(row[key]) for key in ("test_rouge1", "test_rouge2", "empty_share"))
-                cells = [f"{rouge1:.3f}", f"{rouge2:.3f}", f"{empty:.0%}"]
-                scores.setdefault((optimizer, name), {})[float(rate or 0)] = rouge1
-            lines.append(f"| {' | '.join([name if rate else '', optimizer, rate, row['steps_charged'], *cells])} |")
+            rows_by_spec[name] = list(csv.DictReader(file))
+    # Each results.csv begins with the untrained model, which is shown once.
+    untrained = rows_by_spec["masked"][0]
+    trained = [(name, row) for name, rows in rows_by_spec.items() for row in rows[1:]]
+
+    lines = [
+        "| run | optimizer | rate | steps | ROUGE-1 | ROUGE-2 | empty outputs |",
+        "| --- | --- | ---: | ---: | ---: | ---: | ---: |",
+        t5_table_line("", untrained),
+        *(t5_table_line(name, row) for name, row in trained),
+    ]
     (folder / "scores.md").write_text("\n".join(lines) + "\n", encoding="utf-8")
+    t5_figure(untrained, trained).savefig(folder / "rouge.png", dpi=110)
+
+
+def t5_table_line(spec_name: str, row: dict[str, str]) -> str:
+    """Formats a row of results.csv. The study names each optimizer with its learning rate, as in `adam 0.001`."""
+    optimizer, _, learning_rate = row["optimizer"].partition(" ")
+    scores = ["diverged", "", ""]
+    if row["status"] == "completed":
+        rouge1, rouge2, empty = (float(row[key]) for key in ("test_rouge1", "test_rouge2", "empty_share"))
+        scores = [f"{rouge1:.3f}", f"{rouge2:.3f}", f"{empty:.0%}"]
+    cells = [spec_name, optimizer, learning_rate, row["steps_charged"], *scores]
+    return f"| {' | '.join(cells)} |"
+
+
+def t5_figure(untrained: dict[str, str], trained: list[tuple[str, dict[str, str]]]) -> Figure:
+    """Draws test ROUGE-1 against the learning rate, with a line for each optimizer and spec."""
+    lines: dict[tuple[str, str], dict[float, float]] = {}
+    for spec_name, row in trained:
+        if row["status"] == "completed":
+            optimizer, _, learning_rate = row["optimizer"].partition(" ")
+            points = lines.setdefault((optimizer, spec_name), {})
+            points[float(learning_rate)] = float(row["test_rouge1"])
 
     figure = Figure(figsize=(6.4, 3.2), layout="constrained")
     axes = figure.add_subplot(xscale="log", xlabel="learning rate", ylabel="test ROUGE-1")
-    axes.axhline(scores.pop(("untrained", "masked"))[0], color="grey", linestyle=":", label="untrained")
-    for (optimizer, name), points in scores.items():
-        colour = {"sgd": "#E69F00", "sgdm": "#D55E00", "adam": "#0072B2"}[optimizer]
-        axes.plot(*zip(*points.items(), strict=True), color=colour, label=f"{optimizer}, {name}", **styles[name])
+    axes.axhline(float(untrained["test_rouge1"]), color="grey", linestyle=":", label="untrained")
+    for (optimizer, spec_name), points in lines.items():
+        label = f"{optimizer}, {spec_name}"
+        axes.plot(list(points), list(points.values()), color=T5_COLOURS[optimizer], label=label, **T5_SPECS[spec_name])
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside right center", frameon=False)
-    figure.savefig(folder / "rouge.png", dpi=110)
+    return figure
 
 
 STUDIES = {"optimizers": optimizers, "strategies": strategies, "t5-samsum": t5_samsum}
@@ -87,7 +118,8 @@ def main() -> None:
 
     def run(name: str) -> Path:
         out: Path = options.out / f"{options.study}-{name}"
-        raybench("run", HERE / options.study / f"{name}.yaml", "--out", out, *(f"--set={s}" for s in options.set))
+        overrides = [f"--set={change}" for change in options.set]
+        raybench("run", HERE / options.study / f"{name}.yaml", "--out", out, *overrides)
         return out
 
     STUDIES[options.study](run, HERE / options.study)

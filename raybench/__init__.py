@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from raybench.api.results import Results, load_results
     from raybench.api.run import run
     from raybench.cli import main
+    from raybench.cli.analysing import analyse
     from raybench.errors import BadInput, RaybenchError, TimeUp
     from raybench.spec.variants import POULOS_2024, SMOKE, Variant
 
@@ -21,13 +22,14 @@ __all__ = [
     "Results",
     "TimeUp",
     "Variant",
+    "analyse",
     "load_results",
     "main",
     "run",
 ]
 
-# Imported on first use, so that `raybench --help` and Ray's helper processes start quickly.
-_HOMES = {
+# Each name is imported on first use, so that `raybench --help` and Ray's helper processes start quickly.
+_MODULE_OF = {
     "POULOS_2024": "raybench.spec.variants",
     "SMOKE": "raybench.spec.variants",
     "BadInput": "raybench.errors",
@@ -36,6 +38,7 @@ _HOMES = {
     "Results": "raybench.api.results",
     "TimeUp": "raybench.errors",
     "Variant": "raybench.spec.variants",
+    "analyse": "raybench.cli.analysing",
     "load_results": "raybench.api.results",
     "main": "raybench.cli",
     "run": "raybench.api.run",
@@ -46,9 +49,9 @@ def __dir__() -> list[str]:
     return [*__all__, "__version__"]
 
 
-if not TYPE_CHECKING:  # a type checker would take any name for valid
+if not TYPE_CHECKING:  # with __getattr__ in sight, a type checker would accept any name
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
+        if name not in _MODULE_OF:
             raise AttributeError(f"module 'raybench' has no attribute {name!r}")
-        return getattr(importlib.import_module(_HOMES[name]), name)
+        return getattr(importlib.import_module(_MODULE_OF[name]), name)

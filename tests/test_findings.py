@@ -36,7 +36,8 @@ def test_the_optimizer_study_keeps_the_files_that_are_published(tmp_path):
         command("report", tmp_path / name)
         return tmp_path / name
 
-    (kept := tmp_path / "kept").mkdir()
+    kept = tmp_path / "kept"
+    kept.mkdir()
     runpy.run_path(FINDINGS / "make.py")["optimizers"](run, kept)
     published = {file.name for file in (FINDINGS / "optimizers").iterdir()} - {"spec.yaml"}
     assert {file.name for file in kept.iterdir()} == published

@@ -11,7 +11,7 @@ import pytest
 from scipy import stats
 from simulated import UNTRAINED_LOSS, simulated_rows, usual_law
 
-from raybench.report import canvas, formats, ranks, rounds, study, tables, tuning
+from raybench.report import canvas, formats, poulos_2024, ranks, rounds, tables, tuning
 from raybench.report.answer import opening
 from raybench.report.evidence import Evidence
 from raybench.report.merging import merge
@@ -43,7 +43,7 @@ def rows(table):
 
 
 def found(evidence, a, b, dataset=DATA):
-    [comparison] = [c for c in verdicts(evidence) if (c.dataset, *c.contrast[:2]) == (dataset, a, b)]
+    [comparison] = [c for c in verdicts(evidence) if (c.scope, *c.sides) == (dataset, a, b)]
     return comparison
 
 
@@ -97,7 +97,7 @@ def test_the_verdict_over_datasets_pairs_each_seeds_mean():
 
 
 def test_searches_that_chose_alike_are_said_to(usual):
-    comparison = found(usual, "sgd full", "sgd basic")  # the rate is all that sgd has
+    comparison = found(usual, "sgd full", "sgd basic")  # the learning rate is all that sgd has
     assert (comparison.verdict, comparison.note) == ("equivalent", "same configuration in 4 of 4")
     assert "for sgd (the same configuration was chosen)" in said(usual)
 
@@ -306,7 +306,7 @@ def test_warnings(changes, law, expected):
     assert expected in "\n".join(warnings(evidence_of(ONE | changes, law)))
 
 
-def test_a_sound_experiment_has_no_warnings_until_its_outputs_are_bad():
+def test_a_healthy_experiment_has_no_warnings_until_its_outputs_are_bad():
     made = list(simulated_rows(ONE | {"strategies": ["random", "hyperband"], "search": {"budget": 12}}))
     assert warnings(Evidence(JournalIndex(made))) == []
     spoilt = [
@@ -346,7 +346,7 @@ def test_the_optimizer_studys_claims(losses, expected):
 
     made = [row for row in simulated_rows(STUDY, law) if row.kind in ("start", "final", "search")]
     evidence = Evidence(JournalIndex([made[0], *apart(enumerate(made[1:]))]))
-    assert [row["verdict"] for row in rows(study.claims(evidence))] == expected
+    assert [row["verdict"] for row in rows(poulos_2024.claims(evidence))] == expected
 
 
 @pytest.mark.parametrize(
@@ -358,18 +358,18 @@ def test_a_tie_is_ruled_out_only_beyond_the_margin_and_borne_out_only_for_those_
 
     evidence = evidence_of(STUDY | {"optimizers": ["adam", "adamw"], "modes": ["basic"]}, law)
     assert found(evidence, "adam", "adamw", "samsum").verdict == ("equivalent" if gap < 0.005 else "worse")
-    assert rows(study.claims(evidence))[1]["verdict"] == expected
+    assert rows(poulos_2024.claims(evidence))[1]["verdict"] == expected
 
 
 def test_published_figures_stand_beside_ours_only_in_that_study(usual):
     evidence = evidence_of(STUDY | {"modes": ["basic"]})
-    table = {(r["metric"], r["optimizer"]): r for r in rows(study.published(evidence, "samsum"))}
+    table = {(r["metric"], r["optimizer"]): r for r in rows(poulos_2024.published(evidence, "samsum"))}
     assert (table["rouge1", "adam"]["published mean"], table["rouge1", "adam"]["its table"]) == ("0.3082", "5.23")
     assert "repeats the XSum" in table["rouge1", "adam"]["caveat"] and "padding" in table["loss", "sgd"]["caveat"]
     ours = scores_of(evidence, "adam", "basic", "random", metric="rouge1", dataset="samsum")
     assert float(table["rouge1", "adam"]["ours mean"]) == pytest.approx(fmean(ours))
-    assert [row["verdict"] for row in rows(study.claims(evidence))][::3] == ["not tested"] * 2
-    assert study.claims(usual).rows == study.published(usual, DATA).rows == []
+    assert [row["verdict"] for row in rows(poulos_2024.claims(evidence))][::3] == ["not tested"] * 2
+    assert poulos_2024.claims(usual).rows == poulos_2024.published(usual, DATA).rows == []
 
 
 def test_a_winner_whose_final_failed_is_not_called_missing():

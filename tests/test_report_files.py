@@ -1,9 +1,11 @@
 """The report's files, read by the programs that they are for, and the commands that write them."""
 
+import ast
 import http.server
 import json
 import math
 import os
+import re
 import runpy
 import shutil
 import subprocess
@@ -19,6 +21,8 @@ from helpers import command, read_csv, run_in_process
 from markdown_it import MarkdownIt
 from simulated import simulate
 
+import raybench
+from raybench.report import figures, tables
 from raybench.report.canvas import Plot
 from raybench.report.evidence import Evidence
 from raybench.report.writing import write_report
@@ -34,6 +38,7 @@ SPEC = {
     "search": {"budget": 5},
     "metrics": ["loss"],
 }
+MANUAL = (ROOT / "docs/report.md").read_text("utf-8")
 HOSTILE = "=cmd|<script>alert(1)</script> & 5% _a_ $x$ \\b"
 
 
@@ -51,7 +56,8 @@ def hostile(tmp_path_factory):
     for path in [folder / "journal.jsonl", *(folder / "outputs").iterdir()]:
         text = path.read_text()
         for word in ("NAME", "DATA", "METRIC", "CHOICE", "adam", "An output.", "Its reference."):
-            text = text.replace(word, json.dumps(f"{HOSTILE} {word}{' Ελ ế' * (word == 'DATA')}")[1:-1])
+            other_scripts = " Ελ ế" if word == "DATA" else ""
+            text = text.replace(word, json.dumps(f"{HOSTILE} {word}{other_scripts}")[1:-1])
         path.write_text(text)
     assert command("report", folder).status == 0
     return folder / "report"
@@ -77,12 +83,13 @@ def one(folder, pattern):
 
 def test_every_table_and_figure_is_written(hostile):
     kinds = {(path.parent.name, path.stem.split("-")[0].split("_cmd")[0], path.suffix) for path in hostile.glob("*/*")}
-    tables = "scores hyperparameters strategies rounds searches cost verdicts optimizer_ranks strategy_ranks"
-    figures = "training_loss validation_loss validation_ best_so_far learning_rate expected_best importance differences"
+    table_names = "scores hyperparameters strategies rounds searches cost verdicts optimizer_ranks strategy_ranks"
+    figure_names = "training_loss validation_loss validation_ best_so_far learning_rate expected_best importance"
+    figure_names += " differences"
     assert kinds == {
         ("tables", "all", ".tex"),
-        *(("tables", kind, suffix) for kind in tables.split() for suffix in (".md", ".csv", ".tex")),
-        *(("figures", kind, suffix) for kind in figures.split() for suffix in (".pdf", ".svg")),
+        *(("tables", kind, suffix) for kind in table_names.split() for suffix in (".md", ".csv", ".tex")),
+        *(("figures", kind, suffix) for kind in figure_names.split() for suffix in (".pdf", ".svg")),
     }
     header = ["question", "dataset", "metric", "a", "b", "difference", "low", "high", "verdict"]
     assert list(read_csv(hostile / "verdicts.csv")[0])[:9] == header
@@ -109,9 +116,8 @@ def test_names_stay_text_in_figures_and_an_optimizer_keeps_its_colour(hostile):
         elements = list(ElementTree.parse(path).iter())
         assert not any(element.tag.endswith("script") for element in elements)
         assert any(f"{HOSTILE} adam" in (element.text or "") for element in elements)
-        assert "#e69f00" in path.read_text() or path.stem.startswith(
-            "best_so_far"
-        )  # sgd's. There, lines are strategies
+        if not path.stem.startswith("best_so_far"):  # there, the lines are strategies
+            assert "#e69f00" in path.read_text()  # sgd's colour
 
 
 @pytest.mark.skipif(not (shutil.which("pdflatex") and shutil.which("pdftotext")), reason="needs pdflatex and pdftotext")
@@ -137,7 +143,9 @@ def browse(folder, profile):
             asked.append(self.path)
 
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
-    flags += " disable-sync dump-dom enable-logging=stderr" + " no-sandbox" * (os.geteuid() == 0)
+    flags += " disable-sync dump-dom enable-logging=stderr"
+    if os.geteuid() == 0:
+        flags += " no-sandbox"
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder)) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         arguments = [*(f"--{flag}" for flag in flags.split()), f"--user-data-dir={profile}"]
@@ -187,7 +195,7 @@ def test_half_finished_and_wholly_diverged_experiments_get_a_page(tmp_path):
 
 
 def test_a_joint_search_is_one_rival_whose_trials_name_their_optimizers(tmp_path, monkeypatch):
-    monkeypatch.setattr("raybench.report.canvas.finish", lambda _, *about: Plot(*about, "<svg/>", b""))  # for speed
+    monkeypatch.setattr("raybench.report.canvas.render", lambda _, *texts: Plot(*texts, "<svg/>", b""))  # for speed
     sweep = {"lr": {"log": [0.01, 0.1]}, "points": 2}
     search = {
         "joint": True,
@@ -211,7 +219,8 @@ def test_a_joint_search_is_one_rival_whose_trials_name_their_optimizers(tmp_path
     }
 
 
-def test_a_report_removes_its_own_stale_files_and_no_others(tmp_path):
+def test_a_report_removes_its_own_stale_files_and_no_others(tmp_path, monkeypatch):
+    monkeypatch.setattr("raybench.report.writing._plots", lambda *_: [])  # they are slow
     without_figures(simulate(tmp_path, SPEC))
     (tmp_path / "report/tables/mine.csv").write_text("kept")
     without_figures(simulate(tmp_path, SPEC | {"strategies": ["random"]}))
@@ -239,20 +248,92 @@ def test_experiments_from_several_machines_merge(tmp_path):
         assert merged.read_text() == (whole / "report/tables" / merged.name).read_text()
 
 
+def run_script(path, monkeypatch, *arguments):
+    """Runs a script in this process, and returns its exit status."""
+    monkeypatch.setattr("sys.argv", [str(path), *map(str, arguments)])
+    with pytest.raises(SystemExit) as exited:
+        runpy.run_path(path, run_name="__main__")
+    return exited.value.code
+
+
 @pytest.mark.parametrize(
-    ("script", "written"),
+    ("script", "expected_tables", "expected_figures"),
     [
-        ("modes.py", "tables/mode_verdicts*.tex"),
-        ("strategies.py", "tables/cost*.csv"),
-        ("curves.py", "figures/train*.pdf"),
+        ("optimizers.py", "scores hyperparameters optimizer_verdicts optimizer_ranks", "optimizer_differences"),
+        ("modes.py", "scores mode_verdicts", "expected_best importance mode_differences"),
+        (
+            "strategies.py",
+            "strategies searches cost rounds strategy_verdicts strategy_ranks",
+            "best_so_far strategy_differences",
+        ),
+        ("curves.py", "", "training_loss validation_loss learning_rate"),
     ],
 )
-def test_the_other_scripts_write_their_parts(script, written, tmp_path, monkeypatch):
-    spec = SPEC | {"optimizers": ["sgd"], "modes": ["default", "basic"], "strategies": ["hyperband"], "seeds": [1]}
-    monkeypatch.setattr("sys.argv", [script, str(simulate(tmp_path, spec))])
-    with pytest.raises(SystemExit, match=r"^0$"):
-        runpy.run_path(ROOT / "analysis" / script, run_name="__main__")
-    assert one(tmp_path / "report/analysis", written).stat().st_size > 0
+def test_each_script_writes_its_own_tables_and_figures(
+    script, expected_tables, expected_figures, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("raybench.report.canvas.render", lambda _, *texts: Plot(*texts, "<svg/>", b""))  # for speed
+    assert run_script(ROOT / "analysis" / script, monkeypatch, simulate(tmp_path, SPEC)) == 0
+    folder = tmp_path / "report/analysis"
+    assert {path.stem.split("-")[0] for path in folder.glob("tables/*")} == set(expected_tables.split())
+    assert {path.stem.split("-")[0] for path in folder.glob("figures/*")} == set(expected_figures.split())
+    for path in folder.glob("tables/*_verdicts*.csv"):
+        assert {row["question"] for row in read_csv(path)} == {path.name.split("_")[0]}
+
+
+@pytest.mark.parametrize("script", sorted(ROOT.glob("analysis/*.py")), ids=lambda path: path.name)
+def test_the_scripts_use_only_the_public_api(script):
+    nodes = list(ast.walk(ast.parse(script.read_text())))
+    imports = [ast.unparse(node) for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
+    assert [line for line in imports if "raybench" in line] == ["import raybench"]
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    used = {node.attr for node in attributes if ast.unparse(node.value) == "raybench"}
+    assert used and used <= set(raybench.__all__)
+
+
+@pytest.mark.parametrize(("heading", "names"), [("Table", tables.NAMES), ("Figure", figures.NAMES)])
+def test_the_manual_lists_the_names_that_analyse_takes(heading, names):
+    [listing] = re.findall(rf"^\| {heading} \| Shows \|\n(.*?)\n\n", MANUAL, re.M | re.S)
+    first_cells = " ".join(row.split("|")[1] for row in listing.splitlines())
+    assert sorted(re.findall(r"`(\w+)`", first_cells)) == sorted(names)
+
+
+def test_the_manuals_own_script_writes_what_the_report_does(tmp_path, monkeypatch, capsys):
+    [code] = re.findall(r"```python\n(.*?)```", MANUAL, re.S)
+    (tmp_path / "mine.py").write_text(code)
+    assert run_script(tmp_path / "mine.py", monkeypatch, "--help") == 0
+    assert "Is tuning worth its cost?" in capsys.readouterr().out
+
+    results = simulate(tmp_path / "results", SPEC)
+    without_figures(results)
+    assert run_script(tmp_path / "mine.py", monkeypatch, results) == 0
+    assert "Cost in steps and seconds" in capsys.readouterr().out
+    cost = one(results, "report/analysis/tables/cost*.csv")
+    assert cost.read_text() == (results / "report/tables" / cost.name).read_text()
+    assert one(results, "report/analysis/figures/expected_best*.pdf").read_bytes().startswith(b"%PDF")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ('tables=["score"]', "unknown table 'score'. Did you mean 'scores'?"),
+        ('figures=["cost"]', "unknown figure 'cost'."),
+        ('tables="cost"', "a list of names, as in tables=['cost']"),
+    ],
+)
+def test_analyse_refuses_a_bad_name_in_one_line(arguments, expected, tmp_path, monkeypatch, capsys):
+    (tmp_path / "mine.py").write_text(f"import raybench\nraybench.analyse({arguments})")
+    assert run_script(tmp_path / "mine.py", monkeypatch, tmp_path) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert expected in line
+
+
+def test_the_summary_of_one_seed_imports_neither_scipy_nor_matplotlib(tmp_path):
+    """Every run ends with a report, and these imports take longer than all the tables of a small one."""
+    folder = simulate(tmp_path, SPEC | {"seeds": [1], "strategies": ["random", "asha"]})
+    script = f"import sys, raybench; str(raybench.load_results({str(folder)!r})); import raybench.report.writing; "
+    script += "print(sorted({'scipy', 'matplotlib'} & sys.modules.keys()))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 from verdict_errors import false_winners, gap_found
 
-from raybench.report.statistics import Interval, expected_lowest, judge, more_seeds, paired_interval
+from raybench.report.statistics import Interval, average_ranks, expected_lowest, judge, more_seeds, paired_interval
 
 REPEATS = 2000
 
@@ -67,3 +67,8 @@ def test_the_expected_lowest_is_the_mean_over_all_subsets():
     losses = [2.5, 0.4, 7.0, 0.4, 1.1, 3.0]
     brute = [np.mean([min(subset) for subset in combinations(losses, size)]) for size in range(1, 7)]
     assert expected_lowest(losses) == pytest.approx(brute)
+
+
+@pytest.mark.parametrize("losses", [[0.5], [3, 1, 2], [2, 1, 2, 2, 0], [np.inf, -1.5, np.inf, -1.5]])
+def test_average_ranks_are_scipys(losses):
+    assert average_ranks(losses) == stats.rankdata(losses).tolist()

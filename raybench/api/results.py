@@ -1,4 +1,4 @@
-"""`raybench.load_results`, and what it returns: the public part of a results folder's records."""
+"""`raybench.load_results` and `raybench.Results`: the public view of a results folder."""
 
 from pathlib import Path
 from typing import Any
@@ -10,13 +10,14 @@ from raybench.results.rows import Evaluation, Failure, Final, SearchRecord, Tria
 
 
 class Results:
-    """A results folder, as it was when it was opened. It prints as its answer and its scores."""
+    """A results folder, as it was when it was opened. Printing it shows the answer and the scores."""
 
     def __init__(self, path: str | Path) -> None:
         self._records = index.FolderIndex.read(path)
 
     @property
     def path(self) -> Path:
+        """The results folder."""
         return self._records.folder.root
 
     @property
@@ -31,24 +32,26 @@ class Results:
 
     @property
     def failures(self) -> list[Failure]:
-        """What has raised since the run was last started."""
+        """The jobs that have failed since the run was last started."""
         return self._records.failures
 
     def final_of(self, search: SearchRecord) -> Final | None:
-        """The winner's training with every metric, and its test scores."""
+        """Returns the search's winner as scored with every metric and on the test split, or None if it has none."""
         return self._records.final_of(search)
 
     def curve(self, trial: TrialRecord) -> list[Evaluation]:
+        """Returns the trial's evaluations on the validation split, in the order of their steps."""
         return self._records.curve(trial)
 
     def best_model(self, dataset: str | None = None) -> Path:
-        """The folder of the model that is best on validation. Of several datasets, one must be named."""
+        """Returns the folder of the model that is best on validation. If there are several datasets, name one."""
         datasets = list(self._records.start.grids)
         if dataset is None and len(datasets) == 1:
             dataset = datasets[0]
         if dataset not in datasets:
             raise BadInput(f"give best_model one of the datasets of {self.path}: {', '.join(datasets)}.")
-        if not (model := self._records.folder.models / dataset).is_dir():
+        model = self._records.folder.models / dataset
+        if not model.is_dir():
             raise BadInput(f"{self.path} has no model for {dataset}. Run the experiment to its end.")
         return model
 
@@ -59,10 +62,10 @@ class Results:
         return summary(self._records)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        """What a notebook shows."""
+        """Makes a notebook show the answer and the scores."""
         printer.text(str(self))
 
 
 def load_results(path: str | Path) -> Results:
-    """Opens a results folder, of a run in progress too."""
+    """Opens a results folder. Its run may still be in progress."""
     return Results(path)

@@ -1,9 +1,10 @@
-"""The command line. It is the only part that prints or exits."""
+"""The command line. It is the only part of raybench that prints or exits."""
 
 import io
 import os
 import pkgutil
 import sys
+from argparse import Namespace
 from bdb import BdbQuit
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -13,16 +14,19 @@ from raybench.cli.arguments import parser
 from raybench.errors import BadInput, RaybenchError, TimeUp, first_line
 
 if TYPE_CHECKING:
-    import argparse
-
     from raybench.spec.loading import SpecSource
     from raybench.spec.variants import Variant
 
-DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
+# Exit statuses
+DONE = 0
+FAILED = 1
+BAD_INPUT = 2
+INTERRUPTED = 130
 
 
 def console() -> NoReturn:
-    speak_utf8()
+    """Runs the `raybench` command on this process's arguments, and exits."""
+    use_utf8()
     sys.exit(execute(parser().parse_args()))
 
 
@@ -34,40 +38,48 @@ def main(
 ) -> NoReturn:
     """Makes a script behave as `raybench run SPEC`: it takes --out, --set, --time-limit and --dry-run, and exits.
 
-    `overrides` maps dotted keys to values. Each of `variants` is a flag, whose changes come after them, and before
-    those of --set. A list of presets for `spec` adds --preset, with the first as its default.
+    `overrides` maps dotted keys to values. Each of `variants` adds a flag, whose changes apply after `overrides` and
+    before those of --set. If `spec` is a list of presets, --preset chooses one, and the first is the default.
     """
-    speak_utf8()
-    arguments = scripts.parse(spec, variants)
+    use_utf8()
+    arguments = scripts.parse_arguments(spec, variants)
 
-    def run() -> int:
-        arguments.command, arguments.overrides, arguments.set = "run", scripts.changes(arguments, overrides or {}), []
+    def run() -> int | None:
+        arguments.overrides = scripts.merged_overrides(arguments, overrides or {})
+        arguments.set = []  # they are in the overrides now
+        arguments.command = "run"
         arguments.shows_cost = True
-        return _handle(arguments) or DONE
+        return _run_command(arguments)
 
     sys.exit(guarded(run, resumable=True))
 
 
-def speak_utf8() -> None:
-    """Under an ASCII locale, as over ssh, printing a corpus or a ± would crash."""
+def use_utf8() -> None:
+    """Makes the output streams UTF-8. Under an ASCII locale, as over ssh, printing a corpus or a ± would crash."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
 
 
-def execute(arguments: "argparse.Namespace") -> int:
-    return guarded(lambda: _handle(arguments), resumable=arguments.command == "run")
+def execute(arguments: Namespace) -> int:
+    """Runs the command that the parsed arguments name, and returns its exit status."""
+    return guarded(lambda: _run_command(arguments), resumable=arguments.command == "run")
 
 
-def _handle(arguments: "argparse.Namespace") -> int | None:
-    status: int | None = pkgutil.resolve_name(f"{__name__}.commands.{arguments.command}:command")(arguments)
+def _run_command(arguments: Namespace) -> int | None:
+    """Imports the command's module from commands/, and calls its function `command`."""
+    command = pkgutil.resolve_name(f"raybench.cli.commands.{arguments.command}:command")
+    status: int | None = command(arguments)
     return status
 
 
 def guarded(work: Callable[[], int | None], *, resumable: bool = False) -> int:
-    """Does the work with its messages shown, and turns what may go wrong into a line and an exit status."""
+    """Calls `work` with log messages shown, and returns an exit status. An expected error is printed as one line.
+
+    With `resumable`, an interruption also prints the command that resumes the work.
+    """
     try:
-        with stopping.on_any_signal():
+        with stopping.signals_as_ctrl_c():
             from raybench.cli import display
 
             with display.messages():
@@ -79,11 +91,12 @@ def guarded(work: Callable[[], int | None], *, resumable: bool = False) -> int:
         print(f"raybench: {error}", file=sys.stderr)
         return BAD_INPUT if isinstance(error, BadInput) else FAILED
     except (KeyboardInterrupt, BdbQuit):
-        print(f"\nraybench: interrupted.{stopping.how_to_resume() if resumable else ''}", file=sys.stderr)
+        advice = stopping.how_to_resume() if resumable else ""
+        print(f"\nraybench: interrupted.{advice}", file=sys.stderr)
         return INTERRUPTED
-    except SystemExit as error:  # no command exits, so this is the user's optimizer or metric
+    except SystemExit as error:  # no command exits, so this comes from the user's optimizer or metric
         print(f"raybench: your code stopped the command before it was done: {first_line(error)}.", file=sys.stderr)
         return FAILED
     except BrokenPipeError:  # as in `raybench list | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush would fail too
         return FAILED

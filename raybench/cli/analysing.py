@@ -1,42 +1,56 @@
-"""What the scripts in analysis/ share."""
+"""`raybench.analyse`, on which the scripts in analysis/ are built."""
 
-import argparse
 import sys
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, NoReturn
+from argparse import Namespace
+from collections.abc import Sequence
+from typing import NoReturn
 
-from raybench.cli import guarded, speak_utf8
-from raybench.cli.arguments import report_parser
-from raybench.cli.commands.report import evidence_of, folder_of
+from raybench.cli import guarded, use_utf8
+from raybench.cli.arguments import add_report_arguments, script_parser
+from raybench.cli.commands.report import output_folder, read_evidence
+from raybench.errors import BadInput, unknown
+from raybench.report import figures as report_figures
 from raybench.report import formats
-from raybench.report.evidence import Evidence
-from raybench.report.table import Table
+from raybench.report import tables as report_tables
+from raybench.report.verdicts import verdicts
 from raybench.report.writing import files_of
 from raybench.results.report_files import write_files
 
-if TYPE_CHECKING:
-    from raybench.report.canvas import Plot
 
-Parts = Callable[[Evidence], Iterable["Table | Plot"]]
+def analyse(*, tables: Sequence[str] = (), figures: Sequence[str] = ()) -> NoReturn:
+    """Makes a script behave as `raybench report` that writes only the named tables and figures, and exits.
+
+    docs/report.md lists the names. The files go to `report/analysis/` in the results folder, unless --out is given.
+    The tables are printed too. The script's docstring is its --help.
+    """
+    use_utf8()
+    parser = script_parser("Writes some of the tables and figures of `raybench report`.")
+    add_report_arguments(parser)
+    arguments = parser.parse_args()
+    sys.exit(guarded(lambda: _write(arguments, tables, figures)))
 
 
-def analyse(parts: Parts, about: str | None) -> NoReturn:
-    """Makes a script that takes the arguments of `raybench report`, and writes the tables and figures of `parts`."""
-    speak_utf8()
-    parser = argparse.ArgumentParser(
-        description=about, allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    arguments = report_parser(parser).parse_args()
+def _write(arguments: Namespace, table_names: Sequence[str], figure_names: Sequence[str]) -> None:
+    _check_names("table", table_names, report_tables.NAMES)
+    _check_names("figure", figure_names, report_figures.NAMES)
+    evidence = read_evidence(arguments)
+    comparisons = verdicts(evidence)
+    tables = report_tables.build(evidence, comparisons, table_names)
+    plots = report_figures.draw(evidence, comparisons, figure_names)
 
-    def write() -> None:
-        evidence = evidence_of(arguments)
-        made, folder = list(parts(evidence)), folder_of(arguments, evidence)
-        if not arguments.out:  # other settings must not leave the report at odds with its own tables
-            folder /= "analysis"
-        write_files(files := files_of(made), folder, "analysis")
-        for table in made:
-            if isinstance(table, Table) and table.rows:
-                print(f"{table.caption}:\n{formats.grid(table)}\n{table.about}\n")
-        print(f"Wrote {len(files)} files in {folder}." if files else "These results have nothing for this script.")
+    folder = output_folder(arguments, evidence)
+    if not arguments.out:  # with --set, these tables may disagree with the report's own, so they don't replace them
+        folder /= "analysis"
+    files = files_of(tables, plots)
+    write_files(files, folder, "analysis")
+    for table in tables:
+        print(f"{table.caption}:\n{formats.grid(table)}\n{table.note}\n")
+    print(f"Wrote {len(files)} files in {folder}." if files else "These results have nothing for this script.")
 
-    sys.exit(guarded(write))
+
+def _check_names(kind: str, names: Sequence[str], valid: Sequence[str]) -> None:
+    if isinstance(names, str):
+        raise BadInput(f"analyse takes a list of names, as in {kind}s=[{names!r}].")
+    for name in names:
+        if name not in valid:
+            raise BadInput(unknown(kind, name, valid))

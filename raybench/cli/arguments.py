@@ -1,11 +1,12 @@
-"""The commands' arguments. Nothing heavy is imported, so that --help answers at once."""
+"""Defines every command's arguments. Nothing heavy is imported, so that --help answers at once."""
 
 import argparse
+import sys
 from pathlib import Path
 
 from raybench import __version__
 
-_MODEL = "a folder in a run's models/, or a Hugging Face model's name or folder"
+_MODEL_HELP = "a folder in a run's models/, or a Hugging Face model's name or folder"
 
 
 def _add_set(command: argparse.ArgumentParser, example: str = "train.steps=100 or seeds=1,2,3") -> None:
@@ -18,7 +19,7 @@ def _add_set(command: argparse.ArgumentParser, example: str = "train.steps=100 o
     )
 
 
-def _add_sides(command: argparse.ArgumentParser, what: str = "language or column") -> None:
+def _add_source_and_target(command: argparse.ArgumentParser, what: str = "language or column") -> None:
     command.add_argument("--source", metavar="S", help=f"the source's {what}")
     command.add_argument("--target", metavar="T", help=f"the target's {what}")
 
@@ -29,41 +30,51 @@ def _add_scoring(command: argparse.ArgumentParser, example: str) -> None:
     command.add_argument("--json", action="store_true", help="print the scores as JSON")
 
 
-def experiment_parser(command: argparse.ArgumentParser) -> argparse.ArgumentParser:
+def script_parser(default_description: str) -> argparse.ArgumentParser:
+    """Returns an empty parser for a user's script, which shows the script's docstring in its --help."""
+    return argparse.ArgumentParser(
+        description=sys.modules["__main__"].__doc__ or default_description,
+        allow_abbrev=False,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+
+
+def add_run_arguments(command: argparse.ArgumentParser) -> None:
+    """Adds the options that `raybench run` shares with the scripts that call `raybench.main`."""
     command.add_argument("--out", type=Path, metavar="DIR", help="the results folder (default: results/NAME)")
     _add_set(command)
     command.add_argument(
         "--time-limit",
         action="append",
         dest="set",
-        type="resources.time_limit={}".format,
+        type="resources.time_limit={}".format,  # it is short for --set resources.time_limit=TIME
         metavar="TIME",
         help="save and stop after this long, such as 6h; the same command resumes",
     )
     command.add_argument("--dry-run", action="store_true", help="print the searches and their cost, and stop")
     command.set_defaults(overrides={}, shows_cost=False)
-    return command
 
 
-def report_parser(command: argparse.ArgumentParser) -> argparse.ArgumentParser:
+def add_report_arguments(command: argparse.ArgumentParser) -> None:
+    """Adds the arguments that `raybench report` shares with the scripts that call `raybench.analyse`."""
     command.add_argument(
         "sources", nargs="+", metavar="DIR|TRACKING_URI", help="a results folder, or MLflow's URI; several are merged"
     )
     command.add_argument(
-        "--experiment", action="append", default=[], metavar="NAME", help="one of that URI's; may be repeated"
+        "--experiment", action="append", default=[], metavar="NAME", help="an experiment at the URI; may be repeated"
     )
     command.add_argument("--out", type=Path, metavar="DIR", help="default: a folder's report/, or else reports/NAME")
     _add_set(command, "report.metric=bleu or report.margin=1")
-    return command
 
 
 def parser() -> argparse.ArgumentParser:
+    """Returns the parser of the `raybench` command, with a subparser for each module in commands/."""
     root = argparse.ArgumentParser(
         prog="raybench",
         description="Compares optimizers, tuning modes and search strategies on your translation or "
         "summarization data, at equal compute, and hands back the best model.",
         epilog="Start with: raybench run quickstart",
-        allow_abbrev=False,  # or a new flag could break a command that shortens an old one
+        allow_abbrev=False,  # otherwise a new flag could break a command that abbreviates an old one
     )
     root.add_argument("--version", action="version", version=f"raybench {__version__}")
     commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -74,33 +85,34 @@ def parser() -> argparse.ArgumentParser:
 
     run = add("run", "run an experiment, or resume it")
     run.add_argument("spec", metavar="SPEC", help="a YAML file, or a preset's name")
-    experiment_parser(run)
+    add_run_arguments(run)
 
     train = add("train", "train once, in this process, with no Ray")
     train.add_argument("spec", metavar="SPEC|DIR", help="a spec (its first optimizer and seed), or a results folder")
-    train.add_argument("--trial", metavar="ID", help="the trial of that folder to train again, from trials.csv")
+    train.add_argument("--trial", metavar="ID", help="the id of a trial to train again, from the folder's trials.csv")
     _add_set(train)
     train.add_argument("--json", action="store_true", help="print the scores as JSON")
 
-    report_parser(add("report", "write the verdicts, tables, figures and page of a run, finished or not"))
+    report = add("report", "write the verdicts, tables, figures and page of a run, finished or not")
+    add_report_arguments(report)
 
     ui = add("ui", "open the MLflow UI on loopback")
     ui.add_argument("folder", type=Path, metavar="DIR", help="a results folder")
     ui.add_argument("--port", type=int, help="default: 5000, or any that is free")
 
-    track = add("track", "bring MLflow level with a results folder, however long that takes")
+    track = add("track", "sync MLflow with a results folder, however long that takes")
     track.add_argument("folder", type=Path, metavar="DIR", help="a results folder")
     track.add_argument("uri", nargs="?", metavar="URI", help="default: MLFLOW_TRACKING_URI, else the folder's own")
 
     data = add("data", "show what is read from a corpus, and check it")
     data.add_argument("corpus", metavar="PATH|NAME|SPEC", help="files, a named corpus, hub:OWNER/NAME, or a spec")
-    _add_sides(data)
+    _add_source_and_target(data)
     _add_set(data, "data.splits.test=tst2013 or model.family=lstm")
     data.add_argument("--dump", action="store_true", help="print every pair as JSON Lines, with its split")
 
     init = add("init", "write an annotated spec for your data")
     init.add_argument("corpus", nargs="?", metavar="PATH|NAME", help="as for `data` (default: the synthetic corpus)")
-    _add_sides(init)
+    _add_source_and_target(init)
     _add_set(init, "data.task=summarization or model.family=lstm")
     init.add_argument("--out", type=Path, metavar="FILE", help="default: the corpus's name, with .yaml")
 
@@ -115,15 +127,15 @@ def parser() -> argparse.ArgumentParser:
     _add_scoring(score, "metrics.bleu.lowercase=true")
 
     evaluate = add("evaluate", "score a saved or hub model on a corpus's test split")
-    evaluate.add_argument("model", metavar="MODEL", help=_MODEL)
+    evaluate.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
     evaluate.add_argument("--data", dest="corpus", required=True, metavar="PATH|NAME", help="as for `data`")
-    _add_sides(evaluate)
+    _add_source_and_target(evaluate)
     _add_scoring(evaluate, "data.limit.test=200 or generate.max_new_tokens=128")
     evaluate.add_argument("--outputs", type=Path, metavar="FILE", help="write each output and its scores here")
 
     generate = add("generate", "translate or summarize standard input, line by line")
-    generate.add_argument("model", metavar="MODEL", help=_MODEL)
-    _add_sides(generate, "language, for a hub model or one that knows several")
+    generate.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    _add_source_and_target(generate, "language, for a hub model or one that knows several")
     _add_set(generate, "generate.max_new_tokens=200 or data.task=summarization")
 
     replay = add("replay", "compare strategies on recorded learning curves, and check early stopping")

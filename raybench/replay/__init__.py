@@ -1,1 +1,4 @@
-"""Strategies run on recorded learning curves: a simulation, with no training and no Ray cluster."""
+"""Simulates search strategies on recorded learning curves, with no training and no Ray cluster.
+
+A task is one `CurveSet`: the recorded curves of many configurations of one model on one dataset.
+"""

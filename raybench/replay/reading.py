@@ -20,13 +20,14 @@ from raybench.search.curves import Curve, CurveSet, curve_of
 from raybench.search.kinds import EVEN, TO_THE_END
 from raybench.spec.base import Params, Section
 
-FEWEST_CURVES = 3
+MIN_CURVES = 3
 _LOWER_IS_BETTER = re.compile("loss|perplexity|ppl", re.IGNORECASE)
 
 log = logging.getLogger(__name__)
 
 
 def read_tasks(path: Path) -> list[CurveSet]:
+    """Reads the tasks at `path`, and leaves out those with too few full curves."""
     if (path / JOURNAL).exists():
         tasks = _from_results(FolderIndex.read(path))
     elif path.is_dir():
@@ -36,54 +37,52 @@ def read_tasks(path: Path) -> list[CurveSet]:
         tasks = _from_lines(files[0])
     else:
         tasks = _from_lines(path)
-    usable = [task for task in tasks if len(task.finished) >= FEWEST_CURVES]
+    usable = [task for task in tasks if len(task.finished) >= MIN_CURVES]
     if not usable:
         raise BadInput(
-            f"{path} has no task with {FEWEST_CURVES} or more full curves. "
+            f"{path} has no task with {MIN_CURVES} or more full curves. "
             "Record some with `strategies: [random]` and a budget of 40 or more."
         )
     if len(usable) < len(tasks):
-        log.warning(
-            "Left out, with under %d full curves: %s.",
-            FEWEST_CURVES,
-            ", ".join(t.name for t in tasks if t not in usable),
-        )
+        left_out = ", ".join(task.name for task in tasks if task not in usable)
+        log.warning("Left out, with under %d full curves: %s.", MIN_CURVES, left_out)
     return usable
 
 
 def _from_results(results: FolderIndex) -> list[CurveSet]:
-    """A task for each dataset, optimizer and mode, over all seeds."""
+    """Returns a task for each dataset, optimizer and mode, with the trials of all seeds."""
     groups: dict[str, list[TrialRecord]] = defaultdict(list)
     for trial in results.trials:
-        if trial.status in ("completed", "diverged") and trial.cell.mode != "default" and trial.stage == "search":
-            groups["/".join(trial.cell[:3])].append(trial)
-    return [_task_of(name, trials, results) for name, trials in groups.items()]
+        cell = trial.cell
+        if trial.status in ("completed", "diverged") and cell.mode != "default" and trial.stage == "search":
+            groups[f"{cell.dataset}/{cell.optimizer}/{cell.mode}"].append(trial)
+    return [_least_biased_task(name, trials, results) for name, trials in groups.items()]
 
 
-# From the fairest sample of a space to the least fair: whose curves they are, and what is wrong with them.
-_SAMPLES = [(EVEN, ""), (TO_THE_END, "Some of these configurations were chosen by TPE, so they lean to the good.")]
+def _least_biased_task(name: str, trials: list[TrialRecord], results: FolderIndex) -> CurveSet:
+    """Makes a task from the strategies that sample the space most evenly and still give enough curves."""
+    caveats = {EVEN: "", TO_THE_END: "Some of these configurations were chosen by TPE, so they lean to the good."}
+    for strategies, caveat in caveats.items():
+        task = _task(name, [trial for trial in trials if trial.cell.strategy in strategies], results, caveat)
+        if len(task.finished) >= MIN_CURVES:
+            return task
+    caveat = "These are the trials that early stopping let finish, which flatters it."
+    return _task(name, trials, results, caveat, survivors=True)
 
 
-def _task_of(name: str, trials: list[TrialRecord], results: FolderIndex) -> CurveSet:
-    def task(chosen: list[TrialRecord], caveat: str, survivors: bool = False) -> CurveSet:
-        distinct = {(trial.training, trial.decoding): trial for trial in chosen}
-        curves = [curve_of(trial, results) for trial in distinct.values()]
-        # A trial that shared another's training may have been scored only where that had a checkpoint.
-        steps = sorted({step for curve in curves if curve.steps and curve.final < math.inf for step in curve.steps})
-        whole = [curve for curve in curves if curve.steps and curve.steps == steps[: len(curve.steps)]]
-        if len(whole) < len(curves):
-            caveat += f" Curves with gaps are left out: {len(curves) - len(whole)}."
-        return CurveSet(name, results.start.objective, results.start.maximize, whole, caveat.strip(), survivors)
-
-    for strategies, caveat in _SAMPLES:
-        found = task([trial for trial in trials if trial.cell.strategy in strategies], caveat)
-        if len(found.finished) >= FEWEST_CURVES:
-            return found
-    return task(trials, "These are the trials that early stopping let finish, which flatters it.", survivors=True)
+def _task(name: str, trials: list[TrialRecord], results: FolderIndex, caveat: str, survivors: bool = False) -> CurveSet:
+    by_training = {(trial.training, trial.decoding): trial for trial in trials}
+    curves = [curve_of(trial, results) for trial in by_training.values()]
+    # A trial that shared another's training may have been scored only where that had a checkpoint.
+    steps = sorted({step for curve in curves if curve.steps and curve.final < math.inf for step in curve.steps})
+    without_gaps = [curve for curve in curves if curve.steps and curve.steps == steps[: len(curve.steps)]]
+    if len(without_gaps) < len(curves):
+        caveat += f" Curves with gaps are left out: {len(curves) - len(without_gaps)}."
+    return CurveSet(name, results.start.objective, results.start.maximize, without_gaps, caveat.strip(), survivors)
 
 
-class Line(Section):
-    """One training. docs/replay.md describes the format."""
+class CurveLine(Section):
+    """One line of a JSON Lines file, which holds one training. docs/replay.md describes the format."""
 
     model_config = ConfigDict(allow_inf_nan=True)
 
@@ -95,22 +94,30 @@ class Line(Section):
     steps: list[PositiveInt] | None = None
 
     @model_validator(mode="after")
-    def _steps_fit(self) -> Self:
-        steps = self.steps
-        if steps is not None and (len(steps) != len(self.curve) or any(a >= b for a, b in itertools.pairwise(steps))):
-            raise ValueError("steps must rise, and have one entry for each of the curve's")
+    def _check_steps(self) -> Self:
+        if self.steps is not None:
+            is_rising = all(earlier < later for earlier, later in itertools.pairwise(self.steps))
+            if not is_rising or len(self.steps) != len(self.curve):
+                raise ValueError("steps must rise, and have one entry for each of the curve's")
         return self
 
     def to_curve(self) -> Curve:
-        sound = list(itertools.takewhile(lambda value: value is not None and math.isfinite(value), self.curve))
-        losses = [-value if self.maximize else value for value in sound if value is not None]
-        if len(sound) < len(self.curve):
-            losses.append(math.inf)
-        return Curve(self.params, (self.steps or list(range(1, len(losses) + 1)))[: len(losses)], losses)
+        """Returns the curve as losses to minimize. It ends with an infinite loss at the first null or NaN."""
+        losses = []
+        for score in self.curve:
+            if score is None or not math.isfinite(score):
+                losses.append(math.inf)
+                break
+            losses.append(-score if self.maximize else score)
+        steps = self.steps or list(range(1, len(self.curve) + 1))
+        return Curve(self.params, steps[: len(losses)], losses)
 
 
 def _from_nmtlc(record: dict[str, Any]) -> dict[str, Any]:
-    """Zhang and Duh 2024. Each model trained until it stopped improving and kept its best checkpoint."""
+    """Converts a record of Zhang and Duh 2024 to the fields of a `CurveLine`.
+
+    Each of their models kept its best checkpoint, so the curve is its lowest perplexity so far.
+    """
     return {
         "task": f"{record['task']}/{record['dataset_name']}",
         "metric": "perplexity",
@@ -126,12 +133,11 @@ def _from_lines(path: Path) -> list[CurveSet]:
             continue
         try:
             record = json.loads(text)
-            line = Line.model_validate(_from_nmtlc(record) if "perplexity_curve" in record else record)
+            line = CurveLine.model_validate(_from_nmtlc(record) if "perplexity_curve" in record else record)
         except (ValueError, KeyError, TypeError) as error:
-            raise BadInput(
-                f'{path}, line {number}: {_cause(error)}. Give one object a line, such as {{"params": {{"lr": 0.1}}, '
-                '"curve": [3.1, 2.4, 2.2]}.'
-            ) from None
+            example = '{"params": {"lr": 0.1}, "curve": [3.1, 2.4, 2.2]}'
+            problem = _describe_error(error)
+            raise BadInput(f"{path}, line {number}: {problem}. Give one object a line, such as {example}.") from None
         task = tasks.setdefault(line.task, CurveSet(line.task, line.metric, line.maximize, []))
         if (line.metric, line.maximize) != (task.metric, task.maximize):
             raise BadInput(f"{path}, line {number}: metric or maximize differs from the earlier lines of {task.name}.")
@@ -141,10 +147,12 @@ def _from_lines(path: Path) -> list[CurveSet]:
     return list(tasks.values())
 
 
-def _cause(error: Exception) -> str:
+def _describe_error(error: Exception) -> str:
     if isinstance(error, ValidationError):
         first = error.errors()[0]
-        return ": ".join(
-            filter(None, [".".join(map(str, first["loc"][:2])), first["msg"].removeprefix("Value error, ").rstrip(".")])
-        )
-    return f"this is not valid JSON: {error.msg}" if isinstance(error, json.JSONDecodeError) else "this is no curve"
+        field = ".".join(map(str, first["loc"][:2]))
+        problem = first["msg"].removeprefix("Value error, ").rstrip(".")
+        return f"{field}: {problem}" if field else problem
+    if isinstance(error, json.JSONDecodeError):
+        return f"this is not valid JSON: {error.msg}"
+    return "this is no curve"

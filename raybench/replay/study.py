@@ -1,4 +1,4 @@
-"""A whole replay: every strategy on every task."""
+"""Runs a whole replay: every strategy on every task."""
 
 import logging
 from collections.abc import Callable
@@ -21,34 +21,50 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ReplayResult:
+    """What the replay found on one task."""
+
     task: CurveSet
     outcomes: dict[str, Outcome]  # by strategy
-    rungs: list[safety.Rung]
+    rungs: list[safety.Rung]  # how safe early stopping is at each rung. It is empty if that can't be told
 
 
 def replay(
     tasks: list[CurveSet], spec: ExperimentSpec, repeats: int, on_progress: Callable[[float], None]
 ) -> list[ReplayResult]:
-    """Of the spec, only `strategies`, `train.evals` and `search` count."""
+    """Simulates each of the spec's strategies, and random search, `repeats` times on each task.
+
+    Of the spec, only `strategies`, `train.evals` and `search` are read. `on_progress` gets the share that is done.
+    """
     for name in spec.strategies:
         if name not in STRATEGIES:
             raise BadSpec("strategies", unknown("strategy", name, STRATEGIES))
-    evals, findings, work = spec.train.evals, [], []
+    evals = spec.train.evals
+    results = []
+    jobs = []
     for task in tasks:
         problem = problem_for(task, spec.search, evals, 0, Matcher(task.curves))
-        rungs = replace(problem, first_rung=1).rungs
-        examined = [] if task.survivors else safety.examine(task, problem.grid, rungs, problem.eta)
-        findings.append(ReplayResult(task, {}, examined))
-        names = list(dict.fromkeys([BASELINE, *spec.strategies]))
-        if not problem.space and (blind := [name for name in names if not STRATEGIES[name].draws_at_random]):
-            log.warning("The curves of %s don't differ in their params, which %s need.", task.name, ", ".join(blind))
-            names = [name for name in names if name not in blind]
-        work += [(findings[-1], name) for name in names]
+        every_rung = replace(problem, first_rung=1).rungs
+        examined = [] if task.survivors else safety.examine(task, problem.grid, every_rung, problem.eta)
+        result = ReplayResult(task, {}, examined)
+        results.append(result)
+        jobs += [(result, name) for name in _runnable_strategies(task, spec, has_params=bool(problem.space))]
 
     # Starting other processes takes seconds, which a small replay doesn't repay.
-    pool = joblib.Parallel(n_jobs=-1 if repeats * len(work) > 1000 else 1, return_as="generator")
-    outcomes = pool(joblib.delayed(simulate)(finding.task, name, spec.search, evals, repeats) for finding, name in work)
-    for done, ((finding, name), outcome) in enumerate(zip(work, outcomes, strict=True), 1):
-        finding.outcomes[name] = outcome
-        on_progress(done / len(work))
-    return findings
+    pool = joblib.Parallel(n_jobs=-1 if repeats * len(jobs) > 1000 else 1, return_as="generator")
+    outcomes = pool(joblib.delayed(simulate)(result.task, name, spec.search, evals, repeats) for result, name in jobs)
+    for done, outcome in enumerate(outcomes, start=1):
+        result, name = jobs[done - 1]
+        result.outcomes[name] = outcome
+        on_progress(done / len(jobs))
+    return results
+
+
+def _runnable_strategies(task: CurveSet, spec: ExperimentSpec, *, has_params: bool) -> list[str]:
+    """Returns random search and the spec's strategies, less those that need `params` which the curves lack."""
+    names = list(dict.fromkeys([BASELINE, *spec.strategies]))
+    if has_params:
+        return names
+    skipped = [name for name in names if not STRATEGIES[name].draws_at_random]
+    if skipped:
+        log.warning("The curves of %s don't differ in their params, which %s need.", task.name, ", ".join(skipped))
+    return [name for name in names if name not in skipped]

@@ -1,90 +1,133 @@
-"""Winners at an end of their range, and the range to try instead."""
+"""Warns of winners that lie at an end of their search range, and suggests a range that reaches further."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from raybench.report.evidence import Evidence
 from raybench.results.rows import TrialRecord
 from raybench.spec.space import Range, log
 
-# The share of a range that counts as its end. Keys that hardly matter land there by chance, so theirs is narrower.
-RATE_EDGE, OTHER_EDGE = 0.1, 0.05
-# A small search may try no rate near an end. Its winner is at the end if it is this close, with nothing tried beyond.
+# The share of a range that counts as its end. It is narrower for the other hyperparameters, since one that hardly
+# matters lands there by chance.
+LEARNING_RATE_EDGE = 0.1
+OTHER_EDGE = 0.05
+# A small search may try no learning rate near an end. A winner this close counts too, if nothing beyond it was tried.
 UNTRIED_EDGE = 1 / 3
 
 
-def at_bounds(evidence: Evidence, dataset: str) -> Iterator[str]:
-    """For each optimizer and key: whether half or more of its distinct winners lie at one end."""
-    ends: dict[tuple[str, str, str], dict[str, int]] = defaultdict(dict)  # by entry, stage and key, then by training
-    for arm in evidence.arms_of(dataset):
-        for search in evidence.searches(dataset, arm).values():
-            trials = evidence.records.trials_of(search.cell)
-            for winner in [trial for trial in trials if trial.number == search.winner]:
-                entry = winner.optimizer
-                peers = [trial for trial in trials if (trial.optimizer, trial.stage) == (entry, winner.stage)]
-                for key in evidence.space(entry, arm.mode):
-                    stage: str = winner.stage if key == "lr" else "search"
-                    searched = _range(evidence, entry, stage, key)
-                    if searched.scale != "choice" and key in winner.params:
-                        found = ends[entry, stage, key]
-                        found[winner.training] = found.get(winner.training) or _end(searched, key, winner, peers)
+class _Tuned(NamedTuple):
+    """Names one range that was searched."""
 
-    for (entry, stage, key), found in ends.items():
-        searched, sides = _range(evidence, entry, stage, key), list(found.values())
-        end = max((1, -1), key=sides.count)
-        count = sides.count(end)
-        if 2 * count >= len(sides) + (key != "lr") and (wider := _wider(searched, key, end)):
-            who = "the winner" if len(sides) == 1 else f"{count} of {len(sides)} distinct winners"
+    optimizer: str
+    stage: str  # `search`, or `sweep` for the learning-rate sweep's own range
+    key: str
+
+
+def winners_at_bounds(evidence: Evidence, dataset: str) -> Iterator[str]:
+    """Yields a warning for each range that has many of its distinct winners at one end.
+
+    For the learning rate, half of them are enough. For any other hyperparameter it takes more than half.
+    """
+    for tuned, ends in _winners_ends(evidence, dataset).items():
+        optimizer, stage, key = tuned
+        end = max(("upper", "lower"), key=ends.count)
+        count = ends.count(end)
+        is_frequent = 2 * count >= len(ends) if key == "lr" else 2 * count > len(ends)
+        searched = _range_of(evidence, tuned)
+        suggested = _extended_bounds(searched, key, end) if is_frequent else None
+        if suggested:
+            winners = "the winner" if len(ends) == 1 else f"{count} of {len(ends)} distinct winners"
+            verb = "lie" if count > 1 else "lies"
+            range_name = "swept range" if stage == "sweep" else "range"
+            low, high = suggested
             yield (
-                f"{entry}: {who} {'lie' if count > 1 else 'lies'} at or near the {'upper' if end > 0 else 'lower'} "
-                f"bound of {key}'s {'swept ' * (stage == 'sweep')}range, {searched}. "
-                f"Try {key}: {{{searched.scale}: [{wider[0]:g}, {wider[1]:g}]}}."
+                f"{optimizer}: {winners} {verb} at or near the {end} bound of {key}'s {range_name}, {searched}. "
+                f"Try {key}: {{{searched.scale}: [{low:g}, {high:g}]}}."
             )
 
 
-def _range(evidence: Evidence, entry: str, stage: str, key: str) -> Range:
-    """A choice of rates has bounds too."""
-    written = evidence.start.sweeps[entry] if stage == "sweep" else evidence.start.spaces[entry][key]
-    found = Range.model_validate(written)
-    rates = [value for value in found.values if isinstance(value, float) and value > 0]
-    if key == "lr" and len(rates) == found.size > 1:
-        return log(min(rates), max(rates))
-    return found
+def _winners_ends(evidence: Evidence, dataset: str) -> dict[_Tuned, list[str | None]]:
+    """Returns for each numeric range the end at which each distinct winner lies: `upper`, `lower` or None."""
+    ends: dict[_Tuned, dict[str, str | None]] = defaultdict(dict)  # the inner key is the winner's training
+    for winner, peers in _winners(evidence, dataset):
+        for key in evidence.space(winner.optimizer, winner.cell.mode):
+            tuned = _Tuned(winner.optimizer, winner.stage if key == "lr" else "search", key)
+            searched = _range_of(evidence, tuned)
+            # Several searches may share a winner. It is at an end if it is so in any of them.
+            if searched.scale != "choice" and key in winner.params and not ends[tuned].get(winner.training):
+                ends[tuned][winner.training] = _end_of(searched, key, winner, peers)
+    return {tuned: list(by_training.values()) for tuned, by_training in ends.items()}
 
 
-def _end(searched: Range, key: str, winner: TrialRecord, peers: list[TrialRecord]) -> int:
-    """1 for the upper end, -1 for the lower, and 0 for neither."""
-    place = _place(searched, winner, key)
-    end = 1 if place > 0.5 else -1
-    left = min(place, 1 - place)
+def _winners(evidence: Evidence, dataset: str) -> Iterator[tuple[TrialRecord, list[TrialRecord]]]:
+    """Yields each search's winner, with all of that search's trials that have the winner's optimizer and stage."""
+    for arm in evidence.arms_of(dataset):
+        for search in evidence.searches(dataset, arm).values():
+            winner = None if search.winner is None else evidence.records.trial(search.cell, search.winner)
+            if winner:
+                trials = evidence.records.trials_of(search.cell)
+                peers = [each for each in trials if each.optimizer == winner.optimizer and each.stage == winner.stage]
+                yield winner, peers
+
+
+def _range_of(evidence: Evidence, tuned: _Tuned) -> Range:
+    """Returns the range that was searched. A choice of learning rates becomes the log range that they span."""
+    if tuned.stage == "sweep":
+        searched = Range.model_validate(evidence.start.sweeps[tuned.optimizer])
+    else:
+        searched = Range.model_validate(evidence.start.spaces[tuned.optimizer][tuned.key])
+    choices = [value for value in searched.values if isinstance(value, float) and value > 0]
+    if tuned.key == "lr" and len(choices) == searched.size > 1:
+        return log(min(choices), max(choices))
+    return searched
+
+
+def _end_of(searched: Range, key: str, winner: TrialRecord, peers: list[TrialRecord]) -> str | None:
+    """Returns `upper` or `lower` if the winner's value lies at that end of the range, and None otherwise."""
+    position = _position(searched, winner, key)
+    end = "upper" if position > 0.5 else "lower"
+    distance = min(position, 1 - position)
     if key != "lr":
-        return end * (left <= OTHER_EDGE)
-    beyond = [trial for trial in peers if end * _place(searched, trial, key) > end * place]
-    if winner.stage == "sweep":  # it tries both ends, so a winner short of one has beaten it
-        return end * (not beyond)
-    return end * (left <= RATE_EDGE or (left <= UNTRIED_EDGE and not beyond and len(peers) > 1))
+        return end if distance <= OTHER_EDGE else None
+
+    tried = [_position(searched, trial, key) for trial in peers]
+    is_outermost = position == (max(tried) if end == "upper" else min(tried))
+    if winner.stage == "sweep":  # a sweep tries both ends, so a winner short of one has beaten it
+        return end if is_outermost else None
+    if distance <= LEARNING_RATE_EDGE or (distance <= UNTRIED_EDGE and is_outermost and len(peers) > 1):
+        return end
+    return None
 
 
-def _place(searched: Range, trial: TrialRecord, key: str) -> float:
-    """From 0 to 1, on the range's own scale."""
-    scaled = math.log if searched.scale == "log" else float
-    low, high, value = map(scaled, (*searched.bounds, float(trial.params[key] or 0)))
+def _position(searched: Range, trial: TrialRecord, key: str) -> float:
+    """Returns where the trial's value lies in the range, from 0 to 1, on the range's own scale."""
+    low, high = searched.bounds
+    value = float(trial.params[key] or 0)
+    if searched.scale == "log":
+        return (math.log(value) - math.log(low)) / (math.log(high) - math.log(low))
     return (value - low) / (high - low)
 
 
-def _wider(searched: Range, key: str, end: int) -> tuple[float, float] | None:
-    """A range that reaches past that end. None if no value beyond it makes sense."""
+def _extended_bounds(searched: Range, key: str, end: str) -> tuple[float, float] | None:
+    """Returns bounds that reach past that end of the range, or None if no value beyond it makes sense."""
     low, high = searched.bounds
+    width = high - low
     if searched.scale == "log":
         middle = float(f"{math.sqrt(low * high):.1g}")
-        wider = (middle, high * 10) if end > 0 else (low / 10, middle)
-    elif end > 0:
-        wider = low, high + (high - low)
+        bounds = (middle, high * 10) if end == "upper" else (low / 10, middle)
+    elif end == "upper":
+        bounds = (low, high + width)
     elif searched.scale == "int":
-        wider = max(min(low, 1), low - (high - low)), high
+        bounds = (max(min(low, 1), low - width), high)
+    elif low < 0:
+        bounds = (low - width, high)
     else:
-        wider = (low - (high - low) if low < 0 else max(low - (high - low), low / 10)), high
-    if key != "lr" and high < 1 <= wider[1]:  # a momentum, a beta or a dropout
-        wider = (wider[0], 1 - (1 - high) / 10) if high < 0.999 else (low, high)
-    return None if wider == (low, high) else wider
+        bounds = (max(low - width, low / 10), high)
+
+    if key != "lr" and high < 1 <= bounds[1]:  # a momentum, a beta or a dropout must stay below 1
+        if high >= 0.999:
+            return None
+        bounds = (bounds[0], 1 - (1 - high) / 10)
+    return None if bounds == (low, high) else bounds

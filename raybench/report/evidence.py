@@ -1,20 +1,21 @@
-"""An experiment's records, arranged for comparing: by dataset, arm and seed."""
+"""`Evidence`: an experiment's journal, arranged for comparisons by dataset, arm and seed."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from statistics import fmean
-from typing import Any, NamedTuple, TypeVar, get_args
+from typing import NamedTuple, TypeVar, get_args
 
 from raybench.metrics.registry import LOSS
-from raybench.report.data import subset_of
-from raybench.report.table import Entry, Table
+from raybench.report.formats import Entry, Table
+from raybench.report.text import listed
 from raybench.results.index import JournalIndex
 from raybench.results.rows import UNTRAINED, Cell, Final, SearchRecord, TrialRecord
 from raybench.spec.base import Mode
 from raybench.spec.report import ReportConfig
 from raybench.spec.space import OPTIMIZER, Range, Space
 
-# The default margins: about 1% of perplexity, and half a point out of 100.
+# A difference within the margin is too small to matter. These defaults are about 1% of perplexity, and half a point
+# out of 100.
 LOSS_MARGIN = 0.01
 SCORE_MARGIN = 0.005
 
@@ -22,7 +23,7 @@ T = TypeVar("T")
 
 
 class Arm(NamedTuple):
-    """One way to train: a search's name, less its dataset and seed."""
+    """One way to train, as an arm of an experiment. It has one search for each dataset and seed."""
 
     optimizer: str
     mode: str
@@ -33,19 +34,29 @@ class Arm(NamedTuple):
         return cls(cell.optimizer, cell.mode, cell.strategy)
 
     def __str__(self) -> str:
-        return UNTRAINED if self == BASELINE else " ".join(self[:2] if self.mode == "default" else self)
+        if self == BASELINE:
+            return UNTRAINED
+        return f"{self.optimizer} default" if self.mode == "default" else " ".join(self)
 
 
 BASELINE = Arm(UNTRAINED, "default", "none")
 
 
 def distinct(items: Iterable[T]) -> list[T]:
+    """Returns the items without repeats, in their first order."""
     return list(dict.fromkeys(items))
 
 
 class Evidence:
+    """Looks up an experiment's searches and scores, and holds the settings under which they are compared.
+
+    `metric` is the primary metric, on which the verdicts and the recommendation rest. Optimizers are compared in
+    `mode`, as searched by `strategy`. `settings` replaces the `report` section of the experiment's spec.
+    """
+
     def __init__(self, records: JournalIndex, settings: ReportConfig | None = None) -> None:
-        self.records, self.start = records, records.start
+        self.records = records
+        self.start = records.start
         self._cells: dict[tuple[str, Arm], list[Cell]] = defaultdict(list)
         for cell in self.start.cells:
             self._cells[cell.dataset, Arm.of(cell)].append(cell)
@@ -58,152 +69,227 @@ class Evidence:
         self.strategies = distinct(arm.strategy for arm in arms if arm.mode != "default")
         self.arms = sorted(arms, key=lambda arm: (self.optimizers.index(arm.optimizer), self.modes.index(arm.mode)))
 
-        self.settings = settings = settings or ReportConfig.model_validate(self.start.spec.get("report"))
-        settings.check(self.start.metrics, self.modes, self.strategies or self.start.spec["strategies"])
+        self.settings = settings or ReportConfig.model_validate(self.start.spec.get("report"))
+        self.settings.check(self.start.metrics, self.modes, self.strategies or self.start.spec["strategies"])
         # These are fixed before any score is seen. Choosing them by the scores would bias the comparisons.
-        self.metric = settings.metric or self.start.objective
-        self.mode: str = settings.mode or self.modes[-1]
-        self.strategy = settings.strategy or next(iter(self.strategies), "none")
-        self.margin = settings.margin or (
-            LOSS_MARGIN if self.metric == LOSS else SCORE_MARGIN * self.scale(self.metric)
-        )
+        self.metric = self.settings.metric or self.start.objective
+        self.mode: str = self.settings.mode or self.modes[-1]
+        self.strategy = self.settings.strategy or next(iter(self.strategies), "none")
+        default_margin = LOSS_MARGIN if self.metric == LOSS else SCORE_MARGIN * self.scale(self.metric)
+        self.margin = self.settings.margin or default_margin
 
-    def arm(self, optimizer: str, mode: str | None = None, strategy: str | None = None) -> Arm:
-        """What isn't given is the mode, or the strategy, at which optimizers are compared."""
+    # What the experiment planned
+
+    def arm(self, optimizer: str, mode: str | None = None) -> Arm:
+        """Returns the optimizer's arm with the report's strategy, in the given mode or else in the report's."""
         mode = mode or self.mode
-        return Arm(optimizer, mode, "none" if mode == "default" else strategy or self.strategy)
-
-    def rivals(self, mode: str | None = None) -> list[str]:
-        """The optimizers that have this mode. A joint search is one, such as `sgd+adam`, except in `default`."""
-        return distinct(arm.optimizer for arm in self.arms if arm.mode == (mode or self.mode))
+        return Arm(optimizer, mode, "none" if mode == "default" else self.strategy)
 
     def arms_of(self, dataset: str) -> list[Arm]:
         return [arm for arm in self.arms if self.cells(dataset, arm)]
 
+    def compared_arms(self, dataset: str) -> list[Arm]:
+        """Returns one arm for each optimizer and mode: the one with the report's strategy."""
+        return [arm for arm in self.arms_of(dataset) if arm == self.arm(arm.optimizer, arm.mode)]
+
+    def strategy_arms(self, strategy: str) -> list[Arm]:
+        """Returns the arms that stand for a strategy when strategies are compared: one for each optimizer.
+
+        Strategies are compared on all optimizers at once. A comparison for each would need far more seeds.
+        """
+        return [Arm(optimizer, self.tuned_mode, strategy) for optimizer in self.optimizers_in(self.tuned_mode)]
+
+    def optimizers_in(self, mode: str) -> list[str]:
+        """Returns the optimizers that ran in this mode. A joint search counts as one, such as `sgd+adam`."""
+        return distinct(arm.optimizer for arm in self.arms if arm.mode == mode)
+
+    @property
+    def tuned_mode(self) -> str:
+        """The mode in which strategies are compared: the report's, or the most tuned one if that is `default`."""
+        return self.modes[-1] if self.mode == "default" else self.mode
+
     def cells(self, dataset: str, arm: Arm) -> list[Cell]:
+        """Returns the names of the arm's planned searches, one for each seed."""
         return self._cells.get((dataset, arm), [])
 
+    def space(self, optimizer: str, mode: str) -> Space:
+        """Returns the ranges that the mode tunes. A joint search has the union of its optimizers' ranges."""
+        if mode == "default":
+            return {}
+        spaces = self.start.spaces
+        members = [optimizer] if optimizer in spaces else [name for name in optimizer.split("+") if name in spaces]
+        space: Space = {}
+        if len(members) != 1:
+            space[OPTIMIZER] = Range.model_validate({"choice": members})
+        for key in distinct(key for name in members for key in spaces[name]):
+            if mode == "full" or key == "lr":
+                ranges = [Range.model_validate(spaces[name][key]) for name in members if key in spaces[name]]
+                space[key] = _union(ranges)
+        return space
+
+    # What it has found so far
+
     def searches(self, dataset: str, arm: Arm) -> dict[int, SearchRecord]:
-        """Those that have finished, by seed. One whose final lacks the primary metric counts as unfinished."""
-        found = (search for cell in self.cells(dataset, arm) if (search := self.records.search(cell)))
-        return {search.cell.seed: search for search in found if not self.lacks(search, self.metric)}
+        """Returns the finished searches by seed. One whose final lacks the primary metric counts as unfinished."""
+        searches = map(self.records.search, self.cells(dataset, arm))
+        return {search.cell.seed: search for search in searches if search and not self.lacks(search, self.metric)}
 
     def lacks(self, search: SearchRecord, metric: str) -> bool:
-        """Experiments that are merged need not have the same metrics."""
+        """Returns whether the search's final was tested without this metric, as can happen in merged experiments."""
         final = self.records.final_of(search)
         return bool(final and final.test and metric not in final.test)
 
     def finals(self, dataset: str, arm: Arm) -> dict[int, Final]:
-        """Those that were tested, by seed."""
+        """Returns the finals that have test scores, by seed."""
         finals = {seed: self.records.final_of(search) for seed, search in self.searches(dataset, arm).items()}
         return {seed: final for seed, final in finals.items() if final and final.test}
 
-    def lost(self, dataset: str, arm: Arm) -> set[int]:
-        """The seeds whose search finished without a model."""
+    def seeds_without_model(self, dataset: str, arm: Arm) -> set[int]:
+        """Returns the seeds whose search finished without a tested model."""
         return self.searches(dataset, arm).keys() - self.finals(dataset, arm).keys()
 
     def scores(self, dataset: str, arm: Arm, metric: str | None = None, *, split: str = "test") -> dict[int, float]:
-        """By seed. The primary metric's, unless another is named."""
+        """Returns the finals' scores by seed, in the primary metric unless another is named."""
         metric = metric or self.metric
-        scores = {seed: getattr(final, split) for seed, final in self.finals(dataset, arm).items()}
-        return {seed: found[metric] for seed, found in scores.items() if metric in found}
+        by_seed = {seed: getattr(final, split) for seed, final in self.finals(dataset, arm).items()}
+        return {seed: scores[metric] for seed, scores in by_seed.items() if metric in scores}
 
     def gains(self, dataset: str, arm: Arm) -> list[float]:
-        """Over the untrained model of each seed, on test. Above 0 is better, whatever the metric."""
-        before, after = self.scores(dataset, BASELINE), self.scores(dataset, arm)
-        return [self.sign * (score - before[seed]) for seed, score in after.items() if seed in before]
+        """Returns each seed's gain in test score over its untrained model. Above 0 is better, in any metric."""
+        untrained = self.scores(dataset, BASELINE)
+        trained = self.scores(dataset, arm)
+        return [self.sign * (score - untrained[seed]) for seed, score in trained.items() if seed in untrained]
 
     def trials(self, dataset: str, arms: Iterable[Arm]) -> list[TrialRecord]:
+        """Returns the finished trials of these arms, over all seeds."""
         return [trial for arm in arms for cell in self.cells(dataset, arm) for trial in self.records.trials_of(cell)]
 
-    def space(self, optimizer: str, mode: str) -> Space:
-        """What the mode tunes. A joint search has the keys of all its optimizers, and the widest of their ranges."""
-        spaces = self.start.spaces
-        entries = [optimizer] if optimizer in spaces else [name for name in optimizer.split("+") if name in spaces]
-        space: Space = {} if len(entries) == 1 else {OPTIMIZER: Range.model_validate({"choice": entries})}
-        for key in distinct(key for entry in entries for key in spaces[entry]):
-            if mode == "full" or (mode, key) == ("basic", "lr"):
-                space[key] = _widest([Range.model_validate(spaces[e][key]) for e in entries if key in spaces[e]])
-        return {} if mode == "default" else space
-
     @property
-    def tuned_mode(self) -> str:
-        """Where strategies are compared, even if the optimizers are compared untuned."""
-        return self.modes[-1] if self.mode == "default" else self.mode
+    def has_sweeps(self) -> bool:
+        """Whether a learning-rate sweep followed any search."""
+        return any(search.swept for search in self.records.searches)
+
+    def leading_arm(self, dataset: str) -> Arm | None:
+        """Returns the dataset's best arm on validation, or None if no arm has a model."""
+        return self.leader({arm: [(dataset, arm)] for arm in self.arms_of(dataset)})
+
+    def leader(self, options: Mapping[T, list[tuple[str, Arm]]]) -> T | None:
+        """Returns the option with the best mean on validation. A tie goes to the earlier option.
+
+        Each option lists its (dataset, arm) pairs, in the same order as the others. Seeds differ in difficulty, so the
+        options are compared only on the (position in that list, seed) blocks that the most of them have finished.
+        An option that ended without a model in more of those blocks ranks below the others.
+        """
+        scores = {name: self._validation_by_block(arms) for name, arms in options.items()}
+        finished_by: dict[tuple[int, int], list[T]] = defaultdict(list)
+        for name, by_block in scores.items():
+            if any(score is not None for score in by_block.values()):
+                for block in by_block:
+                    finished_by[block].append(name)
+        candidates = max(finished_by.values(), key=len, default=[])
+        shared_blocks = [block for block, names in finished_by.items() if names == candidates]
+
+        def sort_key(name: T) -> tuple[int, float]:
+            shared = [scores[name][block] for block in shared_blocks]
+            with_model = [score for score in shared if score is not None]
+            return -len(with_model), -self.sign * fmean(with_model or [0])
+
+        return min(candidates, key=sort_key, default=None)
+
+    def _validation_by_block(self, arms: list[tuple[str, Arm]]) -> dict[tuple[int, int], float | None]:
+        """Maps (position in `arms`, seed) of each finished search to its score, or to None if it has no model."""
+        by_block: dict[tuple[int, int], float | None] = {}
+        for position, (dataset, arm) in enumerate(arms):
+            scores = self.scores(dataset, arm, split="validation")
+            for seed in self.searches(dataset, arm):
+                by_block[position, seed] = scores.get(seed)
+        return by_block
+
+    # How to read and show its numbers
 
     @property
     def sign(self) -> int:
-        """Makes the primary metric one in which higher is better."""
+        """1 if higher is better in the primary metric, and -1 if lower is."""
         return 1 if self.start.measures[self.metric].maximize else -1
 
     def scale(self, metric: str) -> int:
-        """That of a user's own metric is judged from its scores."""
-        scores = (abs(final.test.get(metric, 0)) for final in self.records.finals.values())
-        return self.start.measures[metric].scale or (100 if max(scores, default=0) > 1 else 1)
+        """Returns 100 for a score out of 100, and 1 otherwise. A user's own metric is judged by its scores."""
+        declared = self.start.measures[metric].scale
+        if declared:
+            return declared
+        exceeds_one = any(abs(final.test.get(metric, 0)) > 1 for final in self.records.finals.values())
+        return 100 if exceeds_one else 1
 
-    def form(self, metric: str, finer: int = 0) -> str:
-        """The format of its numbers: a tenth of a point for scores out of 100, and a thousandth for the rest."""
-        return f".{(1 if self.scale(metric) == 100 else 3) + finer}f"
+    def score_format(self, metric: str, extra_digits: int = 0) -> str:
+        """Returns the metric's format spec: one decimal for scores out of 100, and three for the rest."""
+        decimals = 1 if self.scale(metric) == 100 else 3
+        return f".{decimals + extra_digits}f"
 
     def signatures(self, metrics: Iterable[str], dataset: str | None = None) -> list[str]:
+        """Returns the distinct signatures of these metrics, on one dataset or on all."""
         searches = [search for search in self.records.searches if dataset in (None, search.cell.dataset)]
-        known = [final.signatures for search in searches if (final := self.records.final_of(search))]
-        return distinct(f"{metric}: {each[metric]}" for metric in metrics for each in known if metric in each)
+        finals = [final for final in map(self.records.final_of, searches) if final]
+        return distinct(
+            f"{metric}: {final.signatures[metric]}"
+            for metric in metrics
+            for final in finals
+            if metric in final.signatures
+        )
 
     def table(
         self,
-        kind: str,
+        name: str,
         dataset: str | None,
         title: str,
         header: list[str],
         rows: list[list[Entry]],
-        about: str,
-        signatures: Iterable[str] = (),
+        note: str,
+        metrics: Iterable[str] = (),
     ) -> Table:
-        """Makes a table that names the subset of each corpus that it is on. With no dataset, it is on them all."""
+        """Makes a table with the signatures of `metrics`, and with the subset of the dataset, or of every dataset."""
         if dataset:
-            subset = subset_of(self.start, dataset)
+            subset = self.subset(dataset)
         else:
-            subsets = {name: subset_of(self.start, name) for name in self.datasets}
-            subset = "; ".join(f"{name}: {words}" for name, words in subsets.items() if words)
-        return Table(kind, dataset, title, header, rows, about, list(signatures), subset)
+            subset = "; ".join(f"{each}: {self.subset(each)}" for each in self.datasets if self.subset(each))
+        return Table(name, dataset, title, header, rows, note, self.signatures(metrics, dataset), subset)
 
-    def leader(self, options: Mapping[T, list[tuple[str, Arm]]]) -> T | None:
-        """The option whose arms have the best mean on validation. A tie goes to the earlier.
+    def subset(self, dataset: str) -> str:
+        """Says which pairs were used, as in `8 of the 819 test pairs`. It is empty for the corpus's own splits."""
+        summary = self.start.data.get(dataset)
+        if summary is None:
+            return self._subset_in_spec(dataset)
+        phrases = []
+        for split, size in summary.splits.items():
+            count = f"{size.used:,} of the {size.available:,}" if size.used < size.available else f"{size.used:,}"
+            if size.cut_from_train and split == "test":
+                phrases.append(f"{count} test pairs cut from train")
+            elif size.used < size.available:
+                phrases.append(f"{count} {split} pairs")
+        return listed(phrases)
 
-        Seeds differ in difficulty, so options meet only where the most of them have finished. One that more often
-        ended without a model comes after all the rest.
-        """
-        found = {name: self._validation(arms) for name, arms in options.items()}
-        found = {name: scores for name, scores in found.items() if any(s is not None for s in scores.values())}
-        entrants: dict[Any, list[T]] = defaultdict(list)
-        for name, scores in found.items():
-            for place in scores:
-                entrants[place].append(name)
-        widest = max(entrants.values(), key=len, default=[])
-        places = [place for place, names in entrants.items() if names == widest]
+    def _subset_in_spec(self, dataset: str) -> str:
+        """Describes the subset by the spec's limits, since a journal of format 1 has no counts of pairs."""
+        limits = {data["name"]: data["limit"] for data in self.start.spec["data"]}
+        limit = limits.get(dataset, {})
+        limited_splits = [split for split in ("train", "validation", "test") if limit.get(split)]
+        phrases = [f"at most {limit[split]:,} {split} pairs" for split in limited_splits]
+        if limit.get("characters"):
+            phrases.append(f"pairs of at most {limit['characters']:,} characters a side")
+        return listed(phrases)
 
-        def standing(name: T) -> tuple[int, float]:
-            scores = [score for place in places if (score := found[name][place]) is not None]
-            return -len(scores), -self.sign * fmean(scores or [0])
-
-        return min(widest, key=standing, default=None)
-
-    def _validation(self, arms: list[tuple[str, Arm]]) -> dict[tuple[int, int], float | None]:
-        """By position in the list, and seed. None where there is no model."""
-        found: dict[tuple[int, int], float | None] = {}
-        for index, (dataset, arm) in enumerate(arms):
-            scores = self.scores(dataset, arm, split="validation")
-            found |= {(index, seed): scores.get(seed) for seed in self.searches(dataset, arm)}
-        return found
+    def data_findings(self) -> list[str]:
+        """Returns what the checks of each corpus found before training, as sentences."""
+        return [f"{name}: {finding}" for name, summary in self.start.data.items() for finding in summary.findings]
 
 
-def _widest(ranges: list[Range]) -> Range:
+def _union(ranges: list[Range]) -> Range:
+    """Returns the smallest range that covers all of these."""
     if len(ranges) == 1:
         return ranges[0]
-    values = distinct(value for each in ranges for value in each.values)
-    if any(each.scale == "choice" for each in ranges):
-        return Range.model_validate({"choice": values})
     scales = {each.scale for each in ranges}
-    bounds = [min(each.bounds[0] for each in ranges), max(each.bounds[1] for each in ranges)]
-    return Range.model_validate({scales.pop() if len(scales) == 1 else "linear": bounds})
+    if "choice" in scales:
+        return Range.model_validate({"choice": distinct(value for each in ranges for value in each.values)})
+    scale = scales.pop() if len(scales) == 1 else "linear"
+    low = min(each.bounds[0] for each in ranges)
+    high = max(each.bounds[1] for each in ranges)
+    return Range.model_validate({scale: [low, high]})

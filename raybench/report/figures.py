@@ -1,12 +1,13 @@
-"""The figures of an experiment. Each function gives none where there is nothing to show."""
+"""Draws the report's figures. `draw`, at the end, picks them by name. One with nothing to show is not drawn."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import gc
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from raybench.metrics.registry import LOSS
@@ -15,235 +16,300 @@ from raybench.report.canvas import LineStyle, Plot
 from raybench.report.evidence import Arm, Evidence, distinct
 from raybench.report.formats import one_line
 from raybench.report.spending import finishers
-from raybench.report.tables import compared_arms
-from raybench.report.verdicts import Comparison
+from raybench.report.verdicts import QUESTIONS, Comparison, scopes
 from raybench.results.rows import Evaluation, TrialRecord
 from raybench.search.curves import common_curve
 
-_BAND = "Lines are means over seeds, and bands ± one sample standard deviation."
+_BAND_NOTE = "Lines are means over seeds, and bands ± one sample standard deviation."
 
 
-def _looks(evidence: Evidence) -> dict[str, LineStyle]:
-    """Of the optimizers, and of those that a joint search chooses from."""
+class _SeedCurves(NamedTuple):
+    """One arm's curves, at the same points for every seed."""
+
+    x: npt.ArrayLike
+    y: npt.ArrayLike  # (seeds, len(x))
+
+
+def _styles(evidence: Evidence) -> dict[str, LineStyle]:
+    """Returns the line style of each optimizer, of each joint search, and of the optimizers that it chooses from."""
     return canvas.optimizer_styles(distinct([*evidence.start.spaces, *evidence.optimizers]))
 
 
 def _legend(evidence: Evidence) -> dict[str, LineStyle]:
-    return {name: _looks(evidence)[name] for name in evidence.optimizers}
+    styles = _styles(evidence)
+    return {name: styles[name] for name in evidence.optimizers}
 
 
-def _tuned(evidence: Evidence) -> list[str]:
+def _tuned_modes(evidence: Evidence) -> list[str]:
     return [mode for mode in evidence.modes if mode != "default"]
 
 
-def _objective_scale(evidence: Evidence, found: Sequence[Axes]) -> None:
+def _scale_objective_axis(evidence: Evidence, all_axes: Sequence[Axes]) -> None:
     if evidence.start.objective == LOSS:
-        canvas.spread_out(found)
+        canvas.use_log_y_if_wide(all_axes)
 
 
-def _final_curves(evidence: Evidence, dataset: str, arm: Arm) -> Iterator[dict[int, Evaluation]]:
-    """Yields each seed's, on one axis whatever the winner's batch size."""
+def curves(evidence: Evidence, dataset: str) -> Iterator[Plot]:
+    """Draws the finals' training loss against steps, and then each validation metric."""
+    arms = [arm for arm in evidence.compared_arms(dataset) if evidence.finals(dataset, arm)]
+    modes = [mode for mode in evidence.modes if any(arm.mode == mode for arm in arms)]
+    searched_by = f", as searched by {evidence.strategy}" if evidence.strategies else ""
+    note = f"The finals of each mode{searched_by}. {_BAND_NOTE}"
+    for metric in [None, *evidence.start.metrics]:
+        lines = {arm: _final_curves(evidence, dataset, arm, metric) for arm in arms}
+        if not any(lines.values()):
+            continue
+        label = f"validation {metric}" if metric else "training loss"
+        figure, all_axes = canvas.panels(modes, "steps", label, _legend(evidence))
+        for arm, line in lines.items():
+            if line:
+                canvas.band(all_axes[modes.index(arm.mode)], line.x, line.y, _styles(evidence)[arm.optimizer])
+        if metric in (None, LOSS):
+            canvas.use_log_y_if_wide(all_axes)
+        title = f"{label[0].upper()}{label[1:]} against steps"
+        yield canvas.render(figure, label.replace(" ", "_"), dataset, title, note)
+
+
+def _final_curves(evidence: Evidence, dataset: str, arm: Arm, metric: str | None) -> _SeedCurves | None:
+    """Returns the finals' validation scores, or with no `metric` their training losses, where all seeds have one."""
+    by_seed = []
+    for evaluations in _final_evaluations(evidence, dataset, arm):
+        values = {step: each.scores.get(metric) if metric else each.train_loss for step, each in evaluations.items()}
+        by_seed.append({step: value for step, value in values.items() if value is not None})
+    steps = [step for step in by_seed[0] if all(step in curve for curve in by_seed)]
+    if not steps:
+        return None
+    return _SeedCurves(steps, [[curve[step] for step in steps] for curve in by_seed])
+
+
+def _final_evaluations(evidence: Evidence, dataset: str, arm: Arm) -> Iterator[dict[int, Evaluation]]:
+    """Yields each seed's final's evaluations by step. The steps are on one axis, whatever the winner's batch size."""
     searches = evidence.searches(dataset, arm)
     for seed, final in evidence.finals(dataset, arm).items():
         search = searches[seed]
         winner = None if search.winner is None else evidence.records.trial(search.cell, search.winner)
-        yield common_curve(winner, final.curve, evidence.start) if winner else {e.step: e for e in final.curve}
+        if winner:
+            yield common_curve(winner, final.curve, evidence.start)
+        else:
+            yield {evaluation.step: evaluation for evaluation in final.curve}
 
 
-@canvas.styled
-def curves(evidence: Evidence, dataset: str) -> Iterator[Plot]:
-    """The training loss, and then each metric on validation."""
-    arms = [arm for arm in compared_arms(evidence, dataset) if evidence.finals(dataset, arm)]
-    modes = [mode for mode in evidence.modes if any(arm.mode == mode for arm in arms)]
-    for metric in [None, *evidence.start.metrics]:
-
-        def read(evaluation: Evaluation, metric: str | None = metric) -> float | None:
-            return evaluation.scores.get(metric) if metric else evaluation.train_loss
-
-        name, lines = f"validation {metric}" if metric else "training loss", {}
-        for arm in arms:
-            seeds = [{step: read(e) for step, e in curve.items()} for curve in _final_curves(evidence, dataset, arm)]
-            if steps := [step for step in seeds[0] if all(curve.get(step) is not None for curve in seeds)]:
-                lines[arm] = steps, [[curve[step] for step in steps] for curve in seeds]
-        if not lines:
-            continue
-        figure, found = canvas.panels(modes, "steps", name, _legend(evidence))
-        for arm, line in lines.items():
-            canvas.band(found[modes.index(arm.mode)], *line, _looks(evidence)[arm.optimizer])
-        if metric in (None, LOSS):
-            canvas.spread_out(found)
-        about = f"The finals of each mode{f', as searched by {evidence.strategy}' * bool(evidence.strategies)}. {_BAND}"
-        yield canvas.finish(
-            figure, name.replace(" ", "_"), dataset, f"{name[0].upper()}{name[1:]} against steps", about
-        )
-
-
-@canvas.styled
 def best_so_far(evidence: Evidence, dataset: str) -> Iterator[Plot]:
-    lines = {arm: line for arm in evidence.arms_of(dataset) if (line := _best_so_far(evidence, dataset, arm))}
-    if not (
-        places := distinct((arm.optimizer, mode) for mode in _tuned(evidence) for arm in lines if arm.mode == mode)
-    ):
+    """Draws each strategy's best objective so far against compute, with a panel for each optimizer and mode."""
+    lines = {}
+    for arm in evidence.arms_of(dataset):
+        line = _best_so_far_curves(evidence, dataset, arm) if arm.mode != "default" else None
+        if line:
+            lines[arm] = line
+    if not lines:
         return
-    looks, objective = canvas.strategy_styles(evidence.strategies), evidence.start.objective
-    columns = max(2, min(5, len(distinct(optimizer for optimizer, _ in places))))  # so that each mode has a row
-    titles, y = [" ".join(place) for place in places], f"best validation {objective}"
-    figure, found = canvas.panels(titles, "full trainings", y, looks, most_columns=columns, share_y=False)
+    titles = distinct(f"{arm.optimizer} {mode}" for mode in evidence.modes for arm in lines if arm.mode == mode)
+    optimizers = {arm.optimizer for arm in lines}
+    columns = max(2, min(5, len(optimizers)))  # so that each mode has a row
+    styles = canvas.strategy_styles(evidence.strategies)
+    y_label = f"best validation {evidence.start.objective}"
+    figure, all_axes = canvas.panels(titles, "full trainings", y_label, styles, max_columns=columns, share_y=False)
     for arm, line in lines.items():
-        canvas.band(found[places.index(arm[:2])], *line, looks[arm.strategy], steps=True)
-    for axes in found:
+        axes = all_axes[titles.index(f"{arm.optimizer} {arm.mode}")]
+        canvas.band(axes, line.x, line.y, styles[arm.strategy], stepped=True)
+    for axes in all_axes:
         axes.set_xlim(0, 1.04 * evidence.start.spec["search"]["budget"])
-        _objective_scale(evidence, [axes])
-    about = (
+        _scale_objective_axis(evidence, [axes])
+    note = (
         "The best full-length trial so far, against the compute charged. A line starts once every seed with a "
         "winner has one, which for a halving strategy can be at its very end. Each panel has its own scale. "
-        f"{_BAND}"
+        f"{_BAND_NOTE}"
     )
-    yield canvas.finish(figure, "best_so_far", dataset, "Best so far against compute", about)
+    yield canvas.render(figure, "best_so_far", dataset, "Best so far against compute", note)
 
 
-def _best_so_far(evidence: Evidence, dataset: str, arm: Arm) -> tuple[Any, Any] | None:
-    searches, loss_to_minimize = evidence.searches(dataset, arm).values(), evidence.records.loss_to_minimize
-    seeds = [done for search in searches if arm.mode != "default" and (done := finishers(evidence, search.cell))]
-    if not seeds:
+def _best_so_far_curves(evidence: Evidence, dataset: str, arm: Arm) -> _SeedCurves | None:
+    """Returns each seed's best objective against compute in full trainings, or None if no seed has a winner."""
+    searches = evidence.searches(dataset, arm).values()
+    by_seed = [finishers(evidence, search.cell) for search in searches]
+    by_seed = [finished for finished in by_seed if finished]
+    if not by_seed:
         return None
-    first, last = max(done[0][0] for done in seeds), max(search.charged for search in searches)
-    steps = np.array(sorted({spent for done in seeds for spent, _ in done if spent >= first} | {last}))
-    rows = []
-    for done in seeds:
-        lowest = np.minimum.accumulate([loss_to_minimize(trial.objective or 0) for _, trial in done])
-        rows.append(loss_to_minimize(1) * lowest[np.searchsorted([spent for spent, _ in done], steps, "right") - 1])
-    return steps / evidence.start.grids[dataset][-1], rows
+    finish_steps = [[spent for spent, _ in finished] for finished in by_seed]
+    first_step = max(own_steps[0] for own_steps in finish_steps)  # from here on, every seed has a full-length trial
+    last_step = max(search.charged for search in searches)
+    steps = sorted({step for own_steps in finish_steps for step in own_steps if step >= first_step} | {last_step})
+
+    better_of = np.maximum if evidence.start.maximize else np.minimum
+    best_objectives = []
+    for finished, own_steps in zip(by_seed, finish_steps, strict=True):
+        running_best = better_of.accumulate([trial.objective or 0 for _, trial in finished])
+        latest_finished = np.searchsorted(own_steps, steps, "right") - 1
+        best_objectives.append(running_best[latest_finished])
+    full_length = evidence.start.grids[dataset][-1]
+    return _SeedCurves(np.array(steps) / full_length, best_objectives)
 
 
-@canvas.styled
-def rates(evidence: Evidence, dataset: str) -> Iterator[Plot]:
-    groups: dict[str, list[TrialRecord]] = {}
+def learning_rate(evidence: Evidence, dataset: str) -> Iterator[Plot]:
+    """Draws each full-length trial's objective against its learning rate, with a panel for each mode and the sweep."""
+    by_panel: dict[str, list[TrialRecord]] = {}
     for trial in evidence.trials(dataset, (arm for arm in evidence.arms if arm.mode != "default")):
         if trial.status in ("completed", "diverged") and isinstance(trial.params.get("lr"), float):
-            groups.setdefault("sweep" if trial.stage == "sweep" else trial.cell.mode, []).append(trial)
-    titles = [name for name in ("basic", "full", "sweep") if name in groups]
-    if not any(trial.objective is not None for trials in groups.values() for trial in trials):
+            title = "sweep" if trial.stage == "sweep" else trial.cell.mode
+            by_panel.setdefault(title, []).append(trial)
+    if all(trial.objective is None for trials in by_panel.values() for trial in trials):
         return
-    legend = {
-        name: look | {"linestyle": ""} for name, look in _looks(evidence).items() if name in evidence.start.spaces
-    }
-    figure, found = canvas.panels(titles, "learning rate", f"validation {evidence.start.objective}", legend)
-    for title, axes in zip(titles, found, strict=True):
-        low, high = min(map(_rate, groups[title])), max(map(_rate, groups[title]))
-        if 0 < 15 * low < high:
+    titles = [title for title in ("basic", "full", "sweep") if title in by_panel]
+    styles = _styles(evidence)
+    markers = {optimizer: styles[optimizer] | {"linestyle": ""} for optimizer in evidence.start.spaces}
+    figure, all_axes = canvas.panels(titles, "learning rate", f"validation {evidence.start.objective}", markers)
+    for title, axes in zip(titles, all_axes, strict=True):
+        trials = by_panel[title]
+        low = min(map(_learning_rate_of, trials))
+        high = max(map(_learning_rate_of, trials))
+        if low > 0 and high > 15 * low:
             axes.set(xlim=(low / 1.5, high * 1.5), xscale="log")
-            canvas.logarithmic(axes.xaxis, low, high)
+            canvas.set_log_ticks(axes.xaxis, low, high)
         else:
             axes.xaxis.set_major_locator(MaxNLocator(4))
-        for name, look in legend.items():
-            _scatter(axes, [trial for trial in groups[title] if trial.optimizer == name], look)
-    _objective_scale(evidence, found)
-    about = (
+        for optimizer, marker in markers.items():
+            _scatter(axes, [trial for trial in trials if trial.optimizer == optimizer], marker)
+    _scale_objective_axis(evidence, all_axes)
+    note = (
         "Each point is a trial that reached full length, from any seed or strategy. Early stopping leaves out bad "
         "rates. A cross along the top is a trial that diverged."
     )
-    yield canvas.finish(figure, "learning_rate", dataset, "Score against learning rate", about)
+    yield canvas.render(figure, "learning_rate", dataset, "Score against learning rate", note)
 
 
-def _rate(trial: TrialRecord) -> float:
+def _learning_rate_of(trial: TrialRecord) -> float:
     return float(trial.params["lr"] or 0)
 
 
-def _scatter(axes: Axes, trials: list[TrialRecord], look: LineStyle) -> None:
-    def points(chosen: Iterable[TrialRecord]) -> Any:
-        return np.array(distinct((_rate(t), t.objective) for t in chosen if t.objective is not None)).reshape(-1, 2).T
+def _scatter(axes: Axes, trials: list[TrialRecord], marker: LineStyle) -> None:
+    """Draws a point for each trial, a line through each sweep, and a cross at the top for each trial that diverged."""
+    colour = marker["color"]
+    axes.plot(*_points(trials), alpha=0.7, markeredgewidth=0, **marker)
+    swept = [trial for trial in trials if trial.stage == "sweep"]
+    for _, one_sweep in groupby(swept, lambda trial: trial.cell):
+        axes.plot(*_points(one_sweep), color=colour, linewidth=0.7, alpha=0.7)
+    diverged_at = distinct(_learning_rate_of(trial) for trial in trials if trial.objective is None)
+    if diverged_at:
+        transform = axes.get_xaxis_transform()  # x is a learning rate, and y goes from 0 to 1 up the panel
+        top = [1] * len(diverged_at)
+        axes.scatter(diverged_at, top, s=14, c=colour, marker="x", lw=0.8, transform=transform, clip_on=False)
 
-    axes.plot(*points(trials), alpha=0.7, markeredgewidth=0, **look)
-    for _, swept in groupby((trial for trial in trials if trial.stage == "sweep"), lambda trial: trial.cell):
-        axes.plot(*points(swept), color=look["color"], linewidth=0.7, alpha=0.7)
-    if broken := distinct(_rate(trial) for trial in trials if trial.objective is None):
-        top = axes.get_xaxis_transform()  # x in rates, and y in heights of the panel
-        axes.scatter(broken, [1] * len(broken), 14, look["color"], marker="x", lw=0.8, transform=top, clip_on=False)
+
+def _points(trials: Iterable[TrialRecord]) -> tuple[list[float], list[float]]:
+    """Returns the learning rates and the objectives of the trials that have one, without repeated points."""
+    points = distinct((_learning_rate_of(trial), trial.objective) for trial in trials if trial.objective is not None)
+    return [x for x, _ in points], [y for _, y in points]
 
 
-@canvas.styled
 def expected_best(evidence: Evidence, dataset: str) -> Iterator[Plot]:
-    lines = {
-        (name, mode): seeds
-        for mode in _tuned(evidence)
-        for name in evidence.optimizers
-        if (seeds := tuning.expected_best(evidence, dataset, name, mode))
-    }
-    if not (modes := distinct(mode for _, mode in lines)):
+    """Draws each optimizer's expected best objective against the number of random trials."""
+    lines = {}
+    for mode in _tuned_modes(evidence):
+        for optimizer in evidence.optimizers:
+            by_seed = tuning.expected_best(evidence, dataset, optimizer, mode)
+            if by_seed:
+                trials = min(map(len, by_seed))
+                lines[optimizer, mode] = _SeedCurves(range(1, trials + 1), [curve[:trials] for curve in by_seed])
+    if not lines:
         return
-    y = f"expected best validation {evidence.start.objective}"
-    figure, found = canvas.panels(modes, "random trials", y, _legend(evidence))
-    for (name, mode), seeds in lines.items():
-        count = min(map(len, seeds))
-        rows = [curve[:count] for curve in seeds]
-        canvas.band(found[modes.index(mode)], range(1, count + 1), rows, _looks(evidence)[name])
-    _objective_scale(evidence, found)
-    about = (
+    modes = distinct(mode for _, mode in lines)
+    y_label = f"expected best validation {evidence.start.objective}"
+    figure, all_axes = canvas.panels(modes, "random trials", y_label, _legend(evidence))
+    for (optimizer, mode), line in lines.items():
+        canvas.band(all_axes[modes.index(mode)], line.x, line.y, _styles(evidence)[optimizer])
+    _scale_objective_axis(evidence, all_axes)
+    note = (
         "What to expect of the best of so many trials, from the strategy random alone, which prunes none. A trial "
-        f"that diverged counts as the untrained model. {_BAND}"
+        f"that diverged counts as the untrained model. {_BAND_NOTE}"
     )
-    yield canvas.finish(figure, "expected_best", dataset, "Expected best score against the number of trials", about)
+    yield canvas.render(figure, "expected_best", dataset, "Expected best score against the number of trials", note)
 
 
-@canvas.styled
 def importance(evidence: Evidence, dataset: str) -> Iterator[Plot]:
-    found = {name: tuning.importance(evidence, dataset, name) for name in evidence.optimizers}
-    bars = [(name, key, share) for name, (shares, _) in found.items() for key, share in shares.items()]
-    if not bars:
+    """Draws a bar for the importance of each hyperparameter of each optimizer."""
+    labels = []
+    shares = []
+    colours = []
+    trial_counts = []
+    for optimizer in evidence.optimizers:
+        share_by_key, trials = tuning.importance(evidence, dataset, optimizer)
+        if trials:
+            trial_counts.append(f"{trials} for {optimizer}")
+        for key, share in share_by_key.items():
+            labels.append(f"{optimizer}: {key}")
+            shares.append(share)
+            colours.append(_styles(evidence)[optimizer]["color"])
+    if not labels:
         return
-    figure, [axes] = _stacked([[f"{name}: {key}" for name, key, _ in bars]])
-    colours = [_looks(evidence)[name]["color"] for name, _, _ in bars]
-    axes.barh(range(len(bars)), [share for _, _, share in bars], 0.7, color=colours)
+    figure, [axes] = canvas.stacked_panels([labels])
+    axes.barh(range(len(labels)), shares, height=0.7, color=colours)
     axes.set(xlim=(0, 1), xlabel="share of the optimizer's importance")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
-    counts = ", ".join(f"{count} for {name}" for name, (_, count) in found.items() if count)
-    about = (
+    note = (
         "In mode full, by Optuna's PED-ANOVA: how far each key sets the best trials apart. With few trials, even a "
-        f"key that does nothing gets a share. Trials: {counts}."
+        f"key that does nothing gets a share. Trials: {', '.join(trial_counts)}."
     )
-    yield canvas.finish(figure, "importance", dataset, "Hyperparameter importance", about)
+    yield canvas.render(figure, "importance", dataset, "Hyperparameter importance", note)
 
 
-@canvas.styled
-def differences(
-    evidence: Evidence, scope: str, comparisons: Sequence[Comparison], kind: str = "differences"
-) -> Iterator[Plot]:
-    own = [comparison for comparison in comparisons if comparison.dataset == scope and comparison.interval]
-    groups = [list(group) for _, group in groupby(own, lambda comparison: comparison.question)]
-    if not groups:
+def differences(evidence: Evidence, scope: str, comparisons: Sequence[Comparison], name: str) -> Iterator[Plot]:
+    """Draws the interval and the verdict of each of a scope's comparisons, with a panel for each question."""
+    with_interval = [comparison for comparison in comparisons if comparison.scope == scope and comparison.interval]
+    by_question = [list(group) for _, group in groupby(with_interval, lambda comparison: comparison.question)]
+    if not by_question:
         return
-    figure, found = _stacked([[f"{c.contrast.a} − {c.contrast.b}" for c in group] for group in groups])
-    for axes, group in zip(found, groups, strict=True):
+    row_labels = [[" − ".join(comparison.sides) for comparison in group] for group in by_question]
+    figure, all_axes = canvas.stacked_panels(row_labels)
+    for axes, group in zip(all_axes, by_question, strict=True):
         axes.set_title(group[0].question, loc="left")
         axes.axvspan(-evidence.margin, evidence.margin, color="#DDDDDD", linewidth=0)
         axes.axvline(0, color="#555555", linewidth=0.6)
         for row, comparison in enumerate(group):
             assert comparison.interval
             mean, low, high = comparison.interval
-            optimizer = comparison.contrast.pairs[0][0].optimizer
-            colour = "#333333" if comparison.question == "strategy" else _looks(evidence)[optimizer]["color"]
-            face = "white" if comparison.verdict == "undecided" else colour
-            axes.plot([low, mean, high], [row] * 3, "-o", color=colour, markevery=[1], mfc=face, markersize=5)
+            first_arm, _ = comparison.contrast.pairs[0]
+            colour = "#333333" if comparison.question == "strategy" else _styles(evidence)[first_arm.optimizer]["color"]
+            fill = "white" if comparison.verdict == "undecided" else colour
+            axes.plot([low, mean, high], [row] * 3, "-o", color=colour, markevery=[1], mfc=fill, markersize=5)
             axes.text(1.02, row, str(comparison.verdict), va="center", transform=axes.get_yaxis_transform())
     direction = "right" if evidence.sign > 0 else "left"
-    found[-1].set_xlabel(one_line(f"difference in test {evidence.metric} (the first is better to the {direction})"))
-    about = f"Paired by seed, with corrected 95% intervals. The grey band is the margin, ±{evidence.margin:g}."
+    all_axes[-1].set_xlabel(one_line(f"difference in test {evidence.metric} (the first is better to the {direction})"))
+    note = f"Paired by seed, with corrected 95% intervals. The grey band is the margin, ±{evidence.margin:g}."
     dataset = scope if scope in evidence.datasets else None
-    yield canvas.finish(figure, kind, dataset, "Paired differences", about)
+    yield canvas.render(figure, name, dataset, "Paired differences", note)
 
 
-def _stacked(labels: list[list[str]]) -> tuple[Figure, list[Axes]]:
-    """Panels one above another, each with a row for each of its labels."""
-    heights = [0.19 * len(rows) + 0.1 for rows in labels]  # in inches, like all here
-    left = 0.25 + 0.066 * max(len(label) for rows in labels for label in rows)
-    width, height = left + 4.4, sum(heights) + 0.55 * len(labels) + 0.25
-    figure, found, top = Figure(figsize=(width, height)), [], height - 0.3
-    for rows, tall in zip(labels, heights, strict=True):
-        axes = figure.add_axes((left / width, (top - tall) / height, 3.5 / width, tall / height))
-        axes.set_yticks(range(len(rows)), rows)
-        axes.set_ylim(len(rows) - 0.4, -0.6)
-        axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-        found.append(axes)
-        top -= tall + 0.55
-    return figure, found
+# The figures by name. docs/report.md lists these names, and `raybench.analyse` takes them.
+_FOR_EACH_DATASET: dict[str, Callable[[Evidence, str], Iterator[Plot]]] = {
+    "curves": curves,
+    "best_so_far": best_so_far,
+    "learning_rate": learning_rate,
+    "expected_best": expected_best,
+    "importance": importance,
+}
+_FOR_EACH_SCOPE: dict[str, Sequence[str]] = {  # the questions that each figure of differences shows
+    "differences": QUESTIONS,
+    **{f"{question}_differences": [question] for question in QUESTIONS},
+}
+NAMES = [*_FOR_EACH_DATASET, *_FOR_EACH_SCOPE]
+
+
+def draw(evidence: Evidence, comparisons: Sequence[Comparison], names: Sequence[str]) -> list[Plot]:
+    """Draws the named figures for each dataset in turn, and then those over all datasets."""
+    # Drawing makes much garbage. Without this, each collection would walk through all of the journal's rows.
+    gc.freeze()
+    try:
+        with canvas.style():
+            return list(_draw(evidence, comparisons, names))
+    finally:
+        gc.unfreeze()
+
+
+def _draw(evidence: Evidence, comparisons: Sequence[Comparison], names: Sequence[str]) -> Iterator[Plot]:
+    for scope in scopes(evidence):
+        for name in names:
+            if name in _FOR_EACH_SCOPE:
+                shown = [comparison for comparison in comparisons if comparison.question in _FOR_EACH_SCOPE[name]]
+                yield from differences(evidence, scope, shown, name)
+            elif scope in evidence.datasets:
+                yield from _FOR_EACH_DATASET[name](evidence, scope)

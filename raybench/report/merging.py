@@ -1,4 +1,4 @@
-"""Joins the records of experiments that ran apart, as on several machines."""
+"""Merges the journals of experiments that ran apart, as on several machines."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -16,58 +16,73 @@ from raybench.spec.changes import disagreements
 log = logging.getLogger(__name__)
 
 
-class Merged(JournalIndex):
-    """A search that several of them have counts once."""
+class MergedIndex(JournalIndex):
+    """Several experiments' journals as one. A search that is in more than one of them counts once."""
 
     def __init__(self, parts: list[JournalIndex]) -> None:
         super().__init__()
         self._parts = parts
         for part in parts:
             self.absorb(part)
-        self.starts.append(_joined([part.start for part in parts]))
+        self.starts.append(_merge_starts([part.start for part in parts]))
 
     def samples(self, final: str) -> list[Prediction]:
-        return next((found for part in self._parts if final in part.finals and (found := part.samples(final))), [])
+        for part in self._parts:
+            samples = part.samples(final) if final in part.finals else []
+            if samples:
+                return samples
+        return []
 
 
 def merge(parts: Mapping[str, JournalIndex]) -> JournalIndex:
-    """`parts` are by the names that the user knows them by. Different corpora stay apart, as datasets do."""
-    for (one, first), (other, second) in combinations(parts.items(), 2):
-        if found := list(_differences(first, second)):
-            raise BadInput(f"{one} and {other} are not pooled: {'; '.join(found[:4])}. Report on each alone.")
-    datasets = {name: sorted(part.start.grids) for name, part in parts.items()}
-    if len(distinct(map(tuple, datasets.values()))) > 1:
-        held = "; ".join(f"{name} has {listed(own)}" for name, own in datasets.items())
-        log.info("These differ in data, and each dataset's scores are kept apart: %s.", held)
-    return Merged(list(parts.values())) if len(parts) > 1 else next(iter(parts.values()))
+    """Merges journals, or raises `BadInput` if their scores can't be compared.
+
+    The keys of `parts` name them in messages. Different corpora are allowed, and stay separate datasets.
+    """
+    for (first_name, first), (second_name, second) in combinations(parts.items(), 2):
+        differences = list(_differences(first, second))
+        if differences:
+            reasons = "; ".join(differences[:4])
+            raise BadInput(f"{first_name} and {second_name} are not pooled: {reasons}. Report on each alone.")
+    datasets_of = {name: tuple(sorted(part.start.grids)) for name, part in parts.items()}
+    if len(set(datasets_of.values())) > 1:
+        contents = "; ".join(f"{name} has {listed(datasets)}" for name, datasets in datasets_of.items())
+        log.info("These differ in data, and each dataset's scores are kept apart: %s.", contents)
+    journals = list(parts.values())
+    return MergedIndex(journals) if len(journals) > 1 else journals[0]
 
 
 def _differences(first: JournalIndex, second: JournalIndex) -> Iterator[str]:
-    one, other = _fingerprints(first), _fingerprints(second)
+    """Yields a phrase for each difference between two experiments that makes their scores incomparable."""
     in_spec = list(disagreements(loading.load(first.start.spec), loading.load(second.start.spec)))
     yield from in_spec
-    changed = [name for name, value in one.items() if value and (other.get(name) or value) != value]
+
+    first_fingerprints = _fingerprints(first)
+    second_fingerprints = _fingerprints(second)
+    changed = [name for name, value in first_fingerprints.items() if second_fingerprints.get(name, value) != value]
     if changed and not in_spec:
         yield f"they don't have the same {changed[0]}"
+
     for old, new in ((first.start, second.start), (second.start, first.start)):
-        shared = [summary for name, summary in new.data.items() if old.format == 1 and name in old.grids]
-        for correction in distinct(correction for summary in shared for correction in summary.corrections):
-            yield f"one is from an earlier release ({correction.removesuffix('.')})"
+        if old.format == 1:
+            shared = [summary for dataset, summary in new.data.items() if dataset in old.grids]
+            for correction in distinct(correction for summary in shared for correction in summary.corrections):
+                yield f"one is from an earlier release ({correction.removesuffix('.')})"
 
 
 def _fingerprints(records: JournalIndex) -> dict[str, str]:
-    return {name: value for start in records.starts for name, value in start.fingerprints.items()}
+    """Returns the latest fingerprint of each input, without those that are empty."""
+    latest = {name: value for start in records.starts for name, value in start.fingerprints.items()}
+    return {name: value for name, value in latest.items() if value}
 
 
-def _joined(starts: list[Start]) -> Start:
-    def union(field: str) -> dict[str, Any]:
-        return {name: value for start in starts for name, value in getattr(start, field).items()}
-
-    return starts[0].model_copy(
-        update={
-            "name": " + ".join(distinct(start.name for start in starts)),
-            "cells": distinct(cell for start in starts for cell in start.cells),
-            "random_start": max(start.random_start for start in starts),
-            **{field: union(field) for field in ("measures", "spaces", "sweeps", "grids", "data")},
-        }
-    )
+def _merge_starts(starts: list[Start]) -> Start:
+    """Returns a start row that plans the searches of all of these. Its spec is that of the first."""
+    merged: dict[str, Any] = {
+        "name": " + ".join(distinct(start.name for start in starts)),
+        "cells": distinct(cell for start in starts for cell in start.cells),
+        "random_start": max(start.random_start for start in starts),
+    }
+    for field in ("measures", "spaces", "sweeps", "grids", "data"):
+        merged[field] = {name: value for start in starts for name, value in getattr(start, field).items()}
+    return starts[0].model_copy(update=merged)

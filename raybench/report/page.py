@@ -1,4 +1,4 @@
-"""index.html: the whole report in one file, with no script and nothing to fetch."""
+"""Renders index.html: the whole report in one file, with no script and nothing to fetch."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -6,44 +6,48 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jinja2
 
 from raybench.report.answer import answer, opening
-from raybench.report.data import findings, subset_of
 from raybench.report.evidence import BASELINE, Evidence, distinct
-from raybench.report.table import Table, shown
+from raybench.report.formats import Table, entry_text
 from raybench.report.verdicts import Comparison
 
 if TYPE_CHECKING:
     from raybench.report.canvas import Plot
 
-MOST_ROWS = 200  # of one table. Its files have them all
-_OPEN = ("scores", "claims", "optimizer_ranks", "differences", "validation_loss")  # the rest may start folded
+MAX_ROWS = 200  # of one table on the page. The table's own files have all its rows
+_UNFOLDED = ("scores", "claims", "optimizer_ranks", "differences", "validation_loss")  # the rest may start folded
 
 
 class Sample(NamedTuple):
+    """One test example, with what several models made of it."""
+
     source: str
     references: list[str]
-    outputs: dict[str, str]  # by who wrote it
+    outputs: dict[str, str]  # by the arm's name
 
 
 def page(
     evidence: Evidence,
     comparisons: list[Comparison],
-    cautions: list[str],
+    warning_texts: list[str],
     tables: Sequence[Table],
     plots: Sequence["Plot"],
 ) -> str:
-    several = len(evidence.datasets) > 1
+    """Fills in the template page.html, with a section for each dataset and one for what covers them all."""
+    has_several_datasets = len(evidence.datasets) > 1
+    overall_title = "All datasets" if has_several_datasets else "Overall"
 
     def section(dataset: str | None) -> dict[str, Any]:
         return {
-            "title": dataset or ("All datasets" if several else "Overall"),
-            "answer": answer(evidence, dataset, comparisons) if dataset and several else [],
-            "subset": subset_of(evidence.start, dataset) if dataset else "",
+            "title": dataset or overall_title,
+            "answer": answer(evidence, dataset, comparisons) if dataset and has_several_datasets else [],
+            "subset": evidence.subset(dataset) if dataset else "",
             "tables": [table for table in tables if table.dataset == dataset],
             "plots": [plot for plot in plots if plot.dataset == dataset],
             "samples": _samples(evidence, dataset) if dataset else [],
         }
 
-    order = [None, *evidence.datasets] if several else [*evidence.datasets, None]
+    order = [None, *evidence.datasets] if has_several_datasets else [*evidence.datasets, None]
+    sections = [section(dataset) for dataset in order]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("raybench.report", "."),
         autoescape=True,
@@ -51,35 +55,47 @@ def page(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    # matplotlib has escaped the text in its own drawing.
-    environment.filters |= {"shown": shown, "inline": lambda svg: svg[svg.index("<svg") :]}
+    environment.filters |= {"entry_text": entry_text, "svg_element": _svg_element}
     return environment.get_template("page.html").render(
         evidence=evidence,
         opening=opening(evidence, comparisons),
-        warnings=cautions,
-        findings=findings(evidence.start),
-        sections=[found for found in map(section, order) if found["tables"] or found["plots"]],
-        setups=distinct(_setup(start.device, start.versions) for start in evidence.records.starts),
-        workers=distinct(_setup(setup.device, setup.versions) for setup in evidence.records.setups),
-        most_rows=MOST_ROWS,
-        open=_OPEN,
+        warnings=warning_texts,
+        findings=evidence.data_findings(),
+        sections=[each for each in sections if each["tables"] or each["plots"]],
+        driver_setups=distinct(_describe_setup(start.device, start.versions) for start in evidence.records.starts),
+        worker_setups=distinct(_describe_setup(setup.device, setup.versions) for setup in evidence.records.setups),
+        max_rows=MAX_ROWS,
+        unfolded=_UNFOLDED,
     )
 
 
-def _setup(device: str, versions: dict[str, str]) -> str:
+def _svg_element(svg_file: str) -> str:
+    """Drops an SVG file's XML prologue. The rest is safe in a page, since matplotlib has escaped its text."""
+    return svg_file[svg_file.index("<svg") :]
+
+
+def _describe_setup(device: str, versions: dict[str, str]) -> str:
     return ", ".join([device, *(f"{name} {version}" for name, version in versions.items())])
 
 
 def _samples(evidence: Evidence, dataset: str) -> list[Sample]:
-    """From one seed, whose models all saw the same test split: the untrained one, the leader and each optimizer's."""
-    leader = evidence.leader({arm: [(dataset, arm)] for arm in evidence.arms_of(dataset)})
+    """Returns the first test examples, with the outputs of the leader, of each optimizer and of the untrained model.
+
+    They are all from one seed, since seeds may have different test splits.
+    """
+    leader = evidence.leading_arm(dataset)
     if leader is None:
         return []
-    seed = next(iter(evidence.finals(dataset, leader)), evidence.seeds[0])
-    arms = distinct([leader, *map(evidence.arm, evidence.rivals()), BASELINE])
-    finals = {str(arm): final for arm in arms if (final := evidence.finals(dataset, arm).get(seed))}
-    outputs = {name: found for name, final in finals.items() if (found := evidence.records.samples(final.key))}
-    return [
-        Sample(each[0].source, each[0].references, {name: one.output for name, one in zip(outputs, each, strict=True)})
-        for each in zip(*outputs.values(), strict=False)
-    ]
+    seed = next(iter(evidence.finals(dataset, leader)))
+    optimizers_arms = [evidence.arm(optimizer) for optimizer in evidence.optimizers_in(evidence.mode)]
+    predictions_of = {}
+    for arm in distinct([leader, *optimizers_arms, BASELINE]):
+        final = evidence.finals(dataset, arm).get(seed)
+        predictions = evidence.records.samples(final.key) if final else []
+        if predictions:
+            predictions_of[str(arm)] = predictions
+    samples = []
+    for of_example in zip(*predictions_of.values(), strict=False):
+        outputs = {name: prediction.output for name, prediction in zip(predictions_of, of_example, strict=True)}
+        samples.append(Sample(of_example[0].source, of_example[0].references, outputs))
+    return samples

@@ -1,64 +1,72 @@
-"""Average ranks, which compare across datasets whose scores have different scales."""
+"""Average ranks, which can be compared across datasets whose scores have different scales."""
 
 import math
 from collections.abc import Mapping
 from statistics import fmean
 from typing import NamedTuple
 
-from scipy.stats import rankdata
-
 from raybench.report.evidence import Arm, Evidence
-from raybench.report.table import Entry, Number, Table, spread
-from raybench.report.verdicts import strategy_arms
-
-Options = Mapping[str, list[Arm]]  # the arms at one position of these lists are ranked against one another
+from raybench.report.formats import Entry, Number, Table, spread
+from raybench.report.statistics import average_ranks
 
 
 class Ranking(NamedTuple):
-    means: dict[str, float]  # by option
-    seeds: int
+    """The options' ranks on one dataset."""
+
+    mean_ranks: dict[str, float]  # by option
+    seeds: int  # how many seeds were ranked
 
 
-def rankings(evidence: Evidence, options: Options, split: str = "test") -> dict[str, Ranking]:
-    """For each dataset with a seed on which all the options have finished, and some gave a model."""
-    found = {}
+def rankings(evidence: Evidence, options: Mapping[str, list[Arm]], split: str = "test") -> dict[str, Ranking]:
+    """Ranks the options on each dataset. The arms at the same position of their lists are ranked against one another.
+
+    A seed counts if all those arms have finished on it and one gave a model. A dataset with no such seed is left out.
+    """
+    by_dataset = {}
     for dataset in evidence.datasets:
-        contests, seeds = [], set()
+        rank_lists = []
+        ranked_seeds = set()
         for arms in zip(*options.values(), strict=True):
             scores = [evidence.scores(dataset, arm, split=split) for arm in arms]
             for seed in evidence.seeds:
-                losses = [-evidence.sign * each[seed] if seed in each else math.inf for each in scores]
+                losses = [-evidence.sign * by_seed[seed] if seed in by_seed else math.inf for by_seed in scores]
                 if min(losses) < math.inf and all(seed in evidence.searches(dataset, arm) for arm in arms):
-                    contests.append(rankdata(losses).tolist())
-                    seeds.add(seed)
-        if contests:
-            means = map(fmean, zip(*contests, strict=True))
-            found[dataset] = Ranking(dict(zip(options, means, strict=True)), len(seeds))
-    return found
+                    rank_lists.append(average_ranks(losses))
+                    ranked_seeds.add(seed)
+        if rank_lists:
+            mean_ranks = {name: fmean(ranks[index] for ranks in rank_lists) for index, name in enumerate(options)}
+            by_dataset[dataset] = Ranking(mean_ranks, len(ranked_seeds))
+    return by_dataset
 
 
 def optimizers(evidence: Evidence) -> Table:
-    options = {optimizer: [evidence.arm(optimizer)] for optimizer in evidence.rivals()}
-    searched = f", as searched by {evidence.strategy}" * (evidence.mode != "default")
-    return _table(evidence, "optimizer", options, f"in mode {evidence.mode}{searched}")
+    """Builds the table of each optimizer's average rank."""
+    options = {optimizer: [evidence.arm(optimizer)] for optimizer in evidence.optimizers_in(evidence.mode)}
+    conditions = f"in mode {evidence.mode}"
+    if evidence.mode != "default":
+        conditions += f", as searched by {evidence.strategy}"
+    return _table(evidence, "optimizer", options, conditions)
 
 
 def strategies(evidence: Evidence) -> Table:
-    options = {strategy: strategy_arms(evidence, strategy) for strategy in evidence.strategies}
+    """Builds the table of each strategy's average rank."""
+    options = {strategy: evidence.strategy_arms(strategy) for strategy in evidence.strategies}
     return _table(evidence, "strategy", options, f"for each optimizer in mode {evidence.tuned_mode}")
 
 
-def _table(evidence: Evidence, kind: str, options: Options, at: str) -> Table:
-    found = rankings(evidence, options) if len(options) > 1 else {}
+def _table(evidence: Evidence, question: str, options: Mapping[str, list[Arm]], conditions: str) -> Table:
+    by_dataset = rankings(evidence, options) if len(options) > 1 else {}
     rows: list[list[Entry]] = []
-    for name in options if found else []:
-        each = [ranking.means[name] for ranking in found.values()]
-        fewest = min(ranking.seeds for ranking in found.values())
-        rows.append([name, *(Number(rank, ".2f") for rank in each), spread(each, ".2f"), fewest])
-    about = (
-        f"Ranks by test {evidence.metric} within each dataset and seed, {at}. 1 is best, ties share a rank, and a "
-        "search without a model is last. A dataset's column is the mean over seeds. The average is the mean ± the "
-        "sample standard deviation over datasets, and seeds is the fewest that any of them has."
+    if by_dataset:
+        fewest_seeds = min(ranking.seeds for ranking in by_dataset.values())
+        for name in options:
+            ranks = [ranking.mean_ranks[name] for ranking in by_dataset.values()]
+            rows.append([name, *(Number(rank, ".2f") for rank in ranks), spread(ranks, ".2f"), fewest_seeds])
+    note = (
+        f"Ranks by test {evidence.metric} within each dataset and seed, {conditions}. 1 is best, ties share a rank, "
+        "and a search without a model is last. A dataset's column is the mean over seeds. The average is the mean ± "
+        "the sample standard deviation over datasets, and seeds is the fewest that any of them has."
     )
-    header, signatures = [kind, *found, "average", "seeds"], evidence.signatures([evidence.metric])
-    return evidence.table(f"{kind}_ranks", None, f"Average rank of each {kind}", header, rows, about, signatures)
+    header = [question, *by_dataset, "average", "seeds"]
+    title = f"Average rank of each {question}"
+    return evidence.table(f"{question}_ranks", None, title, header, rows, note, [evidence.metric])

@@ -1,83 +1,102 @@
-"""The tables of the NMT study (Agnihotri 2019): the rounds of `restart_halving`, and the rate sweep."""
+"""The tables of the NMT study (Agnihotri 2019): the rounds of `restart_halving`, and the learning-rate sweep."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import groupby
+from typing import NamedTuple
 
 from raybench.report.evidence import Evidence, distinct
-from raybench.report.table import Entry, Number, Table, number
-from raybench.report.text import form_of
+from raybench.report.formats import Entry, Number, Table, number
+from raybench.report.text import hyperparameter_format
 from raybench.results.rows import Cell, TrialRecord
 from raybench.spec.space import OPTIMIZER
 
-_ABOUT = (
+_NOTE = (
     "Each row is one training with one seed, so there is no spread. Validation decides. "
     "A test score decides nothing, and is recorded only with search.test_trials."
 )
 
-Listed = Iterator[
-    tuple[TrialRecord, list[Entry], str]
-]  # with what stands before its configuration, and what became of it
+
+class _TrialRow(NamedTuple):
+    trial: TrialRecord
+    own_entries: list[Entry]  # for the columns that only one of the two tables has
+    outcome: str
 
 
 def rounds(evidence: Evidence, dataset: str) -> Table:
-    def listed(cell: Cell, trials: list[TrialRecord]) -> Listed:
-        own = [trial for trial in trials if trial.stage == "search" and cell.strategy == "restart_halving"]
-        groups = [list(group) for _, group in groupby(own, key=lambda trial: trial.nominal_length)]
-        finished = [trial for trial in own if trial.status == "completed" and evidence.records.search(cell)]
-        best = min(finished, key=lambda trial: evidence.records.loss_to_minimize(trial.objective or 0), default=None)
-        for index, group in enumerate(groups):
-            later = [trial.params for following in groups[index + 1 : index + 2] for trial in following]
-            for trial in group:
-                yield (
-                    trial,
-                    [index + 1, trial.length],
-                    "winner" if trial is best else "goes on" * (trial.params in later),
-                )
+    """Builds the table of every trial of `restart_halving`, round by round."""
+    cells = [cell for cell in _cells(evidence, dataset) if cell.strategy == "restart_halving"]
+    rows = [row for cell in cells for row in _round_rows(evidence, cell)]
+    return _table(evidence, dataset, "rounds", "The rounds of restart_halving", ["round", "steps"], rows)
 
-    return _table(evidence, dataset, "rounds", "The rounds of restart_halving", ["round", "steps"], listed)
+
+def _round_rows(evidence: Evidence, cell: Cell) -> Iterator[_TrialRow]:
+    records = evidence.records
+    trials = [trial for trial in records.trials_of(cell) if trial.stage == "search"]
+    # The search's recorded winner may be from the sweep, so the strategy's own is looked for.
+    winner = None
+    if records.search(cell):
+        completed = [trial for trial in trials if trial.status == "completed"]
+        winner = min(completed, key=lambda trial: records.loss_to_minimize(trial.objective or 0), default=None)
+    groups = [list(group) for _, group in groupby(trials, key=lambda trial: trial.nominal_length)]
+    by_round = dict(enumerate(groups, start=1))
+    for round_number, round_trials in by_round.items():
+        promoted = [trial.params for trial in by_round.get(round_number + 1, [])]
+        for trial in round_trials:
+            outcome = ""
+            if trial is winner:
+                outcome = "winner"
+            elif trial.params in promoted:
+                outcome = "goes on"
+            yield _TrialRow(trial, [round_number, trial.length], outcome)
 
 
 def sweep(evidence: Evidence, dataset: str) -> Table:
-    def listed(cell: Cell, trials: list[TrialRecord]) -> Listed:
-        winner = search.winner if (search := evidence.records.search(cell)) else None
-        return ((t, [cell.strategy], "winner" * (t.number == winner)) for t in trials if t.stage == "sweep")
+    """Builds the table of every trial of the learning-rate sweeps."""
+    rows = []
+    for cell in _cells(evidence, dataset):
+        search = evidence.records.search(cell)
+        for trial in evidence.records.trials_of(cell):
+            if trial.stage == "sweep":
+                outcome = "winner" if search and search.winner == trial.number else ""
+                rows.append(_TrialRow(trial, [cell.strategy], outcome))
+    return _table(evidence, dataset, "sweep", "The rate sweep", ["strategy"], rows)
 
-    return _table(evidence, dataset, "sweep", "The rate sweep", ["strategy"], listed)
+
+def _cells(evidence: Evidence, dataset: str) -> list[Cell]:
+    return [cell for arm in evidence.arms_of(dataset) for cell in evidence.cells(dataset, arm)]
 
 
 def _table(
-    evidence: Evidence,
-    dataset: str,
-    kind: str,
-    title: str,
-    leading: list[str],
-    listed: Callable[[Cell, list[TrialRecord]], Listed],
+    evidence: Evidence, dataset: str, name: str, title: str, own_columns: list[str], trial_rows: list[_TrialRow]
 ) -> Table:
-    records, objective = evidence.records, evidence.start.objective
-    cells = [cell for arm in evidence.arms_of(dataset) for cell in evidence.cells(dataset, arm)]
-    found = [entry for cell in cells for entry in listed(cell, records.trials_of(cell))]
-    spaces = [evidence.space(*names) for names in distinct(trial.cell[1:3] for trial, _, _ in found)]
-    keys = [key for key in distinct(key for space in spaces for key in space) if key != OPTIMIZER]
+    objective = evidence.start.objective
+    score_format = evidence.score_format(objective)
+    cells = distinct(row.trial.cell for row in trial_rows)
+    keys = distinct(key for cell in cells for key in evidence.space(cell.optimizer, cell.mode) if key != OPTIMIZER)
 
     rows: list[list[Entry]] = []
-    for trial, before, fate in found:
-        cell, curve = trial.cell, records.curve(trial)
+    for trial, own_entries, outcome in trial_rows:
+        curve = evidence.records.curve(trial)
+        test_score = curve[-1].test.get(objective) if curve else None
         rows.append(
             [
-                *(cell.mode, str(cell.seed), *before, trial.optimizer),
-                *(_value(trial, key) for key in keys),
-                number(trial.objective, evidence.form(objective)),
-                number(curve[-1].test.get(objective) if curve else None, evidence.form(objective)),
-                trial.status if trial.objective is None else fate,
+                trial.cell.mode,
+                str(trial.cell.seed),
+                *own_entries,
+                trial.optimizer,
+                *(_hyperparameter_entry(trial, key) for key in keys),
+                number(trial.objective, score_format),
+                number(test_score, score_format),
+                trial.status if trial.objective is None else outcome,
             ]
         )
-    header = ["mode", "seed", *leading, "optimizer", *(key.removeprefix("model.") for key in keys)]
+    header = ["mode", "seed", *own_columns, "optimizer", *(key.removeprefix("model.") for key in keys)]
     header += [f"validation {objective}", f"test {objective}", "outcome"]
-    return evidence.table(kind, dataset, title, header, rows, _ABOUT, evidence.signatures([objective], dataset))
+    return evidence.table(name, dataset, title, header, rows, _NOTE, [objective])
 
 
-def _value(trial: TrialRecord, key: str) -> Entry:
+def _hyperparameter_entry(trial: TrialRecord, key: str) -> Entry:
     value = trial.params.get(key)
     if isinstance(value, float):
-        return Number(value, form_of(value))
+        return Number(value, hyperparameter_format(value))
     return None if value is None else str(value)

@@ -1,52 +1,61 @@
-"""The report in short: the answer, the warnings and the scores."""
+"""Summarises the report, for a terminal and for summary.md: the answer, the warnings and the main tables."""
 
 from raybench.report import formats, ranks, tables
 from raybench.report.answer import opening
-from raybench.report.data import findings
 from raybench.report.evidence import Evidence
-from raybench.report.table import Table
+from raybench.report.formats import Table, escape_markdown, one_line
 from raybench.report.verdicts import Comparison, verdicts
 from raybench.report.warnings import warnings
 from raybench.results.index import JournalIndex
 
 # A terminal gets about this much, so that the answer stays in sight.
-MOST_ROWS = 20
-MOST_WARNINGS = 8
+MAX_ROWS = 20
+MAX_WARNINGS = 8
 
 
 def summary(records: JournalIndex) -> str:
-    """For a terminal."""
+    """Returns the summary of a journal for a terminal, without writing the report."""
     evidence = Evidence(records)
-    return plain(evidence, verdicts(evidence), warnings(evidence))
+    return for_terminal(evidence, verdicts(evidence), warnings(evidence))
 
 
-def plain(evidence: Evidence, comparisons: list[Comparison], cautions: list[str]) -> str:
-    parts = ["\n".join(map(formats.one_line, opening(evidence, comparisons)))]
-    if len(cautions) > MOST_WARNINGS:
-        cautions = [*cautions[: MOST_WARNINGS - 1], f"{len(cautions) - MOST_WARNINGS + 1} more are in the report."]
-    if cautions:
-        parts.append("Warnings:\n" + "\n".join(f"- {formats.one_line(caution)}" for caution in cautions))
-    shown = _scores(evidence)
-    parts += [f"{table.caption}:\n{formats.grid(table)}" for table in shown]
-    return "\n\n".join([*parts, f"{shown[0].about}\nIn all: {tables.steps_spent(evidence)}"])
+def for_terminal(evidence: Evidence, comparisons: list[Comparison], warning_texts: list[str]) -> str:
+    """Returns the answer, the first few warnings and the scores, as plain text."""
+    blocks = ["\n".join(map(one_line, opening(evidence, comparisons)))]
+    if len(warning_texts) > MAX_WARNINGS:
+        shown = warning_texts[: MAX_WARNINGS - 1]
+        warning_texts = [*shown, f"{len(warning_texts) - len(shown)} more are in the report."]
+    if warning_texts:
+        blocks.append("Warnings:\n" + "\n".join(f"- {one_line(warning)}" for warning in warning_texts))
+    score_tables = _tables_for_terminal(evidence)
+    blocks += [f"{table.caption}:\n{formats.grid(table)}" for table in score_tables]
+    blocks.append(f"{score_tables[0].note}\nIn all: {tables.steps_spent(evidence)}")
+    return "\n\n".join(blocks)
 
 
-def _scores(evidence: Evidence) -> list[Table]:
-    if len(evidence.datasets) > 1 and (ranked := ranks.optimizers(evidence)).rows:
-        return [ranked]
-    build = tables.searches if len(evidence.datasets) * len(evidence.arms) <= MOST_ROWS else tables.scores
+def _tables_for_terminal(evidence: Evidence) -> list[Table]:
+    """Returns the ranks if there are several datasets, and otherwise the most detailed scores that fit."""
+    if len(evidence.datasets) > 1:
+        ranked = ranks.optimizers(evidence)
+        if ranked.rows:
+            return [ranked]
+    build = tables.searches if len(evidence.datasets) * len(evidence.arms) <= MAX_ROWS else tables.scores
     return [build(evidence, dataset) for dataset in evidence.datasets]
 
 
-def markdown(evidence: Evidence, comparisons: list[Comparison], cautions: list[str], built: list[Table]) -> str:
-    escape = formats.escape_markdown
-    parts = [f"# {escape(evidence.start.name)}", *map(escape, opening(evidence, comparisons))]
-    if cautions:
-        parts += ["## Warnings", "\n".join(f"- {escape(caution)}" for caution in cautions)]
-    if found := findings(evidence.start):
-        parts += ["## Found in the data", "\n".join(f"- {escape(finding)}" for finding in found)]
-    main = [table for table in built if table.kind in ("optimizer_ranks", "claims", "scores", "strategies")]
-    if len(evidence.datasets) == 1:
-        main = [table for table in main if table.kind != "optimizer_ranks"]
-    parts += ["## Tables", *(formats.markdown(table).rstrip() for table in main)]
-    return "\n\n".join([*parts, "The other tables are in `tables/`, and `index.html` shows everything."]) + "\n"
+def markdown(
+    evidence: Evidence, comparisons: list[Comparison], warning_texts: list[str], all_tables: list[Table]
+) -> str:
+    """Returns the text of summary.md."""
+    blocks = [f"# {escape_markdown(evidence.start.name)}"]
+    blocks += map(escape_markdown, opening(evidence, comparisons))
+    for heading, items in {"Warnings": warning_texts, "Found in the data": evidence.data_findings()}.items():
+        if items:
+            blocks += [f"## {heading}", "\n".join(f"- {escape_markdown(item)}" for item in items)]
+    main_tables = {"claims", "scores", "strategies"}
+    if len(evidence.datasets) > 1:
+        main_tables.add("optimizer_ranks")
+    blocks.append("## Tables")
+    blocks += [formats.markdown(table).rstrip() for table in all_tables if table.name in main_tables]
+    blocks.append("The other tables are in `tables/`, and `index.html` shows everything.")
+    return "\n\n".join(blocks) + "\n"

@@ -1,229 +1,329 @@
-"""The tables of an experiment. Each function gives one table, which may have no rows."""
+"""Builds the report's tables from the evidence. `build`, at the end, picks them by name."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from statistics import fmean
+from typing import NamedTuple
 
+from raybench.report import poulos_2024, ranks, rounds
 from raybench.report.evidence import BASELINE, Arm, Evidence
+from raybench.report.formats import MEAN_AND_DEVIATION, Entry, Number, Table, mean, number, spread
 from raybench.report.spending import finishers
 from raybench.report.statistics import CONFIDENCE
-from raybench.report.table import SPREAD, Entry, Number, Table, mean, number, spread
-from raybench.report.text import form_of
-from raybench.report.verdicts import Comparison
+from raybench.report.text import hyperparameter_format
+from raybench.report.verdicts import QUESTIONS, Comparison, scopes
 from raybench.results.rows import UNTRAINED, SearchRecord
 from raybench.spec.base import Value
 from raybench.spec.space import OPTIMIZER
 
-_SEEDS = "Seeds counts those that gave a model, out of those planned."
+
+def scores(evidence: Evidence, dataset: str) -> Table:
+    """Builds the table of test scores for each optimizer and mode, under the report's strategy."""
+    rows: list[list[Entry]] = []
+    for arm in [BASELINE, *evidence.compared_arms(dataset)]:
+        optimizer, mode, _ = _label(arm)
+        rows.append([optimizer, mode, _seeds_entry(evidence, dataset, arm), *_test_scores(evidence, dataset, arm)])
+    note = (
+        f"Scores are on the test split: {MEAN_AND_DEVIATION}.{_searched_by(evidence)} "
+        "Seeds counts those that gave a model, out of those planned."
+    )
+    metrics = evidence.start.metrics
+    header = ["optimizer", "mode", "seeds", *metrics]
+    return evidence.table("scores", dataset, "Test scores by optimizer and mode", header, rows, note, metrics)
 
 
-def seeds_entry(evidence: Evidence, dataset: str, arm: Arm) -> Entry:
-    tested, planned = len(evidence.finals(dataset, arm)), len(evidence.cells(dataset, arm))
-    lost = sum(search.winner is None for search in evidence.searches(dataset, arm).values() if arm != BASELINE)
-    why = "" if not lost else ": no winner" if lost == planned else f": no winner in {lost}"
-    return tested if tested == planned else f"{tested} of {planned}{why}"
+def searches(evidence: Evidence, dataset: str) -> Table:
+    """Builds the table of test scores and steps for every optimizer, mode and strategy."""
+    rows: list[list[Entry]] = []
+    for arm in [BASELINE, *evidence.arms_of(dataset)]:
+        seeds = _seeds_entry(evidence, dataset, arm)
+        steps = _steps_entry(evidence.searches(dataset, arm).values())
+        rows.append([*_label(arm), seeds, steps, *_test_scores(evidence, dataset, arm)])
+    charged_to = "a search, and to its sweep" if evidence.has_sweeps else "a search"
+    note = f"Scores are on the test split: {MEAN_AND_DEVIATION}. Steps are those charged to {charged_to}."
+    metrics = evidence.start.metrics
+    header = ["optimizer", "mode", "strategy", "seeds", "steps", *metrics]
+    return evidence.table("searches", dataset, "Every search", header, rows, note, metrics)
 
 
-def compared_arms(evidence: Evidence, dataset: str) -> list[Arm]:
-    """Each optimizer and mode, at the one strategy under which they are compared."""
-    return [arm for arm in evidence.arms_of(dataset) if arm == evidence.arm(arm.optimizer, arm.mode)]
+def _label(arm: Arm) -> tuple[str, str, str]:
+    return (UNTRAINED, "", "") if arm == BASELINE else arm
+
+
+def _seeds_entry(evidence: Evidence, dataset: str, arm: Arm) -> Entry:
+    """Returns the number of seeds with a model, or a phrase such as `3 of 4: no winner in 1` if some have none."""
+    tested = len(evidence.finals(dataset, arm))
+    planned = len(evidence.cells(dataset, arm))
+    if tested == planned:
+        return tested
+    no_winner = sum(search.winner is None for search in evidence.searches(dataset, arm).values())
+    if arm == BASELINE or no_winner == 0:
+        return f"{tested} of {planned}"
+    if no_winner == planned:
+        return f"{tested} of {planned}: no winner"
+    return f"{tested} of {planned}: no winner in {no_winner}"
+
+
+def _steps_entry(finished: Collection[SearchRecord]) -> Entry:
+    """Returns the mean steps charged to these searches, as in `90 + 45` if sweeps followed them."""
+    if not any(search.swept for search in finished):
+        return mean((search.charged for search in finished), ",.0f")
+    charged = fmean(search.charged for search in finished)
+    swept = fmean(search.swept for search in finished)
+    return f"{charged:,.0f} + {swept:,.0f}"
+
+
+def _test_scores(evidence: Evidence, dataset: str, arm: Arm) -> list[Entry]:
+    return [
+        spread(evidence.scores(dataset, arm, metric).values(), evidence.score_format(metric))
+        for metric in evidence.start.metrics
+    ]
 
 
 def _searched_by(evidence: Evidence) -> str:
     return f" Tuned modes were searched by {evidence.strategy}." if evidence.strategies else ""
 
 
-def _test_scores(evidence: Evidence, dataset: str, arm: Arm) -> list[Entry]:
-    return [spread(evidence.scores(dataset, arm, m).values(), evidence.form(m)) for m in evidence.start.metrics]
-
-
-def _label(arm: Arm) -> list[Entry]:
-    return [UNTRAINED, "", ""] if arm == BASELINE else [*arm]
-
-
-def scores(evidence: Evidence, dataset: str) -> Table:
-    metrics = evidence.start.metrics
-    rows = [
-        [*_label(arm)[:2], seeds_entry(evidence, dataset, arm), *_test_scores(evidence, dataset, arm)]
-        for arm in [BASELINE, *compared_arms(evidence, dataset)]
-    ]
-    about = f"Scores are on the test split: {SPREAD}.{_searched_by(evidence)} {_SEEDS}"
-    header, title = ["optimizer", "mode", "seeds", *metrics], "Test scores by optimizer and mode"
-    return evidence.table("scores", dataset, title, header, rows, about, evidence.signatures(metrics, dataset))
-
-
 def splits(evidence: Evidence, dataset: str) -> Table:
-    summary = evidence.start.data.get(dataset)
-    rows: list[list[Entry]] = [
-        [split, "cut from train" if size.cut_from_train else "the files", size.used, size.available]
-        for split, size in (summary.splits.items() if summary else ())
-    ]
-    about = "Pairs, as the first seed drew them. Those available are what data.limit drew from."
-    return evidence.table("splits", dataset, "The data", ["split", "from", "used", "available"], rows, about)
-
-
-def searches(evidence: Evidence, dataset: str) -> Table:
-    def steps(found: Iterable[SearchRecord]) -> Entry:
-        charged, swept = mean((s.charged for s in found), ",.0f"), mean((s.swept for s in found), ",.0f")
-        return f"{charged.value:,.0f} + {swept.value:,.0f}" if charged and swept and swept.value else charged
-
-    metrics = evidence.start.metrics
-    rows = [
-        [
-            *_label(arm),
-            seeds_entry(evidence, dataset, arm),
-            steps(evidence.searches(dataset, arm).values()),
-            *_test_scores(evidence, dataset, arm),
-        ]
-        for arm in [BASELINE, *evidence.arms_of(dataset)]
-    ]
-    swept = ", and to its sweep" * any(search.swept for search in evidence.records.searches)
-    about = f"Scores are on the test split: {SPREAD}. Steps are those charged to a search{swept}."
-    header = [*Arm._fields, "seeds", "steps", *metrics]
-    return evidence.table(
-        "searches", dataset, "Every search", header, rows, about, evidence.signatures(metrics, dataset)
-    )
+    """Builds the table of each split's size. A journal of format 1 doesn't record those, and gives no rows."""
+    rows: list[list[Entry]] = []
+    if dataset in evidence.start.data:
+        for split, size in evidence.start.data[dataset].splits.items():
+            origin = "cut from train" if size.cut_from_train else "the files"
+            rows.append([split, origin, size.used, size.available])
+    note = "Pairs, as the first seed drew them. Those available are what data.limit drew from."
+    return evidence.table("splits", dataset, "The data", ["split", "from", "used", "available"], rows, note)
 
 
 def hyperparameters(evidence: Evidence, dataset: str) -> Table:
+    """Builds the table of the values that the winners have for each tuned hyperparameter."""
     rows: list[list[Entry]] = []
-    for arm in compared_arms(evidence, dataset):
+    for arm in evidence.compared_arms(dataset):
         winners = [search.params for search in evidence.searches(dataset, arm).values() if search.winner is not None]
-        joint = evidence.space(arm.optimizer, arm.mode).get(OPTIMIZER)
-        if joint and winners:
-            rows.append([*arm[:2], OPTIMIZER, str(joint), len(winners), *_summarised([p[OPTIMIZER] for p in winners])])
-        for entry in map(str, joint.values if joint else [arm.optimizer]):  # SGD's rate and Adam's make no mean
-            own = [params for params in winners if params.get(OPTIMIZER, entry) == entry]
-            for key, searched in evidence.space(entry, arm.mode).items():
-                if values := [params[key] for params in own if key in params]:
-                    rows.append([entry, arm.mode, key, str(searched), len(values), *_summarised(values)])
-    about = f"The winners' values: {SPREAD}, and their extremes. A choice shows how often each value won."
-    return evidence.table(
-        "hyperparameters",
-        dataset,
-        "Tuned hyperparameters",
-        ["optimizer", "mode", "key", "range", "seeds", "value", "lowest", "highest"],
-        rows,
-        f"{about}{_searched_by(evidence)} Winners are chosen on validation {evidence.start.objective}.",
-        evidence.signatures([evidence.start.objective], dataset),
+        optimizers = [arm.optimizer]
+        joint_choice = evidence.space(arm.optimizer, arm.mode).get(OPTIMIZER)
+        if joint_choice and winners:
+            chosen = [params[OPTIMIZER] for params in winners]
+            rows.append([arm.optimizer, arm.mode, OPTIMIZER, str(joint_choice), len(chosen), *_summarise(chosen)])
+            # Each optimizer gets its own rows, since a mean of SGD's learning rate and Adam's would say nothing.
+            optimizers = [str(name) for name in joint_choice.values]
+        for optimizer in optimizers:
+            own_winners = [params for params in winners if params.get(OPTIMIZER, optimizer) == optimizer]
+            for key, searched in evidence.space(optimizer, arm.mode).items():
+                values = [params[key] for params in own_winners if key in params]
+                if values:
+                    rows.append([optimizer, arm.mode, key, str(searched), len(values), *_summarise(values)])
+    objective = evidence.start.objective
+    note = (
+        f"The winners' values: {MEAN_AND_DEVIATION}, and their extremes. A choice shows how often each value won."
+        f"{_searched_by(evidence)} Winners are chosen on validation {objective}."
     )
+    header = ["optimizer", "mode", "key", "range", "seeds", "value", "lowest", "highest"]
+    return evidence.table("hyperparameters", dataset, "Tuned hyperparameters", header, rows, note, [objective])
 
 
-def _summarised(values: list[Value]) -> list[Entry]:
+def _summarise(values: list[Value]) -> list[Entry]:
+    """Returns the entries for the columns `value`, `lowest` and `highest`. Values that are no numbers are counted."""
     numbers = [value for value in values if isinstance(value, int | float) and not isinstance(value, bool)]
     if len(numbers) < len(values):
-        return [", ".join(f"{value} ×{count}" for value, count in Counter(values).most_common()), None, None]
-    form = form_of(max(numbers))
-    return [spread(numbers, form), Number(min(numbers), form), Number(max(numbers), form)]
+        counts = ", ".join(f"{value} ×{count}" for value, count in Counter(values).most_common())
+        return [counts, None, None]
+    format_spec = hyperparameter_format(max(numbers))
+    return [spread(numbers, format_spec), Number(min(numbers), format_spec), Number(max(numbers), format_spec)]
 
 
 def strategies(evidence: Evidence, dataset: str) -> Table:
+    """Builds the table of what each strategy spent and reached, in each tuned mode."""
     rows: list[list[Entry]] = []
     for mode in evidence.modes:
-        arms = [arm for arm in evidence.arms_of(dataset) if arm.mode == mode != "default"]
-        # Means over different optimizers or seeds couldn't be compared.
-        modelled = [
-            o for o in evidence.rivals(mode) if all(evidence.scores(dataset, a) for a in arms if a.optimizer == o)
-        ]
-        arms = [arm for arm in arms if arm.optimizer in modelled]
-        seeds = [seed for seed in evidence.seeds if all(seed in evidence.scores(dataset, arm) for arm in arms)]
-        for strategy in evidence.strategies if seeds else []:
-            if own := [arm for arm in arms if arm.strategy == strategy]:
-                rows.append([mode, strategy, len(own), len(seeds), *_strategy(evidence, dataset, own, seeds)])
-    objective, metric = evidence.start.objective, evidence.metric
-    about = (
+        arms, seeds = _comparable_arms_and_seeds(evidence, dataset, mode)
+        for strategy in evidence.strategies:
+            own_arms = [arm for arm in arms if arm.strategy == strategy]
+            if own_arms and seeds:
+                entries = _strategy_entries(evidence, dataset, own_arms, seeds)
+                rows.append([mode, strategy, len(own_arms), len(seeds), *entries])
+    objective = evidence.start.objective
+    metric = evidence.metric
+    note = (
         f"Each search may spend {evidence.start.spec['search']['budget']:g} full trainings. A seed's value is its mean "
-        f"over the optimizers, and scores are {SPREAD}. Only seeds on which every search gave a model count. "
-        "Steps to winner is what a search had spent when it finished its best trial. Seconds are of training and "
-        f"evaluation, shared or not. The objective is the winner's validation {objective} at its last step. The other "
-        "two scores are from its best checkpoint, and the recommendation follows the one on validation."
+        f"over the optimizers, and scores are {MEAN_AND_DEVIATION}. Only seeds on which every search gave a model "
+        "count. Steps to winner is what a search had spent when it finished its best trial. Seconds are of training "
+        f"and evaluation, shared or not. The objective is the winner's validation {objective} at its last step. The "
+        "other two scores are from its best checkpoint, and the recommendation follows the one on validation."
     )
-    if any(search.swept for search in evidence.records.searches):
-        about += " Those two are from after the rate sweep, and all else from before it."
+    if evidence.has_sweeps:
+        note += " Those two are from after the rate sweep, and all else from before it."
     header = ["mode", "strategy", "optimizers", "seeds", "trials", "steps", "steps to winner", "seconds"]
     header += ["objective", f"validation {metric}", f"test {metric}"]
-    signatures = evidence.signatures([objective, metric], dataset)
-    return evidence.table("strategies", dataset, "Strategies at equal budget", header, rows, about, signatures)
+    return evidence.table("strategies", dataset, "Strategies at equal budget", header, rows, note, [objective, metric])
 
 
-def _strategy(evidence: Evidence, dataset: str, arms: list[Arm], seeds: list[int]) -> list[Entry]:
-    def measured(arm: Arm, seed: int) -> Sequence[float]:
-        search = evidence.searches(dataset, arm)[seed]
-        trials = [trial for trial in evidence.records.trials_of(search.cell) if trial.stage == "search"]
-        done = [
-            (evidence.records.loss_to_minimize(t.objective or 0), spent)
-            for spent, t in finishers(evidence, search.cell)
-        ]
-        loss, spent = min(done)
-        costs = len(trials), search.charged, spent, sum(trial.seconds for trial in trials)
-        tested = (evidence.scores(dataset, arm, split=split)[seed] for split in ("validation", "test"))
-        return *costs, evidence.records.loss_to_minimize(loss), *tested
+def _comparable_arms_and_seeds(evidence: Evidence, dataset: str, mode: str) -> tuple[list[Arm], list[int]]:
+    """Returns the arms of the optimizers that have a model under every strategy, and the seeds that they all have.
 
-    by_seed = [list(map(fmean, zip(*(measured(arm, seed) for arm in arms), strict=True))) for seed in seeds]
-    trials, steps, to_winner, seconds, objective, validation, test = zip(*by_seed, strict=True)
+    Means over different optimizers or seeds could not be compared.
+    """
+    arms = [arm for arm in evidence.arms_of(dataset) if arm.mode == mode]
+    incomplete = {arm.optimizer for arm in arms if not evidence.scores(dataset, arm)}
+    arms = [arm for arm in arms if arm.optimizer not in incomplete]
+    seeds = [seed for seed in evidence.seeds if all(seed in evidence.scores(dataset, arm) for arm in arms)]
+    return arms, seeds
+
+
+class _SearchMeasures(NamedTuple):
+    """One search's numbers for the table of strategies."""
+
+    trials: float
+    steps: float
+    steps_to_winner: float
+    seconds: float
+    objective: float
+    validation: float
+    test: float
+
+
+def _measure_search(evidence: Evidence, dataset: str, arm: Arm, seed: int) -> _SearchMeasures:
+    records = evidence.records
+    search = evidence.searches(dataset, arm)[seed]
+    trials = [trial for trial in records.trials_of(search.cell) if trial.stage == "search"]
+    full_length = finishers(evidence, search.cell)
+    steps_to_winner, winner = min(full_length, key=lambda pair: records.loss_to_minimize(pair[1].objective or 0))
+    return _SearchMeasures(
+        trials=len(trials),
+        steps=search.charged,
+        steps_to_winner=steps_to_winner,
+        seconds=sum(trial.seconds for trial in trials),
+        objective=winner.objective or 0,
+        validation=evidence.scores(dataset, arm, split="validation")[seed],
+        test=evidence.scores(dataset, arm)[seed],
+    )
+
+
+def _strategy_entries(evidence: Evidence, dataset: str, arms: list[Arm], seeds: list[int]) -> list[Entry]:
+    """Averages each measure over the arms within a seed, and then over the seeds."""
+    by_seed = []
+    for seed in seeds:
+        by_arm = [_measure_search(evidence, dataset, arm, seed) for arm in arms]
+        by_seed.append(_SearchMeasures(*map(fmean, zip(*by_arm, strict=True))))
     return [
-        *(mean(trials, ",.1f"), mean(steps, ",.0f"), mean(to_winner, ",.0f"), mean(seconds, ",.1f")),
-        spread(objective, evidence.form(evidence.start.objective)),
-        *(spread(validation, evidence.form(evidence.metric)), spread(test, evidence.form(evidence.metric))),
+        mean((each.trials for each in by_seed), ",.1f"),
+        mean((each.steps for each in by_seed), ",.0f"),
+        mean((each.steps_to_winner for each in by_seed), ",.0f"),
+        mean((each.seconds for each in by_seed), ",.1f"),
+        spread((each.objective for each in by_seed), evidence.score_format(evidence.start.objective)),
+        spread((each.validation for each in by_seed), evidence.score_format(evidence.metric)),
+        spread((each.test for each in by_seed), evidence.score_format(evidence.metric)),
     ]
 
 
 def cost(evidence: Evidence, dataset: str) -> Table:
+    """Builds the table of the steps and seconds that each arm's searches and finals took."""
     rows: list[list[Entry]] = []
     for arm in evidence.arms_of(dataset):
-        found = evidence.searches(dataset, arm).values()
-        seconds = [sum(trial.seconds for trial in evidence.records.trials_of(search.cell)) for search in found]
+        finished = evidence.searches(dataset, arm).values()
+        seconds = [sum(trial.seconds for trial in evidence.records.trials_of(search.cell)) for search in finished]
         curves = [final.curve for final in evidence.finals(dataset, arm).values()]
-        steps = [(search.charged, search.budget - search.charged, search.swept) for search in found]
         rows.append(
             [
-                *(*arm, len(found)),
-                *(mean((each[index] for each in steps), ",.0f") for index in range(3)),
+                *arm,
+                len(finished),
+                mean((search.charged for search in finished), ",.0f"),
+                mean((search.budget - search.charged for search in finished), ",.0f"),
+                mean((search.swept for search in finished), ",.0f"),
                 spread(seconds, ",.1f"),
-                mean((sum(e.train_seconds for e in curve) for curve in curves), ",.1f"),
-                mean((sum(e.eval_seconds for e in curve) for curve in curves), ",.1f"),
+                mean((sum(evaluation.train_seconds for evaluation in curve) for curve in curves), ",.1f"),
+                mean((sum(evaluation.eval_seconds for evaluation in curve) for curve in curves), ",.1f"),
             ]
         )
-    header = [*Arm._fields, "seeds", "steps charged", "unspent", "swept"]
+    header = ["optimizer", "mode", "strategy", "seeds", "steps charged", "unspent", "swept"]
     header += ["search seconds", "final: training", "final: evaluation"]
-    about = (
-        f"Means over the seeds that have finished. A search's seconds are {SPREAD}, and count what it shared with "
-        f"others. Its final is not charged, and is in seconds too. The whole experiment: {steps_spent(evidence)}"
+    note = (
+        f"Means over the seeds that have finished. A search's seconds are {MEAN_AND_DEVIATION}, and count what it "
+        "shared with others. Its final is not charged, and is in seconds too. "
+        f"The whole experiment: {steps_spent(evidence)}"
     )
-    return evidence.table("cost", dataset, "Cost in steps and seconds", header, rows, about)
+    return evidence.table("cost", dataset, "Cost in steps and seconds", header, rows, note)
 
 
 def steps_spent(evidence: Evidence) -> str:
-    """Searches are charged for what they share, so fewer steps are trained than charged."""
-    found, work = evidence.records.searches, evidence.records.work
-    counts = {
-        "steps charged to searches": sum(search.charged for search in found),
-        "to sweeps": sum(search.swept for search in found) or None,
-        "trained": sum(job.trained for job in work),
-        "rebuilt": sum(job.rebuilt for job in work),
-        "spent on finals": sum(job.final_steps for job in work),
-    }
-    return f"{', '.join(f'{count:,} {what}' for what, count in counts.items() if count is not None)}."
-
-
-def verdicts(evidence: Evidence, scope: str, comparisons: Iterable[Comparison], kind: str = "verdicts") -> Table:
-    form = "+" + evidence.form(evidence.metric, finer=1)
-    rows: list[list[Entry]] = [
-        [
-            *(c.question, *c.contrast[:3], c.seeds),
-            *(number(value, form) for value in c.interval or [None] * 3),
-            *(c.verdict, c.more_seeds, c.note),
-        ]
-        for c in comparisons
-        if c.dataset == scope and (c.seeds or any(c.lost))
+    """Totals the experiment's steps in a sentence. More are charged than trained, since searches share trainings."""
+    records = evidence.records
+    totals = [f"{sum(search.charged for search in records.searches):,} steps charged to searches"]
+    if evidence.has_sweeps:
+        totals.append(f"{sum(search.swept for search in records.searches):,} to sweeps")
+    totals += [
+        f"{sum(job.trained for job in records.work):,} trained",
+        f"{sum(job.rebuilt for job in records.work):,} rebuilt",
+        f"{sum(job.final_steps for job in records.work):,} spent on finals",
     ]
-    about = (
-        f"The mean of a − b in test {evidence.metric} over the seeds that both have, where "
-        f"{'higher' if evidence.sign > 0 else 'lower'} is better. Low and high are Student's {CONFIDENCE:.0%} "
-        f"interval, with Bonferroni's correction within each question. Equivalent means within "
-        f"±{evidence.margin:g}. More seeds is about how many more would decide. One seed gives no verdict."
+    return ", ".join(totals) + "."
+
+
+def verdicts(evidence: Evidence, scope: str, comparisons: Iterable[Comparison], name: str = "verdicts") -> Table:
+    """Builds the table of a scope's comparisons, without those that have no results yet."""
+    format_spec = "+" + evidence.score_format(evidence.metric, extra_digits=1)
+    rows: list[list[Entry]] = []
+    for comparison in comparisons:
+        if comparison.scope == scope and (comparison.seeds or any(comparison.without_model)):
+            interval = comparison.interval or (None, None, None)
+            rows.append(
+                [
+                    comparison.question,
+                    *comparison.sides,
+                    comparison.contrast.at,
+                    comparison.seeds,
+                    *(number(value, format_spec) for value in interval),
+                    comparison.verdict,
+                    comparison.more_seeds,
+                    comparison.note,
+                ]
+            )
+    better = "higher" if evidence.sign > 0 else "lower"
+    note = (
+        f"The mean of a − b in test {evidence.metric} over the seeds that both have, where {better} is better. "
+        f"Low and high are Student's {CONFIDENCE:.0%} interval, with Bonferroni's correction within each question. "
+        f"Equivalent means within ±{evidence.margin:g}. More seeds is about how many more would decide. "
+        "One seed gives no verdict."
     )
     header = ["question", "a", "b", "at", "seeds", "difference", "low", "high", "verdict", "more seeds", "note"]
     dataset = scope if scope in evidence.datasets else None
     title = "Verdicts" if dataset else "Verdicts on the mean over all datasets"
-    return evidence.table(kind, dataset, title, header, rows, about, evidence.signatures([evidence.metric], dataset))
+    return evidence.table(name, dataset, title, header, rows, note, [evidence.metric])
+
+
+# The tables by name. docs/report.md lists these names, and `raybench.analyse` takes them.
+_FOR_EACH_DATASET: dict[str, Callable[[Evidence, str], Table]] = {
+    "scores": scores,
+    "hyperparameters": hyperparameters,
+    "strategies": strategies,
+    "rounds": rounds.rounds,
+    "sweep": rounds.sweep,
+    "published": poulos_2024.published,
+    "searches": searches,
+    "cost": cost,
+    "splits": splits,
+}
+_FOR_EACH_SCOPE: dict[str, Sequence[str]] = {  # the questions that each table of verdicts shows
+    "verdicts": QUESTIONS,
+    **{f"{question}_verdicts": [question] for question in QUESTIONS},
+}
+_FOR_THE_EXPERIMENT: dict[str, Callable[[Evidence], Table]] = {
+    "optimizer_ranks": ranks.optimizers,
+    "strategy_ranks": ranks.strategies,
+    "claims": poulos_2024.claims,
+}
+NAMES = [*_FOR_EACH_DATASET, *_FOR_EACH_SCOPE, *_FOR_THE_EXPERIMENT]
+
+
+def build(evidence: Evidence, comparisons: Sequence[Comparison], names: Sequence[str]) -> list[Table]:
+    """Builds the named tables for each dataset in turn, and then those over all datasets. Empty ones are dropped."""
+    tables = []
+    for scope in scopes(evidence):
+        for name in names:
+            if name in _FOR_EACH_SCOPE:
+                shown = [comparison for comparison in comparisons if comparison.question in _FOR_EACH_SCOPE[name]]
+                tables.append(verdicts(evidence, scope, shown, name))
+            elif name in _FOR_EACH_DATASET and scope in evidence.datasets:
+                tables.append(_FOR_EACH_DATASET[name](evidence, scope))
+    tables += [_FOR_THE_EXPERIMENT[name](evidence) for name in names if name in _FOR_THE_EXPERIMENT]
+    return [table for table in tables if table.rows]

@@ -1,4 +1,4 @@
-"""Numbers and tables as plain text."""
+"""Formats numbers, lists and tables as plain text. It imports little, since the command line uses it too."""
 
 from collections.abc import Sequence
 
@@ -6,39 +6,43 @@ from raybench.metrics.registry import METRICS
 
 
 def number(value: float, metric: str) -> str:
-    """A tenth of a point for scores out of 100, and a thousandth for the rest."""
+    """Formats a score with one decimal if its metric is out of 100, and with three otherwise."""
     return f"{value:.1f}" if metric in METRICS and METRICS[metric].scale == 100 else f"{value:.3f}"
 
 
-def value(setting: object) -> str:
-    """A hyperparameter. A beta of 0.9996 must not be shown as 1."""
-    return format(setting, form_of(setting)) if isinstance(setting, float) else str(setting)
+def hyperparameter(value: object) -> str:
+    """Formats a hyperparameter's value, rounded if it is a float."""
+    return format(value, hyperparameter_format(value)) if isinstance(value, float) else str(value)
 
 
-def form_of(setting: float) -> str:
-    return ".5g" if 0.99 < setting < 1 else ".3g"
+def hyperparameter_format(value: float) -> str:
+    """Returns a format spec with enough digits that a beta of 0.9996 is not shown as 1."""
+    return ".5g" if 0.99 < value < 1 else ".3g"
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    """Returns the count and its noun, as in `1 seed` or `3 seeds`."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def listed(names: Sequence[str], most: int | None = None) -> str:
-    """As in `a, b and c`, or with `most` 2, `a, b and 3 more`."""
+    """Joins names as in `a, b and c`. With `most=2`, a longer list becomes `a, b and 3 more`."""
     if most and len(names) > most + 1:
         names = [*names[:most], f"{len(names) - most:,} more"]
-    return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else "".join(names)
+    if len(names) < 2:
+        return "".join(names)
+    return f"{', '.join(names[:-1])} and {names[-1]}"
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], left: int) -> str:
-    """The first `left` columns are words, and the rest numbers."""
+    """Returns a Markdown table whose first `left` columns are aligned to the left, and the rest to the right."""
     return aligned(header, rows, [index >= left for index in range(len(header))])
 
 
 def aligned(header: Sequence[str], rows: Sequence[Sequence[str]], right: Sequence[bool]) -> str:
-    """A Markdown table that also lines up in a terminal."""
+    """Returns a Markdown table that also lines up in a terminal. `right` marks the right-aligned columns."""
     widths = [max(2, *map(len, column)) for column in zip(header, *rows, strict=True)]
-    rule = ["-" * (width - 1) + "-:"[flush] for width, flush in zip(widths, right, strict=True)]
+    rule = [":".rjust(width, "-") if is_right else "-" * width for width, is_right in zip(widths, right, strict=True)]
 
     def line(cells: Sequence[str]) -> str:
         padded = (cell.rjust(widths[i]) if right[i] else cell.ljust(widths[i]) for i, cell in enumerate(cells))

@@ -1,4 +1,4 @@
-"""What the trials say about tuning: what more of them would bring, and which hyperparameters matter."""
+"""Estimates from the recorded trials what more trials would bring, and which hyperparameters matter."""
 
 import math
 import warnings
@@ -13,71 +13,84 @@ from raybench.search.distributions import for_optuna
 from raybench.search.kinds import EVEN
 from raybench.spec.space import Range
 
-FEWEST_FOR_IMPORTANCE = 12
-MOST_FOR_IMPORTANCE = 1000  # more would cost time, and change little
+MIN_TRIALS_FOR_IMPORTANCE = 12
+MAX_TRIALS_FOR_IMPORTANCE = 1000  # more would cost time, and change little
 
 
-def _once_each(trials: list[TrialRecord]) -> list[TrialRecord]:
-    """Searches share configurations. Of those that do, the one that went furthest stands for all."""
-    sound = sorted((t for t in trials if t.stage == "search" and t.status != "failed"), key=lambda t: t.charged)
-    return list({(trial.cell.seed, *trial.params.items()): trial for trial in sound}.values())
+def _usable(trials: list[TrialRecord]) -> list[TrialRecord]:
+    """Drops the trials that failed, and those of the learning-rate sweep."""
+    return [trial for trial in trials if trial.stage == "search" and trial.status != "failed"]
+
+
+def _deduplicated(trials: list[TrialRecord]) -> list[TrialRecord]:
+    """Returns one usable trial for each seed and configuration: the one that trained longest."""
+    shortest_first = sorted(_usable(trials), key=lambda trial: trial.charged)
+    by_configuration = {(trial.cell.seed, *trial.params.items()): trial for trial in shortest_first}
+    return list(by_configuration.values())
 
 
 def unpruned(evidence: Evidence, dataset: str, optimizer: str, mode: str) -> list[TrialRecord]:
-    """A fair sample of the space, over all seeds, in which every trial ran until its end or its divergence."""
-    return _once_each(evidence.trials(dataset, (Arm(optimizer, mode, strategy) for strategy in EVEN)))
+    """Returns an unbiased sample of the space, over all seeds: trials that each ran until their end or divergence."""
+    return _deduplicated(evidence.trials(dataset, (Arm(optimizer, mode, strategy) for strategy in EVEN)))
 
 
 def expected_best(evidence: Evidence, dataset: str, optimizer: str, mode: str) -> list[npt.NDArray[np.float64]]:
-    """For each seed's random search: the objective to expect of the best of 1, 2, ... trials.
+    """Returns a curve for each seed's random search: the expected best objective of 1, 2, ... trials.
 
-    A trial that diverged leaves its user with the untrained model, so it has that one's objective.
+    A trial that diverged leaves its user with the untrained model, so it gets that model's objective.
     """
-    records, curves = evidence.records, []
+    sign = -1 if evidence.start.maximize else 1  # turns an objective into a loss to minimize, and back
     untrained = evidence.scores(dataset, BASELINE, evidence.start.objective, split="validation")
+    curves = []
     for seed, search in evidence.searches(dataset, Arm(optimizer, mode, "random")).items():
-        trials = [t for t in records.trials_of(search.cell) if t.stage == "search" and t.status != "failed"]
-        scores = [untrained.get(seed) if trial.objective is None else trial.objective for trial in trials]
-        if len(losses := [records.loss_to_minimize(score) for score in scores if score is not None]) > 1:
-            curves.append(records.loss_to_minimize(1) * expected_lowest(losses))
+        trials = _usable(evidence.records.trials_of(search.cell))
+        objectives = [untrained.get(seed) if trial.objective is None else trial.objective for trial in trials]
+        losses = [sign * objective for objective in objectives if objective is not None]
+        if len(losses) > 1:
+            curves.append(sign * expected_lowest(losses))
     return curves
 
 
 def importance(evidence: Evidence, dataset: str, optimizer: str) -> tuple[dict[str, float], int]:
-    """Each key's share in mode `full`, by Optuna's PED-ANOVA, and the number of trials behind it.
+    """Returns each hyperparameter's importance in mode `full`, by Optuna's PED-ANOVA, and the number of trials used.
 
-    That method needs only to know which trials are the best. So if too few were left unpruned, the pruned ones
-    count too, ranked by how far they came.
+    That method needs only to know which trials are the best. So if there are too few unpruned trials, the pruned ones
+    are used too, ranked by how long they trained. If those are too few as well, it returns ({}, 0).
     """
-    space, trials = evidence.space(optimizer, "full"), unpruned(evidence, dataset, optimizer, "full")
-    if len(trials) < FEWEST_FOR_IMPORTANCE:
-        trials = _once_each(evidence.trials(dataset, (arm for arm in evidence.arms if arm[:2] == (optimizer, "full"))))
-    if len(space) < 2 or len(trials) < FEWEST_FOR_IMPORTANCE or not any(t.status == "completed" for t in trials):
+    space = evidence.space(optimizer, "full")
+    trials = unpruned(evidence, dataset, optimizer, "full")
+    if len(trials) < MIN_TRIALS_FOR_IMPORTANCE:
+        arms = [arm for arm in evidence.arms if arm.optimizer == optimizer and arm.mode == "full"]
+        trials = _deduplicated(evidence.trials(dataset, arms))
+    any_completed = any(trial.status == "completed" for trial in trials)
+    if len(space) < 2 or len(trials) < MIN_TRIALS_FOR_IMPORTANCE or not any_completed:
         return {}, 0
-    import optuna
 
-    def standing(trial: TrialRecord) -> tuple[float, float]:
-        return (
-            (0, 0) if trial.objective is None else (-trial.charged, evidence.records.loss_to_minimize(trial.objective))
-        )
+    import optuna  # it is slow to import, and most reports end above
 
-    ranked = sorted(trials, key=standing)[:: math.ceil(len(trials) / MOST_FOR_IMPORTANCE)]
-    distributions = {key: for_optuna(values) for key, values in space.items()}
+    def best_first(trial: TrialRecord) -> tuple[float, float]:
+        if trial.objective is None:
+            return 0, 0
+        return -trial.charged, evidence.records.loss_to_minimize(trial.objective)
+
+    stride = math.ceil(len(trials) / MAX_TRIALS_FOR_IMPORTANCE)
+    ranked = sorted(trials, key=best_first)[::stride]
+    all_distributions = {key: for_optuna(values) for key, values in space.items()}
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     study = optuna.create_study()
     for rank, trial in enumerate(ranked):
-        held = {
-            key: distributions[key] for key in space if key in trial.params and _holds(space[key], trial.params[key])
-        }
-        params = {key: trial.params[key] for key in held}
-        study.add_trial(optuna.trial.create_trial(params=params, distributions=held, value=rank))
+        # In a joint search, one optimizer may lack a hyperparameter that another tunes, or fix it outside that range.
+        keys = [key for key in space if key in trial.params and _contains(space[key], trial.params[key])]
+        params = {key: trial.params[key] for key in keys}
+        distributions = {key: all_distributions[key] for key in keys}
+        study.add_trial(optuna.trial.create_trial(params=params, distributions=distributions, value=rank))
     evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=max(0.1, 5 / len(ranked)))
-    with warnings.catch_warnings(action="ignore"):  # of its own features' status
+    with warnings.catch_warnings(action="ignore"):  # Optuna warns that its own features are experimental
         return optuna.importance.get_param_importances(study, evaluator=evaluator), len(ranked)
 
 
-def _holds(values: Range, value: object) -> bool:
-    """In a joint search, one optimizer may fix a key that another tunes."""
-    if values.scale == "choice":
-        return value in values.values
-    return isinstance(value, int | float) and values.bounds[0] <= value <= values.bounds[1]
+def _contains(searched: Range, value: object) -> bool:
+    if searched.scale == "choice":
+        return value in searched.values
+    low, high = searched.bounds
+    return isinstance(value, int | float) and low <= value <= high

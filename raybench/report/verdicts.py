@@ -1,4 +1,7 @@
-"""The three questions, each answered by comparing test scores in pairs by seed."""
+"""Compares optimizers, modes and strategies by their test scores, paired by seed.
+
+A comparison has a scope: either one dataset, or the mean over all of them.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,167 +15,220 @@ from raybench.report.text import listed
 from raybench.results.rows import SearchRecord
 
 QUESTIONS = ("optimizer", "mode", "strategy")
-_MIRRORED: dict[Verdict | None, Verdict] = {"better": "worse", "worse": "better"}
+_OPPOSITE: dict[Verdict | None, Verdict] = {"better": "worse", "worse": "better"}
 
 
 class Contrast(NamedTuple):
-    """Two sides. A seed's difference is the mean over these pairs of arms, and over the datasets in question."""
+    """The two sides of a comparison. A seed's difference is the mean over `pairs`, and over the scope's datasets."""
 
     a: str
     b: str
-    at: str  # what both sides share
-    pairs: list[tuple[Arm, Arm]]
+    at: str  # what both sides share, such as `full random` for two optimizers
+    pairs: list[tuple[Arm, Arm]]  # (a's arm, b's arm)
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """The result of one contrast in one scope."""
+
     question: str
-    dataset: str
+    scope: str
     contrast: Contrast
-    seeds: int
-    interval: Interval | None = None  # of a - b, in the metric's own units. One seed gives none
-    verdict: Verdict | None = None  # on a
+    seeds: int  # how many seeds have scores for both sides
+    interval: Interval | None = None  # of a - b, in the metric's own units. It takes two seeds
+    verdict: Verdict | None = None  # on side a
     more_seeds: int | None = None
-    searches: int = 0  # the pairs of them that were compared
-    same: int = 0  # those pairs that chose one configuration
-    lost: tuple[int, int] = (0, 0)  # each side's searches that gave no model
-    left_out: tuple[str, ...] = ()  # datasets in question on which the two sides never met
-    contrary: tuple[tuple[str, Verdict], ...] = ()  # datasets whose own verdicts a mean over datasets would hide
+    search_pairs: int = 0  # how many pairs of searches were compared
+    identical_pairs: int = 0  # how many of those pairs chose the same configuration
+    without_model: tuple[int, int] = (0, 0)  # how many searches of each side gave no model
+    left_out: tuple[str, ...] = ()  # the scope's datasets on which the two sides have no seed in common
+    contrary: tuple[tuple[str, Verdict], ...] = ()  # the datasets whose own verdict the mean over datasets hides
 
     def mirrored(self) -> "Comparison":
-        """The same, seen from b."""
+        """Returns the same comparison with its two sides swapped."""
         a, b, at, pairs = self.contrast
         return replace(
             self,
             contrast=Contrast(b, a, at, [(second, first) for first, second in pairs]),
             interval=-self.interval if self.interval else None,
-            verdict=_MIRRORED.get(self.verdict, self.verdict),
-            lost=self.lost[::-1],
-            contrary=tuple((dataset, _MIRRORED[verdict]) for dataset, verdict in self.contrary),
+            verdict=_OPPOSITE.get(self.verdict, self.verdict),
+            without_model=self.without_model[::-1],
+            contrary=tuple((dataset, _OPPOSITE[verdict]) for dataset, verdict in self.contrary),
         )
 
     @property
+    def sides(self) -> tuple[str, str]:
+        return self.contrast.a, self.contrast.b
+
+    @property
+    def always_identical(self) -> bool:
+        """Whether the two sides chose the same configuration in every pair of searches."""
+        return self.search_pairs > 0 and self.identical_pairs == self.search_pairs
+
+    @property
     def note(self) -> str:
-        return "; ".join([f"same configuration in {self.same} of {self.searches}"] * bool(self.same) + self.caveats)
+        """The text of the `note` column in the verdicts' tables."""
+        remarks = self.caveats
+        if self.identical_pairs:
+            remarks.insert(0, f"same configuration in {self.identical_pairs} of {self.search_pairs}")
+        return "; ".join(remarks)
 
     @property
     def caveats(self) -> list[str]:
-        sides = zip(self.contrast[:2], self.lost, strict=True)
-        return [
-            *(f"{side} gave no model in {count}" for side, count in sides if count),
-            *[f"not counting {listed(self.left_out)}"] * bool(self.left_out),
-            *(
-                f"{verdict} on {listed(names)}"
-                for verdict in ("better", "worse")
-                if (names := [dataset for dataset, own in self.contrary if own == verdict])
-            ),
-        ]
+        """Phrases for what the verdict leaves out or hides."""
+        caveats = []
+        for side, count in zip(self.sides, self.without_model, strict=True):
+            if count:
+                caveats.append(f"{side} gave no model in {count}")
+        if self.left_out:
+            caveats.append(f"not counting {listed(self.left_out)}")
+        for verdict in ("better", "worse"):
+            datasets = [dataset for dataset, own_verdict in self.contrary if own_verdict == verdict]
+            if datasets:
+                caveats.append(f"{verdict} on {listed(datasets)}")
+        return caveats
 
 
 def scopes(evidence: Evidence) -> dict[str, list[str]]:
-    """Each dataset alone, and then all of them, by the name that stands in the `dataset` column."""
-    datasets = evidence.datasets
-    each = {dataset: [dataset] for dataset in datasets}
-    return each | ({"(all)" if "all" in each else "all": datasets} if len(datasets) > 1 else {})
+    """Maps each scope's name to its datasets: each dataset alone, and then `all` if there are several."""
+    by_name = {dataset: [dataset] for dataset in evidence.datasets}
+    if len(evidence.datasets) > 1:
+        name_for_all = "(all)" if "all" in evidence.datasets else "all"
+        by_name[name_for_all] = evidence.datasets
+    return by_name
 
 
 def verdicts(evidence: Evidence, questions: Sequence[str] = QUESTIONS) -> list[Comparison]:
-    contrasts = {"optimizer": _optimizers, "mode": _modes, "strategy": _strategies}
-    found = [
-        comparison
-        for scope in scopes(evidence)
-        for question in questions
-        for comparison in compare(evidence, question, scope, list(contrasts[question](evidence)))
-    ]
-    return [each if each.dataset in evidence.datasets else _with_contrary(each, found) for each in found]
+    """Returns every comparison of these questions, in every scope."""
+    contrasts_of = {"optimizer": _optimizer_contrasts, "mode": _mode_contrasts, "strategy": _strategy_contrasts}
+    comparisons = []
+    for scope in scopes(evidence):
+        for question in questions:
+            comparisons += compare(evidence, question, scope, list(contrasts_of[question](evidence)))
+    return [each if each.scope in evidence.datasets else _with_contrary(each, comparisons) for each in comparisons]
 
 
-def _with_contrary(overall: Comparison, found: list[Comparison]) -> Comparison:
-    """A gain on one dataset and a setback on another can cancel in the mean."""
+def _with_contrary(overall: Comparison, comparisons: list[Comparison]) -> Comparison:
+    """Adds the datasets whose verdict differs from that on the mean, in which a gain and a setback can cancel."""
     contrary = tuple(
-        (each.dataset, each.verdict)
-        for each in found
+        (each.scope, each.verdict)
+        for each in comparisons
         if each.contrast == overall.contrast and each.verdict in ("better", "worse") and each.verdict != overall.verdict
     )
     return replace(overall, contrary=contrary)
 
 
 def optimizer_contrast(evidence: Evidence, a: str, b: str, mode: str | None = None) -> Contrast:
-    first, second = evidence.arm(a, mode), evidence.arm(b, mode)
-    return Contrast(a, b, str(first).removeprefix(f"{a} "), [(first, second)])
+    """Contrasts two optimizers, in the given mode or else in the report's."""
+    arm_a = evidence.arm(a, mode)
+    arm_b = evidence.arm(b, mode)
+    return Contrast(a, b, str(arm_a).removeprefix(f"{a} "), [(arm_a, arm_b)])
 
 
 def mode_contrast(evidence: Evidence, optimizer: str, a: str, b: str) -> Contrast:
+    """Contrasts two modes of one optimizer."""
     pair = evidence.arm(optimizer, a), evidence.arm(optimizer, b)
     return Contrast(f"{optimizer} {a}", f"{optimizer} {b}", evidence.strategy, [pair])
 
 
-def _optimizers(evidence: Evidence) -> Iterator[Contrast]:
-    return (optimizer_contrast(evidence, a, b) for a, b in combinations(evidence.rivals(), 2))
+def _optimizer_contrasts(evidence: Evidence) -> Iterator[Contrast]:
+    for a, b in combinations(evidence.optimizers_in(evidence.mode), 2):
+        yield optimizer_contrast(evidence, a, b)
 
 
-def _modes(evidence: Evidence) -> Iterator[Contrast]:
-    for less, more in pairwise(evidence.modes):
-        both = [optimizer for optimizer in evidence.rivals(more) if optimizer in evidence.rivals(less)]
-        yield from (mode_contrast(evidence, optimizer, more, less) for optimizer in both)
+def _mode_contrasts(evidence: Evidence) -> Iterator[Contrast]:
+    for less_tuned, more_tuned in pairwise(evidence.modes):
+        for optimizer in evidence.optimizers_in(more_tuned):
+            if optimizer in evidence.optimizers_in(less_tuned):
+                yield mode_contrast(evidence, optimizer, more_tuned, less_tuned)
 
 
-def strategy_arms(evidence: Evidence, strategy: str) -> list[Arm]:
-    """Strategies meet on every optimizer at once. A comparison for each would leave too few seeds to decide any."""
-    return [Arm(optimizer, evidence.tuned_mode, strategy) for optimizer in evidence.rivals(evidence.tuned_mode)]
-
-
-def _strategies(evidence: Evidence) -> Iterator[Contrast]:
+def _strategy_contrasts(evidence: Evidence) -> Iterator[Contrast]:
     for a, b in combinations(evidence.strategies, 2):
-        pairs = list(zip(strategy_arms(evidence, a), strategy_arms(evidence, b), strict=True))
-        first = pairs[0][0]
-        yield Contrast(a, b, f"{first.mode}, {'mean over optimizers' if len(pairs) > 1 else first.optimizer}", pairs)
+        arms_a = evidence.strategy_arms(a)
+        arms_b = evidence.strategy_arms(b)
+        optimizers = "mean over optimizers" if len(arms_a) > 1 else arms_a[0].optimizer
+        yield Contrast(a, b, f"{evidence.tuned_mode}, {optimizers}", list(zip(arms_a, arms_b, strict=True)))
 
 
 def compare(evidence: Evidence, question: str, scope: str, contrasts: Sequence[Contrast]) -> list[Comparison]:
-    """The contrasts are one family, whether or not each has its results yet."""
+    """Compares each contrast. Bonferroni's correction counts them all, also those that have no results yet."""
     return [_compare(evidence, question, scope, contrast, len(contrasts)) for contrast in contrasts]
 
 
+class _Matchup(NamedTuple):
+    """One pair of a contrast's arms, on one dataset."""
+
+    dataset: str
+    a: Arm
+    b: Arm
+
+
 def _compare(evidence: Evidence, question: str, scope: str, contrast: Contrast, family: int) -> Comparison:
-    meetings = [(dataset, a, b) for dataset in scopes(evidence)[scope] for a, b in contrast.pairs]
-    # Where the two sides never both gave a model, there is nothing to wait for. Elsewhere a seed needs all its scores.
-    gaps = {m: found for m in meetings if (found := _gaps(evidence, *m)) or _is_awaited(evidence, *m)}
-    seeds = [seed for seed in evidence.seeds if gaps and all(seed in found for found in gaps.values())]
-    pairs = [(evidence.searches(d, a)[seed], evidence.searches(d, b)[seed]) for d, a, b in gaps for seed in seeds]
-    same = sum(first.final == second.final for first, second in pairs)
-    lost_a = {(d, i, seed) for i, (d, a, _) in enumerate(meetings) for seed in evidence.lost(d, a)}
-    lost_b = {(d, i, seed) for i, (d, _, b) in enumerate(meetings) for seed in evidence.lost(d, b)}
-    lost = len(lost_a), len(lost_b)
-    left_out = tuple(d for d in scopes(evidence)[scope] if gaps and not any(d == met for met, _, _ in gaps))
+    datasets = scopes(evidence)[scope]
+    matchups = [_Matchup(dataset, a, b) for dataset in datasets for a, b in contrast.pairs]
+
+    # A seed counts only if every matchup has a difference for it. A matchup that has finished without any is ignored.
+    differences_of = {}
+    for matchup in matchups:
+        by_seed = _differences_by_seed(evidence, matchup)
+        if by_seed or _is_unfinished(evidence, matchup):
+            differences_of[matchup] = by_seed
+    seeds: list[int] = []
+    left_out: list[str] = []
+    if differences_of:
+        seeds = [seed for seed in evidence.seeds if all(seed in by_seed for by_seed in differences_of.values())]
+        counted_datasets = {matchup.dataset for matchup in differences_of}
+        left_out = [dataset for dataset in datasets if dataset not in counted_datasets]
+
+    search_pairs = [
+        (evidence.searches(dataset, a)[seed], evidence.searches(dataset, b)[seed])
+        for dataset, a, b in differences_of
+        for seed in seeds
+    ]
+    no_model_a = {(each, seed) for each in matchups for seed in evidence.seeds_without_model(each.dataset, each.a)}
+    no_model_b = {(each, seed) for each in matchups for seed in evidence.seeds_without_model(each.dataset, each.b)}
     comparison = Comparison(
-        question, scope, contrast, len(seeds), searches=len(pairs), same=same, lost=lost, left_out=left_out
+        question,
+        scope,
+        contrast,
+        len(seeds),
+        search_pairs=len(search_pairs),
+        identical_pairs=sum(a.final == b.final for a, b in search_pairs),
+        without_model=(len(no_model_a), len(no_model_b)),
+        left_out=tuple(left_out),
     )
     if len(seeds) < 2:
         return comparison
 
-    differences = [fmean(found[seed] for found in gaps.values()) for seed in seeds]
+    differences = [fmean(by_seed[seed] for by_seed in differences_of.values()) for seed in seeds]
     interval = paired_interval(differences, family)
     verdict = judge(interval if evidence.sign > 0 else -interval, evidence.margin)
-    can_be_decided = verdict == "undecided" and lost_a == lost_b
-    more = more_seeds(differences, evidence.margin, family) if can_be_decided else None
-    # The seeds that are left flatter a side that lost the others. It can be found worse on them, and nothing more.
-    if (lost_a - lost_b and verdict != "worse") or (lost_b - lost_a and verdict != "better"):
+    more = None
+    if verdict == "undecided" and no_model_a == no_model_b:
+        more = more_seeds(differences, evidence.margin, family)
+    # A side that gave no model on some seeds looks too good on the rest, so it can only be found worse.
+    if no_model_a - no_model_b and verdict != "worse":
         verdict = "undecided"
-    # A few seeds on which different searches happened to agree say nothing of the seeds on which they wouldn't.
-    if same == len(pairs) and any(_tried(evidence, first) != _tried(evidence, second) for first, second in pairs):
+    if no_model_b - no_model_a and verdict != "better":
+        verdict = "undecided"
+    # Searches that ran different trials may have chosen the same winners by luck, and might not on other seeds.
+    if comparison.always_identical and any(_tried(evidence, a) != _tried(evidence, b) for a, b in search_pairs):
         verdict = "undecided"
     return replace(comparison, interval=interval, verdict=verdict, more_seeds=more)
 
 
 def _tried(evidence: Evidence, search: SearchRecord) -> set[tuple[str, str, int]]:
+    """Returns the configurations that a search trained, each with its number of steps."""
     return {(trial.training, trial.decoding, trial.steps) for trial in evidence.records.trials_of(search.cell)}
 
 
-def _gaps(evidence: Evidence, dataset: str, a: Arm, b: Arm) -> dict[int, float]:
-    first, second = evidence.scores(dataset, a), evidence.scores(dataset, b)
-    return {seed: first[seed] - second[seed] for seed in first.keys() & second.keys()}
+def _differences_by_seed(evidence: Evidence, matchup: _Matchup) -> dict[int, float]:
+    scores_a = evidence.scores(matchup.dataset, matchup.a)
+    scores_b = evidence.scores(matchup.dataset, matchup.b)
+    return {seed: scores_a[seed] - scores_b[seed] for seed in scores_a.keys() & scores_b.keys()}
 
 
-def _is_awaited(evidence: Evidence, dataset: str, *arms: Arm) -> bool:
-    return any(len(evidence.searches(dataset, arm)) < len(evidence.cells(dataset, arm)) for arm in arms)
+def _is_unfinished(evidence: Evidence, matchup: _Matchup) -> bool:
+    dataset, a, b = matchup
+    return any(len(evidence.searches(dataset, arm)) < len(evidence.cells(dataset, arm)) for arm in (a, b))

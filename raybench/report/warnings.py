@@ -1,52 +1,68 @@
-"""What a reader must know before trusting the answer. Each check gives sentences, with the remedy."""
+"""Finds what a reader must know before trusting the answer. Each check yields sentences that include the remedy."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import product
 from statistics import fmean
 
 from raybench.errors import reason_in
 from raybench.optimizers.registry import OPTIMIZERS
-from raybench.report.bounds import at_bounds
-from raybench.report.evidence import Arm, Evidence, distinct
-from raybench.report.text import counted, listed, value
+from raybench.report.bounds import winners_at_bounds
+from raybench.report.evidence import Evidence, distinct
+from raybench.report.text import counted, hyperparameter, listed
 from raybench.report.tuning import unpruned
 from raybench.results.rows import Cell
-from raybench.search import safety
 from raybench.search.curves import CurveSet, curve_of
 from raybench.search.kinds import LEARNERS
 from raybench.search.problem import Problem
 
-MANY_DIVERGED = 0.25
-MOST_REASONS = 3  # for which one optimizer failed
-MANY_OUTPUTS = 0.05
-FEWEST_LEARNED = 5  # trials that TPE must choose itself, to be more than random
-CURVES_FOR_A_HINT = 10  # on early stopping
+DIVERGED_SHARE = 0.25  # of one optimizer's trials, from which there is a warning
+BAD_OUTPUT_SHARE = 0.05  # of the test outputs that are empty or capped, from which there is a warning
+MAX_REASONS = 3  # how many different reasons for failures are shown
+MAX_REASON_CHARACTERS = 300
+MIN_TPE_TRIALS = 5  # that TPE must choose itself, to be more than random search
+MIN_CURVES_FOR_EARLY_STOPPING = 10  # with fewer full curves, nothing is said of its safety
 
 
 def warnings(evidence: Evidence) -> list[str]:
-    found = [*_missing(evidence), *_short_tpe(evidence), *_unequal(evidence), *_mixed(evidence)]
-    found += _failed_finals(evidence)
+    """Returns the warnings about the whole experiment, and then those about each dataset."""
+    sentences = [
+        *_missing_results(evidence),
+        *_short_tpe(evidence),
+        *_full_batch_optimizers(evidence),
+        *_mixed_setups(evidence),
+        *_failed_finals(evidence),
+    ]
+    dataset_checks = [
+        _no_model,
+        _no_gain,
+        _diverged_and_failed_trials,
+        _bad_outputs,
+        winners_at_bounds,
+        _unsafe_early_stopping,
+        _won_by_sweep,
+    ]
     for dataset in evidence.datasets:
-        prefix = f"{dataset}: " * (len(evidence.datasets) > 1)
-        checks = _no_model, _no_gain, _broken, _outputs, at_bounds, _early_stopping, _swept
-        found += [prefix + sentence for check in checks for sentence in check(evidence, dataset)]
-    return found
+        prefix = f"{dataset}: " if len(evidence.datasets) > 1 else ""
+        for check in dataset_checks:
+            sentences += [prefix + sentence for sentence in check(evidence, dataset)]
+    return sentences
 
 
-def _arms_with(evidence: Evidence, dataset: str, holds: Callable[[Arm], object]) -> str:
-    return listed([str(arm) for arm in evidence.arms_of(dataset) if holds(arm)], 4)
-
-
-def _missing(evidence: Evidence) -> Iterator[str]:
+def _missing_results(evidence: Evidence) -> Iterator[str]:
+    records = evidence.records
     planned = set(evidence.start.cells)
-    cells = [Cell(d, *arm, seed) for seed, d, arm in product(evidence.seeds, evidence.datasets, evidence.arms)]
-    if waiting := [str(cell) for cell in cells if cell in planned and not evidence.records.search(cell)]:
+    every_combination = product(evidence.seeds, evidence.datasets, evidence.arms)
+    cells = [Cell(dataset, *arm, seed) for seed, dataset, arm in every_combination]
+    waiting = [str(cell) for cell in cells if cell in planned and not records.search(cell)]
+    if waiting:
         yield f"Missing cells: {listed(waiting, 3)}. Unless the run is still going, its command resumes it."
-    if absent := [str(cell) for cell in cells if cell not in planned]:
-        yield f"Missing cells, which none of these experiments planned: {listed(absent, 3)}."
+    unplanned = [str(cell) for cell in cells if cell not in planned]
+    if unplanned:
+        yield f"Missing cells, which none of these experiments planned: {listed(unplanned, 3)}."
     for metric in evidence.start.metrics:
-        if unscored := [str(search.cell) for search in evidence.records.searches if evidence.lacks(search, metric)]:
+        unscored = [str(search.cell) for search in records.searches if evidence.lacks(search, metric)]
+        if unscored:
             yield (
                 f"Not scored by {metric}: {listed(unscored, 3)}. Its figures are from the other searches, whatever "
                 "a table's seeds column says. Add it to that experiment's metrics, and run it again."
@@ -54,139 +70,190 @@ def _missing(evidence: Evidence) -> Iterator[str]:
 
 
 def _short_tpe(evidence: Evidence) -> Iterator[str]:
-    start, learned = evidence.start.random_start, dict[str, int]()
+    random_start = evidence.start.random_start
+    most_chosen: dict[str, int] = {}  # by strategy: the most trials that any of its searches ran after the random ones
     for search in evidence.records.searches:
-        if (strategy := search.cell.strategy) in LEARNERS:
-            count = sum(trial.stage == "search" for trial in evidence.records.trials_of(search.cell))
-            learned[strategy] = max(learned.get(strategy, 0), count - start)
-    for strategy, count in learned.items():
-        if count < FEWEST_LEARNED:
+        strategy = search.cell.strategy
+        if strategy in LEARNERS:
+            trials = sum(trial.stage == "search" for trial in evidence.records.trials_of(search.cell))
+            most_chosen[strategy] = max(most_chosen.get(strategy, 0), trials - random_start)
+    for strategy, count in most_chosen.items():
+        if count < MIN_TPE_TRIALS:
             yield (
-                f"{strategy} chose at most {counted(count, 'trial')} a search after its random start of {start}, "
-                "so it is too short to be more than random search. "
-                f"Raise search.budget to {max(10, start + FEWEST_LEARNED)} or more."
+                f"{strategy} chose at most {counted(count, 'trial')} a search after its random start of "
+                f"{random_start}, so it is too short to be more than random search. "
+                f"Raise search.budget to {max(10, random_start + MIN_TPE_TRIALS)} or more."
             )
 
 
-def _unequal(evidence: Evidence) -> Iterator[str]:
+def _full_batch_optimizers(evidence: Evidence) -> Iterator[str]:
     for name in evidence.optimizers:
         if name in OPTIMIZERS and OPTIMIZERS[name].full_batch:
             yield f"Each step of {name} read the whole training split, so it had far more compute than the others."
 
 
-def _mixed(evidence: Evidence) -> Iterator[str]:
-    """Each start says what the driver had, and each worker what it had itself."""
-    starts, setups = evidence.records.starts, evidence.records.setups
-    versions = [start.versions for start in starts] + [setup.versions for setup in setups]
-    kinds, devices = distinct(start.device for start in starts), distinct(setup.device for setup in setups)
+def _mixed_setups(evidence: Evidence) -> Iterator[str]:
+    """Warns if the devices, precisions or library versions differ. Start rows have the driver's, setups a worker's."""
+    starts = evidence.records.starts
+    setups = evidence.records.setups
+    driver_devices = distinct(start.device for start in starts)
+    worker_devices = distinct(setup.device for setup in setups)
     seen = {
-        "device": devices if len(devices) >= len(kinds) else kinds,
+        "device": worker_devices if len(worker_devices) >= len(driver_devices) else driver_devices,
         "precision": distinct(start.precision for start in starts if start.precision != "auto"),
-        **{f"{name} version": distinct(v[name] for v in versions if name in v) for name in ("torch", "transformers")},
     }
-    for what, found in seen.items():
-        if len(found) > 1:
-            yield f"These results come from more than one {what}: {listed(found)}."
-
-
-def _no_model(evidence: Evidence, dataset: str) -> Iterator[str]:
-    causes = {
-        False: "There is no winner for {}: no training reached full length unbroken.",
-        True: "The winner's final failed or diverged for {}. The run's command tries a failed one again.",
-    }
-    for won, cause in causes.items():
-        lost = []
-        for arm in evidence.arms_of(dataset):
-            searches = evidence.searches(dataset, arm)
-            if seeds := [s for s in sorted(evidence.lost(dataset, arm)) if (searches[s].winner is not None) == won]:
-                lost.append(f"{arm} (seed {', '.join(map(str, seeds))})")
-        if lost:
-            yield cause.format(listed(lost, 4))
+    recorded_versions = [start.versions for start in starts] + [setup.versions for setup in setups]
+    for library in ("torch", "transformers"):
+        seen[f"{library} version"] = distinct(each[library] for each in recorded_versions if library in each)
+    for what, values in seen.items():
+        if len(values) > 1:
+            yield f"These results come from more than one {what}: {listed(values)}."
 
 
 def _failed_finals(evidence: Evidence) -> Iterator[str]:
-    """A final's failure is in no trial's row."""
+    """Gives the reasons for which finals failed, since no trial's row has them."""
     reasons = Counter(reason_in(failure.traceback) for failure in evidence.records.failures if failure.final)
-    for reason, count in reasons.most_common(MOST_REASONS):
-        yield f"{counted(count, 'final')} failed: {reason[:300].removesuffix('.')}."
+    for reason, count in reasons.most_common(MAX_REASONS):
+        yield f"{counted(count, 'final')} failed: {_shortened(reason)}."
+
+
+def _shortened(reason: str) -> str:
+    return reason[:MAX_REASON_CHARACTERS].removesuffix(".")
+
+
+def _no_model(evidence: Evidence, dataset: str) -> Iterator[str]:
+    no_winner = _arms_without_model(evidence, dataset, had_winner=False)
+    if no_winner:
+        yield f"There is no winner for {no_winner}: no training reached full length unbroken."
+    no_final = _arms_without_model(evidence, dataset, had_winner=True)
+    if no_final:
+        yield f"The winner's final failed or diverged for {no_final}. The run's command tries a failed one again."
+
+
+def _arms_without_model(evidence: Evidence, dataset: str, *, had_winner: bool) -> str:
+    """Lists the arms and seeds that gave no model, as in `sgd default (seed 1, 2)`."""
+    phrases = []
+    for arm in evidence.arms_of(dataset):
+        searches = evidence.searches(dataset, arm)
+        without_model = sorted(evidence.seeds_without_model(dataset, arm))
+        seeds = [str(seed) for seed in without_model if (searches[seed].winner is not None) == had_winner]
+        if seeds:
+            phrases.append(f"{arm} (seed {', '.join(seeds)})")
+    return listed(phrases, 4)
 
 
 def _no_gain(evidence: Evidence, dataset: str) -> Iterator[str]:
-    def idle(arm: Arm) -> bool:
-        return bool(gains := evidence.gains(dataset, arm)) and fmean(gains) <= evidence.margin
-
-    if arms := _arms_with(evidence, dataset, idle):
+    arms = []
+    for arm in evidence.arms_of(dataset):
+        gains = evidence.gains(dataset, arm)
+        if gains and fmean(gains) <= evidence.margin:
+            arms.append(str(arm))
+    if arms:
         yield (
             f"No gain over the untrained model, beyond the margin of {evidence.margin:g} in test {evidence.metric}: "
-            f"{arms}. Train for longer, or at other rates."
+            f"{listed(arms, 4)}. Train for longer, or at other rates."
         )
 
 
-def _broken(evidence: Evidence, dataset: str) -> Iterator[str]:
-    everything = evidence.trials(dataset, evidence.arms)
-    for optimizer in distinct(trial.optimizer for trial in everything):
-        trials = [trial for trial in everything if trial.optimizer == optimizer]
+def _diverged_and_failed_trials(evidence: Evidence, dataset: str) -> Iterator[str]:
+    all_trials = evidence.trials(dataset, evidence.arms)
+    for optimizer in distinct(trial.optimizer for trial in all_trials):
+        trials = [trial for trial in all_trials if trial.optimizer == optimizer]
+
         diverged = [trial for trial in trials if trial.status == "diverged"]
-        if len(diverged) >= MANY_DIVERGED * len(trials):
-            rates = [rate for trial in diverged if isinstance(rate := trial.params.get("lr"), float)]
-            advice = f", from lr {value(min(rates))} up. Give it lower rates" if rates else ""
+        if len(diverged) >= DIVERGED_SHARE * len(trials):
+            values = [trial.params.get("lr") for trial in diverged]
+            lowest = min((value for value in values if isinstance(value, float)), default=None)
+            advice = "" if lowest is None else f", from lr {hyperparameter(lowest)} up. Give it lower rates"
             yield f"{optimizer}: {len(diverged)} of {counted(len(trials), 'trial')} diverged{advice}."
-        reasons = Counter(trial.reason for trial in trials if trial.status == "failed")
-        for reason, count in reasons.most_common(MOST_REASONS):
-            why = f": {reason[:300].removesuffix('.')}" if reason else ""
-            yield f"{optimizer}: {counted(count, 'trial')} failed{why}. The run's command tries them again."
-        if others := sum(count for _, count in reasons.most_common()[MOST_REASONS:]):
+
+        reasons = Counter(trial.reason for trial in trials if trial.status == "failed").most_common()
+        for reason, count in reasons[:MAX_REASONS]:
+            because = f": {_shortened(reason)}" if reason else ""
+            yield f"{optimizer}: {counted(count, 'trial')} failed{because}. The run's command tries them again."
+        others = sum(count for _, count in reasons[MAX_REASONS:])
+        if others:
             yield f"{optimizer}: {counted(others, 'more trial')} failed otherwise. trials.csv has each reason."
 
 
-def _outputs(evidence: Evidence, dataset: str) -> Iterator[str]:
-    faults = {
-        "empty_share": "are empty: {}. Such a model has learned next to nothing",
-        "capped_share": "are capped at the length limit: {}. Raise generate.max_new_tokens, unless they only repeat",
-    }
-    for name, fault in faults.items():
-        shares = {
-            arm: fmean(getattr(final, name) or 0 for final in finals.values())
-            for arm in evidence.arms_of(dataset)
-            if (finals := evidence.finals(dataset, arm))
-        }
-        worst = sorted((arm for arm in shares if shares[arm] >= MANY_OUTPUTS), key=lambda arm: -shares[arm])
-        if worst:
-            yield f"Test outputs {fault.format(listed([f'{shares[arm]:.0%} for {arm}' for arm in worst], 3))}."
-
-
-def _early_stopping(evidence: Evidence, dataset: str) -> Iterator[str]:
-    """Judged on the curves of searches that stop nothing, at the rungs where the others did."""
-    grid, objective, search = evidence.start.grids[dataset], evidence.start.objective, evidence.start.spec["search"]
-    pruning = {trial.cell.strategy for trial in evidence.trials(dataset, evidence.arms) if trial.status == "pruned"}
-    problem = Problem({}, 0, grid, 0, search["eta"], first_rung=search["first_rung"])
-    rungs = problem.rungs if pruning - {"restart_halving"} else []  # that one has rounds of its own
-    unsafe, later, fewest = [], [], safety.ENOUGH_CURVES
-    for optimizer, mode in product(evidence.optimizers, evidence.modes if len(rungs) > 1 else []):
-        recorded = (curve_of(trial, evidence.records) for trial in unpruned(evidence, dataset, optimizer, mode))
-        curves = [curve for curve in recorded if curve.steps and curve.steps == grid[: len(curve.steps)]]
-        task = CurveSet(dataset, objective, evidence.start.maximize, curves)
-        if len({curve.final for curve in task.finished}) >= CURVES_FOR_A_HINT:
-            examined = safety.examine(task, grid, rungs, problem.eta)
-            if (first := safety.first_safe(examined)) is not examined[0]:
-                unsafe.append(f"{optimizer} {mode}")
-                later.append(first.evaluation if first else 0)
-                fewest = min(fewest, len(curves))
-    if unsafe:
-        remedy = f"Set search.first_rung: {max(later)}" if all(later) else "Prefer a strategy that trains to the end"
-        doubt = f" With only {fewest} full curves, this is a hint." * (fewest < safety.ENOUGH_CURVES)
+def _bad_outputs(evidence: Evidence, dataset: str) -> Iterator[str]:
+    empty = _arms_with_high_share(evidence, dataset, "empty_share")
+    if empty:
+        yield f"Test outputs are empty: {empty}. Such a model has learned next to nothing."
+    capped = _arms_with_high_share(evidence, dataset, "capped_share")
+    if capped:
         yield (
-            f"Early stopping looks unsafe for {listed(unsafe, 4)}: the trials that end best don't lead at the first "
-            f"rung. {remedy}.{doubt}"
+            f"Test outputs are capped at the length limit: {capped}. "
+            "Raise generate.max_new_tokens, unless they only repeat."
         )
 
 
-def _swept(evidence: Evidence, dataset: str) -> Iterator[str]:
-    def by_sweep(arm: Arm) -> bool:
-        return any(s.before_sweep not in (None, s.objective) for s in evidence.searches(dataset, arm).values())
+def _arms_with_high_share(evidence: Evidence, dataset: str, field: str) -> str:
+    """Lists the arms whose finals have a high mean in this field, worst first, as in `40% for sgd default`."""
+    shares = {}
+    for arm in evidence.arms_of(dataset):
+        finals = evidence.finals(dataset, arm).values()
+        if finals:
+            shares[arm] = fmean(getattr(final, field) or 0 for final in finals)
+    worst_first = sorted(shares, key=lambda arm: -shares[arm])
+    return listed([f"{shares[arm]:.0%} for {arm}" for arm in worst_first if shares[arm] >= BAD_OUTPUT_SHARE], 3)
 
-    if len(evidence.strategies) > 1 and (arms := _arms_with(evidence, dataset, by_sweep)):
+
+def _unsafe_early_stopping(evidence: Evidence, dataset: str) -> Iterator[str]:
+    """Warns if strategies pruned at rungs where the full curves of other searches show that to be unsafe."""
+    grid = evidence.start.grids[dataset]
+    settings = evidence.start.spec["search"]
+    rungs = Problem({}, 0, grid, 0, settings["eta"], first_rung=settings["first_rung"]).rungs
+    pruners = {trial.cell.strategy for trial in evidence.trials(dataset, evidence.arms) if trial.status == "pruned"}
+    pruners.discard("restart_halving")  # it has rounds of its own, and doesn't use these rungs
+    if not pruners or len(rungs) < 2:
+        return
+    curve_sets = list(_full_curves(evidence, dataset))
+    if not curve_sets:
+        return
+
+    from raybench.search import safety  # it imports scipy.stats, which is slow
+
+    unsafe = []
+    first_safe_rungs = []  # as numbers of evaluations, with 0 where no rung is safe
+    for curve_set in curve_sets:
+        examined = safety.examine(curve_set, grid, rungs, settings["eta"])
+        first_safe = safety.first_safe(examined)
+        if first_safe is not examined[0]:
+            unsafe.append(curve_set)
+            first_safe_rungs.append(first_safe.evaluation if first_safe else 0)
+    if not unsafe:
+        return
+    if all(first_safe_rungs):
+        remedy = f"Set search.first_rung: {max(first_safe_rungs)}."
+    else:
+        remedy = "Prefer a strategy that trains to the end."
+    fewest_curves = min(len(curve_set.curves) for curve_set in unsafe)
+    if fewest_curves < safety.ENOUGH_CURVES:
+        remedy += f" With only {fewest_curves} full curves, this is a hint."
+    names = listed([curve_set.name for curve_set in unsafe], 4)
+    yield f"Early stopping looks unsafe for {names}: the trials that end best don't lead at the first rung. {remedy}"
+
+
+def _full_curves(evidence: Evidence, dataset: str) -> Iterator[CurveSet]:
+    """Yields the unpruned curves of each optimizer and mode that has enough of them to judge early stopping."""
+    grid = evidence.start.grids[dataset]
+    for optimizer, mode in product(evidence.optimizers, evidence.modes):
+        curves = [curve_of(trial, evidence.records) for trial in unpruned(evidence, dataset, optimizer, mode)]
+        without_gaps = [curve for curve in curves if curve.steps and curve.steps == grid[: len(curve.steps)]]
+        curve_set = CurveSet(f"{optimizer} {mode}", evidence.start.objective, evidence.start.maximize, without_gaps)
+        if len({curve.final for curve in curve_set.finished}) >= MIN_CURVES_FOR_EARLY_STOPPING:
+            yield curve_set
+
+
+def _won_by_sweep(evidence: Evidence, dataset: str) -> Iterator[str]:
+    arms = []
+    for arm in evidence.arms_of(dataset):
+        searches = evidence.searches(dataset, arm).values()
+        if any(search.before_sweep not in (None, search.objective) for search in searches):
+            arms.append(str(arm))
+    if arms and len(evidence.strategies) > 1:
         yield (
-            f"The sweep, not the strategy, found winners for {arms}. "
+            f"The sweep, not the strategy, found winners for {listed(arms, 4)}. "
             "Compare the strategies by the objective column of their table, which is from before the sweep."
         )

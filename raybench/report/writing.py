@@ -1,16 +1,15 @@
-"""Writes the whole report, or chosen tables and figures, into a folder."""
+"""Puts the report together, and writes its files into a folder."""
 
-import gc
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from raybench.report import formats, ranks, rounds, study, summary, tables
+from raybench.report import formats, summary, tables
 from raybench.report.evidence import Evidence
+from raybench.report.formats import Table
 from raybench.report.page import page
-from raybench.report.table import Table
-from raybench.report.verdicts import Comparison, scopes, verdicts
+from raybench.report.verdicts import Comparison, verdicts
 from raybench.report.warnings import warnings
 from raybench.results.csv_files import csv_text
 from raybench.results.report_files import write_files
@@ -18,74 +17,69 @@ from raybench.results.report_files import write_files
 if TYPE_CHECKING:
     from raybench.report.canvas import Plot
 
-Files = dict[str, str | bytes]  # by their path within the folder
+# The report's tables and figures, in order. Each group of tables is built for every dataset before the next group.
+_TABLE_GROUPS = [
+    ["optimizer_ranks", "strategy_ranks", "claims"],
+    ["scores", "verdicts"],
+    ["hyperparameters", "strategies", "rounds", "sweep", "published", "searches", "cost", "splits"],
+]
+_FIGURES = ["differences", "curves", "best_so_far", "learning_rate", "expected_best", "importance"]
 
 
 def write_report(evidence: Evidence, folder: Path, *, figures: bool = True) -> str:
-    """Returns its summary for a terminal."""
-    comparisons, cautions = verdicts(evidence), warnings(evidence)
-    built = [table for table in _tables(evidence, comparisons) if table.rows]
+    """Writes the whole report into `folder`, in place of an earlier one, and returns its summary for a terminal."""
+    comparisons = verdicts(evidence)
+    warning_texts = warnings(evidence)
+    all_tables = [table for names in _TABLE_GROUPS for table in tables.build(evidence, comparisons, names)]
     plots = _plots(evidence, comparisons) if figures else []
-    files = files_of([*built, *plots])
+
+    files = files_of(all_tables, plots)
     files["tables/all.tex"] = formats.latex_document(Path(name).name for name in files if name.endswith(".tex"))
     files["verdicts.csv"] = _verdicts_csv(evidence, comparisons)
-    files["summary.md"] = summary.markdown(evidence, comparisons, cautions, built)
-    files["index.html"] = page(evidence, comparisons, cautions, built, plots)
+    files["summary.md"] = summary.markdown(evidence, comparisons, warning_texts, all_tables)
+    files["index.html"] = page(evidence, comparisons, warning_texts, all_tables, plots)
     write_files(files, folder, "report", replacing=True)
-    return summary.plain(evidence, comparisons, cautions)
-
-
-def _tables(evidence: Evidence, comparisons: list[Comparison]) -> Iterator[Table]:
-    yield from (ranks.optimizers(evidence), ranks.strategies(evidence), study.claims(evidence))
-    for scope in scopes(evidence):
-        if scope in evidence.datasets:
-            yield tables.scores(evidence, scope)
-        yield tables.verdicts(evidence, scope, comparisons)
-    builders = tables.hyperparameters, tables.strategies, rounds.rounds, rounds.sweep, study.published
-    yield from (
-        build(evidence, d)
-        for d in evidence.datasets
-        for build in (*builders, tables.searches, tables.cost, tables.splits)
-    )
+    return summary.for_terminal(evidence, comparisons, warning_texts)
 
 
 def _plots(evidence: Evidence, comparisons: list[Comparison]) -> list["Plot"]:
     from raybench.report import figures  # matplotlib is slow to import
 
-    drawings = figures.curves, figures.best_so_far, figures.rates, figures.expected_best, figures.importance
-    gc.freeze()  # figures make much garbage, and each collection would otherwise walk through all the records
-    try:
-        plots = [plot for scope in scopes(evidence) for plot in figures.differences(evidence, scope, comparisons)]
-        return plots + [plot for d in evidence.datasets for draw in drawings for plot in draw(evidence, d)]
-    finally:
-        gc.unfreeze()
+    return figures.draw(evidence, comparisons, _FIGURES)
 
 
 def _verdicts_csv(evidence: Evidence, comparisons: list[Comparison]) -> str:
+    """Returns verdicts.csv, which is for programs: one row for each comparison that has an interval."""
     header = ["question", "dataset", "metric", "a", "b", "difference", "low", "high", "verdict"]
-    rows = (
-        [
-            *(c.question, c.dataset, evidence.metric, c.contrast.a, c.contrast.b, *c.interval, c.verdict),
-            *(c.contrast.at, c.seeds, c.more_seeds, evidence.margin, c.note),
-        ]
-        for c in comparisons
-        if c.interval
-    )
-    return csv_text([*header, "at", "seeds", "more_seeds", "margin", "note"], rows)
+    header += ["at", "seeds", "more_seeds", "margin", "note"]
+    rows = []
+    for each in comparisons:
+        if each.interval:
+            row = [each.question, each.scope, evidence.metric, *each.sides, *each.interval, each.verdict]
+            rows.append([*row, each.contrast.at, each.seeds, each.more_seeds, evidence.margin, each.note])
+    return csv_text(header, rows)
 
 
-def files_of(parts: Iterable["Table | Plot"]) -> Files:
-    files: Files = {}
-    taken: set[tuple[bool, str]] = set()
-    for part in parts:
-        # Only what every file system, and LaTeX's \input, takes as it is.
-        stem = re.sub(r"[^A-Za-z0-9_+-]+", "_", f"{part.kind}-{part.dataset}" if part.dataset else part.kind)[:120]
-        while (isinstance(part, Table), stem.lower()) in taken:
-            stem += "_"
-        taken.add((isinstance(part, Table), stem.lower()))
-        if not isinstance(part, Table):
-            files |= {f"figures/{stem}.pdf": part.pdf, f"figures/{stem}.svg": part.svg}
-        elif part.rows:
-            writers = {"md": formats.markdown, "csv": formats.csv, "tex": formats.latex}
-            files |= {f"tables/{stem}.{suffix}": write(part) for suffix, write in writers.items()}
+def files_of(built_tables: Sequence[Table], plots: Sequence["Plot"]) -> dict[str, str | bytes]:
+    """Renders each table and figure in all its formats. Returns the contents by their paths within the folder."""
+    files: dict[str, str | bytes] = {}
+    for table, stem in zip(built_tables, _file_stems(built_tables), strict=True):
+        files[f"tables/{stem}.md"] = formats.markdown(table)
+        files[f"tables/{stem}.csv"] = formats.csv(table)
+        files[f"tables/{stem}.tex"] = formats.latex(table)
+    for plot, stem in zip(plots, _file_stems(plots), strict=True):
+        files[f"figures/{stem}.pdf"] = plot.pdf
+        files[f"figures/{stem}.svg"] = plot.svg
     return files
+
+
+def _file_stems(items: Sequence["Table | Plot"]) -> Iterator[str]:
+    """Yields a file name for each item, which every file system and LaTeX accept. They differ in more than case."""
+    taken = set()
+    for item in items:
+        name = f"{item.name}-{item.dataset}" if item.dataset else item.name
+        stem = re.sub(r"[^A-Za-z0-9_+-]+", "_", name)[:120]
+        while stem.lower() in taken:
+            stem += "_"
+        taken.add(stem.lower())
+        yield stem

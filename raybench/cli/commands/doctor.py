@@ -1,15 +1,17 @@
-"""`raybench doctor`: each node's checks, and the estimate of an experiment's time."""
+"""`raybench doctor`: prints each node's checks, and an estimate of how long an experiment will take."""
 
 from argparse import Namespace
+from collections.abc import Iterator
 
 from raybench.cli.display import duration
 from raybench.engine.doctor.diagnosis import CheckGroup, examine
 from raybench.engine.doctor.estimate import Estimate
 from raybench.errors import RaybenchError
-from raybench.report.text import table
+from raybench.report.text import counted, table
 from raybench.spec import overrides
 
-_KINDS = {"objective": "trials' evaluations", "metrics": "finals' evaluations", "test": "tests"}
+# What the estimate calls each kind of work, apart from training steps.
+_WORK_LABELS = {"objective": "trials' evaluations", "metrics": "finals' evaluations", "test": "tests"}
 
 
 def command(arguments: Namespace) -> None:
@@ -17,48 +19,51 @@ def command(arguments: Namespace) -> None:
     for part in examine(arguments.spec, overrides.parse(arguments.set), arguments.out):
         if isinstance(part, CheckGroup):
             failures += sum(finding.remedy is not None for finding in part.findings)
-        print(_section(part) if isinstance(part, CheckGroup) else _estimate(part), end="\n\n", flush=True)
+            print(_describe_checks(part), end="\n\n", flush=True)
+        else:
+            print(_describe_estimate(part), end="\n\n", flush=True)
     if failures:
-        raise RaybenchError(f"{failures} {'check' if failures == 1 else 'checks'} failed.")
+        raise RaybenchError(f"{counted(failures, 'check')} failed.")
     print("All checks passed.")
 
 
-def _section(section: CheckGroup) -> str:
-    lines = [section.title]
-    for subject, text, remedy in section.findings:
-        lines.append(f"  {'FAILED' if remedy else 'ok':<8}{subject:<11}{text}")
-        lines += [f"{'':21}{remedy}"] if remedy else []
+def _describe_checks(group: CheckGroup) -> str:
+    lines = [group.title]
+    for subject, text, remedy in group.findings:
+        status = "FAILED" if remedy else "ok"
+        lines.append(f"  {status:<8}{subject:<11}{text}")
+        if remedy:
+            lines.append(" " * 21 + remedy)  # under the text
     return "\n".join(lines)
 
 
-def _estimate(estimate: Estimate) -> str:
-    layout, each = estimate.layout, estimate.timings.seconds
-    rows = [
-        [
-            unit.dataset,
-            _KINDS.get(unit.kind) or f"steps of {unit.optimizer}",
-            f"{count:,}",
-            f"{each[unit]:.3g}",
-            duration(estimate.seconds({unit: count})),
-        ]
-        for unit, count in sorted(estimate.work.items(), key=lambda item: (item[0].dataset, not item[0].optimizer))
+def _describe_estimate(estimate: Estimate) -> str:
+    rows = []
+    training_first = sorted(estimate.work, key=lambda unit: (unit.dataset, not unit.optimizer))
+    for unit in training_first:
+        label = _WORK_LABELS.get(unit.kind) or f"steps of {unit.optimizer}"
+        count = estimate.work[unit]
+        total_time = duration(estimate.seconds({unit: count}))
+        rows.append([unit.dataset, label, f"{count:,}", f"{estimate.timings.seconds[unit]:.3g}", total_time])
+    time = duration(estimate.seconds(estimate.work))
+    unshared_time = duration(estimate.seconds(estimate.unshared))
+    lines = [
+        f"Estimate, timed on {estimate.host}",
+        table(["dataset", "work", "count", "seconds each", "time"], rows, left=2),
+        "",
+        f"About {time} on {estimate.layout}, or {unshared_time} if the searches share no training. It assumes that",
+        *(f"  - {assumption}" for assumption in _assumptions(estimate)),
     ]
-    assumed = {
-        f"every slot is as fast as this one was alone, and always busy: {estimate.timings.device}": True,
-        "a slot's workers exchange gradients in no time": layout.processes > 1,
-        "trials that share a card are together no faster than one": layout.device == "cuda"
-        and layout.slots_per_gpu > 1,
-        "trials cost what the spec's own model and batch size do, and none diverges": True,
-        "outputs stay as long as the barely trained model's": True,
-        "starting, compiling, checkpoints and lost nodes take no time": True,
-    }
-    return "\n".join(
-        [
-            f"Estimate, timed on {estimate.host}",
-            table(["dataset", "work", "count", "seconds each", "time"], rows, left=2),
-            "",
-            f"About {duration(estimate.seconds(estimate.work))} on {layout}, "
-            f"or {duration(estimate.seconds(estimate.unshared))} if the searches share no training. It assumes that",
-            *(f"  - {text}" for text, holds in assumed.items() if holds),
-        ]
-    )
+    return "\n".join(lines)
+
+
+def _assumptions(estimate: Estimate) -> Iterator[str]:
+    layout = estimate.layout
+    yield f"every slot is as fast as this one was alone, and always busy: {estimate.timings.device}"
+    if layout.processes > 1:
+        yield "a slot's workers exchange gradients in no time"
+    if layout.device == "cuda" and layout.slots_per_gpu > 1:
+        yield "trials that share a card are together no faster than one"
+    yield "trials cost what the spec's own model and batch size do, and none diverges"
+    yield "outputs stay as long as the barely trained model's"
+    yield "starting, compiling, checkpoints and lost nodes take no time"

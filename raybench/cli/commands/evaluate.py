@@ -1,4 +1,4 @@
-"""`raybench evaluate`."""
+"""`raybench evaluate`: scores a saved or hub model on a corpus's test split."""
 
 import logging
 from argparse import Namespace
@@ -19,7 +19,9 @@ def command(arguments: Namespace) -> None:
         raise BadInput(f"--outputs {arguments.outputs}: give a new file, in a folder that exists.")
     if arguments.outputs and arguments.metrics == metrics.LOSS:
         raise BadInput("--outputs needs a metric that reads outputs. Add one, as in --metrics loss,bleu.")
-    document = {"data": naming.data_section(arguments)} | ({"metrics": arguments.metrics} if arguments.metrics else {})
+    document = {"data": naming.data_section(arguments)}
+    if arguments.metrics:
+        document["metrics"] = arguments.metrics
     scored = evaluate(arguments.model, document, overrides.parse(arguments.set))
     subset = f" of the {scored.available:,} test" if scored.pairs < scored.available else ""
     log.info("Scored %s%s pairs of %s.", f"{scored.pairs:,}", subset, scored.parts)

@@ -1,6 +1,7 @@
-"""`raybench list`."""
+"""`raybench list`: prints every name that a spec can use, from the registries."""
 
 from argparse import Namespace
+from pathlib import Path
 
 from raybench.corpora.named import CORPORA
 from raybench.metrics.registry import METRICS
@@ -12,14 +13,19 @@ from raybench.training.schedules import SCHEDULES
 
 def command(arguments: Namespace) -> None:
     sections = {
-        "optimizers": {name: f"{row.about}. Tunes {', '.join(row.space)}" for name, row in OPTIMIZERS.items()},
-        "strategies": {name: row.about for name, row in STRATEGIES.items()},
-        "schedules": {name: row.about for name, row in SCHEDULES.items()},
-        "metrics": {name: row.about for name, row in METRICS.items()},
-        "corpora": {name: row.about for name, row in CORPORA.items()},
-        "presets": {
-            name: path.read_text("utf-8").splitlines()[0].lstrip("# ") for name, path in loading.PRESETS.items()
-        },
+        "optimizers": {name: f"{entry.about}. Tunes {', '.join(entry.space)}" for name, entry in OPTIMIZERS.items()},
+        "strategies": {name: entry.about for name, entry in STRATEGIES.items()},
+        "schedules": {name: entry.about for name, entry in SCHEDULES.items()},
+        "metrics": {name: entry.about for name, entry in METRICS.items()},
+        "corpora": {name: entry.about for name, entry in CORPORA.items()},
+        "presets": {name: _first_comment(path) for name, path in loading.PRESETS.items()},
     }
-    for title, entries in sections.items():
-        print(f"{title}:", *(f"  {name:<21}{about}".rstrip() for name, about in entries.items()), sep="\n")
+    for title, descriptions in sections.items():
+        print(f"{title}:")
+        for name, description in descriptions.items():
+            print(f"  {name:<21}{description}".rstrip())
+
+
+def _first_comment(preset: Path) -> str:
+    """Returns the comment on a preset's first line, which describes it."""
+    return preset.read_text("utf-8").splitlines()[0].lstrip("# ")

@@ -1,4 +1,4 @@
-"""`raybench report`."""
+"""`raybench report`: writes the report of results folders, or of experiments on a tracking server."""
 
 import argparse
 import re
@@ -18,25 +18,27 @@ from raybench.spec.validation_errors import explain
 
 
 def command(arguments: argparse.Namespace) -> None:
-    evidence = evidence_of(arguments)
-    folder = folder_of(arguments, evidence)
+    evidence = read_evidence(arguments)
+    folder = output_folder(arguments, evidence)
     print(write_report(evidence, folder))
     if isinstance(evidence.records, FolderIndex) and not arguments.out:
         write_tables(evidence.records)
     print(f"\nReport: {folder / 'index.html'}")
 
 
-def evidence_of(arguments: argparse.Namespace) -> Evidence:
+def read_evidence(arguments: argparse.Namespace) -> Evidence:
+    """Reads and merges the folders and tracked experiments that the arguments name, and applies --set."""
     parts: dict[str, JournalIndex] = {}
     uris = [source for source in arguments.sources if "://" in source or source == "databricks"]
     if arguments.experiment and not uris:
-        raise BadInput("--experiment chooses among those of a tracking URI. A results folder needs none.")
+        raise BadInput("--experiment names an experiment at a tracking URI. A results folder needs none.")
     for source in arguments.sources:
         if source in uris:
-            from raybench.tracking.reader import read_tracked
+            from raybench.tracking.reader import read_tracked  # MLflow is slow to import
 
             for name, records in read_tracked(source, arguments.experiment).items():
-                parts[f"{name} ({records.id[:8]})" if name in parts else name] = records
+                unique_name = f"{name} ({records.id[:8]})" if name in parts else name
+                parts[unique_name] = records
         else:
             parts[source] = FolderIndex.read(source)
     records = merge(parts)
@@ -47,12 +49,12 @@ def evidence_of(arguments: argparse.Namespace) -> Evidence:
 
 
 def _settings(records: JournalIndex, changes: list[str]) -> ReportConfig:
+    """Returns the `report` section of the experiment's spec, with the KEY=VALUE changes of --set applied."""
     document = {"report": dict(records.start.spec["report"])}
     for key, value in overrides.parse(changes).items():
         if key.partition(".")[0] != "report":
-            raise BadSpec(
-                key, f"a report can change only {', '.join(f'report.{k}' for k in ReportConfig.valid_keys())}."
-            )
+            valid = ", ".join(f"report.{name}" for name in ReportConfig.valid_keys())
+            raise BadSpec(key, f"a report can change only {valid}.")
         overrides.apply(document, key, value)
     try:
         return ReportConfig.model_validate(document["report"])
@@ -61,10 +63,12 @@ def _settings(records: JournalIndex, changes: list[str]) -> ReportConfig:
         raise BadSpec(f"report.{problem.key}".rstrip("."), problem.problem) from None
 
 
-def folder_of(arguments: argparse.Namespace, evidence: Evidence) -> Path:
+def output_folder(arguments: argparse.Namespace, evidence: Evidence) -> Path:
+    """Returns --out if it is given, else a single results folder's own report/, else reports/NAME."""
     if arguments.out:
         return Path(arguments.out)
     if isinstance(evidence.records, FolderIndex):
         evidence.records.folder.check_contained()
         return evidence.records.folder.report
-    return Path("reports", re.sub(r"^\W|[^\w .+-]", "_", evidence.start.name.replace(" + ", "+")[:120]))
+    name = evidence.start.name.replace(" + ", "+")[:120]
+    return Path("reports", re.sub(r"^\W|[^\w .+-]", "_", name))
