@@ -123,7 +123,7 @@ def test_the_json_lines_format(tmp_path):
         ({"curve": [1], "metric": "BLEU"}, "is a higher BLEU better?"),
         ({"curve": [1], "metric": "meteor"}, "is a higher meteor better?"),
         ({"curve": [1], "maximise": True}, "Did you mean 'maximize'?"),
-        (7, "this is no curve"),
+        (7, "this is not a curve"),
         ({"curve": [1]}, "no task with 3 or more full curves"),
     ],
 )

@@ -179,7 +179,7 @@ def test_a_run_cut_short_anywhere_says_so(tmp_path):
     for kept in [2, 4, *range(20, len(lines) - 1, len(lines) // 5)]:
         (tmp_path / "journal.jsonl").write_text("".join(lines[:kept]))
         summary = without_figures(tmp_path)
-        assert summary.startswith("This experiment is not finished") and "Missing cells" in summary
+        assert summary.startswith("This experiment is not finished") and "Missing searches" in summary
 
 
 def test_half_finished_and_wholly_diverged_experiments_get_a_page(tmp_path):

@@ -33,7 +33,7 @@ def read_tasks(path: Path) -> list[CurveSet]:
     elif path.is_dir():
         files = sorted(file for pattern in ("*.jsonl", "*.jsonl.gz") for file in path.glob(pattern))
         if len(files) != 1:
-            raise BadInput(f"{path} is no results folder, and has {len(files)} JSON Lines files. Give one file.")
+            raise BadInput(f"{path} is not a results folder, and has {len(files)} JSON Lines files. Give one file.")
         tasks = _from_lines(files[0])
     else:
         tasks = _from_lines(path)
@@ -61,12 +61,15 @@ def _from_results(results: FolderIndex) -> list[CurveSet]:
 
 def _least_biased_task(name: str, trials: list[TrialRecord], results: FolderIndex) -> CurveSet:
     """Makes a task from the strategies that sample the space most evenly and still give enough curves."""
-    caveats = {EVEN: "", TO_THE_END: "Some of these configurations were chosen by TPE, so they lean to the good."}
+    caveats = {
+        EVEN: "",
+        TO_THE_END: "Some of these configurations were chosen by TPE, so they are biased towards good ones.",
+    }
     for strategies, caveat in caveats.items():
         task = _task(name, [trial for trial in trials if trial.cell.strategy in strategies], results, caveat)
         if len(task.finished) >= MIN_CURVES:
             return task
-    caveat = "These are the trials that early stopping let finish, which flatters it."
+    caveat = "These are only the trials that early stopping let finish, which makes it look better than it is."
     return _task(name, trials, results, caveat, survivors=True)
 
 
@@ -98,7 +101,7 @@ class CurveLine(Section):
         if self.steps is not None:
             is_rising = all(earlier < later for earlier, later in itertools.pairwise(self.steps))
             if not is_rising or len(self.steps) != len(self.curve):
-                raise ValueError("steps must rise, and have one entry for each of the curve's")
+                raise ValueError("steps must rise, and have one entry for each score in curve")
         return self
 
     def to_curve(self) -> Curve:
@@ -155,4 +158,4 @@ def _describe_error(error: Exception) -> str:
         return f"{field}: {problem}" if field else problem
     if isinstance(error, json.JSONDecodeError):
         return f"this is not valid JSON: {error.msg}"
-    return "this is no curve"
+    return "this is not a curve"

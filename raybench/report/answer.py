@@ -143,10 +143,10 @@ def _describe_arm(evidence: Evidence, arm: Arm, chosen_optimizer: object = None)
     """Names the optimizer and how it was tuned. `chosen_optimizer` is the one that a joint search picked."""
     if arm.mode == "default":
         return f"{arm.optimizer}, untuned"
-    tuned = "its rate" if arm.mode == "basic" else "everything"
+    tuned = "its learning rate" if arm.mode == "basic" else "everything"
     method = arm.strategy
     if any(search.swept for dataset in evidence.datasets for search in evidence.searches(dataset, arm).values()):
-        method += " and the rate sweep"
+        method += " and the learning-rate sweep"
     return f"{chosen_optimizer or arm.optimizer}, with {tuned} tuned by {method}"
 
 
@@ -190,7 +190,7 @@ def _how_much_tuning(comparisons: list[Comparison]) -> Iterator[str]:
         by_modes.setdefault((a.mode, b.mode), []).append((a.optimizer, comparison))
     for (more_tuned, less_tuned), by_optimizer in by_modes.items():
         clauses = [f"{phrase} {less_tuned} for {names}" for phrase, names in _group_by_verdict(by_optimizer)]
-        tuned = "the rate" if more_tuned == "basic" else "everything"
+        tuned = "the learning rate" if more_tuned == "basic" else "everything"
         yield f"Tuning {tuned}: {more_tuned} is {'; '.join(clauses)}."
 
 

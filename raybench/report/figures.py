@@ -172,7 +172,7 @@ def learning_rate(evidence: Evidence, dataset: str) -> Iterator[Plot]:
     _scale_objective_axis(evidence, all_axes)
     note = (
         "Each point is a trial that reached full length, from any seed or strategy. Early stopping leaves out bad "
-        "rates. A cross along the top is a trial that diverged."
+        "learning rates. A cross along the top is a trial that diverged."
     )
     yield canvas.render(figure, "learning_rate", dataset, "Score against learning rate", note)
 
@@ -219,8 +219,8 @@ def expected_best(evidence: Evidence, dataset: str) -> Iterator[Plot]:
         canvas.band(all_axes[modes.index(mode)], line.x, line.y, _styles(evidence)[optimizer])
     _scale_objective_axis(evidence, all_axes)
     note = (
-        "What to expect of the best of so many trials, from the strategy random alone, which prunes none. A trial "
-        f"that diverged counts as the untrained model. {_BAND_NOTE}"
+        "The best score to expect from this many trials. It uses only the strategy random, which prunes no trial. "
+        f"A trial that diverged counts as the untrained model. {_BAND_NOTE}"
     )
     yield canvas.render(figure, "expected_best", dataset, "Expected best score against the number of trials", note)
 
@@ -246,8 +246,8 @@ def importance(evidence: Evidence, dataset: str) -> Iterator[Plot]:
     axes.set(xlim=(0, 1), xlabel="share of the optimizer's importance")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     note = (
-        "In mode full, by Optuna's PED-ANOVA: how far each key sets the best trials apart. With few trials, even a "
-        f"key that does nothing gets a share. Trials: {', '.join(trial_counts)}."
+        "The bars show how far each hyperparameter sets the best trials of mode full apart, by Optuna's PED-ANOVA. "
+        f"With few trials, even one that does nothing gets a share. Trials: {', '.join(trial_counts)}."
     )
     yield canvas.render(figure, "importance", dataset, "Hyperparameter importance", note)
 

@@ -47,7 +47,7 @@ def merge(parts: Mapping[str, JournalIndex]) -> JournalIndex:
     datasets_of = {name: tuple(sorted(part.start.grids)) for name, part in parts.items()}
     if len(set(datasets_of.values())) > 1:
         contents = "; ".join(f"{name} has {listed(datasets)}" for name, datasets in datasets_of.items())
-        log.info("These differ in data, and each dataset's scores are kept apart: %s.", contents)
+        log.info("These experiments have different datasets, and each dataset's scores are kept apart: %s.", contents)
     journals = list(parts.values())
     return MergedIndex(journals) if len(journals) > 1 else journals[0]
 

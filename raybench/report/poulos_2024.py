@@ -71,7 +71,7 @@ def published(evidence: Evidence, dataset: str) -> Table:
         f"Test scores. Ours are {MEAN_AND_DEVIATION}, searched by {evidence.strategy}. The published ones are from "
         "Poulos 2024, with T5-small, 5 epochs and 4 seeds. Their ± is as printed, and has more than one meaning there. "
         "That study's loss counts labels padded to 512 tokens, which taught SGD to give empty outputs. Its outputs "
-        "stop at 21 tokens, and its rates at 0.001, where most of its winners lie. It translates English into "
+        "stop at 21 tokens, and its learning rates at 0.001, where most of its winners lie. It translates English into "
         "German, French and Romanian with one model. So the two columns agree only under its protocol."
     )
     epochs = evidence.start.spec["train"].get("epochs")
@@ -130,12 +130,13 @@ def claims(evidence: Evidence) -> Table:
             for scope in scopes(evidence):
                 rows.append([f"{index}. {claim.text}", scope, *_test_claim(evidence, claim, scope)])
     note = (
-        "The claims are: (1) for adaptive optimizers, tuning the rate is as good as tuning everything; (2) tuned "
-        "adaptive optimizers tie; (3) they beat SGD and SGDM; (4) SGDM beats SGD only once its momentum is tuned. "
-        f"Each is judged on test {evidence.metric}, by its own family of paired intervals, with a margin of "
+        "The claims are: (1) for adaptive optimizers, tuning the learning rate is as good as tuning everything; (2) "
+        "tuned adaptive optimizers tie; (3) they beat SGD and SGDM; (4) SGDM beats SGD only once its momentum is "
+        f"tuned. Each is judged on test {evidence.metric}, by its own family of paired intervals, with a margin of "
         f"{evidence.margin:g}. It is supported if every comparison agrees with it, and contradicted if any rules it "
-        "out: a tie, only by a gap that is surely beyond the margin. Where the experiment lacks its optimizers or "
-        "modes, it is supported in part at most, or not tested. A row for all datasets is on their mean."
+        "out. A tie is ruled out only by an interval that is wholly beyond the margin. If the experiment lacks some "
+        "of a claim's optimizers or modes, the claim is supported in part at most, or not tested. A row for all "
+        "datasets is on their mean."
     )
     header = ["claim", "dataset", "seeds", "verdict", "grounds"]
     return evidence.table("claims", None, "The claims of Poulos 2024", header, rows, note, [evidence.metric])

@@ -11,8 +11,8 @@ from raybench.results.rows import Cell, TrialRecord
 from raybench.spec.space import OPTIMIZER
 
 _NOTE = (
-    "Each row is one training with one seed, so there is no spread. Validation decides. "
-    "A test score decides nothing, and is recorded only with search.test_trials."
+    "Each row is one training with one seed, so there is no spread. The search goes by the validation score. "
+    "The test score decides nothing, and is recorded only with search.test_trials."
 )
 
 
@@ -59,7 +59,7 @@ def sweep(evidence: Evidence, dataset: str) -> Table:
             if trial.stage == "sweep":
                 outcome = "winner" if search and search.winner == trial.number else ""
                 rows.append(_TrialRow(trial, [cell.strategy], outcome))
-    return _table(evidence, dataset, "sweep", "The rate sweep", ["strategy"], rows)
+    return _table(evidence, dataset, "sweep", "The learning-rate sweep", ["strategy"], rows)
 
 
 def _cells(evidence: Evidence, dataset: str) -> list[Cell]:

@@ -25,7 +25,7 @@ def scores(evidence: Evidence, dataset: str) -> Table:
         rows.append([optimizer, mode, _seeds_entry(evidence, dataset, arm), *_test_scores(evidence, dataset, arm)])
     note = (
         f"Scores are on the test split: {MEAN_AND_DEVIATION}.{_searched_by(evidence)} "
-        "Seeds counts those that gave a model, out of those planned."
+        "The seeds column counts the seeds that gave a model, out of those planned."
     )
     metrics = evidence.start.metrics
     header = ["optimizer", "mode", "seeds", *metrics]
@@ -91,7 +91,7 @@ def splits(evidence: Evidence, dataset: str) -> Table:
         for split, size in evidence.start.data[dataset].splits.items():
             origin = "cut from train" if size.cut_from_train else "the files"
             rows.append([split, origin, size.used, size.available])
-    note = "Pairs, as the first seed drew them. Those available are what data.limit drew from."
+    note = "The counts are of text pairs, for the first seed. The available ones are those before data.limit applied."
     return evidence.table("splits", dataset, "The data", ["split", "from", "used", "available"], rows, note)
 
 
@@ -147,12 +147,13 @@ def strategies(evidence: Evidence, dataset: str) -> Table:
     note = (
         f"Each search may spend {evidence.start.spec['search']['budget']:g} full trainings. A seed's value is its mean "
         f"over the optimizers, and scores are {MEAN_AND_DEVIATION}. Only seeds on which every search gave a model "
-        "count. Steps to winner is what a search had spent when it finished its best trial. Seconds are of training "
-        f"and evaluation, shared or not. The objective is the winner's validation {objective} at its last step. The "
+        "count. Steps to winner is what a search had spent when it finished its best trial. Seconds count training "
+        "and evaluation, also where they were shared with other searches. "
+        f"The objective is the winner's validation {objective} at its last step. The "
         "other two scores are from its best checkpoint, and the recommendation follows the one on validation."
     )
     if evidence.has_sweeps:
-        note += " Those two are from after the rate sweep, and all else from before it."
+        note += " Those two are from after the learning-rate sweep, and the other columns from before it."
     header = ["mode", "strategy", "optimizers", "seeds", "trials", "steps", "steps to winner", "seconds"]
     header += ["objective", f"validation {metric}", f"test {metric}"]
     return evidence.table("strategies", dataset, "Strategies at equal budget", header, rows, note, [objective, metric])
@@ -238,8 +239,9 @@ def cost(evidence: Evidence, dataset: str) -> Table:
     header = ["optimizer", "mode", "strategy", "seeds", "steps charged", "unspent", "swept"]
     header += ["search seconds", "final: training", "final: evaluation"]
     note = (
-        f"Means over the seeds that have finished. A search's seconds are {MEAN_AND_DEVIATION}, and count what it "
-        "shared with others. Its final is not charged, and is in seconds too. "
+        f"The values are means over the seeds that have finished. A search's seconds are {MEAN_AND_DEVIATION}, and "
+        "include training that it shared with other searches. The final columns are in seconds too, and a final is "
+        "not charged to its search. "
         f"The whole experiment: {steps_spent(evidence)}"
     )
     return evidence.table("cost", dataset, "Cost in steps and seconds", header, rows, note)

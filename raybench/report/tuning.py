@@ -86,7 +86,9 @@ def importance(evidence: Evidence, dataset: str, optimizer: str) -> tuple[dict[s
         study.add_trial(optuna.trial.create_trial(params=params, distributions=distributions, value=rank))
     evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=max(0.1, 5 / len(ranked)))
     with warnings.catch_warnings(action="ignore"):  # Optuna warns that its own features are experimental
-        return optuna.importance.get_param_importances(study, evaluator=evaluator), len(ranked)
+        shares = optuna.importance.get_param_importances(study, evaluator=evaluator)
+    # Optuna's order among equal shares differs from one process to the next, so ties are sorted by name.
+    return {key: shares[key] for key in sorted(shares, key=lambda key: (-shares[key], key))}, len(ranked)
 
 
 def _contains(searched: Range, value: object) -> bool:

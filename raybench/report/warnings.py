@@ -56,10 +56,10 @@ def _missing_results(evidence: Evidence) -> Iterator[str]:
     cells = [Cell(dataset, *arm, seed) for seed, dataset, arm in every_combination]
     waiting = [str(cell) for cell in cells if cell in planned and not records.search(cell)]
     if waiting:
-        yield f"Missing cells: {listed(waiting, 3)}. Unless the run is still going, its command resumes it."
+        yield f"Missing searches: {listed(waiting, 3)}. If the run has stopped, repeat its command to resume it."
     unplanned = [str(cell) for cell in cells if cell not in planned]
     if unplanned:
-        yield f"Missing cells, which none of these experiments planned: {listed(unplanned, 3)}."
+        yield f"Missing searches, which none of these experiments planned: {listed(unplanned, 3)}."
     for metric in evidence.start.metrics:
         unscored = [str(search.cell) for search in records.searches if evidence.lacks(search, metric)]
         if unscored:
@@ -124,10 +124,10 @@ def _shortened(reason: str) -> str:
 def _no_model(evidence: Evidence, dataset: str) -> Iterator[str]:
     no_winner = _arms_without_model(evidence, dataset, had_winner=False)
     if no_winner:
-        yield f"There is no winner for {no_winner}: no training reached full length unbroken."
+        yield f"There is no winner for {no_winner}: every trial diverged, failed or stopped early."
     no_final = _arms_without_model(evidence, dataset, had_winner=True)
     if no_final:
-        yield f"The winner's final failed or diverged for {no_final}. The run's command tries a failed one again."
+        yield f"The winner's final failed or diverged for {no_final}. Repeat the run's command to retry a failed one."
 
 
 def _arms_without_model(evidence: Evidence, dataset: str, *, had_winner: bool) -> str:
@@ -151,7 +151,7 @@ def _no_gain(evidence: Evidence, dataset: str) -> Iterator[str]:
     if arms:
         yield (
             f"No gain over the untrained model, beyond the margin of {evidence.margin:g} in test {evidence.metric}: "
-            f"{listed(arms, 4)}. Train for longer, or at other rates."
+            f"{listed(arms, 4)}. Train for longer, or at other learning rates."
         )
 
 
@@ -164,16 +164,16 @@ def _diverged_and_failed_trials(evidence: Evidence, dataset: str) -> Iterator[st
         if len(diverged) >= DIVERGED_SHARE * len(trials):
             values = [trial.params.get("lr") for trial in diverged]
             lowest = min((value for value in values if isinstance(value, float)), default=None)
-            advice = "" if lowest is None else f", from lr {hyperparameter(lowest)} up. Give it lower rates"
+            advice = "" if lowest is None else f", from lr {hyperparameter(lowest)} up. Give it lower learning rates"
             yield f"{optimizer}: {len(diverged)} of {counted(len(trials), 'trial')} diverged{advice}."
 
         reasons = Counter(trial.reason for trial in trials if trial.status == "failed").most_common()
         for reason, count in reasons[:MAX_REASONS]:
             because = f": {_shortened(reason)}" if reason else ""
-            yield f"{optimizer}: {counted(count, 'trial')} failed{because}. The run's command tries them again."
+            yield f"{optimizer}: {counted(count, 'trial')} failed{because}. Repeat the run's command to retry them."
         others = sum(count for _, count in reasons[MAX_REASONS:])
         if others:
-            yield f"{optimizer}: {counted(others, 'more trial')} failed otherwise. trials.csv has each reason."
+            yield f"{optimizer}: {counted(others, 'more trial')} failed for other reasons. trials.csv has each reason."
 
 
 def _bad_outputs(evidence: Evidence, dataset: str) -> Iterator[str]:
@@ -184,7 +184,7 @@ def _bad_outputs(evidence: Evidence, dataset: str) -> Iterator[str]:
     if capped:
         yield (
             f"Test outputs are capped at the length limit: {capped}. "
-            "Raise generate.max_new_tokens, unless they only repeat."
+            "Raise generate.max_new_tokens, unless the outputs only repeat themselves."
         )
 
 
