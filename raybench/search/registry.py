@@ -101,6 +101,6 @@ STRATEGIES: dict[str, StrategyInfo] = {
 }
 
 # The strategies whose trials can be read as whole learning curves, and those of them that sample their space fairly.
-WITHOUT_PRUNING = [name for name, info in STRATEGIES.items() if not info.prunes]
-UNBIASED = [name for name in WITHOUT_PRUNING if not STRATEGIES[name].learns]
-LEARNERS = [name for name, info in STRATEGIES.items() if info.learns]
+WITHOUT_PRUNING = tuple(name for name, info in STRATEGIES.items() if not info.prunes)
+UNBIASED = tuple(name for name in WITHOUT_PRUNING if not STRATEGIES[name].learns)
+LEARNERS = tuple(name for name, info in STRATEGIES.items() if info.learns)
