@@ -4,9 +4,10 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, model_validator
 
+from raybench.params import Params as Params
+
 FORMAT = 2
 
-Params = dict[str, bool | int | float | str | None]
 Scores = dict[str, float]
 Status = Literal["completed", "pruned", "diverged", "failed"]
 
@@ -36,13 +37,15 @@ class _Row(BaseModel):
 
 
 class Header(_Row):
+    """The journal's first row."""
+
     kind: Literal["journal"] = "journal"
     format: int = FORMAT
     id: str  # tells this folder's MLflow runs from those of another with the same name
 
 
 class Measure(_Row):
-    """How to read a metric."""
+    """The direction and the scale of a metric."""
 
     maximize: bool
     scale: int | None  # 1, or 100 for a score out of 100. That of a user's own metric is unknown
@@ -66,7 +69,7 @@ class DataSummary(_Row):
 
 
 class Start(_Row):
-    """Written each time the experiment is started or resumed."""
+    """The plan and the setting of a run. One is written each time the experiment is started or resumed."""
 
     kind: Literal["start"] = "start"
     format: int = FORMAT  # of the rows from here on, since a later release may resume this journal
@@ -77,7 +80,7 @@ class Start(_Row):
     objective: str
     measures: dict[str, Measure]  # by metric
     spaces: dict[str, dict[str, Any]]  # by optimizer and key: each range that mode `full` would tune, as in a spec
-    sweeps: dict[str, Any]  # by optimizer: the range of its rate sweep
+    sweeps: dict[str, Any]  # by optimizer: the range of its learning-rate sweep
     grids: dict[str, list[int]]  # by dataset: the steps at which a full training is evaluated
     random_start: int  # the trials that TPE draws at random
     fingerprints: dict[str, str]  # by a description, which is part of the format: one that is reworded isn't compared
@@ -126,7 +129,7 @@ class Evaluation(_Row):
     eval_seconds: float = 0.0
 
     def is_on_curve(self, decoding: str, end: int) -> bool:
-        """Of a trial of this training that went as far as `end`."""
+        """Returns whether this belongs to the curve of a trial with this decoding that stopped at step `end`."""
         return self.decoding == decoding and (0 < self.step == end or (0 < self.step < end and self.on_grid))
 
 
@@ -160,12 +163,14 @@ class Prediction(_Row):
 class Nominal(_Row):
     """A trial's steps as its search counts them: those that the spec's batch size takes through the same data."""
 
-    steps: int  # that it paid for
+    steps: int  # the steps that its search paid for
     length: int
     full_length: int
 
 
 class TrialRecord(_Row):
+    """A finished trial."""
+
     kind: Literal["trial"] = "trial"
     cell: Cell
     number: int
@@ -197,7 +202,7 @@ class TrialRecord(_Row):
 
     @property
     def optimizer(self) -> str:
-        """Its entry in the spec. In a joint search, that is one of its parameters."""
+        """The name of its optimizer in the spec. In a joint search, that is one of its parameters."""
         return str(self.params.get("optimizer", self.cell.optimizer))
 
 
@@ -208,7 +213,7 @@ class SearchRecord(_Row):
     cell: Cell
     budget: int = 0  # in optimizer steps, like `charged`
     charged: int = 0
-    swept: int = 0  # charged apart
+    swept: int = 0  # the steps of the learning-rate sweep, which are outside the budget
     winner: int | None = None
     objective: float | None = None
     before_sweep: float | None = None  # the objective that the strategy itself reached, if a sweep followed
@@ -234,7 +239,7 @@ class Work(_Row):
     kind: Literal["work"] = "work"
     training: str
     trained: int = 0  # steps that gave new evaluations
-    rebuilt: int = 0  # steps repeated for want of a checkpoint
+    rebuilt: int = 0  # steps repeated because no checkpoint was left
     final_steps: int = 0
     slot: int
     started: float

@@ -7,11 +7,11 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
 from pydantic_core import PydanticCustomError
 
 from raybench.errors import unknown
+from raybench.params import Params as Params
+from raybench.params import Value as Value
 from raybench.spec import yaml
 
-Value = bool | int | float | str | None
 Mode = Literal["default", "basic", "full"]
-Params = dict[str, Value]
 
 
 def refuse_unknown(kind: str, name: object, valid: Iterable[str], *, at: str) -> PydanticCustomError:
