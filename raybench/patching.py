@@ -1,4 +1,4 @@
-"""Changes to settings, mostly Ray's, that end with a block."""
+"""Changes settings, mostly Ray's, for the duration of a `with` block."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Sets environment variables, and restores them when the block ends."""
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     try:
@@ -21,7 +22,7 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
 
 @contextmanager
 def replaced(module: object, name: str, value: object) -> Iterator[None]:
-    """For the few things that Ray has no setting for."""
+    """Replaces an attribute until the block ends. It serves the few things that Ray has no setting for."""
     before = getattr(module, name)
     setattr(module, name, value)
     try:

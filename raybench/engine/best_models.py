@@ -32,20 +32,28 @@ class BestModels:
     """Every final saves its model beside the checkpoints. Once it is in the journal, the model is kept or deleted."""
 
     def __init__(self, plan: Plan, results: FolderIndex, store: FileStore) -> None:
-        self._spec, self._results, self._folder, self._store = plan.spec, results, results.folder, store
+        self._spec = plan.spec
+        self._results = results
+        self._folder = results.folder
+        self._store = store
         self._searches = {planned.cell: planned for planned in plan.searches}
-        self._unreadable: Counter[str] = Counter()  # by final
+        self._unreadable: Counter[str] = Counter()  # failed attempts to keep a model, by final
         for data in plan.spec.data:
             self._finish_swap(str(data.name))
 
     def missing(self) -> Iterator[tuple[SearchPlan, Recipe]]:
-        """Each dataset's best search, unless its model is the one kept."""
+        """Yields each dataset's best search and its winner's recipe, unless that model is already kept."""
         for data in self._spec.data:
             best = self._results.best(str(data.name))
-            if best and not _holds(self._folder.models / str(data.name), best[1].key):
-                yield (planned := self._searches[best[0].cell]), planned.recipe_of(best[0].params)
+            if best is None:
+                continue
+            search, final = best
+            if not _has_model(self._folder.models / str(data.name), final.key):
+                planned = self._searches[search.cell]
+                yield planned, planned.recipe_of(search.params)
 
     def keep_if_best(self, final: str) -> None:
+        """Keeps a final's model if it is its dataset's best, and deletes the stored archive either way."""
         for planned, recipe in list(self.missing()):
             if recipe.final == final:
                 try:
@@ -60,15 +68,17 @@ class BestModels:
         with suppress(OSError):
             self._store.delete(model_name(final))
 
-    def _places(self, dataset: str) -> tuple[Path, Path, Path]:
-        """Of the model that is kept, of one on its way in, and of one on its way out."""
-        aside = self._folder.checkpoints
-        return self._folder.models / dataset, aside / f"{dataset}.next-model", aside / f"{dataset}.last-model"
+    def _swap_paths(self, dataset: str) -> tuple[Path, Path, Path]:
+        """Returns the folders of the kept model, of its replacement, and of the model that is being replaced."""
+        staging = self._folder.checkpoints
+        return self._folder.models / dataset, staging / f"{dataset}.next-model", staging / f"{dataset}.last-model"
 
     def _keep(self, planned: SearchPlan, recipe: Recipe) -> None:
-        search, result = self._results.search(planned.cell), self._results.finals[recipe.final]
+        """Unpacks a final's model, adds its spec and origin, and swaps it in for the kept one."""
+        search = self._results.search(planned.cell)
+        result = self._results.finals[recipe.final]
         assert search is not None
-        kept, new, old = self._places(planned.cell.dataset)
+        kept, new, old = self._swap_paths(planned.cell.dataset)
         shutil.rmtree(new, ignore_errors=True)
         with self._store.reading(model_name(result.key)) as path, zipfile.ZipFile(path) as archive:
             archive.extractall(new)
@@ -88,22 +98,31 @@ class BestModels:
         self._finish_swap(planned.cell.dataset)
 
     def _finish_swap(self, dataset: str) -> None:
-        """Deletes the last model, and moves what the user has put beside it to the next. A kill may cut this short."""
-        kept, new, old = self._places(dataset)
+        """Deletes the replaced model, and moves the user's own files from it to the new one.
+
+        It also completes or undoes a swap that a kill interrupted.
+        """
+        kept, new, old = self._swap_paths(dataset)
         if old.exists() and not kept.exists():
             old.rename(kept)
         elif old.exists():
-            ours = _origin(old).get("files", {})
+            our_files = _read_origin(old).get("files", {})
             for path in [path for path in old.iterdir() if path.name != ORIGIN]:
-                if path.name in ours:
-                    shutil.rmtree(path) if path.is_dir() else path.unlink()
+                if path.name not in our_files:
+                    name = f"{path.name}.earlier" if (kept / path.name).exists() else path.name
+                    path.rename(kept / name)
+                elif path.is_dir():
+                    shutil.rmtree(path)
                 else:
-                    path.rename(kept / (f"{path.name}.earlier" if (kept / path.name).exists() else path.name))
+                    path.unlink()
             shutil.rmtree(old)
         shutil.rmtree(new, ignore_errors=True)
 
     def _spec_of(self, search: SearchRecord, recipe: Recipe) -> ExperimentSpec:
-        spec, start, cell = self._spec, self._results.start, search.cell
+        """Returns a spec that trains only this search's winner."""
+        spec = self._spec
+        start = self._results.start
+        cell = search.cell
         name = search.params.get(OPTIMIZER, cell.optimizer)
         optimizer = next(optimizer for optimizer in spec.optimizers if optimizer.name == name)
         return spec.model_copy(
@@ -130,14 +149,15 @@ class BestModels:
         )
 
 
-def _holds(model: Path, final: str) -> bool:
-    """With weights that are whole. The user may well edit its other files."""
-    origin, stored = _origin(model), Directory(model)
+def _has_model(model: Path, final: str) -> bool:
+    """Returns whether the folder holds this final's model, with complete weights. The user may edit its other files."""
+    origin = _read_origin(model)
+    stored = Directory(model)
     weights = {name: size for name, size in origin.get("files", {}).items() if name.endswith(".safetensors")}
     return origin.get("final") == final and all(stored.size(name) == size for name, size in weights.items())
 
 
-def _origin(model: Path) -> dict[str, Any]:
+def _read_origin(model: Path) -> dict[str, Any]:
     try:
         return dict(json.loads((model / ORIGIN).read_text("utf-8")))
     except (OSError, ValueError):

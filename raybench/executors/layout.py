@@ -1,4 +1,4 @@
-"""The shape of the pool, and of the machines that it has to fit."""
+"""Describes the layout of the slots, and the machines that they have to fit on."""
 
 import math
 from collections.abc import Iterable
@@ -11,6 +11,8 @@ _NOUNS = {"cpu": "CPU worker", "cuda": "GPU", "tpu": "TPU chip"}
 
 
 class Node(NamedTuple):
+    """The processors and memory of one machine."""
+
     cpus: int
     gpus: int = 0
     tpus: int = 0
@@ -48,6 +50,8 @@ class Machine:
 
 @dataclass(frozen=True)
 class SlotLayout:
+    """How many trials train at once, and what each of them gets."""
+
     device: Device
     slots: int
     workers: int  # in each slot
@@ -56,33 +60,44 @@ class SlotLayout:
 
     @property
     def processes(self) -> int:
-        """In each slot. One drives all of a slot's TPU chips."""
+        """The number of processes in each slot. One process drives all of a slot's TPU chips."""
         return 1 if self.device == "tpu" else self.workers
 
     @property
     def request(self) -> dict[str, float]:
-        """What each process asks Ray for. Ray counts in ten-thousandths, and a share that is rounded up won't fit."""
-        share = {"cpu": {}, "cuda": {"GPU": 10_000 // self.slots_per_gpu / 10_000}, "tpu": {"TPU": float(self.workers)}}
-        return {"CPU": self.threads, **share[self.device]}
+        """The resources that each process asks Ray for."""
+        request: dict[str, float] = {"CPU": self.threads}
+        if self.device == "cuda":
+            # Ray counts in ten-thousandths, and fractions that were rounded up wouldn't all fit on the card.
+            request["GPU"] = 10_000 // self.slots_per_gpu / 10_000
+        elif self.device == "tpu":
+            request["TPU"] = float(self.workers)
+        return request
 
     @property
     def totals(self) -> Node:
+        """The processors that all slots need together."""
         processes = self.slots * self.processes
         gpus = math.ceil(processes / self.slots_per_gpu) if self.device == "cuda" else 0
-        return Node(processes * self.threads, gpus, self.slots * self.workers if self.device == "tpu" else 0)
+        tpus = self.slots * self.workers if self.device == "tpu" else 0
+        return Node(processes * self.threads, gpus, tpus)
 
     @property
     def needs(self) -> str:
+        """The totals in words, such as `8 CPUs and 2 GPUs`."""
         return _processors(*self.totals[:3])
 
     def by_devices(self, node: Node) -> int:
-        """How many processes a node has devices for."""
+        """Returns how many processes a node has devices for."""
         return {"cpu": node.cpus, "cuda": node.gpus * self.slots_per_gpu, "tpu": node.tpus // self.workers}[self.device]
 
     def room(self, nodes: Iterable[Node], bytes_each: int = 1) -> int:
-        """How many slots these nodes hold. A slot may span nodes, and a process can't."""
+        """Returns how many slots these nodes hold, if each process needs `bytes_each` of memory.
+
+        A slot may span nodes, and a process can't.
+        """
         limits = [(self.by_devices(node), node.cpus // self.threads, node.memory / bytes_each) for node in nodes]
-        return sum(int(min(own)) for own in limits) // self.processes
+        return sum(int(min(of_node)) for of_node in limits) // self.processes
 
     def __str__(self) -> str:
         counts = {"slot": self.slots, _NOUNS[self.device]: self.workers, "thread": self.threads}
@@ -91,7 +106,7 @@ class SlotLayout:
 
 
 def _count(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def _processors(cpus: int, gpus: int, tpus: int) -> str:

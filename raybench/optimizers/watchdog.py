@@ -1,4 +1,4 @@
-"""Calls the user's optimizer in the driver, where no broker would notice that it hangs."""
+"""Puts a time limit on calls to the user's optimizer in the driver, where nothing else would notice a hang."""
 
 import ctypes
 import logging
@@ -54,8 +54,8 @@ def call_with_timeout(function: Callable[[], T], what: str, hang_after: float) -
             )
             wait([outcome], hang_after - WARN_AFTER_SECONDS)
         if not outcome.done():
-            place = place_in_own_code(thread.ident)
-            raise Hung(f"it made no progress for {as_time(hang_after)}, which is resources.hang_after{place}")
+            location = place_in_own_code(thread.ident)
+            raise Hung(f"it made no progress for {as_time(hang_after)}, which is resources.hang_after{location}")
     finally:
         if not outcome.done():
             # This ends an endless loop, which would go on using a core in the caller's process.

@@ -1,1 +1,1 @@
-"""What was found: the journal's rows, the results folder and its CSV files."""
+"""Records and reads an experiment's results: the journal, its index, the results folder and its CSV files."""

@@ -1,4 +1,4 @@
-"""trials.csv and results.csv: views of the journal, rewritten as it grows."""
+"""Writes trials.csv and results.csv, which are views of the journal and are rewritten as it grows."""
 
 import csv
 import io
@@ -8,33 +8,13 @@ from pathlib import Path
 
 from raybench.results.folder import write_atomically
 from raybench.results.index import FolderIndex
-from raybench.results.rows import UNTRAINED, Cell, Final, SearchRecord
+from raybench.results.rows import UNTRAINED, Cell, Final, SearchRecord, TrialRecord
 
 
 def write_tables(results: FolderIndex) -> None:
-    write_csv(
-        results.folder.trials,
-        [
-            *Cell._fields,
-            "trial",
-            "status",
-            "steps",
-            "objective",
-            "params",
-            "seconds",
-            "stage",
-            "reason",
-            "steps_charged",
-        ],
-        (
-            [
-                *trial.cell,
-                *(trial.id, trial.status, trial.steps, trial.objective, json.dumps(trial.params)),
-                *(round(trial.seconds, 3), trial.stage, trial.reason, trial.charged),
-            ]
-            for trial in results.trials
-        ),
-    )
+    """Rewrites both files from the index."""
+    columns = ["trial", "status", "steps", "objective", "params", "seconds", "stage", "reason", "steps_charged"]
+    write_csv(results.folder.trials, [*Cell._fields, *columns], map(_trial_row, results.trials))
     metrics = results.start.metrics
     write_csv(
         results.folder.results,
@@ -45,12 +25,21 @@ def write_tables(results: FolderIndex) -> None:
             *("steps_unspent", "steps_swept", "objective_before_sweep"),
             *("best_step", "empty_share", "capped_share", "status"),
         ],
-        (_result(search, results.final_of(search), metrics) for search in results.searches),
+        (_result_row(search, results.final_of(search), metrics) for search in results.searches),
     )
 
 
-def _result(search: SearchRecord, final: Final | None, metrics: list[str]) -> list[object]:
-    status, final = _status(search, final), final or Final(key="", curve=[])
+def _trial_row(trial: TrialRecord) -> list[object]:
+    return [
+        *trial.cell,
+        *(trial.id, trial.status, trial.steps, trial.objective, json.dumps(trial.params)),
+        *(round(trial.seconds, 3), trial.stage, trial.reason, trial.charged),
+    ]
+
+
+def _result_row(search: SearchRecord, final: Final | None, metrics: list[str]) -> list[object]:
+    status = _status(search, final)
+    final = final or Final(key="", curve=[])
     return [
         *search.cell,
         *(search.charged, search.objective, json.dumps(search.params)),
@@ -63,7 +52,9 @@ def _result(search: SearchRecord, final: Final | None, metrics: list[str]) -> li
 def _status(search: SearchRecord, final: Final | None) -> str:
     if search.winner is None and search.cell.optimizer != UNTRAINED:
         return "no winner"
-    return "final failed" if final is None else "completed" if final.test else "final diverged"
+    if final is None:
+        return "final failed"
+    return "completed" if final.test else "final diverged"
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -71,11 +62,12 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
 
 
 def csv_text(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Returns the rows as CSV that is safe to open in a spreadsheet."""
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(_inert, row) for row in (header, *rows))
+    csv.writer(text, lineterminator="\n").writerows(map(_escape_formula, row) for row in (header, *rows))
     return text.getvalue()
 
 
-def _inert(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula. After an apostrophe, it doesn't."""
+def _escape_formula(value: object) -> object:
+    """Puts an apostrophe before text that starts like a formula, so that a spreadsheet doesn't run it."""
     return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value

@@ -1,4 +1,4 @@
-"""The layout of a results folder."""
+"""Names the files of a results folder, and guards what is written to it."""
 
 import os
 import re
@@ -18,6 +18,8 @@ _HEADER = b'{"kind":"journal","format":'  # how a journal of any format starts
 
 
 class ResultsFolder:
+    """The paths in one experiment's results folder, which need not exist yet."""
+
     def __init__(self, root: str | Path) -> None:
         check_local(root)
         self.root = Path(root).expanduser().absolute()
@@ -35,7 +37,7 @@ class ResultsFolder:
         self.logs = self.root / "logs"
 
     def check_usable(self) -> None:
-        """Refuses a place that holds someone else's files."""
+        """Raises `BadInput` if the path is a file, or a folder that holds someone else's files."""
         if self.root.exists() and not self.root.is_dir():
             raise BadInput(f"{self.root} is a file. Give --out a folder.")
         if self.root.exists() and not self._is_ours():
@@ -43,6 +45,7 @@ class ResultsFolder:
         self.check_contained()
 
     def _is_ours(self) -> bool:
+        """Returns whether the folder is empty or holds a raybench journal."""
         if not self.journal.is_file():
             return not any(self.root.iterdir())
         with self.journal.open("rb") as file:
@@ -52,7 +55,7 @@ class ResultsFolder:
         return start.startswith(_HEADER) or only_begun or self._has_an_early_row()
 
     def _has_an_early_row(self) -> bool:
-        """The journal's header may be damaged, or have been deleted for that reason."""
+        """Returns whether one of the first lines is a valid row. The header may be damaged or deleted."""
         with self.journal.open("rb") as file:
             for line in islice(file, 3):
                 with suppress(ValueError):
@@ -61,7 +64,7 @@ class ResultsFolder:
         return False
 
     def check_contained(self) -> None:
-        """Whatever writes to the folder asks this first."""
+        """Raises `BadInput` if a link leads out of the folder. Call it before writing there."""
         ours = [path for path in vars(self).values() if path != self.root]
         check_within(self.root, ours)
         for path in ours:
@@ -86,14 +89,17 @@ class ResultsFolder:
             yield
 
     def _remove_partials(self) -> None:
-        """What a kill left of `write_atomically`. A `raybench report` may be writing its own just now."""
+        """Deletes the temporary files of `write_atomically` whose process is dead. A live one may be a report's."""
         for path in chain(self.root.glob(".*"), self.outputs.glob(".*"), self.report.rglob(".*")):
-            if (found := re.fullmatch(r"\..+\.(\d{1,9})\.partial", path.name)) and not psutil.pid_exists(int(found[1])):
+            found = re.fullmatch(r"\..+\.(\d{1,9})\.partial", path.name)
+            if found and not psutil.pid_exists(int(found[1])):
                 path.unlink(missing_ok=True)
 
 
-def check_local(place: str | Path) -> None:
-    if remote := re.match(r"([a-z][a-z0-9]+):/", str(place)):  # a Path has lost the second slash
+def check_local(location: str | Path) -> None:
+    """Raises `BadInput` if the location is a URL, such as a bucket's."""
+    remote = re.match(r"([a-z][a-z0-9]+):/", str(location))  # a Path has lost the second slash
+    if remote:
         raise BadInput(
             f"{remote[1]}://… is not a folder on this machine. Give a local one. "
             f"For a run to keep a copy in a bucket, add --set resources.storage={remote[1]}://…"
@@ -101,14 +107,17 @@ def check_local(place: str | Path) -> None:
 
 
 def check_within(root: Path, paths: Iterable[Path]) -> None:
-    """A folder may be anybody's, and writing through a link in it could change any of the user's files."""
+    """Raises `BadInput` if one of the paths is a link that leads out of `root`.
+
+    A folder may come from anybody, and writing through such a link could change any of the user's files.
+    """
     for path in paths:
         if path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(root)):
             raise BadInput(f"{path} is a link that leads out of {root}. Remove it, or put a copy in its place.")
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
-    """Readers see the old file or the new one, never a part."""
+    """Writes a file so that readers see the old content or the new, and never a part."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     partial.unlink(missing_ok=True)  # it could be a link

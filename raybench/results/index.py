@@ -1,4 +1,4 @@
-"""The journal's rows, indexed for look-up."""
+"""Indexes the journal's rows for look-up."""
 
 import os
 import uuid
@@ -33,7 +33,7 @@ SAMPLES = 5
 
 
 class JournalIndex:
-    """An experiment's rows, wherever they were read. The run may still be going."""
+    """An index of an experiment's rows, wherever they were read from. The run may still be going."""
 
     def __init__(self, rows: Iterable[Row] = ()) -> None:
         self.id = ""
@@ -93,7 +93,7 @@ class JournalIndex:
             self.leaders[trial.cell.dataset] = min(leader, trial.objective, key=self.loss_to_minimize)
 
     def _forget_failures(self) -> None:
-        """A new start tries failed trials again, and their searches may then decide otherwise."""
+        """Drops the searches with a failed trial: a new start retries those, and may then decide otherwise."""
         self.failed.clear()
         for cell, trials in self._trials.items():
             if any(trial.status == "failed" for trial in trials.values()):
@@ -113,11 +113,13 @@ class JournalIndex:
                 other.search(cell) or len(other._trials[cell]) > len(self._trials[cell])
             ):
                 self._trials[cell] = other._trials[cell]
-                if search := other.search(cell):
+                search = other.search(cell)
+                if search:
                     self._searches[cell] = search
 
     @property
     def start(self) -> Start:
+        """The row of the latest start."""
         return self.starts[-1]
 
     @property
@@ -136,7 +138,7 @@ class JournalIndex:
 
     @property
     def failures(self) -> list[Failure]:
-        """Since the last start."""
+        """The failures since the last start."""
         return list(self.failed.values())
 
     def search(self, cell: Cell) -> SearchRecord | None:
@@ -149,27 +151,29 @@ class JournalIndex:
         return [trial for _, trial in sorted(self._trials[cell].items())]
 
     def has_failed(self, training: str, decoding: str) -> bool:
+        """Returns whether the training, or this decoding of it, has failed since the last start."""
         return training in self.failed or training + decoding in self.failed
 
     def final_of(self, search: SearchRecord) -> Final | None:
         return self.finals.get(search.final or "")
 
     def evaluations(self, training: str) -> list[Evaluation]:
-        """A training's evaluations under every decoding, by step."""
+        """Returns a training's evaluations under every decoding, sorted by step."""
         return sorted(self._evaluations.get(training, {}).values(), key=lambda evaluation: evaluation.step)
 
     def evaluation(self, training: str, decoding: str, step: int) -> Evaluation:
         return self._evaluations[training][decoding, step]
 
     def samples(self, final: str) -> list[Prediction]:
-        """The first few test outputs of a final, if they are at hand."""
+        """Returns the first few test predictions of a final, if they are available."""
         return []
 
     def curve(self, trial: TrialRecord) -> list[Evaluation]:
+        """Returns the evaluations that belong to a trial, sorted by step."""
         return [e for e in self.evaluations(trial.training) if e.is_on_curve(trial.decoding, trial.steps)]
 
     def loss_to_minimize(self, objective: float) -> float:
-        """The objective, signed so that lower is better."""
+        """Returns the objective, signed so that lower is better."""
         return -objective if self.start.maximize else objective
 
     def objective_of(self, loss: float) -> float:
@@ -177,18 +181,18 @@ class JournalIndex:
         return -loss if self.start.maximize else loss
 
     def best(self, dataset: str) -> tuple[SearchRecord, Final] | None:
-        """The dataset's best final, on validation. A tie goes to the earlier search."""
-        tested = [
-            (search, final)
-            for search in self.searches
-            if search.cell.dataset == dataset and search.cell.optimizer != UNTRAINED
-            if (final := self.final_of(search)) and final.test
-        ]
+        """Returns the dataset's best search and its final, judged on validation. A tie goes to the earlier search."""
+        tested = []
+        for search in self.searches:
+            if search.cell.dataset == dataset and search.cell.optimizer != UNTRAINED:
+                final = self.final_of(search)
+                if final and final.test:
+                    tested.append((search, final))
         return best_of(tested, self.starts, self.start.objective)
 
 
 class FolderIndex(JournalIndex):
-    """What a results folder holds."""
+    """The index of a results folder's journal."""
 
     def __init__(self, folder: ResultsFolder) -> None:
         super().__init__()
@@ -197,6 +201,7 @@ class FolderIndex(JournalIndex):
 
     @classmethod
     def read(cls, path: str | Path) -> Self:
+        """Reads a results folder. Raises `BadInput` if it is none, or if its journal has no start."""
         results = cls(ResultsFolder(path))
         if not results.folder.journal.is_file():
             raise BadInput(f"{path} is not a results folder: it has no journal.jsonl. Give the --out of a run.")
@@ -214,7 +219,7 @@ class FolderIndex(JournalIndex):
         return f"<Results in {self.folder.root}: {len(self.searches)} searches, {len(self.trials)} trials>"
 
     def stored_spec(self) -> dict[str, Any] | Path:
-        """The spec of the last start. If the journal has lost that line, the copy in spec.yaml stands in."""
+        """Returns the spec of the last start, or the path of spec.yaml if the journal has lost that line."""
         if self.starts:
             return self.start.spec
         if not self.folder.spec.is_file():
@@ -244,7 +249,7 @@ class FolderIndex(JournalIndex):
 
 
 class Journal(FolderIndex):
-    """Results that can be added to, by the one process that has claimed the folder."""
+    """An index that also appends rows. Only the process that has claimed the folder may have one."""
 
     def __init__(self, folder: ResultsFolder) -> None:
         super().__init__(folder)
@@ -254,6 +259,7 @@ class Journal(FolderIndex):
             self.add(Header(id=uuid.uuid4().hex))
 
     def add(self, *rows: Row) -> None:
+        """Writes the rows to the disk, and then indexes them."""
         if rows:
             journal.append(self.folder.journal, *rows)
             self.refresh()

@@ -1,4 +1,4 @@
-"""The journal: one JSON object a line, only ever appended to."""
+"""Reads and appends to the journal, which has one JSON object on each line and is never rewritten."""
 
 import json
 import os
@@ -13,7 +13,7 @@ _START = b'{"kind":"start"'
 
 
 class JournalReader:
-    """Reads the rows that are complete. Called again, it gives those added since."""
+    """Reads a journal that may still be growing."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -21,6 +21,7 @@ class JournalReader:
         self._line = 0
 
     def read(self) -> Iterator[Row]:
+        """Yields the complete rows that were added since the last call."""
         with self.path.open("rb") as file:
             file.seek(self.offset)
             for line in file:
@@ -35,6 +36,7 @@ class JournalReader:
 
 
 def parse(line: bytes, number: int, origin: Path | str) -> Row:
+    """Returns the row on a line. `number`, counted from 1, and `origin` locate it in an error's message."""
     try:
         if number == 1 or line.startswith(_START):
             version = json.loads(line).get("format", FORMAT)
@@ -49,7 +51,7 @@ def parse(line: bytes, number: int, origin: Path | str) -> Row:
 
 
 def append(path: Path, *rows: Row) -> None:
-    """The rows are on the disk when this returns."""
+    """Appends the rows, and returns once they are on the disk."""
     with path.open("ab") as file:
         file.write(b"".join(row.model_dump_json().encode() + b"\n" for row in rows))
         file.flush()

@@ -9,12 +9,15 @@ from pathlib import Path
 from raybench.errors import BadInput, RaybenchError, is_disk_full
 from raybench.results.folder import check_local, check_within, write_atomically
 
-LIST = "raybench-files.json"  # the files that raybench wrote there, by what they were part of
-_NAME = re.compile(r"((tables|figures)/)?[\w+-]+\.\w+")  # the list may be anybody's
+LIST = "raybench-files.json"  # the manifest: the files that raybench wrote in the folder, grouped by part
+_NAME = re.compile(r"((tables|figures)/)?[\w+-]+\.\w+")  # a manifest may come from anybody, so names are checked
 
 
 def write_files(files: Mapping[str, str | bytes], folder: Path, part: str, *, replacing: bool = False) -> None:
-    """`replacing` removes the files that this part had before, and no longer has."""
+    """Writes files as a named part of the folder.
+
+    `replacing` removes the part's earlier files that are not among them.
+    """
     with writing(files, folder, part, replacing=replacing):
         for name, content in files.items():
             write_atomically(folder / name, content)
@@ -22,16 +25,16 @@ def write_files(files: Mapping[str, str | bytes], folder: Path, part: str, *, re
 
 @contextmanager
 def writing(names: Collection[str], folder: Path, part: str, *, replacing: bool = False) -> Iterator[None]:
-    """Lists the files before the block writes them, so that they are known as ours after a kill too."""
-    listed = check_free(names, folder)
-    before = listed.get(part, set())
+    """Adds the names to the manifest before the block writes them, so that they are known as ours after a kill too."""
+    manifest = check_free(names, folder)
+    before = manifest.get(part, set())
     try:
-        _save(listed | {part: before | set(names)}, folder)
+        _write_manifest(manifest | {part: before | set(names)}, folder)
         yield
         if replacing:
             for stale in before - set(names):
                 (folder / stale).unlink(missing_ok=True)
-            _save(listed | {part: set(names)}, folder)
+            _write_manifest(manifest | {part: set(names)}, folder)
     except OSError as error:
         if is_disk_full(error):
             raise RaybenchError(f"the disk is full at {folder}. Make room. The same command resumes.") from None
@@ -39,19 +42,19 @@ def writing(names: Collection[str], folder: Path, part: str, *, replacing: bool 
 
 
 def check_free(names: Collection[str], folder: Path) -> dict[str, set[str]]:
-    """Refuses a folder in which one of these files is someone else's. Returns the list."""
+    """Raises `BadInput` if one of these files exists and is someone else's. Returns the manifest."""
     check_local(folder)
-    listed = _listed(folder)
-    ours = set().union(*listed.values())
+    manifest = _read_manifest(folder)
+    ours = set().union(*manifest.values())
     check_within(folder, {(folder / name).parent for name in (*names, *ours)})
     for name in names:
         if name not in ours and ((folder / name).exists() or (folder / name).is_symlink()):
             raise BadInput(f"{folder / name} is not from a raybench report. Move it, or give --out another folder.")
     check_within(folder, (folder / name for name in names))
-    return listed
+    return manifest
 
 
-def _listed(folder: Path) -> dict[str, set[str]]:
+def _read_manifest(folder: Path) -> dict[str, set[str]]:
     try:
         parts = json.loads((folder / LIST).read_bytes())
         return {part: set(filter(_NAME.fullmatch, names)) for part, names in parts.items()}
@@ -59,5 +62,5 @@ def _listed(folder: Path) -> dict[str, set[str]]:
         return {}
 
 
-def _save(listed: dict[str, set[str]], folder: Path) -> None:
-    write_atomically(folder / LIST, json.dumps({part: sorted(names) for part, names in listed.items()}))
+def _write_manifest(manifest: dict[str, set[str]], folder: Path) -> None:
+    write_atomically(folder / LIST, json.dumps({part: sorted(names) for part, names in manifest.items()}))

@@ -22,7 +22,10 @@ def best_of(candidates: Sequence[Candidate], starts: Sequence[Start], metric: st
 
 
 def _on_the_same_pairs(candidates: Sequence[Candidate], starts: Sequence[Start]) -> Sequence[Candidate]:
-    """With `data.validation_sample: by_seed` an easy sample would win, so only the first seed's pairs count."""
+    """Returns the candidates that were validated on the same pairs as the first.
+
+    With `data.validation_sample: by_seed`, the seed with the easiest sample would otherwise win.
+    """
     if not candidates or starts[0].format == 1:  # that format recorded no samples, and its best model stays
         return candidates
     dataset = candidates[0][0].cell.dataset

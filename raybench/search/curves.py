@@ -1,5 +1,6 @@
-"""Recorded learning curves, and the tasks that they make up."""
+"""Recorded learning curves, on which strategies are replayed and early stopping is judged."""
 
+import math
 import statistics
 from bisect import bisect_right
 from collections.abc import Iterable
@@ -16,6 +17,8 @@ TOP_SHARE = 0.05
 
 @dataclass(frozen=True)
 class Curve:
+    """The validation losses of one training, at the steps where it was evaluated."""
+
     params: Params
     steps: list[int]
     losses: list[float]  # signed so that lower is better. Infinite at the last step if the training diverged there
@@ -29,7 +32,7 @@ class Curve:
         return self.losses[-1]
 
     def at(self, step: int) -> float:
-        """The last loss recorded by that step. If there is none yet, nothing speaks for the training."""
+        """Returns the last loss recorded by that step, or infinity if there is none yet."""
         known = bisect_right(self.steps, step)
         return self.losses[known - 1] if known else float("inf")
 
@@ -58,6 +61,7 @@ def common_curve(trial: TrialRecord, evaluations: Iterable[Evaluation], start: S
 
 
 def curve_of(trial: TrialRecord, records: JournalIndex) -> Curve:
+    """Returns a recorded trial's curve, on its dataset's axis."""
     evaluations = common_curve(trial, records.curve(trial), records.start)
     objective = records.start.objective
     losses = [
@@ -79,6 +83,7 @@ class CurveSet:
 
     @cached_property
     def finished(self) -> list[Curve]:
+        """The curves that did not diverge."""
         return [curve for curve in self.curves if curve.final < float("inf")]
 
     @cached_property
@@ -90,13 +95,15 @@ class CurveSet:
     def target(self) -> float:
         """The worst final loss of a top-5% model."""
         finals = sorted(curve.final for curve in self.finished)
-        return finals[min(-(-len(self.curves) // round(1 / TOP_SHARE)), len(finals)) - 1]
+        top_count = math.ceil(len(self.curves) / round(1 / TOP_SHARE))
+        return finals[min(top_count, len(finals)) - 1]
 
     def grid(self, evals: int) -> list[int]:
-        """Evaluations spread over a training of median length. No rung knows how long its own trial will be."""
+        """Returns up to `evals` steps, spread over a training of median length: no rung knows its trial's length."""
         typical = sorted(self.finished, key=lambda curve: curve.length)[len(self.finished) // 2].steps
         count = min(evals, len(typical))
         return [typical[max(1, round(len(typical) * index / count)) - 1] for index in range(1, count + 1)]
 
     def shown(self, loss: float) -> float:
+        """Returns a loss as the metric's own value, undoing the change of sign."""
         return -loss if self.maximize else loss

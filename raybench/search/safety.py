@@ -1,4 +1,4 @@
-"""Is early stopping safe here? It is if the models that end best already lead at the rungs."""
+"""Judges whether early stopping is safe, which it is if the models that end best already lead at the rungs."""
 
 import math
 from typing import NamedTuple
@@ -16,6 +16,8 @@ ENOUGH_CURVES = 40  # with fewer, the answer is only a hint
 
 
 class Rung(NamedTuple):
+    """How well the ranking at one rung predicts the final one."""
+
     evaluation: int  # counted from 1
     step: int
     correlation: float  # Spearman's, between the ranking here and the final one. NaN if either is all ties
@@ -24,28 +26,37 @@ class Rung(NamedTuple):
 
 
 def examine(task: CurveSet, grid: list[int], rungs: list[int], eta: int) -> list[Rung]:
-    """One entry for each rung before the last."""
+    """Returns the statistics of each rung before the last."""
     finals = np.array([curve.final for curve in task.curves])
     top = finals <= task.target
     losses = [np.array([curve.at(step) for curve in task.curves]) for step in rungs[:-1]]
-    # Ties are broken by lot. By position, a file sorted by its results would look safer than it is.
-    everyone = np.random.default_rng(0).permutation(len(finals))
+    # Ties are broken at random. By position, a file sorted by its results would look safer than it is.
+    shuffled = np.random.default_rng(0).permutation(len(finals))
 
     def lost_at(rounds: list[np.ndarray]) -> float:
-        left = everyone
+        survivors = shuffled
         for at_rung in rounds:
-            left = left[np.argsort(at_rung[left], kind="stable")][: max(len(left) // eta, top.sum())]
-        return float(1 - top[left].sum() / top.sum())
+            survivors = survivors[np.argsort(at_rung[survivors], kind="stable")][
+                : max(len(survivors) // eta, top.sum())
+            ]
+        return float(1 - top[survivors].sum() / top.sum())
 
     def correlation(at_rung: np.ndarray) -> float:
         varied = len(set(at_rung)) > 1 and len(set(finals)) > 1
         return float(stats.spearmanr(at_rung, finals).statistic) if varied else math.nan
 
     return [
-        Rung(grid.index(step) + 1, step, correlation(losses[i]), lost_at(losses[i : i + 1]), lost_at(losses[i:]))
-        for i, step in enumerate(rungs[:-1])
+        Rung(
+            evaluation=grid.index(step) + 1,
+            step=step,
+            correlation=correlation(losses[index]),
+            stopped=lost_at(losses[index : index + 1]),
+            lost=lost_at(losses[index:]),
+        )
+        for index, step in enumerate(rungs[:-1])
     ]
 
 
 def first_safe(rungs: list[Rung]) -> Rung | None:
+    """Returns the earliest rung from which halving is safe, or None."""
     return next((rung for rung in rungs if rung.lost <= TOLERATED_LOSS and rung.correlation >= LEAST_CORRELATION), None)

@@ -23,7 +23,7 @@ Device = Literal["cpu", "cuda", "tpu"]
 _SECONDS_IN = {"d": 86400, "h": 3600, "min": 60, "m": 60, "s": 1}
 
 
-def _seconds(text: Any) -> float:
+def _parse_seconds(text: Any) -> float:
     found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?(d|h|min|m|s)", str(text))
     if not found or not float(found[1]):
         raise ValueError(f"write a time with its unit, as in 90s, 10min, 6h or 2d, not {text!r}")
@@ -31,11 +31,12 @@ def _seconds(text: Any) -> float:
 
 
 def as_time(seconds: float) -> str:
+    """Returns seconds as a spec writes them, in the largest unit that divides them: 600 gives `10min`."""
     unit = next((unit for unit, size in _SECONDS_IN.items() if seconds % size == 0), "s")
     return f"{seconds / _SECONDS_IN[unit]:f}".rstrip("0").rstrip(".") + unit
 
 
-Seconds = Annotated[float, BeforeValidator(_seconds), PlainSerializer(as_time)]
+Seconds = Annotated[float, BeforeValidator(_parse_seconds), PlainSerializer(as_time)]
 
 
 class Resources(Section):
@@ -54,18 +55,22 @@ class Resources(Section):
     time_limit: Seconds | None = None
 
     def check_for_cpu(self) -> None:
+        """Raises `BadSpec` if these settings need an accelerator."""
         if self.precision == "bf16":
             raise BadSpec("resources.precision", "bf16 needs an accelerator, and this runs on a CPU. Use auto or fp32.")
 
     @model_validator(mode="before")
     @classmethod
     def _from_environment(cls, value: Any) -> Any:
-        """A cluster file sets these two for every run on its machines."""
-        usual = {key: text for key in ("disk", "storage") if (text := os.environ.get(f"RAYBENCH_{key.upper()}"))}
-        return usual | (value or {}) if isinstance(value, dict | None) else value
+        """Takes defaults from RAYBENCH_DISK and RAYBENCH_STORAGE, which a cluster file sets for its machines."""
+        if not isinstance(value, dict | None):
+            return value
+        variables = {key: os.environ.get(f"RAYBENCH_{key.upper()}") for key in ("disk", "storage")}
+        defaults = {key: text for key, text in variables.items() if text}
+        return defaults | (value or {})
 
     @model_validator(mode="after")
-    def _whole_cards_for_teams(self) -> Self:
+    def _several_workers_need_whole_gpus(self) -> Self:
         if self.workers > 1 and self.slots_per_gpu > 1:
             raise ValueError("a trial with several workers needs whole cards. Set workers or slots_per_gpu to 1")
         return self
@@ -75,7 +80,7 @@ class Resources(Section):
     def _bucket_or_folder(cls, storage: str | None) -> str | None:
         if storage is None or re.match(r"(gs|s3)://[^/]", storage) or Path(storage).is_absolute():
             return storage
-        raise ValueError(f"give gs://BUCKET/…, s3://BUCKET/… or a folder's whole path, not {storage!r}")
+        raise ValueError(f"give gs://BUCKET/…, s3://BUCKET/… or a folder's absolute path, not {storage!r}")
 
     @field_validator("slots", mode="wrap")
     @classmethod

@@ -1,4 +1,4 @@
-"""`raybench run`."""
+"""`raybench run`: runs or resumes an experiment, and prints its summary."""
 
 import shlex
 import sys
@@ -38,13 +38,16 @@ def command(arguments: Namespace) -> None:
     check_has_winner(results)
     if results.failures:
         count = len(results.failures)
-        failed = f"{count} jobs failed, and the same command tries them again. The first"
         if count == 1:
             failed = "1 job failed, and the same command tries it again"
+        else:
+            failed = f"{count} jobs failed, and the same command tries them again. The first"
         raise RaybenchError(f"{failed}:\n{results.failures[0].traceback.rstrip()}")
 
 
 def _what_next(results: FolderIndex) -> str:
+    """Returns the closing lines, which say where the report, the results and the best models are."""
+
     def shown(path: Path) -> str:
         return shlex.quote(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))
 
@@ -54,7 +57,8 @@ def _what_next(results: FolderIndex) -> str:
     lines = {"Report": shown(folder.report / "index.html"), "Results": shown(folder.root)}
     lines["MLflow"] = f"{program} ui {shown(folder.root)}"
     for model in sorted(folder.models.glob("*")):
-        lines["Best model" if len(results.start.grids) == 1 else f"Best for {model.name}"] = shown(model)
+        label = "Best model" if len(results.start.grids) == 1 else f"Best for {model.name}"
+        lines[label] = shown(model)
     if any(cell.dataset == SYNTHETIC for cell in results.start.cells):
         lines["T5 on your files"] = OWN_FILES.replace("raybench", program)
     return "\n".join(f"{label + ':':<17} {value}" for label, value in lines.items())
