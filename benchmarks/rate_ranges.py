@@ -1,10 +1,10 @@
-"""Does each optimizer's range of rates hold its best rate?
+"""Does each optimizer's range of learning rates hold its best one?
 
     python benchmarks/rate_ranges.py lstm MULTI30K_TOK_FOLDER
     python benchmarks/rate_ranges.py t5 SAMSUM_FOLDER [OPTIMIZER ...]
 
-It trains briefly at evenly spaced rates over each range, ends included, and prints the validation losses. The range
-holds the best rate if a rate inside it beats both ends.
+It trains briefly at evenly spaced learning rates over each range, ends included, and prints the validation losses.
+The range holds the best learning rate if one inside it beats both ends.
 """
 
 import argparse

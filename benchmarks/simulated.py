@@ -34,7 +34,7 @@ Law = Callable[[Cell, Params, float], float]
 
 
 def usual_law(cell: Cell, params: Params, share: float) -> float:
-    """A bowl around each optimizer's best rate, with some luck of the seed and some of the configuration."""
+    """A bowl around each optimizer's best learning rate, with some luck of the seed and some of the configuration."""
     decades = math.log10(float(params["lr"] or 0) / _BEST_RATES.get(cell.optimizer, 0.003))
     luck = random.Random(str((cell.dataset, cell.seed))).gauss(0, 0.03)
     luck += random.Random(str((cell.dataset, cell.optimizer, cell.seed, params))).gauss(0, 0.004)
@@ -186,7 +186,8 @@ class _Simulation:
         row = rows.SearchRecord(cell=cell, budget=budget, charged=study.charged, swept=study.swept)
         if winner:
             params = optimizer.untuned | winner.params
-            yield (final := self.final(params, self.grid))
+            final = self.final(params, self.grid)
+            yield final
             won = {"winner": winner.number, "objective": self.sign * winner.loss, "params": params, "final": final.key}
             row = row.model_copy(update=won)
         yield row

@@ -34,7 +34,7 @@ def trial(source: str, settings: list[str], seconds: float, together: Barrier) -
     recipe = recipe_for(spec, dataset, optimizers[0], spec.seeds[0])
     training = Trainer(ModelAndData(recipe.model, dataset, accelerator), recipe)
     training.train(WARM_UP_STEPS)
-    accelerator.wait()
+    accelerator.synchronize()
     together.wait()
 
     started, tokens = time.perf_counter(), training.tokens
@@ -42,7 +42,7 @@ def trial(source: str, settings: list[str], seconds: float, together: Barrier) -
         training.train(step)
         if time.perf_counter() - started > seconds:
             break
-    accelerator.wait()
+    accelerator.synchronize()
     speed = (training.tokens - tokens) / (time.perf_counter() - started)
     peak = torch.cuda.max_memory_allocated() / 1e9 if accelerator.device.type == "cuda" else float("nan")
     together.wait()

@@ -28,7 +28,7 @@ def failed(out):
     return dict(re.findall(r"FAILED +(\w+) +(.*\n.*)", out))
 
 
-def test_a_sound_machine_passes_and_nothing_is_left_behind(tmp_path):
+def test_a_healthy_machine_passes_and_nothing_is_left_behind(tmp_path):
     status, out, _ = command("doctor", "--set=resources.device=cpu", f"--set=resources.storage={tmp_path / 'store'}")
     assert status == 0 and "All checks passed." in out and "Estimate" not in out
     assert all(word in out for word in ("Python 3.", "torch 2.", "read and written", "the loss went from"))
@@ -47,19 +47,19 @@ def test_each_failure_has_its_remedy(tmp_path, monkeypatch):
 
 
 def test_a_device_that_does_not_learn_fails(monkeypatch):
-    monkeypatch.setattr(Accelerator, "update", lambda *_: None)
+    monkeypatch.setattr(Accelerator, "optimizer_step", lambda *_: None)
     status, out, _ = command("doctor", "--set=resources.device=cpu")
     assert status == 1 and "computes wrongly" in failed(out)["CPU"]
 
 
 def test_a_node_is_told_what_it_lacks(tmp_path):
-    findings = node_checks.everything("cuda", 99, Resources(), (Directory(tmp_path), "the driver's note"))
+    findings = node_checks.check_node("cuda", 99, Resources(), (Directory(tmp_path), "the driver's file"))
     remedies = {finding.subject: finding.remedy for finding in findings}
     assert "Mount it on every node" in remedies["storage"] and "nvidia-smi" in remedies["devices"]
 
 
 def test_the_work_counted_is_that_of_a_real_run(tmp_path):
-    """With this budget both strategies try the same rates, so the work doesn't depend on the scores."""
+    """With this budget both strategies try the same learning rates, so the work doesn't depend on the scores."""
     overrides = {"modes": ["default", "basic"], "strategies": ["random", "tpe"], "seeds": [1, 2], "train.evals": 3}
     overrides |= {"search.budget": 2, "optimizers": [{"name": "adam", "space": {"lr": {"log": [1e-3, 1e-2]}}}]}
     plan, results = make_plan(prepare(loading.load(TINY, overrides))), run_in_process(tmp_path / "out", overrides)
@@ -83,7 +83,7 @@ def test_the_estimate_is_the_work_times_its_seconds_over_the_slots(tmp_path, mon
 
     overrides |= {"optimizers": [write_signum(tmp_path / "code")], "modes": ["basic"], "search.budget": 1}
     (tmp_path / "spec.yaml").write_text(loading.to_yaml(loading.load(TINY, overrides | {"strategies": ["random"]})))
-    status, out, _ = command("doctor", "spec.yaml")  # its rate has no default
+    status, out, _ = command("doctor", "spec.yaml")  # its learning rate has no default
     hours = 100 * (2 * 9 + 12 * (9 + 9 + 1 + 2)) / 3600
     assert status == 0 and f"About {hours:.1f} h on 1 slot" in out and "It assumes that" in out
     assert not (tmp_path / "results").exists()

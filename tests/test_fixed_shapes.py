@@ -23,11 +23,12 @@ lengths = st.lists(st.tuples(st.integers(1, 500), st.integers(1, 90)), min_size=
 def test_every_example_is_in_one_piece_that_fits_one_of_nine_shapes(lengths, most, chips):
     batch = [Example([1] * source, [1] * target) for source, target in lengths]
     shapes = FixedShapes(BatchShape(64, 500, 90), (500, 512), most, chips)
-    nine = {shapes.holding(source, target) for source in (128, 256, 500) for target in (24, 48, 96)}
-    pieces = shapes.cut(batch)
+    nine = {shapes.for_lengths(source, target) for source in (128, 256, 500) for target in (24, 48, 96)}
+    pieces = shapes.split_batch(batch)
     assert sorted(example for piece in pieces for example in piece) == sorted(batch)
     for piece in pieces:
-        assert (shape := shapes.of(piece)) in nine
+        shape = shapes.for_examples(piece)
+        assert shape in nine
         assert len(piece) <= shape.rows and shape.rows % chips == 0
         assert all(len(source) <= shape.source and len(target) <= shape.target for source, target in piece)
         assert shape.rows == chips or shape.rows // chips * (shape.source + shape.target) <= most
@@ -35,8 +36,8 @@ def test_every_example_is_in_one_piece_that_fits_one_of_nine_shapes(lengths, mos
 
 def test_the_studys_batch_is_sixteen_rows_on_each_of_four_chips():
     shapes = FixedShapes(BatchShape(64, 512, 512), (512, 512), 16384, 4)
-    [piece] = shapes.cut([Example([1] * 512, [1] * 512)] * 64)
-    assert shapes.of(piece) == (64, 512, 512)
+    [piece] = shapes.split_batch([Example([1] * 512, [1] * 512)] * 64)
+    assert shapes.for_examples(piece) == (64, 512, 512)
 
 
 @pytest.mark.parametrize(

@@ -251,9 +251,9 @@ def test_nccl_carries_the_gradients_and_nothing_waits_for_the_card(tmp_path, mon
         accelerator = gpu(workers=2)
         weight, unused = (torch.nn.Parameter(torch.ones(3, device="cuda")) for _ in range(2))
         (2 * weight).sum().backward()
-        accelerator.add_up_gradients([weight, unused])  # the first makes NCCL's communicator
+        accelerator.all_reduce_gradients([weight, unused])  # the first makes NCCL's communicator
         torch.cuda.set_sync_debug_mode("error")
-        accelerator.add_up_gradients([weight, unused])
+        accelerator.all_reduce_gradients([weight, unused])
         assert accelerator.broadcast(True)
     finally:
         torch.cuda.set_sync_debug_mode("default")
@@ -270,7 +270,7 @@ def test_the_command_trains_on_the_gpu_by_default():
 
 def test_the_doctor_trains_on_each_card():
     cards = torch.cuda.device_count()
-    findings = node_checks.everything("cuda", cards, Resources(), None)
+    findings = node_checks.check_node("cuda", cards, Resources(), None)
     torch.cuda.set_device(0)
     assert [finding.subject for finding in findings[-cards:]] == [f"GPU {index}" for index in range(cards)]
     assert torch.cuda.get_device_name() in findings[-1].text and not any(finding.remedy for finding in findings)

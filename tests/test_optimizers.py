@@ -68,7 +68,7 @@ def test_it_resumes_exactly_and_a_final_holds_the_sampled_values(name, model, tm
 
     final, _ = run_final(model_and_data, recipe)
     assert final.curve[-1].scores == last.scores != {}
-    assert final.hyperparameters == resumed.held() == OPTIMIZERS[name].defaults | drawn
+    assert final.hyperparameters == resumed.read_hyperparameters() == OPTIMIZERS[name].defaults | drawn
 
 
 @every_optimizer

@@ -55,7 +55,7 @@ def member(rank, models):
 
     everywhere, once, nowhere = parameters = [torch.nn.Parameter(torch.ones(2, 3).T) for _ in range(3)]
     (everywhere * torch.arange(6).view(3, 2) + (once if rank else 0)).sum().backward()
-    accelerator.add_up_gradients(parameters)
+    accelerator.all_reduce_gradients(parameters)
     return found | {"gradients": [everywhere.grad, once.grad, nowhere.grad]}
 
 

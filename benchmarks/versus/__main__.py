@@ -82,7 +82,8 @@ def main() -> None:
     options = parser.parse_args()
     if not options.corpora:
         parser.error("set RAYBENCH_TEST_CORPORA to a folder of the corpora that docs/development.md lists")
-    if unknown := set(options.cases) - {*CASES, "search"}:
+    unknown = set(options.cases) - {*CASES, "search"}
+    if unknown:
         parser.error(f"there is no case {unknown.pop()}. Choose from {', '.join(CASES)} and search")
     os.environ.pop("MLFLOW_TRACKING_URI", None)
     os.environ["RAY_ADDRESS"] = "local"

@@ -22,7 +22,7 @@ def train_t5(turns: Turns, setting: Setting, wanted: Batches) -> None:
     """It is given a round's examples, and draws its own random batches from them."""
     training = Trainer(*work.open_bench(setting.t5(wanted.corpus, wanted.size), setting))
     for index, batches in enumerate(work.rounds_of_batches(setting, wanted)):
-        training.model_and_data.examples["train"] = [example for batch in batches for example in batch]  # type: ignore[assignment]
+        training.loaded.examples["train"] = [example for batch in batches for example in batch]  # type: ignore[assignment]
         training.step = 1000 * index * len(batches)  # the start of another epoch, so it takes each example once
         if index:
             turns.begin()
@@ -42,8 +42,9 @@ def train_t5_with_mkl(turns: Turns, setting: Setting, wanted: Batches) -> None:
 
 def _time_a_checkpoint(turns: Turns, training: Trainer) -> None:
     with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "checkpoint"
         started = clock()
-        checkpoints.save(training.state_dict(), path := Path(folder) / "checkpoint")
+        checkpoints.save(training.state_dict(), path)
         saved = clock()
         training.load_state_dict(checkpoints.load(path) or {})
         turns.figures["seconds to write a checkpoint"].append(saved - started)
@@ -90,15 +91,15 @@ def lstm(turns: Turns, setting: Setting) -> None:
         training.train(training.step + work.LSTM_STEPS)
         turns.rate(work.TRAINING, training.tokens - before)
     work.forbid(training.model.logits, END)
-    sources = [example.source for example in training.model_and_data.examples["test"]][: setting.lstm_sentences]
+    sources = [example.source for example in training.loaded.examples["test"]][: setting.lstm_sentences]
     for _ in range(work.ROUNDS):
-        _decode(turns, training.model_and_data, sources, work.LSTM_OUTPUT, work.DECODINGS)
+        _decode(turns, training.loaded, sources, work.LSTM_OUTPUT, work.DECODINGS)
     turns.note_memory()
     turns.figures["million parameters"].append(sum(weight.numel() for weight in training.parameters) / 1e6)
 
 
 def products_alone(turns: Turns, setting: Setting, wanted: Batches) -> None:
-    """A T5 step's three products for each weight matrix, on real tokens, with every operand laid out beforehand."""
+    """A T5 step's three matmuls for each weight matrix, on real tokens, with every operand laid out beforehand."""
     network = work.open_bench(setting.t5(wanted.corpus, wanted.size), setting)[0].model.get_submodule("network")
     for batches in work.rounds_of_batches(setting, wanted)[1:]:
         turns.begin()

@@ -28,7 +28,8 @@ TUNED = {
 def one_step(config: dict[str, Any]) -> None:
     import torch
 
-    optimizer = torch.optim.Adam([weight := torch.ones(1, requires_grad=True)])
+    weight = torch.ones(1, requires_grad=True)
+    optimizer = torch.optim.Adam([weight])
     weight.backward()
     optimizer.step()
     Path(config["folder"], "steps", str(time.time())).touch()

@@ -1,10 +1,9 @@
-"""A whole search of AdamW's rate for T5-small on SAMSum, from the command on, with all cores.
+"""A whole search of AdamW's learning rate for T5-small on SAMSum, from the command on, with all cores.
 
-Both sides have the same batches and validation pairs, and no dropout, and try the same rates in the same order, so
-that neither is luckier: Optuna's first ten would be random in any case. Their losses still part, as Adam at a high rate
-amplifies rounding.
-The peer runs all its trials. raybench then runs until one of its evaluations is as good as the peer's best, or for as
-long as the peer took.
+Both sides have the same batches and validation pairs, and no dropout, and try the same learning rates in the same
+order, so that neither is luckier: Optuna's first ten would be random in any case. Their losses still part, as Adam at a
+high learning rate amplifies rounding. The peer runs all its trials. raybench then runs until one of its evaluations is
+as good as the peer's best, or for as long as the peer took.
 """
 
 import json
@@ -121,7 +120,9 @@ def _ours(spec: ExperimentSpec, target: float, seconds: float, folder: Path, log
                 sys.exit(f"raybench ended early:\n{log.read_text()[-4000:]}")
             time.sleep(0.5)
             with suppress(raybench.BadInput, FileNotFoundError):  # it has written nothing yet
-                if size == (size := (folder / "out/journal.jsonl").stat().st_size):
+                previous_size = size
+                size = (folder / "out/journal.jsonl").stat().st_size
+                if size == previous_size:
                     continue
                 results, now = FolderIndex.read(folder / "out"), time.time() - started
                 for key, trial in results.underway.items():

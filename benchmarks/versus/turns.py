@@ -35,7 +35,8 @@ class Turns:
 
     def decoded(self, name: str, outputs: list[str]) -> None:
         """Their length is recorded too: rates of words compare only where it is alike."""
-        self.rate(name, words := sum(len(output.split()) for output in outputs))
+        words = sum(len(output.split()) for output in outputs)
+        self.rate(name, words)
         self.figures[name.replace("a second", "an output")].append(words / len(outputs))
 
     def note_memory(self) -> None:
@@ -45,7 +46,8 @@ class Turns:
 
 
 def clock() -> float:
-    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+    torch = sys.modules.get("torch")
+    if torch and torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter()
 
@@ -55,7 +57,8 @@ def _play(name: str, arguments: tuple[Any, ...], line: Connection, log: Path) ->
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
     side: Callable[..., None] = pkgutil.resolve_name(f"versus.{name}")
-    side(turns := Turns(line), *arguments)
+    turns = Turns(line)
+    side(turns, *arguments)
     line.send(dict(turns.figures))
 
 
@@ -74,7 +77,8 @@ def play(sides: Mapping[str, str], arguments: tuple[Any, ...], log: Path) -> dic
         while len(done) < len(lines):
             for label in [label for label in lines if label not in done]:
                 lines[label].send(None)
-                if (figures := lines[label].recv()) is not None:
+                figures = lines[label].recv()
+                if figures is not None:
                     done[label] = figures
                     processes[list(lines).index(label)].join()
     except EOFError:

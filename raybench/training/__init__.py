@@ -1,1 +1,1 @@
-"""The training loop and all that it needs. Nothing here knows of Ray."""
+"""The training loop, with its batches, schedules, checkpoints and accelerators. Nothing here imports Ray."""

@@ -55,7 +55,7 @@ class CheckpointWriter:
                 state = checkpoints.load(path)
         except OSError:
             state = None
-        every_rank_has_it = all(self._accelerator.gather(state is not None))
+        every_rank_has_it = all(self._accelerator.all_gather(state is not None))
         if every_rank_has_it and state is not None:
             trainer.load_state_dict(state)
         else:

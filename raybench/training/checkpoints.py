@@ -1,4 +1,4 @@
-"""Checkpoints: nested dicts and lists of tensors and numbers, in one safetensors file. There is no pickle."""
+"""Saves and loads nested dicts and lists of tensors and numbers, as one safetensors file. It uses no pickle."""
 
 import json
 from collections import Counter
@@ -18,14 +18,14 @@ FORMAT = 1
 
 
 def flatten(state: Any) -> tuple[Any, dict[str, Tensor]]:
-    """The state as JSON values, and the tensors that those name."""
+    """Returns the state's structure as JSON values, and the tensors that it refers to by name."""
     tensors: dict[str, Tensor] = {}
 
     def encode(value: Any) -> Any:
         if isinstance(value, Tensor):
             name = str(len(tensors))
             tensors[name] = value.detach()
-            # A transposed matrix must come back transposed, or its products would round differently.
+            # A transposed matrix must come back transposed, or its matmuls would round differently.
             return {"tensor": name, "strides": torch.empty_like(value, device="meta").stride()}
         if isinstance(value, dict):  # an optimizer's keys are numbers, which a JSON object can't keep
             return {"dict": [[key, encode(item)] for key, item in value.items()]}
@@ -37,7 +37,7 @@ def flatten(state: Any) -> tuple[Any, dict[str, Tensor]]:
 
 
 def _checksum(outline: str, tensors: Mapping[str, Tensor]) -> str:
-    """safetensors notices a file that is cut short, but not one whose blocks were never written."""
+    """Returns a hash of the content. safetensors notices a truncated file, but not blocks that were never written."""
     checksum = xxhash.xxh3_64(outline.encode())
     for name in sorted(tensors):
         checksum.update(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
@@ -45,9 +45,10 @@ def _checksum(outline: str, tensors: Mapping[str, Tensor]) -> str:
 
 
 def save(state: Any, path: Path) -> None:
+    """Writes the state, with a checksum. Its tensors may be on any device."""
     outline, tensors = flatten(state)
     storages = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values() if tensor.is_cpu)
-    for name, tensor in tensors.items():  # safetensors refuses two names for one memory
+    for name, tensor in tensors.items():  # safetensors refuses tensors that share memory
         shared = tensor.is_cpu and storages[tensor.untyped_storage().data_ptr()] > 1
         tensors[name] = tensor.to("cpu", copy=shared).contiguous()
     text = json.dumps(outline)
@@ -56,11 +57,12 @@ def save(state: Any, path: Path) -> None:
 
 
 def load(path: Path) -> Any | None:
-    """None if the file is missing or torn: a checkpoint can always be trained again."""
+    """Returns the saved state, or None if the file is missing or corrupt: a checkpoint can be trained again."""
     try:
         with safetensors.safe_open(path, framework="pt") as file:
             metadata = file.metadata() or {}
-            if (version := int(metadata["format"])) > FORMAT:
+            version = int(metadata["format"])
+            if version > FORMAT:
                 raise NewerFormat("a checkpoint", version, FORMAT)
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
         if _checksum(metadata["state"], tensors) != metadata["checksum"]:

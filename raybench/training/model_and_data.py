@@ -1,4 +1,4 @@
-"""A model and its tokenized data: what a worker keeps warm from one training to the next."""
+"""Holds a model with its tokenized data, and computes its losses, outputs and scores."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
@@ -14,120 +14,135 @@ from raybench.models.contract import Example, Ids, Padded, Seq2Seq
 from raybench.spec.experiment import Metric
 from raybench.spec.model import Generate, Model
 from raybench.training.accelerators import Accelerator
+from raybench.training.batches import count_target_tokens
 from raybench.training.memory import MicroBatchLimit
 from raybench.training.shapes import BatchShape
 from raybench.training.tokens import Examples
 
 
 class DecodedText(NamedTuple):
+    """The model's output for one source."""
+
     text: str
-    capped: bool
+    capped: bool  # it reached the length limit before it ended
 
 
 class ModelAndData:
+    """A model on its device, and a tokenized dataset. A worker keeps it loaded from one training to the next."""
+
     def __init__(self, spec: Model, dataset: Dataset, accelerator: Accelerator, model: Seq2Seq | None = None) -> None:
-        """`model` is a saved one, in place of the spec's."""
-        self.spec, self.dataset, self.accelerator = spec, dataset, accelerator
+        """Builds the spec's model, unless a loaded `model` is given."""
+        self.spec = spec
+        self.dataset = dataset
+        self.accelerator = accelerator
         self.model = accelerator.adopt(model or models.create(spec, dataset))
         self.examples = {s: Examples(self.model, dataset.splits[s], for_training=s == "train") for s in SPLITS}
         # The test split decides nothing, not even the length of the outputs, unless it is all that there is.
         seen = [self.examples[split] for split in SPLITS if split != "test"]
-        seen = seen if any(seen) else [self.examples["test"]]
+        if not any(seen):
+            seen = [self.examples["test"]]
         over_double = sum(examples.count_over_double() for examples in seen) / max(1, sum(map(len, seen)))
-        self._room = self.model.room_for(max(examples.longest_target for examples in seen), over_double)
-        self._evaluation, self._decoding = (
-            MicroBatchLimit(accelerator, "evaluation"),
-            MicroBatchLimit(accelerator, "decoding"),
+        self._default_max_new_tokens = self.model.room_for(
+            max(examples.longest_target for examples in seen), over_double
         )
-        self.loss_on_padding = False  # like the weights, it is that of the training that has the bench
+        self._evaluation_limit = MicroBatchLimit(accelerator, "evaluation")
+        self._decoding_limit = MicroBatchLimit(accelerator, "decoding")
+        self.loss_on_padding = False  # like the weights, it is set by the current `Trainer`
 
-    def counted(self, examples: Iterable[Example]) -> list[Example]:
-        """With every target token that the loss counts."""
+    def with_loss_padding(self, examples: Iterable[Example]) -> list[Example]:
+        """Returns the examples, with their targets padded if the loss counts padding."""
         return list(map(self.model.with_padding, examples) if self.loss_on_padding else examples)
 
-    def largest(self, rows: int, *splits: Split) -> BatchShape:
-        """That a batch of so many rows from these splits can have."""
-        sources, targets = zip(*self.counted(self.examples[split].longest for split in splits), strict=True)
+    def largest_shape(self, rows: int, *splits: Split) -> BatchShape:
+        """Returns the largest shape that a batch of `rows` examples from these splits can have."""
+        sources, targets = zip(*self.with_loss_padding(self.examples[split].longest for split in splits), strict=True)
         return BatchShape(rows, max(map(len, sources)), max(map(len, targets)))
 
-    def _largest_scored(self, split: Split) -> BatchShape:
-        """The same for validation and test, so that a device that compiles needs one set of programs for both."""
+    def _largest_scored_shape(self, split: Split) -> BatchShape:
+        """Returns one shape for validation and test, so that a device that compiles needs one set of programs."""
         splits: list[Split] = [split, "validation", "test"]
-        return self.largest(max(len(self.examples[name]) for name in splits), *splits)
+        return self.largest_shape(max(len(self.examples[name]) for name in splits), *splits)
 
     def pieces(
         self, batch: Sequence[Example], limit: MicroBatchLimit | None = None, largest: BatchShape | None = None
     ) -> Iterator[tuple[Padded, Padded]]:
-        """This worker's share of a batch, as padded micro-batches of sources and targets."""
-        accelerator, limit = self.accelerator, limit or self._evaluation
-        accelerator.expect(self.model, largest or self.largest(len(batch), *SPLITS), limit.tokens)
-        for piece in accelerator.cut(self.model, accelerator.share(batch), limit.tokens):
-            limit.trying(*zip(*piece, strict=True))
-            yield accelerator.pad(piece)
+        """Yields this worker's shard of a batch, as padded micro-batches of sources and targets."""
+        accelerator = self.accelerator
+        limit = limit or self._evaluation_limit
+        accelerator.prepare_shapes(self.model, largest or self.largest_shape(len(batch), *SPLITS), limit.tokens)
+        for micro_batch in accelerator.split_batch(self.model, accelerator.shard(batch), limit.tokens):
+            limit.record_shape(*zip(*micro_batch, strict=True))
+            yield accelerator.pad(micro_batch)
             accelerator.on_progress()
 
     def with_output_limit(self, settings: Generate) -> Generate:
-        return settings.model_copy(update={"max_new_tokens": settings.max_new_tokens or self._room})
+        """Returns the settings with `max_new_tokens` filled in from the references' lengths, if it was unset."""
+        return settings.model_copy(update={"max_new_tokens": settings.max_new_tokens or self._default_max_new_tokens})
 
     @torch.no_grad()
     def loss(self, split: Split) -> float:
+        """Returns the split's mean loss per target token. Every rank must call it."""
         self.model.eval()
-        examples = self.counted(self.examples[split])
-        total = self._evaluation.fit(lambda: self._summed_loss(examples, self._largest_scored(split)))
-        return sum(self.accelerator.gather(total)) / sum(len(example.target) for example in examples)
+        examples = self.with_loss_padding(self.examples[split])
+        total = self._evaluation_limit.run(lambda: self._summed_loss(examples, self._largest_scored_shape(split)))
+        return sum(self.accelerator.all_gather(total)) / count_target_tokens(examples)
 
     def target_tokens(self, split: Split) -> int:
         """Counts the tokens over which the split's loss is a mean."""
-        return sum(len(example.target) for example in self.counted(self.examples[split]))
+        return count_target_tokens(self.with_loss_padding(self.examples[split]))
 
     def _summed_loss(self, examples: Sequence[Example], largest: BatchShape) -> float:
-        total = self.accelerator.total()
+        total = self.accelerator.loss_accumulator()
         for source, target in self.pieces(examples, largest=largest):
             total += self.model.loss(source, target)
-            self.accelerator.end_piece(total)
+            self.accelerator.end_micro_batch(total)
         return total.item()
 
     def score(
         self, split: Split, metrics: Sequence[Metric], settings: Generate
     ) -> tuple[dict[str, Score], list[DecodedText]]:
-        """The scores, and the outputs if any needed them. References are the raw text, never decoded labels."""
+        """Returns each metric's score, and the decoded outputs if any metric needed them.
+
+        The references are the raw text, never decoded labels.
+        """
         outputs: list[DecodedText] = []
         groups: dict[str, Texts] = {}
         if any(metric.name != LOSS for metric in metrics):
-            outputs = self._outputs(split, self.with_output_limit(settings))
-            groups = _by_direction(self.dataset.splits[split], outputs, self.accelerator.on_progress)
+            outputs = self._generate(split, self.with_output_limit(settings))
+            groups = _texts_by_direction(self.dataset.splits[split], outputs, self.accelerator.on_progress)
         padded = PADDED_LOSS_SIGNATURE.format(width=self.model.most_tokens[1])
         signature = padded if self.loss_on_padding else LOSS_SIGNATURE
-        scores = {
-            metric.name: Score(self.loss(split), signature)
-            if metric.name == LOSS
-            else score_by_direction(metric, groups)
-            for metric in metrics
-        }
+        scores = {}
+        for metric in metrics:
+            if metric.name == LOSS:
+                scores[metric.name] = Score(self.loss(split), signature)
+            else:
+                scores[metric.name] = score_by_direction(metric, groups)
         return scores, outputs
 
-    def _outputs(self, split: Split, settings: Generate) -> list[DecodedText]:
+    def _generate(self, split: Split, settings: Generate) -> list[DecodedText]:
         sources = [example.source for example in self.examples[split]]
-        largest = self._largest_scored(split)
+        largest = self._largest_scored_shape(split)
         if not self.model.takes_language_tags:
-            return generate(self.model, sources, settings, self.accelerator, self._decoding, largest)
+            return generate(self.model, sources, settings, self.accelerator, self._decoding_limit, largest)
         outputs: list[DecodedText] = []
         for view in filter(len, self.dataset.splits[split].views):
             self.model.select_direction(view.direction)
-            own = sources[len(outputs) : len(outputs) + len(view)]
-            outputs += generate(self.model, own, settings, self.accelerator, self._decoding, largest)
+            view_sources = sources[len(outputs) : len(outputs) + len(view)]
+            outputs += generate(self.model, view_sources, settings, self.accelerator, self._decoding_limit, largest)
         return outputs
 
 
-def _by_direction(pairs: Pairs, outputs: list[DecodedText], on_progress: Callable[[], None]) -> dict[str, Texts]:
-    groups, texts = {}, (output.text for output in outputs)
+def _texts_by_direction(pairs: Pairs, outputs: list[DecodedText], on_progress: Callable[[], None]) -> dict[str, Texts]:
+    """Groups the outputs, with their sources and references, by language direction."""
+    groups = {}
+    texts = (output.text for output in outputs)
     for direction in dict.fromkeys(view.direction for view in pairs.views if len(view)):
-        own = list(Pairs([view for view in pairs.views if view.direction == direction]))
-        sources = [pair.source.removeprefix(direction.prefix) for pair in own]
-        references = [pair.references for pair in own]
-        groups[str(direction)] = Texts(
-            list(islice(texts, len(own))), references, direction.target, sources, on_progress
-        )
+        in_direction = list(Pairs([view for view in pairs.views if view.direction == direction]))
+        sources = [pair.source.removeprefix(direction.prefix) for pair in in_direction]
+        references = [pair.references for pair in in_direction]
+        hypotheses = list(islice(texts, len(in_direction)))
+        groups[str(direction)] = Texts(hypotheses, references, direction.target, sources, on_progress)
     return groups
 
 
@@ -140,24 +155,28 @@ def generate(
     limit: MicroBatchLimit | None = None,
     largest: BatchShape | None = None,
 ) -> list[DecodedText]:
-    """Decodes in batches of like length, and returns the outputs in the sources' order."""
+    """Decodes in batches of similar length, and returns the outputs in the sources' order. Every rank must call it."""
     model.eval()
-    allowed = limit or MicroBatchLimit(accelerator, "decoding")
-    waiting = list(accelerator.share(sorted(range(len(sources)), key=lambda index: -len(sources[index]))))
-    done: dict[int, DecodedText] = {}
-    rows, longest, _ = largest or (len(sources), max(map(len, sources), default=0), 0)
-    decoded = BatchShape(rows * settings.width, longest, 0)
+    token_limit = limit or MicroBatchLimit(accelerator, "decoding")
+    longest_first = sorted(range(len(sources)), key=lambda index: -len(sources[index]))
+    shard = list(accelerator.shard(longest_first))
+    done: dict[int, DecodedText] = {}  # by index in `sources`
+    if largest is None:
+        largest = BatchShape(len(sources), max(map(len, sources), default=0), 0)
+    largest_with_beams = BatchShape(largest.rows * settings.width, largest.source, 0)
 
-    def decode_next() -> None:
-        accelerator.expect(model, decoded, allowed.tokens)
-        size = accelerator.decoded_together(len(sources[waiting[len(done)]]), settings, allowed.tokens)
-        indices = waiting[len(done) : len(done) + size]
-        allowed.trying(rows := [sources[index] for index in indices], copies=settings.width)
+    def decode_next_batch() -> None:
+        accelerator.prepare_shapes(model, largest_with_beams, token_limit.tokens)
+        start = len(done)
+        size = accelerator.decoding_batch_size(len(sources[shard[start]]), settings, token_limit.tokens)
+        indices = shard[start : start + size]
+        rows = [sources[index] for index in indices]
+        token_limit.record_shape(rows, copies=settings.width)
         for index, output in zip(indices, accelerator.decode(model, rows, settings), strict=True):
             done[index] = DecodedText(model.decode(output.ids), output.capped)
 
-    while len(done) < len(waiting):
-        allowed.fit(decode_next)
+    while len(done) < len(shard):
+        token_limit.run(decode_next_batch)
         accelerator.on_progress()
-    everyones = {index: text for part in accelerator.gather(done) for index, text in part.items()}
-    return [everyones[index] for index in range(len(sources))]
+    gathered = {index: text for part in accelerator.all_gather(done) for index, text in part.items()}
+    return [gathered[index] for index in range(len(sources))]

@@ -11,9 +11,11 @@ PLATEAU = "raise_on_plateau"
 
 @dataclass(frozen=True)
 class Schedule:
+    """A learning-rate schedule, with the description that `raybench list` prints."""
+
     about: str
-    share: Callable[[int, int, int], float]  # of the rate, from (steps taken, warm-up steps, length)
-    warm_up: float = 0.0  # as a share of the length, where the spec gives no `warmup_steps`
+    factor: Callable[[int, int, int], float]  # multiplies the learning rate, given (step, warm-up steps, length)
+    warm_up: float = 0.0  # as a fraction of the length, where the spec gives no `warmup_steps`
 
 
 def _constant(step: int, warm_up: int, length: int) -> float:
@@ -33,21 +35,24 @@ def _inverse_sqrt(step: int, warm_up: int, length: int) -> float:
 
 
 def _luong(about: str, parts: int, times: int) -> Schedule:
-    """Constant until the last of `parts` parts. That is cut into `times` pieces, and the rate halves after each."""
+    """Returns a schedule that is constant until the last of `parts` equal parts of the training.
 
-    def share(step: int, warm_up: int, length: int) -> float:
+    That part is cut into `times` intervals, and the learning rate halves after each.
+    """
+
+    def factor(step: int, warm_up: int, length: int) -> float:
         start = length * (parts - 1) // parts
         return 0.5 ** (max(0, step - start) * times // (length - start))
 
-    return Schedule(about, share)
+    return Schedule(about, factor)
 
 
 SCHEDULES: dict[str, Schedule] = {
-    "constant": Schedule("The same rate throughout", _constant),
+    "constant": Schedule("The same learning rate throughout", _constant),
     "warmup": Schedule("Constant, after a warm-up", _constant, warm_up=0.1),
     "linear": Schedule("Falls in a straight line to 0", _linear),
     "cosine": Schedule("Falls along half a cosine to 0", _cosine),
-    "inverse_sqrt": Schedule("Falls with the root of the step, after a warm-up", _inverse_sqrt, warm_up=0.1),
+    "inverse_sqrt": Schedule("Falls with the square root of the step, after a warm-up", _inverse_sqrt, warm_up=0.1),
     "luong5": _luong("Halves after each fifth of the second half", 2, 5),
     "luong10": _luong("Halves after each tenth of the second half", 2, 10),
     "luong234": _luong("Halves after each quarter of the last third", 3, 4),
@@ -56,10 +61,12 @@ SCHEDULES: dict[str, Schedule] = {
 
 
 def learning_rate_factor(train: TrainConfig, step: int, length: int) -> float:
-    """For the update that follows `step` earlier ones."""
+    """Returns what the learning rate is multiplied by, in the update that follows `step` earlier ones."""
     schedule = SCHEDULES[train.schedule]
     warm_up = int(schedule.warm_up * length) if train.warmup_steps is None else train.warmup_steps
-    return (step + 1) / warm_up if step < warm_up else schedule.share(step, warm_up, length)
+    if step < warm_up:
+        return (step + 1) / warm_up
+    return schedule.factor(step, warm_up, length)
 
 
 @dataclass
@@ -74,4 +81,5 @@ class Plateau:
         self.stalls = 0 if loss < self.best else self.stalls + 1
         self.best = min(self.best, loss)
         if self.stalls == patience:
-            self.stalls, self.raises = 0, self.raises + 1
+            self.stalls = 0
+            self.raises += 1

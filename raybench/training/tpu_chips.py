@@ -17,8 +17,9 @@ def visible_chips(on_host: int) -> list[int]:
 
 
 def environment_for(chips: list[int]) -> dict[str, str]:
-    """Makes these chips a TPU of their own, which waits for no other process and no other host of a pod."""
-    port, bounds = _FIRST_PORT + chips[0], BOUNDS[len(chips)]
+    """Returns variables that make these chips a TPU of their own, which waits for no other process or host."""
+    port = _FIRST_PORT + chips[0]
+    bounds = BOUNDS[len(chips)]
     return {
         "TPU_VISIBLE_CHIPS": ",".join(map(str, chips)),
         # The bounds have an older name, which Ray and GKE set, and a newer one. They must not disagree.

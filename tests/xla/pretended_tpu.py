@@ -22,8 +22,8 @@ def open_and_compute(workers):
     count = accelerators.count("tpu")
     os.environ["PJRT_DEVICE"] = "CPU"  # only now, when raybench has seen that it is not set
     accelerator = accelerators.open_accelerator("tpu", Resources(workers=workers))
-    rows = accelerator.chips.send(torch.arange(32.0).reshape(8, 4))
-    [total] = accelerator.chips.fetch(rows.sum())
+    rows = accelerator.mesh.shard_rows(torch.arange(32.0).reshape(8, 4))
+    [total] = accelerator.mesh.to_host(rows.sum())
     return {"count": count, "described": accelerator.describe(), "total": total.item(), "environment": dict(os.environ)}
 
 

@@ -5,7 +5,7 @@ import torch
 from helpers import CPU
 
 from raybench.optimizers.registry import OPTIMIZERS, OptimizerInfo
-from raybench.training.accelerators.xla.watch import compiles, read_backs
+from raybench.training.accelerators.xla.monitor import compiles, read_backs
 
 TRACED = {"gd", "sgd", "sgdm", "nesterov", "adam", "adamw", "amsgrad", "nadam"}
 READ_BACK = {"adafactor", "soap", "prodigy"}
@@ -26,11 +26,11 @@ class TwoWeights(torch.nn.ParameterList):
 def moved(accelerator, method, hyperparameters, steps=12):
     """How far each weight goes, under a falling rate."""
     model = accelerator.adopt(TwoWeights())
-    optimizer = accelerator.optimizer(method, hyperparameters, model)
+    optimizer = accelerator.build_optimizer(method, hyperparameters, model)
     for step in range(steps):
         for weight in model:
             weight.grad = (0.5 + torch.randn(weight.shape)).to(accelerator.device)
-        accelerator.update(optimizer, 1 - step / 20)
+        accelerator.optimizer_step(optimizer, 1 - step / 20)
     return model
 
 

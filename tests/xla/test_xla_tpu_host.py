@@ -65,7 +65,7 @@ def test_a_program_that_fails_to_compile_restarts_the_slot_and_a_bad_hyperparame
     weight = torch.ones(2, device=xla.device)
     pending = torch_xla._XLAC._xla_custom_call([weight], "no_such_kernel", [[2]], [torch.float32], False, "", 0, {})
     with pytest.raises(ValueError, match="custom-call") as failure:
-        xla.wait()
+        xla.synchronize()
     assert xla.may_be_faulted(failure.value)
     with pytest.raises(RuntimeError):  # this is why the process can't go on
         pending.pop().cpu()

@@ -13,7 +13,7 @@ from raybench.spec.model import Generate
 from raybench.spec.resources import Resources
 from raybench.training import checkpoints
 from raybench.training.accelerators import open_accelerator
-from raybench.training.accelerators.xla.watch import compiles, read_backs
+from raybench.training.accelerators.xla.monitor import compiles, read_backs
 from raybench.training.finals import run_final
 from raybench.training.model_and_data import ModelAndData
 from raybench.training.shapes import BatchShape
@@ -93,7 +93,7 @@ def test_further_steps_and_other_values_compile_nothing_and_no_step_reads_back(x
             theirs.train(4)
             one, other = ours.evaluate(recipe.metrics), theirs.evaluate(recipe.metrics)
         assert (one.train_loss, one.scores["loss"]) == pytest.approx((other.train_loss, other.scores["loss"]), rel=1e-5)
-        assert ours.held() == theirs.held() != first.held()
+        assert ours.read_hyperparameters() == theirs.read_hyperparameters() != first.read_hyperparameters()
 
 
 def test_a_checkpoint_goes_to_a_cpu_and_back(xla, small, tmp_path):
@@ -103,7 +103,8 @@ def test_a_checkpoint_goes_to_a_cpu_and_back(xla, small, tmp_path):
         training = Trainer(one, recipe)
         if until > 2:
             training.load_state_dict(checkpoints.load(tmp_path / "checkpoint"))
-            one.accelerator.wait()  # the first copy of a checkpoint's weights to the device may be a program of its own
+            # The first copy of a checkpoint's weights to the device may be a program of its own.
+            one.accelerator.synchronize()
         assert training.step == until - 2
         before = compiles()
         with unchanged(read_backs):
@@ -161,7 +162,7 @@ def test_micro_batches_and_the_padded_loss_match_the_cpus(xla, chips, tiny_t5):
     (model_and_data, recipe), (plain, _) = model_and_recipe(overrides, tight), model_and_recipe(overrides)
     for one in (model_and_data, plain):
         Trainer(one, recipe).train(2)
-    assert len(list(model_and_data.pieces(model_and_data.counted(model_and_data.examples["train"][:22])))) > 1
+    assert len(list(model_and_data.pieces(model_and_data.with_loss_padding(model_and_data.examples["train"][:22])))) > 1
     same_weights(model_and_data, plain)
 
 
@@ -180,9 +181,9 @@ def test_every_part_of_the_lstm_gives_the_cpus_gradients_without_reading_back(xl
     model, plain = xla.adopt(tiny_lstm(**section)), tiny_lstm(**section)
     with unchanged(read_backs):
         for one, accelerator in ((model, xla), (plain, CPU)):
-            accelerator.expect(one, BatchShape(4, 3, 3), 100)
+            accelerator.prepare_shapes(one, BatchShape(4, 3, 3), 100)
             (loss := one.loss(*accelerator.pad(batch))).backward()
-            accelerator.end_piece(loss)
+            accelerator.end_micro_batch(loss)
     torch.testing.assert_close([w.grad.cpu() for w in model.trainable()], [w.grad for w in plain.trainable()])
 
 

@@ -16,7 +16,7 @@ def command(arguments: Namespace) -> None:
     failures = 0
     for part in examine(arguments.spec, overrides.parse(arguments.set), arguments.out):
         if isinstance(part, CheckGroup):
-            failures += sum(finding.remedy is not None for finding in part.findings)
+            failures += sum(finding.remedy is not None for finding in part.results)
         print(_section(part) if isinstance(part, CheckGroup) else _estimate(part), end="\n\n", flush=True)
     if failures:
         raise RaybenchError(f"{failures} {'check' if failures == 1 else 'checks'} failed.")
@@ -25,7 +25,7 @@ def command(arguments: Namespace) -> None:
 
 def _section(section: CheckGroup) -> str:
     lines = [section.title]
-    for subject, text, remedy in section.findings:
+    for subject, text, remedy in section.results:
         lines.append(f"  {'FAILED' if remedy else 'ok':<8}{subject:<11}{text}")
         lines += [f"{'':21}{remedy}"] if remedy else []
     return "\n".join(lines)

@@ -1,1 +1,1 @@
-"""`raybench doctor`: is every node fit to train, and how long will an experiment take?"""
+"""`raybench doctor`: checks that every node can train, and estimates how long an experiment will take."""

@@ -1,4 +1,4 @@
-"""Goes round the nodes, and compares what each finds."""
+"""Runs the checks on every node, and compares each node with the driver."""
 
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
@@ -27,59 +27,67 @@ _REINSTALL = "Install the driver's copy of raybench there, with its constraints 
 
 
 class CheckGroup(NamedTuple):
+    """One section of the doctor's output."""
+
     title: str
-    findings: list[CheckResult]
+    results: list[CheckResult]
 
 
 def examine(
     source: loading.SpecSource | None, overrides: Mapping[str, Any], out: Path | None = None
 ) -> Iterator[CheckGroup | Estimate]:
-    """The machines as a whole, then each node, and then, given a spec, its estimate. It changes no results."""
+    """Yields the overall checks, then each node's, and then, given a spec, its estimate. It changes no results."""
     with ExitStack() as stack:
         with loading.opened(source or "quickstart", overrides) as spec:
             plan = make_plan(prepare(spec)) if source else None
         resources = spec.resources
-        hosts: NodeRunner
-        if address := cluster_for(resources):
+        runner: NodeRunner
+        address = cluster_for(resources)
+        if address:
             stack.enter_context(logs.captured(resources.storage))
             stack.enter_context(cluster.joined(address))
-            machine, hosts = nodes.whole_cluster(address), ClusterNodes()
+            machine = nodes.whole_cluster(address)
+            runner = ClusterNodes()
         else:
             machine = machines.this_machine(resources)
-            hosts = LocalNodes(*machine.nodes)
+            runner = LocalNodes(*machine.nodes)
 
-        overall, layout = [CheckResult("machines", _machines(machine, hosts))], None
+        overall = [CheckResult("machines", _describe_machines(machine, runner))]
+        layout = None
         try:
-            layout = (
-                machines.fit(plan, machine, folder_for(spec, out))
-                if plan
-                else machines.smallest_layout(resources, machine)
-            )
-            overall += [CheckResult("resources", str(layout))] if plan else []
+            if plan:
+                layout = machines.fit(plan, machine, folder_for(spec, out))
+                overall.append(CheckResult("resources", str(layout)))
+            else:
+                layout = machines.smallest_layout(resources, machine)
         except BadSpec as error:
             overall.append(failure("resources", error, "Change the spec's resources."))
-        finding, note = _leave_note(resources.storage, stack)
-        yield CheckGroup("Overall", [*overall, finding])
+        storage_result, test_file = _write_test_file(resources.storage, stack)
+        yield CheckGroup("Overall", [*overall, storage_result])
 
-        found = _on_nodes(hosts, layout.device if layout else "cpu", resources, note)
-        yield from (CheckGroup(host.name, findings) for host, findings in found.items())
+        results = _check_nodes(runner, layout.device if layout else "cpu", resources, test_file)
+        yield from (CheckGroup(host.name, checks) for host, checks in results.items())
         if plan and layout:
-            sound = [host for host, findings in found.items() if not any(finding.remedy for finding in findings)]
-            yield _estimate(plan, layout, hosts, sound)
+            healthy = [host for host, checks in results.items() if not any(result.remedy for result in checks)]
+            yield _estimate(plan, layout, runner, healthy)
 
 
-def _machines(machine: Machine, hosts: NodeRunner) -> str:
-    absent = len(machine.nodes) - len(hosts.all)
+def _describe_machines(machine: Machine, runner: NodeRunner) -> str:
+    absent = len(machine.nodes) - len(runner.hosts)
     return f"{machine} at most. Nodes that are not up, and not checked: {absent}" if absent > 0 else str(machine)
 
 
-def _leave_note(location: str | None, stack: ExitStack) -> tuple[CheckResult, tuple[FileStore, str] | None]:
-    """A file in the storage, for the nodes to find."""
+def _write_test_file(location: str | None, stack: ExitStack) -> tuple[CheckResult, tuple[FileStore, str] | None]:
+    """Writes a file to the storage for the nodes to find, until `stack` closes.
+
+    Returns the check's result, and the store with the file's name if it was written.
+    """
     if location is None:
         return CheckResult("storage", "resources.storage is not set, so results are kept on this machine alone"), None
     name = f".raybench-doctor-{uuid.uuid4().hex}"
     try:
-        with (store := open_store(location)).writing(name) as path:
+        store = open_store(location)
+        with store.writing(name) as path:
             path.write_text(name)
     except (OSError, ValueError) as error:
         text = redact(f"can't use {location}: {error}", location)
@@ -93,41 +101,53 @@ def _leave_note(location: str | None, stack: ExitStack) -> tuple[CheckResult, tu
     return CheckResult("storage", without_secrets(location)), (store, name)
 
 
-def _on_nodes(
-    hosts: NodeRunner, device: Device, resources: Resources, note: tuple[FileStore, str] | None
+def _check_nodes(
+    runner: NodeRunner, device: Device, resources: Resources, test_file: tuple[FileStore, str] | None
 ) -> dict[Host, list[CheckResult]]:
-    ours = node_checks.versions()
-    answers = hosts.visit({host: NodeTask(node_checks.versions) for host in hosts.all})
-    found = {host: [_compared(answer, ours)] for host, answer in answers.items()}
-    errands = {}
+    """Compares each node's versions with the driver's, and runs the other checks on the nodes that answered."""
+    driver_versions = node_checks.versions()
+    answers = runner.run({host: NodeTask(node_checks.versions) for host in runner.hosts})
+    results = {host: [_compare_versions(answer, driver_versions)] for host, answer in answers.items()}
+    tasks = {}
     for host, answer in answers.items():
         count = {"cpu": 0, "cuda": host.node.gpus, "tpu": min(host.node.tpus, resources.workers)}[device]
         if count and host.busy:
-            found[host].append(CheckResult("devices", "they are in use", "Run doctor when no experiment is running."))
+            results[host].append(CheckResult("devices", "they are in use", "Run doctor when no experiment is running."))
             count = 0
         if not isinstance(answer, Exception):
             # A node without the experiment's kind of device, such as a head, shows that it can train on its CPU.
-            kind, own = (device, resources) if count else ("cpu", Resources(storage=resources.storage))
-            errands[host] = NodeTask(partial(node_checks.everything, kind, count, own, note), kind, count)
-    for host, findings in hosts.visit(errands).items():
-        lost = "Look at this node's memory, and at Ray's logs on it."
-        found[host] += [failure("node", findings, lost)] if isinstance(findings, Exception) else findings
-    return found
+            kind: Device = device if count else "cpu"
+            node_resources = resources if count else Resources(storage=resources.storage)
+            tasks[host] = NodeTask(partial(node_checks.check_node, kind, count, node_resources, test_file), kind, count)
+    for host, checks in runner.run(tasks).items():
+        if isinstance(checks, Exception):
+            results[host].append(failure("node", checks, "Look at this node's memory, and at Ray's logs on it."))
+        else:
+            results[host] += checks
+    return results
 
 
-def _compared(found: dict[str, str] | Exception, ours: dict[str, str]) -> CheckResult:
-    if isinstance(found, Exception):
-        return failure("versions", found, _REINSTALL)
-    if others := [f"{name} {found.get(name)} (driver: {own})" for name, own in ours.items() if found.get(name) != own]:
-        return CheckResult("versions", ", ".join(others), _REINSTALL)
-    return CheckResult("versions", ", ".join(map(" ".join, found.items())))
+def _compare_versions(on_node: dict[str, str] | Exception, on_driver: dict[str, str]) -> CheckResult:
+    if isinstance(on_node, Exception):
+        return failure("versions", on_node, _REINSTALL)
+    differences = [
+        f"{name} {on_node.get(name)} (driver: {expected})"
+        for name, expected in on_driver.items()
+        if on_node.get(name) != expected
+    ]
+    if differences:
+        return CheckResult("versions", ", ".join(differences), _REINSTALL)
+    return CheckResult("versions", ", ".join(f"{name} {version}" for name, version in on_node.items()))
 
 
-def _estimate(plan: Plan, layout: SlotLayout, hosts: NodeRunner, sound: Sequence[Host]) -> CheckGroup | Estimate:
-    host = next((host for host in sound if layout.by_devices(host.node) and host.node.cpus >= layout.threads), None)
+def _estimate(plan: Plan, layout: SlotLayout, runner: NodeRunner, healthy: Sequence[Host]) -> CheckGroup | Estimate:
+    """Returns an estimate timed on the first healthy node that is large enough, or the reason why there is none."""
+    host = next((host for host in healthy if layout.by_devices(host.node) and host.node.cpus >= layout.threads), None)
     if host is None:
-        remedy = "Mend what failed above, or start a node that can."
-        return CheckGroup("Estimate", [CheckResult("timing", "no sound node that is up can hold a trial", remedy)])
-    if isinstance(found := estimate(plan, layout, hosts, host), Exception):
-        return CheckGroup("Estimate", [failure("timing", found, "`raybench train` with this spec shows more.")])
-    return found
+        text = "no healthy node that is up has the devices and CPUs that a trial needs"
+        remedy = "Fix what failed above, or start a node that has them."
+        return CheckGroup("Estimate", [CheckResult("timing", text, remedy)])
+    result = estimate(plan, layout, runner, host)
+    if isinstance(result, Exception):
+        return CheckGroup("Estimate", [failure("timing", result, "`raybench train` with this spec shows more.")])
+    return result

@@ -1,4 +1,4 @@
-"""How long an experiment will take: its work, times the seconds that each unit took, over the slots."""
+"""Estimates an experiment's duration: its units of work, times the seconds that each took, divided by the slots."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -14,33 +14,36 @@ from raybench.spec.recipe import Recipe
 
 
 class Estimate(NamedTuple):
+    """The work of an experiment, and how long each unit of it took on one node."""
+
     layout: SlotLayout
     host: str  # where the times were taken
     timings: Timings
     work: Counter[WorkUnit]
-    unshared: Counter[WorkUnit]
+    unshared: Counter[WorkUnit]  # the work if searches share no training
 
     def seconds(self, work: Mapping[WorkUnit, int]) -> float:
-        """Trials that share a card are taken to be no faster together than one alone."""
+        """Returns the work's wall-clock seconds. Trials that share a GPU count as no faster together than one alone."""
         layout = self.layout
         at_once = layout.totals.gpus / layout.workers if layout.device == "cuda" else layout.slots
         return sum(count * self.timings.seconds[unit] for unit, count in work.items()) / at_once
 
 
-def estimate(plan: Plan, layout: SlotLayout, hosts: NodeRunner, host: Host) -> Estimate | Exception:
+def estimate(plan: Plan, layout: SlotLayout, runner: NodeRunner, host: Host) -> Estimate | Exception:
+    """Times the plan's units of work on `host`. Returns the estimate, or the exception that the timing raised."""
     recipes = _recipes(plan)
     datasets = {dataset.fingerprint: dataset for dataset in plan.datasets.values()}
-    with hosts.shipping(datasets, [own[0] for own in recipes.values()]) as inputs:
-        work = partial(time_units, recipes, inputs, layout, plan.spec.resources)
+    with runner.serving_inputs(datasets, [of_dataset[0] for of_dataset in recipes.values()]) as get_inputs:
+        function = partial(time_units, recipes, get_inputs, layout, plan.spec.resources)
         count = {"cpu": 0, "cuda": 1, "tpu": layout.workers}[layout.device]
-        timings = hosts.visit({host: NodeTask(work, layout.device, count)}, patience=None)[host]
+        timings = runner.run({host: NodeTask(function, layout.device, count)}, timeout=None)[host]
     if isinstance(timings, Exception):
         return timings
     return Estimate(layout, host.name, timings, workload(plan, shared=True), workload(plan, shared=False))
 
 
 def _recipes(plan: Plan) -> dict[str, list[Recipe]]:
-    """One for each optimizer, by dataset. What a user's class has no default for is taken from mid-range."""
+    """Returns one recipe for each optimizer, by dataset. A hyperparameter with no default gets its range's middle."""
     spaces = {optimizer.row: optimizer.whole_space for optimizer in plan.optimizers}
     found: dict[str, dict[str, Recipe]] = {}
     for planned in plan.searches:
@@ -49,4 +52,4 @@ def _recipes(plan: Plan) -> dict[str, list[Recipe]]:
                 unset = [key for key, value in recipe.hyperparameters.items() if value is None]
                 values = {key: space.at(0.5) for key, space in spaces[recipe.optimizer].items() if key in unset}
                 found.setdefault(planned.cell.dataset, {})[recipe.optimizer] = recipe.with_params(values)
-    return {name: list(own.values()) for name, own in found.items()}
+    return {name: list(of_dataset.values()) for name, of_dataset in found.items()}

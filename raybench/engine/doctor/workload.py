@@ -1,4 +1,4 @@
-"""The work in a plan, in steps and evaluations, found by running its strategies on made-up scores."""
+"""Counts a plan's steps and evaluations, by running its strategies on made-up scores."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -15,11 +15,11 @@ class WorkUnit(NamedTuple):
 
     kind: Literal["step", "objective", "metrics", "test"]
     dataset: str
-    optimizer: str = ""  # a step's
+    optimizer: str = ""  # only for a step
 
 
 class _PlannedTraining(NamedTuple):
-    key: str  # runs with one key are the same work
+    key: str  # trainings with one key are the same work
     recipe: Recipe
     steps: int  # nominal ones, since a step is timed at the spec's batch size
     evaluations: int
@@ -27,23 +27,28 @@ class _PlannedTraining(NamedTuple):
 
 
 def workload(plan: Plan, *, shared: bool) -> Counter[WorkUnit]:
-    """With `shared`, what several searches have in common counts once. Each seed is taken to cost as the first does."""
+    """Returns how often each unit of work occurs, taking every seed to cost what the first does.
+
+    With `shared`, what several searches have in common counts once.
+    """
     work: Counter[WorkUnit] = Counter()
     longest: dict[object, tuple[str, _PlannedTraining]] = {}
     for index, planned in enumerate(plan.searches):
         if planned.cell.seed == plan.spec.seeds[0]:
-            for number, run in enumerate(_runs(planned)):
-                key = run.key if shared else (index, number)
-                if key not in longest or run.steps > longest[key][1].steps:
-                    longest[key] = planned.cell.dataset, run
-    for dataset, run in longest.values():
-        work[WorkUnit("step", dataset, run.recipe.optimizer)] += run.steps
-        work[WorkUnit("metrics" if run.final else "objective", dataset)] += run.evaluations
-        work[WorkUnit("test", dataset)] += run.final
+            for number, training in enumerate(_trainings(planned)):
+                key = training.key if shared else (index, number)
+                if key not in longest or training.steps > longest[key][1].steps:
+                    longest[key] = planned.cell.dataset, training
+    for dataset, training in longest.values():
+        work[WorkUnit("step", dataset, training.recipe.optimizer)] += training.steps
+        work[WorkUnit("metrics" if training.final else "objective", dataset)] += training.evaluations
+        if training.final:
+            work[WorkUnit("test", dataset)] += 1
     return Counter({unit: count * len(plan.spec.seeds) for unit, count in work.items() if count})
 
 
-def _runs(planned: SearchPlan) -> Iterator[_PlannedTraining]:
+def _trainings(planned: SearchPlan) -> Iterator[_PlannedTraining]:
+    """Yields the trainings of one search: its trials, and then its final."""
     winner = planned.recipe
     if planned.strategy:
         search = Search(planned.strategy, planned.problem)

@@ -23,12 +23,14 @@ from raybench.spec.resources import Device
 from raybench.storage import inputs
 from raybench.storage.inputs import FetchedInputs, InputFiles, Inputs
 
-PATIENCE_SECONDS = 600
+TIMEOUT_SECONDS = 600
 
 T = TypeVar("T")
 
 
 class Host(NamedTuple):
+    """A node that is up, and can run a task."""
+
     id: str
     name: str
     node: Node
@@ -36,91 +38,103 @@ class Host(NamedTuple):
 
 
 class NodeTask(NamedTuple, Generic[T]):
-    work: Callable[[], T]
+    """A function to run on a node, with the accelerators that it needs."""
+
+    function: Callable[[], T]
     device: Device = "cpu"
-    held: int = 0  # the accelerators that it holds meanwhile
+    accelerators: int = 0  # how many it reserves while it runs
 
 
 class LocalNodes:
-    def __init__(self, node: Node) -> None:
-        self.all = [Host("", socket.gethostname(), node)]
+    """Runs tasks in this process, on the only host that there is."""
 
-    def visit(self, errands: Mapping[Host, NodeTask[T]], patience: float | None = None) -> dict[Host, T | Exception]:
-        """What each errand gives, or its error."""
-        answers: dict[Host, T | Exception] = {}
-        for host, errand in errands.items():
+    def __init__(self, node: Node) -> None:
+        self.hosts = [Host("", socket.gethostname(), node)]
+
+    def run(self, tasks: Mapping[Host, NodeTask[T]], timeout: float | None = None) -> dict[Host, T | Exception]:
+        """Returns each task's result, or the exception that it raised. `timeout` has no effect here."""
+        results: dict[Host, T | Exception] = {}
+        for host, task in tasks.items():
             try:
-                answers[host] = errand.work()
+                results[host] = task.function()
             except Exception as error:
-                answers[host] = error
-        return answers
+                results[host] = error
+        return results
 
     @contextmanager
-    def shipping(self, datasets: Mapping[str, Dataset], recipes: Sequence[Recipe]) -> Iterator[Callable[[], Inputs]]:
-        """Yields a function by which an errand gets what these recipes read."""
+    def serving_inputs(
+        self, datasets: Mapping[str, Dataset], recipes: Sequence[Recipe]
+    ) -> Iterator[Callable[[], Inputs]]:
+        """Yields a function that a task calls to get the corpora and model files that these recipes read."""
         yield partial(Inputs, datasets)
 
 
 class ClusterNodes:
-    """The same, with each errand in a fresh process, and all at once."""
+    """Runs tasks on the nodes of the joined cluster, all at once and each in a fresh process."""
 
     def __init__(self) -> None:
         free = private.free_resources_by_node()
-        self.all = []
+        self.hosts = []
         for node in sorted((node for node in ray.nodes() if node["Alive"]), key=lambda node: node["NodeName"]):
-            key, has = node["NodeID"], node["Resources"]
-            busy = any(free.get(key, has).get(name, 0) < has.get(name, 0) for name in ("GPU", "TPU"))
-            name = f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']}, node {key[:8]})"
-            self.all.append(Host(key, name, nodes.node_of(has), busy))
+            node_id = node["NodeID"]
+            total = node["Resources"]
+            busy = any(free.get(node_id, total).get(name, 0) < total.get(name, 0) for name in ("GPU", "TPU"))
+            name = f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']}, node {node_id[:8]})"
+            self.hosts.append(Host(node_id, name, nodes.node_of(total), busy))
 
-    def visit(
-        self, errands: Mapping[Host, NodeTask[T]], patience: float | None = PATIENCE_SECONDS
+    def run(
+        self, tasks: Mapping[Host, NodeTask[T]], timeout: float | None = TIMEOUT_SECONDS
     ) -> dict[Host, T | Exception]:
-        task: Any = ray.remote(max_calls=1, max_retries=0, num_cpus=0)(_carry_out)
+        """Returns each task's result or exception. One that takes over `timeout` seconds gives a TimeoutError."""
+        remote: Any = ray.remote(max_calls=1, max_retries=0, num_cpus=0)(_run_task)
         started = time.monotonic()
         running = {
-            host: task.options(
+            host: remote.options(
                 scheduling_strategy=NodeAffinitySchedulingStrategy(host.id, soft=False),
-                num_gpus=errand.held if errand.device == "cuda" else 0,
-                resources={"TPU": errand.held} if errand.device == "tpu" else {},
-            ).remote(errand)
-            for host, errand in errands.items()
+                num_gpus=task.accelerators if task.device == "cuda" else 0,
+                resources={"TPU": task.accelerators} if task.device == "tpu" else {},
+            ).remote(task)
+            for host, task in tasks.items()
         }
-        answers: dict[Host, T | Exception] = {}
+        results: dict[Host, T | Exception] = {}
         for host, reference in running.items():
             try:
-                answers[host] = ray.get(reference, timeout=patience and max(0.1, started + patience - time.monotonic()))
+                remaining = max(0.1, started + timeout - time.monotonic()) if timeout else timeout
+                results[host] = ray.get(reference, timeout=remaining)
             except GetTimeoutError:
                 ray.cancel(reference, force=True)
-                answers[host] = TimeoutError(f"no answer in {patience:.0f} s")
+                results[host] = TimeoutError(f"no answer in {timeout:.0f} s")
             except RayError as error:
                 cause = error.cause if isinstance(error, RayTaskError) else error
-                answers[host] = cause if isinstance(cause, Exception) else error
-        return answers
+                results[host] = cause if isinstance(cause, Exception) else error
+        return results
 
     @contextmanager
-    def shipping(self, datasets: Mapping[str, Dataset], recipes: Sequence[Recipe]) -> Iterator[Callable[[], Inputs]]:
-        parcels = inputs.input_files(recipes)
-        files = inputs.corpus_files(datasets.values()) | inputs.served_paths(parcels.values())
+    def serving_inputs(
+        self, datasets: Mapping[str, Dataset], recipes: Sequence[Recipe]
+    ) -> Iterator[Callable[[], Inputs]]:
+        """Serves the files that these recipes read, and yields a function that a task calls to get them."""
+        input_files = inputs.input_files(recipes)
+        files = inputs.corpus_files(datasets.values()) | inputs.served_paths(input_files.values())
         with tempfile.TemporaryDirectory(prefix="raybench-") as empty:
-            porter = start_file_server(files, Path(empty))
+            file_server = start_file_server(files, Path(empty))
             try:
-                yield partial(_fetched, datasets, parcels, porter, pickled_own_optimizers(OWN))
+                yield partial(_fetched_inputs, datasets, input_files, file_server, pickled_own_optimizers(OWN))
             finally:
-                ray.kill(porter)
+                ray.kill(file_server)
 
 
 NodeRunner = LocalNodes | ClusterNodes
 
 
-def _carry_out(errand: NodeTask[T]) -> T:
-    if errand.device == "tpu":
+def _run_task(task: NodeTask[T]) -> T:
+    if task.device == "tpu":
         backends.take_chips()
-    return errand.work()
+    return task.function()
 
 
-def _fetched(
-    datasets: Mapping[str, Dataset], parcels: Mapping[str, InputFiles], porter: Any, optimizers: bytes
+def _fetched_inputs(
+    datasets: Mapping[str, Dataset], input_files: Mapping[str, InputFiles], file_server: Any, optimizers: bytes
 ) -> Inputs:
     OWN.update(ray.cloudpickle.loads(optimizers))
-    return FetchedInputs(datasets, parcels, FileClient(porter))
+    return FetchedInputs(datasets, input_files, FileClient(file_server))

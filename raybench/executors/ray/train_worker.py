@@ -95,7 +95,7 @@ def _run_jobs(broker: Any, slot: int, config: WorkerConfig) -> None:
 
     while True:
         taken = ray.get(broker.take.remote(group)) if rank == 0 else None
-        job = accelerator.gather(taken)[0]
+        job = accelerator.all_gather(taken)[0]
         if job is not None:
             worker.run(job, send)
 

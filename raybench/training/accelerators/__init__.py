@@ -1,4 +1,4 @@
-"""Every difference between devices, behind `Accelerator`. Another runtime is a file here, and an entry of `_KINDS`."""
+"""Hides every difference between devices behind `Accelerator`. To add a runtime, add a file and list it below."""
 
 import pkgutil
 
@@ -7,16 +7,16 @@ from raybench.training.accelerators.base import Accelerator
 
 __all__ = ["Accelerator", "count", "open_accelerator"]
 
-_KINDS: dict[Device, str] = {"cpu": "base:Accelerator", "cuda": "cuda:Cuda", "tpu": "xla:Xla"}
+_CLASSES: dict[Device, str] = {"cpu": "base:Accelerator", "cuda": "cuda:Cuda", "tpu": "xla:Xla"}
 
 
 def _class_of(kind: Device) -> type[Accelerator]:
-    found: type[Accelerator] = pkgutil.resolve_name(f"{__name__}.{_KINDS[kind]}")
+    found: type[Accelerator] = pkgutil.resolve_name(f"{__name__}.{_CLASSES[kind]}")
     return found
 
 
 def count(kind: Device) -> int:
-    """How many this machine has that can be used. It claims none of them."""
+    """Returns how many usable devices of this kind the machine has. It claims none of them."""
     try:
         return _class_of(kind).count()
     except ImportError:  # the runtime isn't installed
@@ -24,5 +24,5 @@ def count(kind: Device) -> int:
 
 
 def open_accelerator(kind: Device, resources: Resources, rank: int = 0, workers: int = 1) -> Accelerator:
-    """With several workers, all must call it, after they have joined torch's process group."""
+    """Returns this process's device. Several workers must all call it, after joining torch's process group."""
     return _class_of(kind).open(resources, rank, workers)

@@ -1,4 +1,4 @@
-"""Where a training runs. `Accelerator` itself is the CPU, and other devices override what they do differently."""
+"""The interface between the training loop and a device."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -22,94 +22,101 @@ from raybench.training.shapes import BatchShape
 
 
 class Accelerator(ProcessGroup):
-    usual_tokens = 4096  # the default of `resources.micro_batch_tokens`
+    """One worker's device. This class itself is the CPU, and other devices override what they do differently."""
+
+    default_micro_batch_tokens = 4096  # the default of `resources.micro_batch_tokens`
 
     def __init__(
         self, device: torch.device, micro_batch_tokens: int | None = None, rank: int = 0, workers: int = 1
     ) -> None:
         super().__init__(rank, workers)
         self.device = device
-        self.most_tokens = micro_batch_tokens or self.usual_tokens  # in one micro-batch, padding included
+        self.micro_batch_tokens = micro_batch_tokens or self.default_micro_batch_tokens  # the most, with padding
         self.on_progress: Callable[[], None] = lambda: None  # called after each micro-batch, trained or decoded
 
     @classmethod
     def count(cls) -> int:
+        """Returns how many devices of this kind the machine has."""
         return int(joblib.cpu_count())  # unlike os.cpu_count, it minds affinity and container limits
 
     @classmethod
     def open(cls, resources: Resources, rank: int, workers: int) -> Self:
+        """Checks the resources, and claims the device for this process."""
         resources.check_for_cpu()
         return cls(torch.device("cpu"), resources.micro_batch_tokens, rank, workers)
 
     def describe(self) -> str:
+        """Returns the device's name and precision, as the journal records them."""
         return "CPU, fp32"
 
     def adopt(self, model: Seq2Seq) -> Seq2Seq:
-        """Moves the model here. Weights that were tied stay tied."""
+        """Moves the model to the device. Weights that were tied stay tied."""
         return model.to(self.device)
 
-    def expect(self, model: Seq2Seq, largest: BatchShape, most_tokens: int) -> None:
-        """Comes before a batch is cut or decoded. No batch of the same work is larger, in any direction."""
+    def prepare_shapes(self, model: Seq2Seq, largest: BatchShape, max_tokens: int) -> None:
+        """Is called before a batch is split or decoded, with the largest shape that such a batch can have."""
 
-    def cut(self, model: Seq2Seq, examples: Sequence[Example], most_tokens: int) -> list[list[Example]]:
-        """Into micro-batches."""
-        return micro_batches(examples, model.micro_batch_overhead, most_tokens)
+    def split_batch(self, model: Seq2Seq, examples: Sequence[Example], max_tokens: int) -> list[list[Example]]:
+        """Splits examples into micro-batches of at most `max_tokens`, padding included."""
+        return micro_batches(examples, model.micro_batch_overhead, max_tokens)
 
-    def pad(self, piece: Sequence[Example]) -> tuple[Padded, Padded]:
-        """A micro-batch's sources and targets, on the device."""
-        sources, targets = zip(*piece, strict=True)
+    def pad(self, micro_batch: Sequence[Example]) -> tuple[Padded, Padded]:
+        """Returns a micro-batch's padded sources and targets, on the device."""
+        sources, targets = zip(*micro_batch, strict=True)
         return Padded.of(sources, self.device), Padded.of(targets, self.device)
 
-    def decoded_together(self, longest: int, settings: Generate, most_tokens: int) -> int:
-        """How many sources of up to this length."""
-        return max(1, most_tokens // (longest * settings.width))
+    def decoding_batch_size(self, longest: int, settings: Generate, max_tokens: int) -> int:
+        """Returns how many sources of up to `longest` tokens to decode together."""
+        return max(1, max_tokens // (longest * settings.width))
 
     def decode(self, model: Seq2Seq, sources: Sequence[Ids], settings: Generate) -> list[Output]:
+        """Generates an output for each source."""
         return generate(model, Padded.of(sources, self.device), settings)
 
-    def seed(self, seed: int) -> None:
-        """Decides the step's dropout masks. `seed` has 64 bits."""
+    def manual_seed(self, seed: int) -> None:
+        """Seeds the step's dropout masks. `seed` has 64 bits."""
         torch.default_generator.manual_seed(seed)
 
     def training_precision(self, model: Seq2Seq) -> AbstractContextManager[object]:
-        """Surrounds a training step's forward pass. Evaluation is always in 32 bits."""
+        """Returns the autocast context for a training step's forward pass. Evaluation is always in fp32."""
         return nullcontext()
 
-    def numbers(self, *values: float) -> Sequence[float | Tensor]:
-        """For use in a step, where they may be others in the next step or the next trial."""
+    def scalars(self, *values: float) -> Sequence[float | Tensor]:
+        """Returns numbers in a form whose value can change between steps or trials without a recompilation."""
         return values
 
-    def total(self, start: float = 0.0) -> Tensor:
-        """One number on the device, to add losses to."""
+    def loss_accumulator(self, start: float = 0.0) -> Tensor:
+        """Returns a tensor of one element on the device, to sum losses in."""
         return torch.full((), start, dtype=torch.float64, device=self.device)
 
     def zero_gradients(self, model: Seq2Seq) -> None:
         model.zero_grad()
 
-    def clip(self, parameters: Sequence[Tensor], limit: float | None) -> None:
+    def clip_gradients(self, parameters: Sequence[Tensor], limit: float | None) -> None:
+        """Clips the gradients' global norm to `limit`, if there is one."""
         if limit:
             torch.nn.utils.clip_grad_norm_(parameters, limit)
 
-    def optimizer(self, method: OptimizerInfo, hyperparameters: Params, model: Seq2Seq) -> Optimizer:
-        return build(method, hyperparameters, model.trainable(), model.hidden_matrices())
+    def build_optimizer(self, info: OptimizerInfo, hyperparameters: Params, model: Seq2Seq) -> Optimizer:
+        return build(info, hyperparameters, model.trainable(), model.hidden_matrices())
 
-    def update(self, optimizer: Optimizer, learning_rate_factor: float) -> None:
-        """The optimizer's step, which ends a training step."""
+    def optimizer_step(self, optimizer: Optimizer, learning_rate_factor: float) -> None:
+        """Steps the optimizer with its learning rate multiplied by the factor. This ends a training step."""
         step_at(optimizer, learning_rate_factor)
 
-    def end_piece(self, total: Tensor) -> None:
-        """A micro-batch's loss has been added to `total`, and in training its gradients to the weights'."""
+    def end_micro_batch(self, loss_sum: Tensor) -> None:
+        """Is called once a micro-batch's loss is in `loss_sum`, and in training its gradients are accumulated."""
 
-    def to_save(self, state: dict[str, Any]) -> dict[str, Any]:
-        """With tensors that a checkpoint can be written from."""
+    def prepare_to_save(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Returns the state with tensors that a checkpoint can be written from."""
         return state
 
     def may_be_faulted(self, error: BaseException) -> bool:
-        """Whether the error may have left the device useless to this process, for other trials too."""
+        """Returns whether the error may have left the device unusable in this process, for other trials too."""
         return False
 
-    def wait(self) -> None:
-        """Returns when the device has done all that it was asked to."""
+    def synchronize(self) -> None:
+        """Waits until the device has finished all queued work."""
 
-    def release(self) -> None:
-        """Gives back the memory that is cached but unused."""
+    def empty_cache(self) -> None:
+        """Frees the device memory that is cached but unused."""

@@ -1,4 +1,4 @@
-"""An NVIDIA GPU. The host queues work and runs ahead, so nothing in a step may wait for a result."""
+"""Trains on an NVIDIA GPU. The host queues work and runs ahead, so nothing in a step may wait for a result."""
 
 import logging
 import warnings
@@ -16,16 +16,20 @@ from raybench.training.batches import micro_batches
 
 _CONTEXT_BYTES = 2**30  # what a process holds on the card outside torch's allocator: CUDA's context and libraries
 _TOKENS_PER_GIB = 1024  # of a trial's part of the card. T5-small then fills about a quarter of it
-_MOST_TOKENS = 65536
+_MAX_TOKENS = 65536
 
 log = logging.getLogger(__name__)
 
 
 class Cuda(Accelerator):
+    """The current CUDA device, or a slot's equal part of it."""
+
     def __init__(self, resources: Resources, rank: int, workers: int) -> None:
-        card = torch.cuda.get_device_properties(device := torch.device("cuda", torch.cuda.current_device()))
-        share = 1 / resources.slots_per_gpu
-        self.usual_tokens = min(_MOST_TOKENS, _TOKENS_PER_GIB * max(1, round(share * card.total_memory / 2**30)))
+        device = torch.device("cuda", torch.cuda.current_device())
+        card = torch.cuda.get_device_properties(device)
+        fraction = 1 / resources.slots_per_gpu
+        gibibytes = max(1, round(fraction * card.total_memory / 2**30))
+        self.default_micro_batch_tokens = min(_MAX_TOKENS, _TOKENS_PER_GIB * gibibytes)
         super().__init__(device, resources.micro_batch_tokens, rank, workers)
 
         self._asked = resources.precision
@@ -34,13 +38,13 @@ class Cuda(Accelerator):
             raise BadSpec("resources.precision", f"the {card.name} has no bf16 arithmetic. Use auto or fp32.")
         self._bf16 = self._has_bf16 and self._asked != "fp32"
 
-        if share < 1:  # torch keeps what it frees. Without a limit, the first trial's cache would starve the others
-            torch.cuda.set_per_process_memory_fraction(max(share - _CONTEXT_BYTES / card.total_memory, share / 2))
-        # cuDNN's LSTM would round its products to TF32's 10 bits, even in evaluation.
+        if fraction < 1:  # torch keeps what it frees. Without a limit, the first trial's cache would starve the others
+            torch.cuda.set_per_process_memory_fraction(max(fraction - _CONTEXT_BYTES / card.total_memory, fraction / 2))
+        # cuDNN's LSTM would round its matmuls to TF32's 10 bits, even in evaluation.
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
         # cuDNN's attention draws up a plan for each new shape, which takes longer than several steps.
         torch.backends.cuda.enable_cudnn_sdp(False)
-        # A layer joins its input weights anew at each call, so they can't be kept in one piece.
+        # An LSTM layer concatenates its input weights at each call, so they can't stay in one contiguous buffer.
         warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
 
     @classmethod
@@ -62,32 +66,36 @@ class Cuda(Accelerator):
         self._bf16 = self._has_bf16 and self._asked != "fp32" and not recurrent
         return super().adopt(model)
 
-    def cut(self, model: Seq2Seq, examples: Sequence[Example], most_tokens: int) -> list[list[Example]]:
-        # While the host launches one more micro-batch, a card computes much padding, and a large card more.
-        return micro_batches(examples, max(model.micro_batch_overhead, self.usual_tokens // 4), most_tokens)
+    def split_batch(self, model: Seq2Seq, examples: Sequence[Example], max_tokens: int) -> list[list[Example]]:
+        # Launching one more micro-batch takes as long as computing much padding, and the larger the card, the more.
+        overhead = max(model.micro_batch_overhead, self.default_micro_batch_tokens // 4)
+        return micro_batches(examples, overhead, max_tokens)
 
-    def pad(self, piece: Sequence[Example]) -> tuple[Padded, Padded]:
-        sources, targets = zip(*piece, strict=True)
-        return self._sent(sources), self._sent(targets)
+    def pad(self, micro_batch: Sequence[Example]) -> tuple[Padded, Padded]:
+        sources, targets = zip(*micro_batch, strict=True)
+        return self._to_device(sources), self._to_device(targets)
 
-    def _sent(self, rows: Sequence[Ids]) -> Padded:
-        """Only a copy from pinned memory joins the queue. Any other waits for it to drain."""
+    def _to_device(self, rows: Sequence[Ids]) -> Padded:
+        """Pads rows and copies them from pinned memory. Any other copy would wait for the GPU's queue to drain."""
         on_host = Padded.of(rows, torch.device("cpu"))
         return Padded(*(tensor.pin_memory().to(self.device, non_blocking=True) for tensor in on_host))
 
-    def seed(self, seed: int) -> None:
-        super().seed(seed)  # some models draw on the host which layers to drop
+    def manual_seed(self, seed: int) -> None:
+        super().manual_seed(seed)  # some models draw on the host which layers to drop
         torch.cuda.manual_seed(seed)
 
     def training_precision(self, model: Seq2Seq) -> AbstractContextManager[object]:
-        """Weights, gradients, the optimizer's state and the loss stay in 32 bits. Never fp16: T5 overflows in it."""
+        """Autocasts to bf16 if that is in use, and never to fp16, in which T5 overflows.
+
+        Weights, gradients, the optimizer's state and the loss stay in fp32.
+        """
         return torch.autocast("cuda", torch.bfloat16, enabled=self._bf16)
 
     def may_be_faulted(self, error: BaseException) -> bool:
         return isinstance(error, torch.AcceleratorError)
 
-    def wait(self) -> None:
+    def synchronize(self) -> None:
         torch.cuda.synchronize(self.device)
 
-    def release(self) -> None:
+    def empty_cache(self) -> None:
         torch.cuda.empty_cache()

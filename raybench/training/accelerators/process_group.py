@@ -1,4 +1,4 @@
-"""The workers that share each batch. Models are written for one device: data parallelism is these few calls."""
+"""The collective calls of data parallelism. Models are written for one device, and know nothing of these."""
 
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -10,42 +10,48 @@ T = TypeVar("T")
 
 
 class ProcessGroup:
-    """Every worker must make the same calls in the same order, `share` apart. For one worker they do nothing."""
+    """The workers that train one trial together.
+
+    Every worker must make the same calls in the same order, except for `shard`. With one worker they do nothing.
+    """
 
     def __init__(self, rank: int = 0, workers: int = 1) -> None:
-        self.rank, self.workers = rank, workers
-        # All but gradients goes from host to host. Over NCCL, each message would wait for the GPU's queue to drain.
-        self._hosts = distributed.new_group(backend="gloo") if workers > 1 else None
+        self.rank = rank
+        self.workers = workers
+        # Everything but gradients goes over gloo. Over NCCL, each message would wait for the GPU's queue to drain.
+        self._gloo_group = distributed.new_group(backend="gloo") if workers > 1 else None
 
-    def share(self, items: Sequence[T]) -> Sequence[T]:
+    def shard(self, items: Sequence[T]) -> Sequence[T]:
+        """Returns this worker's part of the items: every n-th, starting at its rank."""
         return items[self.rank :: self.workers]
 
-    def gather(self, item: T) -> list[T]:
-        """Every worker's item, by rank."""
+    def all_gather(self, item: T) -> list[T]:
+        """Returns every worker's item, in the order of their ranks."""
         if self.workers == 1:
             return [item]
         items: list[Any] = [None] * self.workers
-        distributed.all_gather_object(items, item, self._hosts)
+        distributed.all_gather_object(items, item, self._gloo_group)
         return items
 
     def broadcast(self, value: bool) -> bool:
-        """Rank 0's value."""
+        """Returns rank 0's value."""
         if self.workers == 1:
             return value
-        distributed.broadcast(flag := torch.tensor(int(value)), 0, self._hosts)
+        flag = torch.tensor(int(value))
+        distributed.broadcast(flag, 0, self._gloo_group)
         return bool(flag)
 
-    def add_up_gradients(self, parameters: Sequence[Tensor]) -> None:
-        """Replaces each gradient by its sum over the workers, in one exchange."""
+    def all_reduce_gradients(self, parameters: Sequence[Tensor]) -> None:
+        """Replaces each gradient by its sum over the workers, in one all-reduce."""
         if self.workers == 1:
             return
-        # A worker whose share of a short batch is empty has no gradients. A weight that has none on any worker
+        # A worker whose shard of a short batch is empty has no gradients. A weight that has none on any worker
         # must stay without: given zeros, an optimizer would still decay it, and move it by its momentum.
-        holders = torch.tensor([parameter.grad is not None for parameter in parameters], dtype=torch.int32)
-        distributed.all_reduce(holders, group=self._hosts)
+        ranks_with_gradient = torch.tensor([parameter.grad is not None for parameter in parameters], dtype=torch.int32)
+        distributed.all_reduce(ranks_with_gradient, group=self._gloo_group)
         gradients = []
-        for parameter, held in zip(parameters, holders.tolist(), strict=True):
-            if held:
+        for parameter, count in zip(parameters, ranks_with_gradient.tolist(), strict=True):
+            if count:
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
                 gradients.append(parameter.grad)

@@ -1,4 +1,4 @@
-"""TPUs, through torch-xla. Importing this claims no chip."""
+"""Trains on TPUs, through torch-xla. Importing this claims no chip."""
 
 import logging
 import os
@@ -6,8 +6,8 @@ import os
 from raybench.errors import INSTALL_TPU, BadSpec, first_line
 
 
-class _Missing(BadSpec, ImportError):
-    """To one who counts devices it means that there are none, and to one who asks for them it gives the remedy."""
+class _TorchXlaMissing(BadSpec, ImportError):
+    """torch-xla is not installed. `count` catches it as an ImportError, and a user sees it as a BadSpec."""
 
 
 # On finding no TPU, torch-xla would set PJRT_DEVICE=CPU, which is how a user asks for XLA without one.
@@ -18,7 +18,7 @@ _handlers = list(logging.root.handlers)
 try:
     import torch_xla  # noqa: F401
 except ImportError as error:
-    raise _Missing("resources.device", f"tpu needs torch-xla ({error}). {INSTALL_TPU}") from None
+    raise _TorchXlaMissing("resources.device", f"tpu needs torch-xla ({error}). {INSTALL_TPU}") from None
 except (OSError, TypeError) as error:  # on a TPU it asks the metadata server for the type, or else reads a variable
     raise BadSpec(
         "resources.device",

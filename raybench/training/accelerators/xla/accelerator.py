@@ -1,4 +1,4 @@
-"""A TPU, through torch-xla: one chip, or several of a host that share each batch's rows.
+"""Trains on a TPU, through torch-xla: on one chip, or on several of a host that share each batch's rows.
 
 torch-xla records what is asked of it, and at each `sync` runs that as one program, which it compiles unless it has met
 the very same before. So shapes are fixed, numbers are sent as data, and a step is cut into programs that vary apart:
@@ -30,10 +30,10 @@ from raybench.spec.model import Generate
 from raybench.spec.resources import Resources
 from raybench.training import tpu_chips
 from raybench.training.accelerators.base import Accelerator
-from raybench.training.accelerators.xla.chips import Chips
 from raybench.training.accelerators.xla.decoding import FixedRows
-from raybench.training.accelerators.xla.mending import Mended
-from raybench.training.accelerators.xla.watch import Watch
+from raybench.training.accelerators.xla.mesh import DeviceMesh
+from raybench.training.accelerators.xla.monitor import SlowStepMonitor
+from raybench.training.accelerators.xla.workarounds import OpWorkarounds
 from raybench.training.shapes import BatchShape, FixedShapes, filled_sources, filled_targets
 
 _HOST = torch.device("cpu")
@@ -42,29 +42,33 @@ _PRECISIONS = {"auto": "fp32 with default products", "fp32": "fp32", "bf16": "bf
 
 
 class Xla(Accelerator):
-    usual_tokens = 16384  # on each chip: the optimizer study's 16 rows of 512 + 512
+    """All the chips of one trial, driven by one process."""
+
+    default_micro_batch_tokens = 16384  # on each chip: the optimizer study's 16 rows of 512 + 512
 
     def __init__(self, resources: Resources) -> None:
-        self.chips = Chips(resources.workers)
+        self.mesh = DeviceMesh(resources.workers)
         super().__init__(torch_xla.device(), resources.micro_batch_tokens)
         self._precision = resources.precision
         # `xla_device_kind` can't be asked: it fails in SPMD mode, whose one device is virtual.
         self._kind = "XLA on CPU" if _ON_CPU else f"TPU {tpu.get_tpu_type()}"
         self._shapes: FixedShapes
-        self._watch, self._traced = Watch(), False
+        self._monitor = SlowStepMonitor()
+        self._traced = False  # the optimizer's step is raybench's own, with its hyperparameters as data
 
     @classmethod
     def count(cls) -> int:
-        """From the PCI bus: asking the runtime would claim the chips."""
+        """Counts the chips on the PCI bus, since asking the runtime would claim them."""
         if _ON_CPU:
             return int(os.environ.get("CPU_NUM_DEVICES", "1"))
         return len(tpu_chips.visible_chips(tpu.num_available_chips()))
 
     @classmethod
     def open(cls, resources: Resources, rank: int, workers: int) -> Self:
-        """One process drives all of a trial's `resources.workers` chips. Its first call decides how many it has."""
+        """Claims a trial's `resources.workers` chips. A process's first call decides how many it has for good."""
         chips = resources.workers
-        if not (found := cls.count()):
+        found = cls.count()
+        if not found:
             raise BadSpec("resources.device", "this machine has no TPU. To try XLA on its CPU, set PJRT_DEVICE=CPU.")
         if chips > found:
             raise BadSpec("resources.workers", f"a trial's {chips} chips must be on one host, and this has {found}.")
@@ -78,7 +82,7 @@ class Xla(Accelerator):
         return cls(resources)
 
     def may_be_faulted(self, error: BaseException) -> bool:
-        """XLA has no exception of its own. A fault is a RuntimeError, and a failure to compile is a ValueError.
+        """Recognizes XLA's errors, which have no class: a fault is a RuntimeError, and a failed compile a ValueError.
 
         A program that is too large for a chip's memory fails to compile, and its outputs are then unusable for good.
         """
@@ -89,103 +93,108 @@ class Xla(Accelerator):
         return raised_by_xla or "XLA" in str(error)  # reading a tensor's value compiles too, wherever that is done
 
     def describe(self) -> str:
-        return f"{self._kind} x {self.chips.count}, {_PRECISIONS[self._precision]}"
+        return f"{self._kind} x {self.mesh.count}, {_PRECISIONS[self._precision]}"
 
     def adopt(self, model: Seq2Seq) -> Seq2Seq:
-        """`to` makes a new weight for every name, so one with several names is put back together."""
-        first: dict[Tensor, str] = {}
-        names = {name: first.setdefault(p, name) for name, p in model.named_parameters(remove_duplicate=False)}
+        """Moves the model to the device, and ties its weights again: `to` makes a new tensor for every name."""
+        first_name: dict[Tensor, str] = {}
+        names = {}
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            names[name] = first_name.setdefault(parameter, name)
         model.to(self.device)
         for name, original in names.items():
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, model.get_parameter(original))
         for weight in model.parameters():
-            self.chips.copy(weight)
+            self.mesh.replicate(weight)
         model.fixed_shapes = True
         return model
 
-    def expect(self, model: Seq2Seq, largest: BatchShape, most_tokens: int) -> None:
-        self._shapes = FixedShapes(largest, model.most_tokens, most_tokens, self.chips.count)
-        self._settle(model)
+    def prepare_shapes(self, model: Seq2Seq, largest: BatchShape, max_tokens: int) -> None:
+        self._shapes = FixedShapes(largest, model.most_tokens, max_tokens, self.mesh.count)
+        self._flush_pending(model)
 
-    def _settle(self, model: Seq2Seq) -> None:
-        """Runs what is still recorded, which would make the next program a new one. Mostly that is a change of weights.
+    def _flush_pending(self, model: Seq2Seq) -> None:
+        """Runs the pending operations, mostly changes of weights, which would otherwise alter the next program.
 
-        They are named, because `sync` takes them in the order of their earlier changes, and each order is a program.
+        The weights are listed because `sync` takes them in the order of their earlier changes, and each order would be
+        another program.
         """
         torch_xla._XLAC._xla_sync_multi(list(model.parameters()), devices=[], wait=False)
         torch_xla.sync()
 
-    def cut(self, model: Seq2Seq, examples: Sequence[Example], most_tokens: int) -> list[list[Example]]:
-        return self._shapes.cut(examples)
+    def split_batch(self, model: Seq2Seq, examples: Sequence[Example], max_tokens: int) -> list[list[Example]]:
+        return self._shapes.split_batch(examples)
 
-    def pad(self, piece: Sequence[Example]) -> tuple[Padded, Padded]:
-        shape, (sources, targets) = self._shapes.of(piece), zip(*piece, strict=True)
-        return self._sent(filled_sources(sources, shape)), self._sent(filled_targets(targets, shape))
+    def pad(self, micro_batch: Sequence[Example]) -> tuple[Padded, Padded]:
+        shape = self._shapes.for_examples(micro_batch)
+        sources, targets = zip(*micro_batch, strict=True)
+        return self._to_device(filled_sources(sources, shape)), self._to_device(filled_targets(targets, shape))
 
-    def _sent(self, rows: Padded) -> Padded:
-        return Padded(*map(self.chips.send, rows))
+    def _to_device(self, rows: Padded) -> Padded:
+        return Padded(*map(self.mesh.shard_rows, rows))
 
-    def decoded_together(self, longest: int, settings: Generate, most_tokens: int) -> int:
-        return max(1, self._shapes.holding(longest).rows // settings.width)
+    def decoding_batch_size(self, longest: int, settings: Generate, max_tokens: int) -> int:
+        return max(1, self._shapes.for_lengths(longest).rows // settings.width)
 
     def decode(self, model: Seq2Seq, sources: Sequence[Ids], settings: Generate) -> list[Output]:
-        shape = self._shapes.holding(max(map(len, sources)))
-        one_beam = math.ceil(settings.width / self.chips.count) * self.chips.count
+        shape = self._shapes.for_lengths(max(map(len, sources)))
+        one_beam = math.ceil(settings.width / self.mesh.count) * self.mesh.count
         shape = shape._replace(rows=max(shape.rows, one_beam))
-        stepper = model.stepper(self._sent(filled_sources(sources, shape)), settings)
-        rows = FixedRows(stepper, shape.rows, len(sources), self.chips)
+        stepper = model.stepper(self._to_device(filled_sources(sources, shape)), settings)
+        rows = FixedRows(stepper, shape.rows, len(sources), self.mesh)
         source = Padded.of(sources, _HOST, shape.source)
         return decoding.decode(rows, source, model.limits(source, settings), settings)
 
-    def seed(self, seed: int) -> None:
-        super().seed(seed)  # some models draw on the host which layers to drop
+    def manual_seed(self, seed: int) -> None:
+        super().manual_seed(seed)  # some models draw on the host which layers to drop
         torch_xla.manual_seed(seed >> 1)
 
     def training_precision(self, model: Seq2Seq) -> AbstractContextManager[object]:
         return torch.autocast("xla", torch.bfloat16, enabled=self._precision == "bf16")
 
-    def numbers(self, *values: float) -> tuple[Tensor, ...]:
-        """In one vector. torch-xla builds a lone 0 or 1 into the program, and merges lone numbers that are equal."""
-        return self.chips.copy(torch.tensor(values, dtype=torch.float32)).unbind()
+    def scalars(self, *values: float) -> tuple[Tensor, ...]:
+        """Sends the numbers as one vector. torch-xla compiles a lone 0 or 1 in, and merges equal lone numbers."""
+        return self.mesh.replicate(torch.tensor(values, dtype=torch.float32)).unbind()
 
-    def total(self, start: float = 0.0) -> Tensor:
-        return self.chips.copy(torch.tensor([start], dtype=torch.float32))  # a TPU has no 64-bit arithmetic
+    def loss_accumulator(self, start: float = 0.0) -> Tensor:
+        return self.mesh.replicate(torch.tensor([start], dtype=torch.float32))  # a TPU has no 64-bit arithmetic
 
     def zero_gradients(self, model: Seq2Seq) -> None:
-        """Zeros, not None, so that a step's first micro-batch runs the same program as the others."""
-        self._settle(model)
+        """Sets gradients to zeros, not None, so that the first micro-batch runs the same program as the rest."""
+        self._flush_pending(model)
         for weight in model.trainable():
             weight.grad = torch.zeros_like(weight)
         torch_xla.sync()
 
-    def clip(self, parameters: Sequence[Tensor], limit: float | None) -> None:
+    def clip_gradients(self, parameters: Sequence[Tensor], limit: float | None) -> None:
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
         norm = torch.stack([gradient.square().sum() for gradient in gradients]).sum().sqrt()
-        [most] = self.numbers(limit or 0)
-        scale = torch.where(most > 0, (most / (norm + 1e-6)).clamp(max=1), 1)
+        [max_norm] = self.scalars(limit or 0)
+        scale = torch.where(max_norm > 0, (max_norm / (norm + 1e-6)).clamp(max=1), 1)
         for gradient in gradients:
             gradient.mul_(scale)
 
-    def optimizer(self, method: OptimizerInfo, hyperparameters: Params, model: Seq2Seq) -> Optimizer:
-        optimizer = super().optimizer(method, hyperparameters, model)
-        self._traced = trace(optimizer, self.chips.copy)
-        self._watch.start(type(optimizer).__name__)
+    def build_optimizer(self, info: OptimizerInfo, hyperparameters: Params, model: Seq2Seq) -> Optimizer:
+        optimizer = super().build_optimizer(info, hyperparameters, model)
+        self._traced = trace(optimizer, self.mesh.replicate)
+        self._monitor.start(type(optimizer).__name__)
         return optimizer
 
-    def update(self, optimizer: Optimizer, learning_rate_factor: float) -> None:
-        with self._watch.step(), nullcontext() if self._traced else Mended():
-            super().update(optimizer, learning_rate_factor)
+    def optimizer_step(self, optimizer: Optimizer, learning_rate_factor: float) -> None:
+        workarounds = nullcontext() if self._traced else OpWorkarounds()
+        with self._monitor.step(), workarounds:
+            super().optimizer_step(optimizer, learning_rate_factor)
             torch_xla.sync()
 
-    def end_piece(self, total: Tensor) -> None:
+    def end_micro_batch(self, loss_sum: Tensor) -> None:
         torch_xla.sync()
 
-    def to_save(self, state: dict[str, Any]) -> dict[str, Any]:
+    def prepare_to_save(self, state: dict[str, Any]) -> dict[str, Any]:
         on_host: dict[str, Any] = tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), state)
         return on_host
 
-    def wait(self) -> None:
+    def synchronize(self) -> None:
         torch_xla.sync()
         xla_model.wait_device_ops()
 
