@@ -18,7 +18,7 @@ def command(arguments: Namespace) -> None:
     failures = 0
     for part in examine(arguments.spec, overrides.parse(arguments.set), arguments.out):
         if isinstance(part, CheckGroup):
-            failures += sum(finding.remedy is not None for finding in part.findings)
+            failures += sum(finding.remedy is not None for finding in part.results)
             print(_describe_checks(part), end="\n\n", flush=True)
         else:
             print(_describe_estimate(part), end="\n\n", flush=True)
@@ -29,7 +29,7 @@ def command(arguments: Namespace) -> None:
 
 def _describe_checks(group: CheckGroup) -> str:
     lines = [group.title]
-    for subject, text, remedy in group.findings:
+    for subject, text, remedy in group.results:
         status = "FAILED" if remedy else "ok"
         lines.append(f"  {status:<8}{subject:<11}{text}")
         if remedy:
