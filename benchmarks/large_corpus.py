@@ -39,7 +39,7 @@ def driver(document: dict[str, Any], changes: dict[str, Any]) -> tuple[str, Any]
 
     spec, datasets, _ = prepare(loading.load(document, changes))
     read = usage(started)
-    data_checks.before_training(spec, datasets, in_earnest=True)
+    data_checks.before_training(spec, datasets, tokenize=True)
     return f"read by {read}; tokenized by {usage(started)}", (spec.model, *datasets.values())
 
 

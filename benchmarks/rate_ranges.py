@@ -54,7 +54,7 @@ if __name__ == "__main__":
     for optimizer in optimizers:
         recipe, losses = recipe_for(spec, dataset, optimizer, seed=1), {}
         for point in range(arguments.points):
-            rate = optimizer.method.space["lr"].at(point / (arguments.points - 1))
+            rate = optimizer.info.space["lr"].at(point / (arguments.points - 1))
             training = Trainer(model_and_data, recipe.with_params({"lr": rate}))
             training.advance(recipe.steps)
             losses[rate] = training.evaluate(recipe.metrics).scores.get("loss", math.inf)

@@ -28,7 +28,7 @@ class UnusableModel(BadInput):
 
 
 def use_copies(copies: Mapping[str, Callable[[], str]]) -> None:
-    """Makes this process read these hub models from copies. Each function fetches one, and returns its folder."""
+    """Makes this process read these hub models from local copies. Each function fetches one and returns its folder."""
     _copies.clear()
     _copies.update(copies)
 
@@ -100,6 +100,7 @@ def _download(name: str, snapshot: Path, file: str) -> bool:
 
 
 def _download_weights(name: str, snapshot: Path) -> None:
+    """Downloads the weights in the format that transformers prefers, with all their shards."""
     stated = _read_settings(snapshot / CONFIG).get("transformers_weights")
     candidates = [stated] if stated else _WEIGHTS
     found = next((file for file in candidates if _download(name, snapshot, file)), None)
@@ -141,6 +142,7 @@ def _refuse_problems(name: str, folder: Path) -> None:
 
 
 def _problems(folder: Path) -> Iterator[str]:
+    """Yields what is unsafe or damaged in a model's settings files, as words that follow the model's name."""
     if (folder / "adapter_config.json").exists():
         yield "is an adapter, which loads another model. Merge the two, and save that."
     for file in _SETTINGS:
@@ -165,6 +167,8 @@ def _problems(folder: Path) -> Iterator[str]:
 
 
 def _leads_outside(folder: Path, value: object) -> bool:
-    names = [name for name in (value if isinstance(value, list) else [value]) if isinstance(name, str)]
+    """Tells whether a setting names an existing file that is not directly in the folder."""
+    values = value if isinstance(value, list) else [value]
+    names = [name for name in values if isinstance(name, str)]
     # Published models often keep a path of their author's, such as /root/.cache/..., at which Path.exists would raise.
     return any(PurePath(name).name != name and os.path.exists(folder / name) for name in names)  # noqa: PTH110

@@ -3,16 +3,16 @@
 import torch
 from helpers import model_and_recipe
 
-from raybench.models.lstm.model import LstmSeq2Seq
+from raybench.models.families.lstm import LstmConfig
+from raybench.models.families.lstm.model import LstmSeq2Seq
 from raybench.models.vocabulary import Words
-from raybench.spec.model import Lstm
 from raybench.training.trainer import Trainer
 
 
 def tiny_lstm(*, words=6, spread=None, **section):
     """It has the four special tokens and `words` more. With `spread`, every trained weight is uniform in ±spread."""
     vocabulary = Words(map(str, range(words)), tokenized=True)
-    model = LstmSeq2Seq(Lstm(**{"units": 6, "dropout": 0} | section), vocabulary, vocabulary, translates=True)
+    model = LstmSeq2Seq(LstmConfig(**{"units": 6, "dropout": 0} | section), vocabulary, vocabulary)
     model.reset(1)
     if spread:
         torch.manual_seed(1)

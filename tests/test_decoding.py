@@ -13,7 +13,7 @@ from small_models import tiny_lstm, trained
 
 from raybench.models import decoding
 from raybench.models.contract import Output, Padded
-from raybench.models.lstm.model import LstmStepper
+from raybench.models.families.lstm.model import LstmStepper
 from raybench.models.vocabulary import END, START
 from raybench.spec.model import Generate
 from raybench.training.model_and_data import generate

@@ -12,19 +12,19 @@ from torch.nn import functional
 
 from raybench.models import decoding
 from raybench.models.contract import Padded
-from raybench.models.cpu import output, products
+from raybench.models.cpu import matmul, output
 from raybench.models.cpu.dropout import dropout, relu_dropout_
 from raybench.models.cpu.linear import linear, recurrence, rowwise
-from raybench.models.t5 import packed
+from raybench.models.families.t5 import packed
 from raybench.spec.model import Generate
 
 
 @pytest.fixture(autouse=True)
 def every_path_on_small_shapes(monkeypatch):
-    monkeypatch.setattr(products, "ONEDNN", torch.backends.mkldnn.is_available())
-    monkeypatch.setattr(products, "LEAST_WEIGHTS", 1)
+    monkeypatch.setattr(matmul, "ONEDNN", torch.backends.mkldnn.is_available())
+    monkeypatch.setattr(matmul, "MIN_WEIGHTS", 1)
     monkeypatch.setattr(output, "SLICE", 7)
-    monkeypatch.setattr(packed, "_RUN_CELLS", 200)
+    monkeypatch.setattr(packed, "_GROUP_CELLS", 200)
     torch.manual_seed(0)
 
 
@@ -206,11 +206,11 @@ def test_a_network_that_the_packed_path_does_not_know_takes_the_librarys(tiny_t5
         pass
 
     network = transformers.AutoModelForSeq2SeqLM.from_pretrained(tiny_t5)
-    assert packed.knows(network)
+    assert packed.supports(network)
     with network.lm_head.register_forward_hook(lambda *_: None):
-        assert not packed.knows(network)
+        assert not packed.supports(network)
     network.encoder.block[0].layer[0].SelfAttention.q = Adapted(16, 16, bias=False)
-    assert not packed.knows(network)
+    assert not packed.supports(network)
 
 
 def test_a_hook_that_is_added_later_is_not_skipped(tiny_t5):
@@ -235,7 +235,7 @@ def test_the_lstm_has_the_loss_gradients_and_outputs_of_its_padded_form(encoder,
         return loss_and_gradients(model), outputs
 
     fast = results()
-    monkeypatch.setattr(products, "ONEDNN", False)
+    monkeypatch.setattr(matmul, "ONEDNN", False)
     model.fixed_shapes = True
     plain = results()
     torch.testing.assert_close(fast[0], plain[0], rtol=1e-3, atol=1e-3)
@@ -244,11 +244,11 @@ def test_the_lstm_has_the_loss_gradients_and_outputs_of_its_padded_form(encoder,
 
 _MANY_SHAPES = """
 import psutil, torch
-from raybench.models.cpu import products
-products.ONEDNN, weight, sizes = True, torch.ones(400, 400), []
+from raybench.models.cpu import matmul
+matmul.ONEDNN, weight, sizes = True, torch.ones(400, 400), []
 torch.set_num_threads(1)
 for rows in (torch.randperm(1000, generator=torch.Generator().manual_seed(0)) + 1).tolist():
-    products.product(torch.ones(rows, 400), weight)
+    matmul.matmul(torch.ones(rows, 400), weight)
     sizes.append(psutil.Process().memory_info().rss)
 print((sizes[-1] - sizes[500]) / (sizes[500] - sizes[0]))
 """

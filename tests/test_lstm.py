@@ -12,10 +12,11 @@ from small_models import tiny_lstm
 
 from raybench.models import decoding
 from raybench.models.contract import Padded
-from raybench.models.lstm.layers import Layer
-from raybench.models.lstm.model import LstmStepper
+from raybench.models.families.lstm import LstmConfig
+from raybench.models.families.lstm.layers import Layer
+from raybench.models.families.lstm.model import LstmStepper
 from raybench.models.vocabulary import END, START
-from raybench.spec.model import Generate, Lstm
+from raybench.spec.model import Generate
 
 SOURCES = [[4, 5], [6, 7, 8, 9, 4], [9], [7, 4, 5]]
 TARGETS = [[5, 6, 7, END], [8, END], [9, 4, 4, 6, END], [6, 5, END]]
@@ -47,7 +48,9 @@ def padded(rows):
 
 def forced_logits(model, source, target):
     """Of the real tokens, position by position. The longest targets come first."""
-    return model.logits(model.decoder(model._previous(target), target.mask, model.read(source)))
+    return model.logits(
+        model.decoder(model.target_embedding(model.shift_right(target)), target.mask, model.read(source))
+    )
 
 
 def forced(model, source, target):
@@ -62,7 +65,7 @@ class Definition:
     """One sentence, one token and one gate at a time. `drop` is what dropout does to a layer's input."""
 
     def __init__(self, model, drop=lambda x: x):
-        self.spec, self.w, self.drop = model.spec, dict(model.named_parameters()), drop
+        self.spec, self.w, self.drop = model.config, dict(model.named_parameters()), drop
         self.zeros = torch.zeros(self.spec.units, dtype=torch.float64)
 
     def cell(self, name, x, h, c):
@@ -200,7 +203,7 @@ def test_dropout_acts_on_the_input_of_every_layer_and_nowhere_else(section, monk
     source, target = padded(SOURCES[:1]), padded(TARGETS[:1])
     assert not torch.equal(forced_logits(model, source, target), forced_logits(model, source, target))
     # A factor in place of the random mask lets the definition follow.
-    monkeypatch.setattr("raybench.models.lstm.layers.dropout", lambda x, p: x * (1 - p))
+    monkeypatch.setattr("raybench.models.families.lstm.layers.dropout", lambda x, p: x * (1 - p))
     torch.testing.assert_close(
         forced_logits(model, source, target), Definition(model, lambda x: 0.75 * x).logits(SOURCES[0], TARGETS[0])
     )
@@ -222,7 +225,7 @@ def test_the_first_weights_are_as_defined():
 def test_exactly_the_listed_combinations_exist():
     def exists(section):
         try:
-            return bool(Lstm(**section))
+            return bool(LstmConfig(**section))
         except ValidationError:
             return False
 

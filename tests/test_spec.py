@@ -124,7 +124,7 @@ def test_set_replaces_what_cannot_stand_beside_it():
         ("optimizers: [{name: soap, space: {precondition_frequency: {log: [2, 50]}}}]", "must be a whole number"),
         ("optimizers: [{name: rmsprop, fixed: {alpha: 2}}]", "its first step gives NaN"),
         ("resources: {disk: 20}", "give a unit, as in 20GB"),
-        ("train: {steps: true}", "train.steps: this is no true or false setting"),
+        ("train: {steps: true}", "train.steps: this key doesn't take true or false"),
         ("resources: {slots: many}", "use auto, or a whole number"),
         ("seeds: [1]\nseeds: [2]", "line 2: this is not valid YAML: found duplicate key"),
         ("train: {steps: 3", "this is not valid YAML"),

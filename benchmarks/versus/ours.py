@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from raybench.models.contract import Ids
-from raybench.models.cpu import products
+from raybench.models.cpu import matmul
 from raybench.models.vocabulary import END
 from raybench.spec import loading
 from raybench.spec.model import Generate
@@ -36,7 +36,7 @@ def train_t5(turns: Turns, setting: Setting, wanted: Batches) -> None:
 
 def train_t5_with_mkl(turns: Turns, setting: Setting, wanted: Batches) -> None:
     """What is left of the lead where oneDNN is no faster, as on Intel's CPUs."""
-    products.ONEDNN = False
+    matmul.ONEDNN = False
     train_t5(turns, setting, wanted)
 
 
@@ -103,7 +103,7 @@ def products_alone(turns: Turns, setting: Setting, wanted: Batches) -> None:
     for batches in work.rounds_of_batches(setting, wanted)[1:]:
         turns.begin()
         sources, targets = sum(len(e.source) for batch in batches for e in batch), work.target_tokens(batches)
-        for library, multiply in (("torch's own", torch.nn.functional.linear), ("the faster", products.product)):
+        for library, multiply in (("torch's own", torch.nn.functional.linear), ("the faster", matmul.matmul)):
             seconds = 0.0
             for name, layer in network.named_modules():
                 if isinstance(layer, torch.nn.Linear):

@@ -1,4 +1,4 @@
-"""How a corpus suits the model: what is cut, and what can't be spelled, in each split."""
+"""Checks how well a corpus suits the model: which texts are cut, and which the vocabulary can't spell."""
 
 import logging
 from collections import Counter
@@ -14,15 +14,18 @@ if TYPE_CHECKING:
     from raybench.models.contract import Example, Seq2Seq
 
 MOST_COUNTED = 20_000  # pairs of one split. A larger one is judged by an evenly spaced sample
-UNKNOWN_SHARE = 0.005  # of a side's tokens, from which it is worth a word that sources can't be spelled
+UNKNOWN_SHARE = 0.005  # the share of unknown source tokens from which there is a warning
 
 log = logging.getLogger(__name__)
 
 
 def before_training(
-    spec: ExperimentSpec, datasets: Mapping[tuple[str, int], Dataset], *, in_earnest: bool
+    spec: ExperimentSpec, datasets: Mapping[tuple[str, int], Dataset], *, tokenize: bool
 ) -> dict[str, DataSummary]:
-    """Looks at each corpus's first seed. `in_earnest` also tokenizes it, so that workers needn't wait for that."""
+    """Warns about each corpus, as its first seed splits it, and returns its summary for the journal.
+
+    With `tokenize`, the training split is also tokenized into the cache, so that no worker has to wait for that.
+    """
     from raybench.models.registry import create
     from raybench.training.tokens import Examples
 
@@ -30,9 +33,9 @@ def before_training(
     for name in dict.fromkeys(name for name, _ in datasets):
         dataset = datasets[name, spec.seeds[0]]
         model = create(spec.model, dataset, weights=False)
-        found = [*overlap(dataset), *misfits(model, spec.model.family, dataset)]
+        found = [*overlap(dataset), *misfits(model, dataset)]
         warn(name, found)
-        if in_earnest:
+        if tokenize:
             Examples(model, dataset.splits["train"])
         summaries[name] = DataSummary(
             splits={
@@ -62,11 +65,13 @@ def _corrections(spec: ExperimentSpec, dataset: Dataset, model: "Seq2Seq") -> It
 
 
 def warn(name: str, warnings: Iterable[str]) -> None:
+    """Logs each warning under the name of its corpus."""
     for warning in warnings:
         log.warning("%s: %s", name, warning)
 
 
 def overlap(dataset: Dataset) -> Iterator[str]:
+    """Yields a warning if training pairs were left out because their source is held out."""
     if dataset.overlapping:
         yield (
             f"pairs left out of train because their source stands in validation or test: {dataset.overlapping:,}. "
@@ -74,48 +79,53 @@ def overlap(dataset: Dataset) -> Iterator[str]:
         )
 
 
-def misfits(model: "Seq2Seq", family: str, dataset: Dataset) -> Iterator[str]:
+def misfits(model: "Seq2Seq", dataset: Dataset) -> Iterator[str]:
+    """Yields a warning for each split whose texts the model cuts or can't spell."""
     from raybench.training.tokens import Examples
 
     for split, whole in dataset.splits.items():
         pairs = whole.sample(MOST_COUNTED)
         examples = list(Examples(model, pairs))
-        counted = f"of the {len(pairs):,} {split}" if pairs is whole else f"of {len(pairs):,} sampled {split}"
-        yield from _cuts(model, examples, counted, for_training=split == "train")
-        yield from _unknown_tokens(model, family, pairs, examples, counted)
+        of_total = f"of the {len(pairs):,} {split}" if pairs is whole else f"of {len(pairs):,} sampled {split}"
+        yield from _cuts(model, examples, of_total, for_training=split == "train")
+        yield from _unknown_tokens(model, pairs, examples, of_total)
 
 
-def _cuts(model: "Seq2Seq", examples: list["Example"], counted: str, *, for_training: bool) -> Iterator[str]:
+def _cuts(model: "Seq2Seq", examples: list["Example"], of_total: str, *, for_training: bool) -> Iterator[str]:
     for index, side in enumerate(("source", "target")):
         most = model.most_tokens[index]
         cut = sum(len(example[index]) >= most for example in examples)
         if cut:
-            yield f"{cut:,} {counted} {side}s are cut at {most} tokens. To keep more, raise model.max_{side}_tokens."
-    shortened = sum(model.cut_for_training(example) != example for example in examples) if for_training else 0
-    if shortened:
-        yield f"{shortened:,} {counted} pairs are cut short. To keep more, raise model.max_train_tokens."
+            yield f"{cut:,} {of_total} {side}s are cut at {most} tokens. To keep more, raise model.max_{side}_tokens."
+    if for_training:
+        shortened = sum(model.cut_for_training(example) != example for example in examples)
+        if shortened:
+            yield f"{shortened:,} {of_total} pairs are cut short. {model.advice_on_training_cut}".strip()
 
 
-def _unknown_tokens(
-    model: "Seq2Seq", family: str, pairs: Pairs, examples: list["Example"], counted: str
-) -> Iterator[str]:
-    """One target that can't be written is worth a word. Sources are, once they lose a share of their tokens."""
+def _unknown_tokens(model: "Seq2Seq", pairs: Pairs, examples: list["Example"], of_total: str) -> Iterator[str]:
+    """Warns of any target with an unknown token, and of sources once UNKNOWN_SHARE of their tokens are."""
+    if model.unknown is None:
+        return
     for index, side in enumerate(("source", "target")):
         rows = [example[index] for example in examples]
-        unknown = [ids.count(model.unknown) for ids in rows] if model.unknown is not None else []
+        unknown = [ids.count(model.unknown) for ids in rows]
         if not any(unknown) or (side == "source" and sum(unknown) < UNKNOWN_SHARE * sum(map(len, rows))):
             continue
         texts = [str(pair[index]) for pair, count in zip(pairs, unknown, strict=True) if count]
-        problem = f"the model's vocabulary can't spell {len(texts):,} {counted} {side}s"
-        if getattr(getattr(model, "spec", None), "vocabulary", None) == "words":
-            yield f"{problem}. Set model.vocabulary to subwords, or raise model.vocabulary_size."
+        problem = f"the model's vocabulary can't spell {len(texts):,} {of_total} {side}s"
+        if model.advice_on_unknown_tokens:
+            yield f"{problem}. {model.advice_on_unknown_tokens}"
         else:
             consequence = "No training can make it write those" if side == "target" else "It can't read those"
             yield f"{problem}: it lacks {_missing_characters(model, texts)}. {consequence}."
 
 
 def _missing_characters(model: "Seq2Seq", texts: list[str]) -> str:
+    """Lists the ten commonest characters of these texts that the vocabulary lacks."""
     common = [character for character, _ in Counter("".join(texts)).most_common(2000) if not character.isspace()]
     lacking = [one for one, ids in zip(common, model.encode_targets(common), strict=True) if model.unknown in ids]
     shown = [character if character.isprintable() else f"U+{ord(character):04X}" for character in lacking[:10]]
-    return " ".join(shown) + " and more" * (len(lacking) > 10) or "whole words"
+    if len(lacking) > len(shown):
+        shown.append("and more")
+    return " ".join(shown) or "whole words"

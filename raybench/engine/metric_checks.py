@@ -1,7 +1,7 @@
-"""Checks the spec's metrics, and proves each on two sentences, so that none first fails after hours of training."""
+"""Checks the spec's metrics, and tries each on two sentences, so that none first fails after hours of training."""
 
 import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -23,19 +23,23 @@ log = logging.getLogger(__name__)
 
 
 def expand(metric: Metric) -> Metric:
-    """`evaluate:sari`, or a folder's path, is short for `{name: sari, evaluate: sari}`."""
-    where, name = metric.options.get(EVALUATE), metric.name
+    """Expands `evaluate:sari`, or a folder's path, into `{name: sari, evaluate: sari}`."""
+    name = metric.name
+    where = metric.options.get(EVALUATE)
     if where is None and (name.startswith(f"{EVALUATE}:") or (name not in METRICS and "/" in name)):
         where = name.removeprefix(f"{EVALUATE}:")
         name = Path(where).stem
         name = f"{name}_{EVALUATE}" if name in METRICS else name
     if not isinstance(where, str):
         return metric
-    local = Path(where).expanduser()  # workers run in another directory
-    return Metric(name=name, **(metric.options | {EVALUATE: str(local.absolute()) if local.exists() else where}))
+    local = Path(where).expanduser()
+    if local.exists():
+        where = str(local.absolute())  # workers run in another directory
+    return Metric(name=name, **(metric.options | {EVALUATE: where}))
 
 
 def check_names(metrics: Sequence[Metric], objective: str = LOSS) -> None:
+    """Refuses an unknown metric or objective, and an option that is unknown or of the wrong type."""
     metrics = list(map(expand, metrics))
     for index, metric in enumerate(metrics):
         if EVALUATE in metric.options:
@@ -48,7 +52,8 @@ def check_names(metrics: Sequence[Metric], objective: str = LOSS) -> None:
             hint = f"For one of the evaluate library, write {EVALUATE}:{metric.name}."
             raise BadSpec(f"metrics.{index}", f"{unknown('metric', metric.name, METRICS)} {hint}")
         for option, value in metric.options.items():
-            key, options = f"metrics.{index}.{option}", METRICS[metric.name].options
+            key = f"metrics.{index}.{option}"
+            options = METRICS[metric.name].options
             if option not in options:
                 raise BadSpec(key, unknown(f"option of {metric.name}", option, ["name", *options]))
             optional = isinstance(options[option], type)
@@ -58,7 +63,8 @@ def check_names(metrics: Sequence[Metric], objective: str = LOSS) -> None:
                 raise BadSpec(key, f"give {like}, not {value!r}.")
             if option in ("tokenize", "smooth") and value is not None:
                 _check_bleu_choice(key, option, value)
-    if objective not in (names := [*METRICS, *(metric.name for metric in metrics if metric.name not in METRICS)]):
+    names = [*METRICS, *(metric.name for metric in metrics if metric.name not in METRICS)]
+    if objective not in names:
         raise BadSpec("search.objective", f"{unknown('metric', objective, names)} List one of your own in `metrics`.")
 
 
@@ -72,7 +78,7 @@ def _check_bleu_choice(key: str, option: str, value: str) -> None:
 def settle(
     metrics: Sequence[Metric] | None, objective: str, corpora: Sequence[Corpus], *, download: bool = True
 ) -> list[Metric]:
-    """The loss, the spec's metrics or else the usual ones for the task, and the objective, with all their options."""
+    """Returns the loss, the spec's metrics or else the task's usual ones, and the objective, with all options set."""
     usual = [Metric(name=name) for corpus in corpora for name in USUAL[str(corpus.data.task)]]
     listed = usual if metrics is None else list(map(expand, metrics))
     chosen = {LOSS: Metric(name=LOSS)} | {metric.name: metric for metric in listed}
@@ -85,7 +91,7 @@ def settle(
             settled.append(Metric(name=metric.name, **(metric_info(metric).defaults | metric.options)))
             continue
         with blamed_on(listed.index(metric) if metric in listed else None, metric):
-            settled.append(_proven(metric, languages, metric.name == objective))
+            settled.append(_tried(metric, languages, metric.name == objective))
     return settled
 
 
@@ -104,6 +110,7 @@ def _scored_languages(corpus: Corpus) -> Iterator[str | None]:
 
 @contextmanager
 def blamed_on(index: int | None, metric: Metric) -> Iterator[None]:
+    """Turns any error in the block into a BadSpec at this metric's key. An `index` of None is the objective."""
     try:
         yield
     except (Exception, SystemExit) as error:  # from anybody's code
@@ -112,7 +119,11 @@ def blamed_on(index: int | None, metric: Metric) -> Iterator[None]:
         raise BadSpec(key, f"{metric.name} can't be computed: {cause}.") from None
 
 
-def _proven(metric: Metric, languages: set[str | None], is_objective: bool) -> Metric:
+def _tried(metric: Metric, languages: set[str | None], is_objective: bool) -> Metric:
+    """Returns the metric with all its options. Unless it is a plain built-in, it is first tried on two sentences.
+
+    For a metric of the `evaluate` library, that also shows whether higher is better.
+    """
     options = metric_info(metric).defaults | metric.options
     if options != metric_info(metric).defaults or metric_info(metric).downloads:
         for language in languages:
@@ -126,27 +137,24 @@ def _proven(metric: Metric, languages: set[str | None], is_objective: bool) -> M
     return Metric(name=metric.name, **options)
 
 
-def fingerprints(metrics: Sequence[Metric], languages: Collection[str | None]) -> dict[str, str]:
-    """Of what the scores depend on outside the spec: local scripts and models, and what a metric finds installed."""
-    found = {}
-    for metric in metrics:
-        options = metric.options
-        if (path := Path(str(options.get(EVALUATE, "")))).is_absolute() and path.exists():
-            found[f"code of metric {metric.name}"] = digest(*map(checksum, _files(path, "*.py")))
-        elif (path := Path(str(options.get("model", "")))).is_absolute() and path.exists():
-            weights = pretrained.weights_files(path) if path.is_dir() else [path]
-            found[f"model of metric {metric.name}"] = digest(*map(checksum, weights))
-        elif metric.name == "bleu" and options.get("tokenize") is None:
-            for language in {"ja", "ko"}.intersection(languages):
-                from raybench.metrics.sacre import usual_tokenizer
-
-                found[f"BLEU tokenizer for {language}"] = usual_tokenizer(language)
-        elif metric.name == "meteor" and options.get("wordnet") is None:
-            from raybench.metrics.meteor import installed_wordnet
-
-            found["WordNet for METEOR"] = "installed" if installed_wordnet() else "none"
-    return found
+def script_fingerprint(metric: Metric) -> str | None:
+    """Returns a digest of the metric's local `evaluate` script or folder, if it has one."""
+    path = _local_path(metric, EVALUATE)
+    if path is None:
+        return None
+    scripts = sorted(path.glob("*.py")) if path.is_dir() else [path]
+    return digest(*map(checksum, scripts))
 
 
-def _files(path: Path, pattern: str) -> list[Path]:
-    return sorted(path.glob(pattern)) if path.is_dir() else [path]
+def model_fingerprint(metric: Metric) -> str | None:
+    """Returns a digest of the weights of the metric's local model, if it has one."""
+    path = _local_path(metric, "model")
+    if path is None:
+        return None
+    weights = pretrained.weights_files(path) if path.is_dir() else [path]
+    return digest(*map(checksum, weights))
+
+
+def _local_path(metric: Metric, option: str) -> Path | None:
+    path = Path(str(metric.options.get(option, "")))
+    return path if path.is_absolute() and path.exists() else None

@@ -1,4 +1,7 @@
-"""The plan: every search of an experiment, in the order in which they start."""
+"""Turns a spec into a plan: every search of the experiment, in the order in which they start.
+
+`prepare` makes the quick checks and reads the corpora. `make_plan` then tries the optimizers and the model.
+"""
 
 import logging
 import math
@@ -20,17 +23,20 @@ from raybench.search.problem import Problem
 from raybench.search.registry import STRATEGIES
 from raybench.search.study import Strategy, Trial
 from raybench.spec.base import Mode, Params, Value
-from raybench.spec.experiment import ExperimentSpec, Sweep
-from raybench.spec.model import T5
+from raybench.spec.experiment import ExperimentSpec, Metric, Sweep
 from raybench.spec.recipe import Recipe
 from raybench.spec.space import OPTIMIZER, Space, joined, plain
 from raybench.spec.steps import StepScale, steps_in
 from raybench.storage.inputs import settings_fingerprints
 
+_CHECKPOINT_HEADER_BYTES = 100_000
+
 log = logging.getLogger(__name__)
 
 
 class CheckedSpec(NamedTuple):
+    """What `prepare` returns: a spec that has passed the quick checks, with its data and optimizers."""
+
     spec: ExperimentSpec  # with every default filled in
     datasets: dict[tuple[str, int], Dataset]  # by name and seed, seed by seed
     optimizers: list[OptimizerEntry]
@@ -44,12 +50,13 @@ class SearchPlan:
     recipe: Recipe  # before any trial's values
     problem: Problem
     strategy: Strategy | None
-    checkpoint_bytes: int = 0
-    sweep_steps: int = 0
+    checkpoint_bytes: int = 0  # an upper estimate for one checkpoint
+    sweep_steps: int = 0  # spent after the budget, on the sweep of the winner's learning rate
     choices: dict[str, Recipe] = field(default_factory=dict)  # in a joint search, each optimizer's recipe
     decodings_differ: bool = False  # some search of the experiment may decode one of its trainings in another way
 
     def recipe_of(self, params: Params) -> Recipe:
+        """Returns the recipe of a full-length trial with these values."""
         return (self.choices[str(params[OPTIMIZER])] if self.choices else self.recipe).with_params(params)
 
     def recipe_and_scale_of(self, trial: Trial) -> tuple[Recipe, StepScale]:
@@ -68,71 +75,121 @@ class SearchPlan:
 
 @dataclass(frozen=True, eq=False)
 class Plan:
+    """All that an experiment will run. It is the same each time the same spec is run on the same inputs."""
+
     spec: ExperimentSpec
     datasets: dict[tuple[str, int], Dataset]
     optimizers: list[OptimizerEntry]
     model_bytes: dict[str, int]  # by dataset
-    fingerprints: dict[str, str]  # of all that lies outside the spec, by a description
+    fingerprints: dict[str, str]  # see `_fingerprints`
     searches: list[SearchPlan]
     data: dict[str, DataSummary]  # by dataset
 
 
 def prepare(spec: ExperimentSpec, *, download: bool = True) -> CheckedSpec:
-    """The checks that need no model, so that most mistakes are found within a second or two."""
+    """Makes the checks that need no model, so that most mistakes are found within a second or two.
+
+    Without `download`, nothing is fetched, and the result can only be priced.
+    """
     optimizers = spaces.optimizer_entries(spec)
     spec, corpora = spec_checks.settle(spec, download=download)
     datasets = {(corpus.name, seed): corpus.draw(seed) for seed in spec.seeds for corpus in corpora}
     dataset = next(iter(datasets.values()))
-    caveats = [preflight.check_sections(c, recipe_for(spec, dataset, c, spec.seeds[0])) for c in optimizers]
-    for caveat in dict.fromkeys(chain(*caveats)):
+    caveats: list[str] = []
+    for optimizer in optimizers:
+        caveats += preflight.check_sections(optimizer, recipe_for(spec, dataset, optimizer, spec.seeds[0]))
+    for caveat in dict.fromkeys(caveats):
         log.warning(caveat)
     spaces.check_decoding(spec, optimizers)
     return CheckedSpec(spec, datasets, optimizers)
 
 
 def make_plan(prepared: CheckedSpec, *, weights: bool = True) -> Plan:
-    """Without `weights`, no pretrained weights are downloaded, and the plan can only be priced."""
+    """Makes the remaining checks, and lists the searches.
+
+    Without `weights`, no pretrained weights are downloaded, and the plan can only be priced.
+    """
     spec, datasets, optimizers = prepared
     spaces.check_modes(spec, optimizers)
     spec_checks.check_trains(spec)
     spaces.warn_of_ranges(spec, optimizers)
-    states = {
-        c.key: preflight.check_optimizer(c, untuned="default" in spec.modes, hang_after=spec.resources.hang_after)
-        for c in optimizers
-    }
+    state_sizes = [  # as multiples of the weights' size
+        preflight.check_optimizer(optimizer, untuned="default" in spec.modes, hang_after=spec.resources.hang_after)
+        for optimizer in optimizers
+    ]
     models = inspect_models(spec, datasets, optimizers, weights=weights)
 
-    # A stand-in's text says nothing of the corpus, and its fingerprint is never a journal's.
-    seen = {key: dataset for key, dataset in datasets.items() if not dataset.is_stand_in}
-    summaries = data_checks.before_training(spec, seen, in_earnest=weights)
+    # A stand-in for a corpus that isn't downloaded has made-up text, so it is neither checked nor fingerprinted.
+    real_datasets = {key: dataset for key, dataset in datasets.items() if not dataset.is_stand_in}
+    summaries = data_checks.before_training(spec, real_datasets, tokenize=weights)
 
     searches = []
     for (name, seed), dataset in datasets.items():  # seed by seed, so that a run cut short has whole comparisons
         baseline = recipe_for(spec, dataset, optimizers[0], seed, models).untrained()
         searches.append(SearchPlan(Cell.untrained(name, seed), baseline, Problem({}, seed, [0], 0), None))
-        entrants = []
-        for optimizer in optimizers:
-            checkpoint = int(models.sizes[name] * (1 + states[optimizer.key])) + 100_000  # and the file's header
-            entrants.append(_OptimizerRecipe(optimizer, recipe_for(spec, dataset, optimizer, seed, models), checkpoint))
-        for entrant in entrants if "full" in spec.modes else []:
-            _check_warmup_of_largest_batch(entrant.optimizer, entrant.recipe)
-        for team, mode in _teams(spec, entrants):
-            searches += _searches(spec, name, team, mode)
+        candidates = []
+        for optimizer, state_size in zip(optimizers, state_sizes, strict=True):
+            recipe = recipe_for(spec, dataset, optimizer, seed, models)
+            if "full" in spec.modes:
+                _check_warmup_of_largest_batch(optimizer, recipe)
+            checkpoint_bytes = int(models.sizes[name] * (1 + state_size)) + _CHECKPOINT_HEADER_BYTES
+            candidates.append(_OptimizerRecipe(optimizer, recipe, checkpoint_bytes))
+        for group, mode in _groups(spec, candidates):
+            searches += _searches(spec, name, group, mode)
     for caveat in dict.fromkeys(_caveats(prepared, searches)):
         log.warning(caveat)
 
-    fingerprints = {f"data {name}, seed {seed}": dataset.fingerprint for (name, seed), dataset in seen.items()}
-    fingerprints |= {
-        f"text of data {name}": dataset.whole_corpus for (name, seed), dataset in seen.items() if seed == spec.seeds[0]
-    }
-    targets = {direction.target for dataset in datasets.values() for direction in dataset.directions}
-    fingerprints |= metric_checks.fingerprints(spec.metrics or [], targets)
-    fingerprints["pretrained weights"] = models.fingerprints.get(getattr(spec.model, "pretrained", ""), "")
-    fingerprints |= {f"pretrained weights {name}": value for name, value in models.fingerprints.items()}
-    if isinstance(spec.model, T5):
-        fingerprints |= settings_fingerprints(spec.model.pretrained)
-    fingerprints |= {f"code of optimizer {c.entry.name}": c.row for c in optimizers if c.row not in OPTIMIZERS}
+    fingerprints = _fingerprints(prepared, real_datasets, models)
     return Plan(spec, datasets, optimizers, models.sizes, fingerprints, searches, summaries)
+
+
+def _fingerprints(
+    prepared: CheckedSpec, real_datasets: dict[tuple[str, int], Dataset], models: ModelInfo
+) -> dict[str, str]:
+    """Returns a digest of each thing outside the spec that results depend on: data, metrics, weights and code.
+
+    The keys read like English, since they appear in messages, but they are STORED KEYS. The journal records them,
+    and resuming compares them by name, so a reworded key would let changed inputs pass unnoticed. All of them are
+    written in this function and the next. Never change one.
+    """
+    spec = prepared.spec
+    found = {f"data {name}, seed {seed}": dataset.fingerprint for (name, seed), dataset in real_datasets.items()}
+    for (name, seed), dataset in real_datasets.items():
+        if seed == spec.seeds[0]:
+            found[f"text of data {name}"] = dataset.whole_corpus
+    languages = {direction.target for dataset in prepared.datasets.values() for direction in dataset.directions}
+    for metric in spec.metrics or []:
+        found |= _metric_fingerprints(metric, languages)
+    found["pretrained weights"] = models.fingerprints.get(spec.model.weights_name, "")
+    for name, fingerprint in models.fingerprints.items():
+        found[f"pretrained weights {name}"] = fingerprint
+    if spec.model.weights_name:
+        for file_name, fingerprint in settings_fingerprints(spec.model.weights_name).items():
+            found[f"pretrained model's {file_name}"] = fingerprint
+    for optimizer in prepared.optimizers:
+        if optimizer.row not in OPTIMIZERS:
+            found[f"code of optimizer {optimizer.entry.name}"] = optimizer.row
+    return found
+
+
+def _metric_fingerprints(metric: Metric, languages: set[str | None]) -> dict[str, str]:
+    """Covers a metric's local script or model, or what it finds installed. These are stored keys too."""
+    script = metric_checks.script_fingerprint(metric)
+    if script:
+        return {f"code of metric {metric.name}": script}
+    model = metric_checks.model_fingerprint(metric)
+    if model:
+        return {f"model of metric {metric.name}": model}
+    mecab_languages = sorted({"ja", "ko"}.intersection(languages))
+    if metric.name == "bleu" and metric.options.get("tokenize") is None and mecab_languages:
+        from raybench.metrics.sacre import usual_tokenizer
+
+        return {f"BLEU tokenizer for {language}": usual_tokenizer(language) for language in mecab_languages}
+    if metric.name == "meteor" and metric.options.get("wordnet") is None:
+        from raybench.metrics.meteor import installed_wordnet
+
+        return {"WordNet for METEOR": "installed" if installed_wordnet() else "none"}
+    return {}
 
 
 class _OptimizerRecipe(NamedTuple):
@@ -153,22 +210,24 @@ def _check_warmup_of_largest_batch(optimizer: OptimizerEntry, recipe: Recipe) ->
     if highest("train.warmup_steps", recipe.train.warmup_steps or 0) > steps:
         searched = "train.warmup_steps" in optimizer.whole_space
         raise BadSpec(
-            optimizer.where("train.warmup_steps") if searched else "train.warmup_steps",
+            optimizer.range_key("train.warmup_steps") if searched else "train.warmup_steps",
             f"a training with train.batch_size = {batch_size} has only {steps} steps. "
             "Warm up for fewer, or use `train.schedule: warmup`, which takes a tenth of each training.",
         )
 
 
-def _teams(spec: ExperimentSpec, entrants: list[_OptimizerRecipe]) -> list[tuple[list[_OptimizerRecipe], Mode]]:
-    """The optimizers that share a search, in each mode. Without `search.joint`, or untuned, each is alone."""
+def _groups(spec: ExperimentSpec, candidates: list[_OptimizerRecipe]) -> list[tuple[list[_OptimizerRecipe], Mode]]:
+    """Returns the optimizers that share a search, with its mode. Only `search.joint` puts several in one."""
     shared = [mode for mode in spec.modes if spec.search.joint and mode != "default"]
-    alone = [([entrant], mode) for entrant in entrants for mode in spec.modes if mode not in shared]
-    return alone + [(entrants, mode) for mode in shared]
+    alone = [([candidate], mode) for candidate in candidates for mode in spec.modes if mode not in shared]
+    return alone + [(candidates, mode) for mode in shared]
 
 
-def _searches(spec: ExperimentSpec, dataset: str, team: list[_OptimizerRecipe], mode: Mode) -> Iterator[SearchPlan]:
-    search, first = spec.search, team[0].recipe
-    optimizers = {entrant.optimizer.entry.name: entrant.optimizer for entrant in team}
+def _searches(spec: ExperimentSpec, dataset: str, group: list[_OptimizerRecipe], mode: Mode) -> Iterator[SearchPlan]:
+    """Yields the searches of one group of optimizers in one mode: one for each strategy."""
+    search = spec.search
+    first = group[0].recipe
+    optimizers = {candidate.optimizer.entry.name: candidate.optimizer for candidate in group}
     budget = first.steps if mode == "default" else math.floor(search.budget * first.steps + 1e-9)
     space = _space(optimizers, mode)
     problem = Problem(
@@ -176,15 +235,15 @@ def _searches(spec: ExperimentSpec, dataset: str, team: list[_OptimizerRecipe], 
     )
     # A training is shared, so it is tested wherever any trial could end, whichever search comes to it first.
     tested = {"tested": frozenset(possible_ends(problem) if search.test_trials else ())}
-    recipes = {entrant.optimizer.entry.name: entrant.recipe.model_copy(update=tested) for entrant in team}
+    recipes = {candidate.optimizer.entry.name: candidate.recipe.model_copy(update=tested) for candidate in group}
     ranges = [search.space, *(entry.space for entry in spec.optimizers)] if "full" in spec.modes else []
     planned = SearchPlan(
         Cell(dataset, "+".join(optimizers), mode, "none", first.seed),
         next(iter(recipes.values())),
         problem,
         untuned,
-        max(entrant.checkpoint_bytes for entrant in team),
-        choices=recipes if len(team) > 1 else {},
+        max(candidate.checkpoint_bytes for candidate in group),
+        choices=recipes if len(group) > 1 else {},
         decodings_differ=any(key.startswith("generate.") for key in chain(*ranges)),
     )
     if mode == "default":
@@ -205,13 +264,17 @@ def _space(optimizers: dict[str, OptimizerEntry], mode: Mode) -> Space:
 
 
 def _caveats(prepared: CheckedSpec, searches: list[SearchPlan]) -> Iterator[str]:
+    """Yields the warnings about strategies that don't suit their problem, and about full-batch optimizers."""
     spec = prepared.spec
-    full_batch = {optimizer.entry.name for optimizer in prepared.optimizers if optimizer.method.full_batch}
+    full_batch = {optimizer.entry.name for optimizer in prepared.optimizers if optimizer.info.full_batch}
     for planned in searches:
         cell = planned.cell
-        if cell.strategy in STRATEGIES and (caveat := STRATEGIES[cell.strategy].caveat(planned.problem)):
+        caveat = STRATEGIES[cell.strategy].caveat(planned.problem) if cell.strategy in STRATEGIES else None
+        if caveat:
             yield caveat
-        for name in sorted(full_batch & {cell.optimizer, *planned.choices}) if cell.seed == spec.seeds[0] else []:
+        if cell.seed != spec.seeds[0]:
+            continue
+        for name in sorted(full_batch & {cell.optimizer, *planned.choices}):
             batches = len(prepared.datasets[cell.dataset, cell.seed].splits["train"]) / spec.train.batch_size
             yield (
                 f"Each step of {name} reads all of {cell.dataset}'s training split, which is {batches:,.0f} "
@@ -222,6 +285,7 @@ def _caveats(prepared: CheckedSpec, searches: list[SearchPlan]) -> Iterator[str]
 def recipe_for(
     spec: ExperimentSpec, dataset: Dataset, optimizer: OptimizerEntry, seed: int, models: ModelInfo | None = None
 ) -> Recipe:
+    """Returns the recipe of an untuned full training. Without `models`, it lacks the weights' fingerprints."""
     train = spec.train
     steps = train.steps
     pairs = len(dataset.splits["train"])
@@ -242,5 +306,5 @@ def recipe_for(
         generate=spec.generate,
         objective=spec.search.objective,
         metrics=spec.metrics or [],
-        pairs=None if optimizer.method.full_batch else pairs,  # no batch size changes what its steps cost
+        pairs=None if optimizer.info.full_batch else pairs,  # no batch size changes what its steps cost
     )

@@ -1,4 +1,4 @@
-"""Whether a spec may go on in a results folder. Old results are never mixed with values that were made otherwise."""
+"""Decides whether a spec may continue in a results folder. Results that were computed differently are never mixed."""
 
 import logging
 import shlex
@@ -48,7 +48,7 @@ def as_begun(spec: ExperimentSpec, folder: ResultsFolder) -> ExperimentSpec:
         old = _stored_entry(entry, index, stored.data)
         data.append(inherit(entry, old, "data", _CHANGED_DATA_KEYS) if old else entry)
     model = spec.model
-    if model.family == stored.model.family:
+    if type(model) is type(stored.model):
         model = inherit(model, stored.model, "model", model.format_1_defaults)
     if kept:
         log.info(
@@ -61,7 +61,7 @@ def as_begun(spec: ExperimentSpec, folder: ResultsFolder) -> ExperimentSpec:
 
 
 def _stored_entry(entry: Data, index: int, stored: list[Data]) -> Data | None:
-    """Finds a corpus by its name. One that is yet to be named after its files goes by its path, or else its place."""
+    """Finds a corpus by its name. One that is yet to be named after its files goes by its path, or else its index."""
     if entry.name:
         return next((old for old in stored if old.name == entry.name), None)
     same_files = [old for old in stored if (old.path, old.hub) == (entry.path, entry.hub)]
@@ -79,7 +79,7 @@ def check_resumable(plan: Plan, results: FolderIndex) -> None:
 
     if results.starts and results.start.format == 1 and not differences:
         causes = list(_corrections(plan.data, results))
-        if changed and changed[0].startswith(("data ", "text of data ")):
+        if changed and changed[0].startswith(("data ", "text of data ")):  # keys of `plan._fingerprints`
             causes.append(f"Its {changed[0]} is not the same: the files were edited, or they were misread then.")
         if causes:
             raise BadInput(

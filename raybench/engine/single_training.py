@@ -1,4 +1,4 @@
-"""Trains once, in this process, with no Ray: the way to put a breakpoint in the loop."""
+"""Runs one training in this process, with no search, for `raybench train`."""
 
 import logging
 import math
@@ -25,14 +25,14 @@ log = logging.getLogger(__name__)
 def train_spec(
     source: loading.SpecSource, overrides: Mapping[str, Any], on_step: OnStep, on_evaluation: OnEvaluation
 ) -> rows.Final:
-    """The first corpus, optimizer and seed, untuned."""
+    """Trains the spec's first optimizer, untuned, on its first corpus and seed."""
     return _train(source, overrides, None, on_step, on_evaluation)
 
 
 def train_trial(
     folder: Path, trial_id: str, overrides: Mapping[str, Any], on_step: OnStep, on_evaluation: OnEvaluation
 ) -> rows.Final:
-    """A recorded trial, as far as it went, on the threads that it had."""
+    """Repeats a recorded trial as far as it went, with the number of threads that it had."""
     results = FolderIndex.read(folder)
     trials = {trial.id: trial for trial in results.trials}
     if trial_id not in trials:
@@ -53,7 +53,8 @@ def _train(
     with loading.opened(source, overrides) as spec:
         spec = _without_hang_limit(spec)
         spec, datasets, (optimizer, *_) = prepare(_narrowed(spec, trial))
-        [dataset], [seed] = datasets.values(), spec.seeds
+        [dataset] = datasets.values()
+        [seed] = spec.seeds
         name = str(spec.data[0].name)
         data_checks.warn(name, data_checks.overlap(dataset))
         machine = machines.this_machine(spec.resources)
@@ -80,30 +81,29 @@ def _train(
             recipe = recipe.with_params(params).with_length(trial.length)
         accelerator = open_accelerator(device, resources)
         model_and_data = ModelAndData(recipe.model, dataset, accelerator)
-        data_checks.warn(name, data_checks.misfits(model_and_data.model, spec.model.family, dataset))
+        data_checks.warn(name, data_checks.misfits(model_and_data.model, dataset))
 
     if trial:
-        recipe = recipe.model_copy(
-            update={"weights": {getattr(recipe.model, "pretrained", ""): model_and_data.model.fingerprint()}}
-        )
+        recipe = recipe.model_copy(update={"weights": {recipe.model.weights_name: model_and_data.model.fingerprint()}})
         if recipe.training != trial.training:
             differing = "The settings, the data, the pretrained model or the optimizer's code"
             log.warning("%s are not those of %s, so the scores may differ.", differing, trial.id)
     until = recipe.length
     if trial:  # a failed one must go past its last step to meet its failure again
         until = min(trial.length if trial.status == "failed" else trial.steps, recipe.steps)
-    return run_final(
+    final, _ = run_final(
         model_and_data, recipe, until=until, on_step=lambda step: on_step(step, until), on_evaluation=on_evaluation
-    )[0]
+    )
+    return final
 
 
 def _without_hang_limit(spec: ExperimentSpec) -> ExperimentSpec:
-    """Someone who sits at a breakpoint is not hung."""
+    """Turns the hang limit off, since the user may be waiting at a breakpoint."""
     return spec.model_copy(update={"resources": spec.resources.model_copy(update={"hang_after": math.inf})})
 
 
 def _narrowed(spec: ExperimentSpec, trial: rows.TrialRecord | None) -> ExperimentSpec:
-    """To one corpus and seed. For a trial, to its optimizer too, so that no other's code is loaded."""
+    """Keeps one corpus and seed. For a trial it keeps one optimizer too, so that no other's code is loaded."""
     if trial is None:
         return spec.model_copy(update={"data": spec.data[:1], "seeds": spec.seeds[:1]})
     of_sections = {key: values for key, values in spec.search.space.items() if "." in key}

@@ -1,4 +1,4 @@
-"""What each optimizer starts from and what each mode tunes: the table's row, with the spec's changes."""
+"""Works out each optimizer's hyperparameters and search space, from its registry entry and the spec's changes."""
 
 import logging
 from dataclasses import dataclass
@@ -8,87 +8,93 @@ from raybench.optimizers import own
 from raybench.optimizers.registry import OPTIMIZERS, OptimizerInfo, optimizer_info
 from raybench.spec.base import Mode, Params, Value
 from raybench.spec.experiment import ExperimentSpec, Optimizer, Sweep, TrainConfig
-from raybench.spec.model import METHOD_KEYS, VOCABULARY_FILES, Generate
+from raybench.spec.model import METHOD_KEYS, Generate
 from raybench.spec.space import Range, Space
 
-# These set what a budget means, or which other keys exist.
-_FIXED = ("train.steps", "train.epochs", "train.evals", "model.family", "model.tokenizer")
-_UNSEARCHABLE = (*_FIXED, *(f"model.{key}" for key in VOCABULARY_FILES))
-# These decide which tokens the loss is measured on.
-_CHANGES_THE_LOSS = ("model.vocabulary", "model.vocabulary_size", "model.max_target_tokens")
+# These keys define what a budget means, so no search may vary them.
+_BUDGET_KEYS = ("train.steps", "train.epochs", "train.evals")
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class OptimizerEntry:
-    """One of the spec's optimizers."""
+    """One of the spec's optimizers, merged with what the registry knows about it."""
 
-    entry: Optimizer
-    key: str  # of its entry in the spec
-    row: str  # its name in the table
-    method: OptimizerInfo
-    whole_space: Space
+    entry: Optimizer  # as the spec has it
+    spec_key: str  # where the spec has it, as in "optimizers.0"
+    row: str  # its name in the registry. For a user's class, the name holds a fingerprint of the code
+    info: OptimizerInfo
+    whole_space: Space  # what mode `full` tunes
     sweep: Sweep | None
 
     @property
     def untuned(self) -> Params:
-        return self.method.defaults | {key: _typed(self.method, key, value) for key, value in self.entry.fixed.items()}
+        """The hyperparameters of mode `default`: the registry's defaults, with the spec's fixed values."""
+        return self.info.defaults | {key: _typed(self.info, key, value) for key, value in self.entry.fixed.items()}
 
     def space(self, mode: Mode) -> Space:
-        return {
-            key: values for key, values in self.whole_space.items() if mode == "full" or (mode, key) == ("basic", "lr")
-        }
+        """Returns the ranges that a mode tunes."""
+        if mode == "full":
+            return dict(self.whole_space)
+        if mode == "basic" and "lr" in self.whole_space:
+            return {"lr": self.whole_space["lr"]}
+        return {}
 
-    def where(self, key: str) -> str:
-        """The spec's key that gave this one its range."""
-        return f"{self.key}.space.{key}" if key in self.entry.space else f"search.space.{key}"
+    def range_key(self, key: str) -> str:
+        """Returns the spec's key that gives `key` its range, for an error message."""
+        return f"{self.spec_key}.space.{key}" if key in self.entry.space else f"search.space.{key}"
 
 
-def _typed(method: OptimizerInfo, key: str, value: Value) -> Value:
-    """1 and 1.0 are one rate, and must give one key."""
-    return float(value) if type(value) is int and isinstance(method.defaults.get(key), float) else value
+def _typed(info: OptimizerInfo, key: str, value: Value) -> Value:
+    """Turns an int into a float where the default is one, so that `lr: 1` and `lr: 1.0` give the same stored key."""
+    return float(value) if type(value) is int and isinstance(info.defaults.get(key), float) else value
 
 
 def optimizer_entries(spec: ExperimentSpec, *, load_classes: bool = True) -> list[OptimizerEntry]:
-    """Without `load_classes`, a class of the user's own is taken to have every hyperparameter that the spec names."""
-    found = [
-        _contender(spec, entry, f"optimizers.{index}", load_classes) for index, entry in enumerate(spec.optimizers)
+    """Checks the spec's optimizers and search spaces, and returns an entry for each optimizer.
+
+    Without `load_classes`, a user's class is not imported, and is taken to have every hyperparameter in the spec.
+    """
+    optimizers = [
+        _optimizer_entry(spec, entry, f"optimizers.{index}", load_classes)
+        for index, entry in enumerate(spec.optimizers)
     ]
-    anyones = [*{key: None for optimizer in found for key in optimizer.method.defaults}, *_section_keys(spec)]
+    hyperparameters = dict.fromkeys(key for optimizer in optimizers for key in optimizer.info.defaults)
+    valid = [*hyperparameters, *_section_keys(spec)]
     for key in spec.search.space:
-        _check_key(spec, f"search.space.{key}", key, "hyperparameter of these optimizers", anyones)
-    return found
+        _check_key(spec, f"search.space.{key}", key, "hyperparameter of these optimizers", valid)
+    return optimizers
 
 
-def _contender(spec: ExperimentSpec, entry: Optimizer, where: str, load_class: bool) -> OptimizerEntry:
+def _optimizer_entry(spec: ExperimentSpec, entry: Optimizer, where: str, load_class: bool) -> OptimizerEntry:
     _check_name(entry, where)
     if entry.constructor is None or load_class:
-        row = _row(entry, where, spec.resources.hang_after)
-        method = optimizer_info(row)
+        registry_name = _registry_name(entry, where, spec.resources.hang_after)
+        info = optimizer_info(registry_name)
     else:
-        row = entry.name
+        registry_name = entry.name
         named = [key for key in (*entry.fixed, *entry.space, *spec.search.space) if "." not in key]
-        method = OptimizerInfo("Not loaded", entry.constructor, dict.fromkeys(named), {})
+        info = OptimizerInfo("Not loaded", entry.constructor, dict.fromkeys(named), {})
     for key in entry.fixed:
-        if key not in method.defaults:
-            raise BadSpec(f"{where}.fixed.{key}", unknown(f"hyperparameter of {entry.name}", key, method.defaults))
+        if key not in info.defaults:
+            raise BadSpec(f"{where}.fixed.{key}", unknown(f"hyperparameter of {entry.name}", key, info.defaults))
         if key in entry.space:
             raise BadSpec(f"{where}.fixed.{key}", f"{entry.name} has {key} in both fixed and space. Remove one.")
     for key in entry.space:
-        valid = [*method.defaults, *_section_keys(spec)]
+        valid = [*info.defaults, *_section_keys(spec)]
         _check_key(spec, f"{where}.space.{key}", key, f"hyperparameter of {entry.name}", valid)
 
-    # The optimizer's own ranges come before the search's, and those before the table's.
-    shared = {key: values for key, values in spec.search.space.items() if key in method.defaults or "." in key}
-    space = {
-        key: Range.model_validate({"choice": [_typed(method, key, value) for value in values.values]})
-        if values.scale == "choice"
-        else values
-        for key, values in (method.space | shared | entry.space).items()
-        if key not in entry.fixed
-    }
-    return OptimizerEntry(entry, where, row, method, space, entry.sweep or spec.search.sweep)
+    # The optimizer's own ranges come before the search's, and those before the registry's.
+    shared = {key: values for key, values in spec.search.space.items() if key in info.defaults or "." in key}
+    space = {}
+    for key, values in (info.space | shared | entry.space).items():
+        if key in entry.fixed:
+            continue
+        if values.scale == "choice":
+            values = Range.model_validate({"choice": [_typed(info, key, value) for value in values.values]})
+        space[key] = values
+    return OptimizerEntry(entry, where, registry_name, info, space, entry.sweep or spec.search.sweep)
 
 
 def _check_name(entry: Optimizer, where: str) -> None:
@@ -99,7 +105,8 @@ def _check_name(entry: Optimizer, where: str) -> None:
         raise BadSpec(f"{where}.name", f"{entry.name} is taken by a built-in. Give your class another name.")
 
 
-def _row(entry: Optimizer, where: str, hang_after: float) -> str:
+def _registry_name(entry: Optimizer, where: str, hang_after: float) -> str:
+    """Returns an optimizer's name in the registry. A user's class is imported and registered first."""
     if entry.constructor is None:
         return entry.name
     mentioned = [key for key in (*entry.fixed, *entry.space) if "." not in key]
@@ -110,17 +117,21 @@ def _row(entry: Optimizer, where: str, hang_after: float) -> str:
 
 
 def _section_keys(spec: ExperimentSpec) -> list[str]:
-    sections = {"model": spec.model.valid_keys(), "train": TrainConfig.valid_keys(), "generate": Generate.valid_keys()}
-    return [f"{name}.{key}" for name, keys in sections.items() for key in keys if f"{name}.{key}" not in _UNSEARCHABLE]
+    """Returns the dotted keys of `model`, `train` and `generate` that a search may vary."""
+    keys = [f"model.{key}" for key in spec.model.searchable_keys()]
+    keys += [f"train.{key}" for key in TrainConfig.valid_keys()]
+    keys += [f"generate.{key}" for key in Generate.valid_keys()]
+    return [key for key in keys if key not in _BUDGET_KEYS]
 
 
 def _check_key(spec: ExperimentSpec, where: str, key: str, kind: str, valid: list[str]) -> None:
-    if key in _UNSEARCHABLE:
+    model_key = key.removeprefix("model.") if key.startswith("model.") else None
+    if key in _BUDGET_KEYS or model_key in spec.model.fixed_keys():
         raise BadSpec(where, f"{key} must be the same for all trials. Run an experiment for each value.")
     if key not in valid:
         alike = [name for name in valid if ("." in name) == ("." in key) or name.endswith(f".{key}")]
         raise BadSpec(where, unknown("key" if "." in key else kind, key, alike))
-    if key in _CHANGES_THE_LOSS and spec.search.objective == "loss":
+    if model_key in spec.model.loss_changing_keys and spec.search.objective == "loss":
         raise BadSpec(
             where, "this changes what the loss is measured on. Set search.objective to a metric such as bleu."
         )
@@ -130,26 +141,28 @@ def check_decoding(spec: ExperimentSpec, entries: list[OptimizerEntry]) -> None:
     """Warns of `generate` keys that nothing will read."""
     searched = {key for optimizer in entries for mode in spec.modes for key in optimizer.space(mode)}
     if "generate.method" not in searched:
-        idle = spec.generate.idle | {
+        unused = spec.generate.ignored_keys | {
             key: method
             for method, keys in METHOD_KEYS.items()
             for key in keys
             if f"generate.{key}" in searched and method != spec.generate.method
         }
-        for key, method in idle.items():
+        for key, method in unused.items():
             log.warning("generate.%s has no effect unless generate.method is %s.", key, method)
-    attends = getattr(spec.model, "attention", "none") != "none" or "model.attention" in searched
+    model_keys = [key.removeprefix("model.") for key in searched if key.startswith("model.")]
+    attends = spec.model.may_report_attention(model_keys)
     if not attends and (spec.generate.coverage_penalty or "generate.coverage_penalty" in searched):
-        log.warning("generate.coverage_penalty has no effect, since it needs an LSTM with attention.")
+        log.warning("generate.coverage_penalty has no effect, since this model reports no attention weights.")
 
 
 def check_modes(spec: ExperimentSpec, entries: list[OptimizerEntry]) -> None:
+    """Refuses a mode that has nothing to tune in some optimizer."""
     for optimizer in entries:
         for mode in spec.modes:
             if mode != "default" and not optimizer.space(mode):
                 remedy = "Free lr" if "lr" in optimizer.entry.fixed else "Give it `space: {lr: {log: [low, high]}}`"
                 raise BadSpec(
-                    optimizer.key,
+                    optimizer.spec_key,
                     f"this leaves mode {mode} nothing to tune in {optimizer.entry.name}. "
                     f"{remedy}, or use `modes: [default]`.",
                 )
@@ -159,8 +172,9 @@ def warn_of_ranges(spec: ExperimentSpec, entries: list[OptimizerEntry]) -> None:
     """Warns of ranges that no search uses, or that make a comparison unfair."""
     given = {key for space in (spec.search.space, *(entry.space for entry in spec.optimizers)) for key in space}
     tuned = {key for optimizer in entries for mode in spec.modes for key in optimizer.space(mode)}
-    if idle := sorted(given - tuned):
-        log.warning("No search tunes %s. Mode basic tunes lr alone, and mode full the rest.", ", ".join(idle))
+    unused = sorted(given - tuned)
+    if unused:
+        log.warning("No search tunes %s. Mode basic tunes lr alone, and mode full the rest.", ", ".join(unused))
     for key in spec.search.space.keys() & tuned:
         if all(key in optimizer.entry.space for optimizer in entries if key in optimizer.whole_space):
             log.warning("search.space.%s has no effect, since each optimizer's own range comes before it.", key)
@@ -169,7 +183,7 @@ def warn_of_ranges(spec: ExperimentSpec, entries: list[OptimizerEntry]) -> None:
             log.warning(
                 "Decoding is searched, but can't change the loss. Set search.objective to a metric such as bleu."
             )
-        if "model.pretrained" in tuned:
+        if f"model.{spec.model.weights_key}" in tuned:
             log.warning("Losses can be compared only if these pretrained models share their vocabulary.")
     if "train.batch_size" in tuned and spec.train.steps is not None:
         log.warning(

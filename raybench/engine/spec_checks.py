@@ -1,4 +1,4 @@
-"""Checks a spec's names against the tables, reads its corpora, and fills in the defaults that depend on them."""
+"""Checks a spec's names against the registries, reads its corpora, and fills in the defaults that depend on them."""
 
 import logging
 from collections.abc import Collection, Iterator
@@ -13,7 +13,6 @@ from raybench.errors import BadSpec, unknown
 from raybench.metrics.registry import LOSS, USUAL
 from raybench.search.registry import STRATEGIES
 from raybench.spec.experiment import ExperimentSpec
-from raybench.spec.model import T5
 from raybench.training.schedules import SCHEDULES
 
 DEFAULT_EPOCHS = 3
@@ -22,17 +21,19 @@ log = logging.getLogger(__name__)
 
 
 def settle(spec: ExperimentSpec, *, download: bool = True) -> tuple[ExperimentSpec, list[Corpus]]:
-    """Without `download`, what would have to be fetched is taken on trust, and the result can only be priced."""
+    """Returns the spec with every default filled in, and its corpora.
+
+    Without `download`, what would have to be fetched is taken on trust, and the result can only be priced.
+    """
     check_names(spec)
     corpora = read_corpora(spec, download=download)
     metrics = metric_checks.settle(spec.metrics, spec.search.objective, corpora, download=download)
     spec.report.check([metric.name for metric in metrics], spec.modes, spec.strategies)
-    train = spec.train.model_copy(
-        update={
-            "clip": spec.model.default_clip if spec.train.clip is None else spec.train.clip,
-            "epochs": spec.train.epochs or (DEFAULT_EPOCHS if spec.train.steps is None else None),
-        }
-    )
+    train = spec.train
+    if train.clip is None:
+        train = train.model_copy(update={"clip": spec.model.default_clip})
+    if train.steps is None and train.epochs is None:
+        train = train.model_copy(update={"epochs": DEFAULT_EPOCHS})
     filled = {"data": [corpus.data for corpus in corpora], "metrics": metrics, "train": train}
     return spec.model_copy(update=filled), corpora
 
@@ -40,9 +41,9 @@ def settle(spec: ExperimentSpec, *, download: bool = True) -> tuple[ExperimentSp
 def check_names(spec: ExperimentSpec) -> None:
     """Refuses an unknown strategy, schedule, metric or corpus, before any corpus is read."""
 
-    def check(key: str, kind: str, name: str, table: Collection[str]) -> None:
-        if name not in table:
-            raise BadSpec(key, unknown(kind, name, table))
+    def check(key: str, kind: str, name: str, registry: Collection[str]) -> None:
+        if name not in registry:
+            raise BadSpec(key, unknown(kind, name, registry))
 
     for index, strategy in enumerate(spec.strategies):
         check(f"strategies.{index}", "strategy", strategy, STRATEGIES)
@@ -61,7 +62,9 @@ def check_names(spec: ExperimentSpec) -> None:
 def _possible_metrics(spec: ExperimentSpec) -> list[str]:
     """Names the metrics that the experiment may have. The usual ones depend on a task that only the data may show."""
     if spec.metrics is None:
-        tasks = [task for data in spec.data for task in ([data.task] if data.task else USUAL)]
+        tasks: list[str] = []
+        for data in spec.data:
+            tasks += [data.task] if data.task else list(USUAL)
         listed = [name for task in tasks for name in USUAL[task]]
     else:
         listed = [metric_checks.expand(metric).name for metric in spec.metrics]
@@ -75,6 +78,7 @@ def _check_is_new(index: int, name: str, earlier: Collection[str]) -> None:
 
 @contextmanager
 def _blamed_on_data(index: int) -> Iterator[None]:
+    """Puts `data.<index>.` before the key of a BadSpec that is raised in the block."""
     try:
         yield
     except BadSpec as error:
@@ -82,6 +86,7 @@ def _blamed_on_data(index: int) -> Iterator[None]:
 
 
 def check_trains(spec: ExperimentSpec) -> None:
+    """Refuses an experiment of no steps."""
     if spec.train.steps == 0:
         raise BadSpec("train.steps", "an experiment needs a step or more. `raybench train` takes 0, to score a model.")
 
@@ -89,7 +94,10 @@ def check_trains(spec: ExperimentSpec) -> None:
 def read_corpora(
     spec: ExperimentSpec, *, to_score: bool = False, prefixed: bool = True, download: bool = True
 ) -> list[Corpus]:
-    """Warns of their faults too. `prefixed` says whether the model will take its prefix from them."""
+    """Reads the spec's corpora, and warns of their faults.
+
+    `to_score` says that they are only scored on, and `prefixed` that the model will take its task prefix from them.
+    """
     corpora: dict[str, Corpus] = {}
     for index, data in enumerate(spec.data):
         data = data.model_copy(update={"overlap": overlap_of(data)})  # before a file's name becomes the corpus's
@@ -107,8 +115,8 @@ def read_corpora(
         stores = [part.store for parts in corpus.readings.values() for part in parts]
         warnings = dict.fromkeys(warning for store in stores for warning in store.facts["warnings"])
         corpora[corpus.name.lower()] = replace(corpus, findings=(*warnings, *findings))
-        unknown_task = data.prefix is None and not (corpus.t5_prefix or corpus.directions[1:])
-        if prefixed and isinstance(spec.model, T5) and unknown_task:
+        unknown_task = data.prefix is None and not corpus.t5_prefix and len(corpus.directions) <= 1
+        if prefixed and spec.model.takes_task_prefix and unknown_task:
             log.warning(
                 "%s: the languages are unknown, so the model gets no task prefix. "
                 "For T5, give data.source and data.target as languages, or set data.prefix.",

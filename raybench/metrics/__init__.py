@@ -1,1 +1,1 @@
-"""The scores of generated text: one table, with a signature for each."""
+"""The metrics of generated text. `registry.py` lists them, and every score comes with a signature."""

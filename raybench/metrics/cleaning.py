@@ -10,7 +10,7 @@ from raybench.metrics.texts import Texts
 
 UNWRITABLE = "⁇"  # what a pretrained model shows for a character that its vocabulary lacks
 
-# What a signature gains when a step has changed any text.
+# The note that is added to a score's signature when a cleaning step has changed any text.
 NFC = "unicode:nfc"
 MARKERS = "markers:boundaries"
 ZERO_WIDTH = "zwsp:space"
@@ -20,7 +20,7 @@ NO_UNWRITABLE = "unwritable:dropped"
 _UNSPACED = rf"[{scripts.UNSPACED}\p{{Tibetan}}]"
 _ZERO_WIDTH_SPACES = regex.compile(rf"(?<={_UNSPACED})\u200b+|\u200b+(?={_UNSPACED})")
 
-Change = Callable[[str], str]
+TextChange = Callable[[str], str]
 
 
 def clean(texts: Texts, *, boundary: str, lowercases: bool) -> tuple[Texts, list[str]]:
@@ -30,7 +30,7 @@ def clean(texts: Texts, *, boundary: str, lowercases: bool) -> tuple[Texts, list
     """
     notes: list[str] = []
 
-    def apply(note: str, to_output: Change, to_reference: Change) -> None:
+    def apply(note: str, to_output: TextChange, to_reference: TextChange) -> None:
         nonlocal texts
         outputs = [to_output(output) for output in texts.outputs]
         references = [[to_reference(reference) for reference in row] for row in texts.references]
@@ -64,13 +64,14 @@ def _composed(text: str) -> str:
 
 
 def _without_unwritable(text: str) -> str:
+    """Removes the marks for unknown tokens, so that they earn no score."""
     if UNWRITABLE not in text:
         return text
     return str(regex.sub(rf"(?<!\S){UNWRITABLE}+(?: |$)|{UNWRITABLE}", "", text)).strip()
 
 
 def _with_visible_spaces(text: str) -> str:
-    """Khmer, Lao and Burmese are often typed with a zero-width space between words, which is no letter."""
+    """Turns into spaces the zero-width spaces that separate words in Khmer, Lao and Burmese."""
     return str(_ZERO_WIDTH_SPACES.sub(" ", text)) if "\u200b" in text else text
 
 

@@ -35,7 +35,8 @@ def changed_scores(metrics: Sequence[Metric], language: str | None, references: 
 
 
 def _corrections(metric: Metric, stated: str | None, references: Sequence[str]) -> Iterator[str]:
-    texts, notes = cleaned_for(metric, Texts([""] * len(references), [[one] for one in references], stated))
+    """Yields each correction that affects one metric. `stated` is the references' stated language."""
+    texts, notes = cleaned_for(metric, Texts([""] * len(references), [[text] for text in references], stated))
     options = metric_info(metric).defaults | metric.options
     unicode_rouge = metric.name.startswith("rouge") and options.get("ascii") is False
     text = " ".join(references)

@@ -22,7 +22,7 @@ def _module(where: str) -> Any:
 
 
 def score(texts: Texts, evaluate: str, key: str | None = None, maximize: bool = True, **options: Any) -> Score:
-    """`key` picks one of the module's results. Other options go to its `compute`."""
+    """Scores with the module `evaluate`. `key` picks one of its results, and other options go to its `compute`."""
     module = _module(evaluate)
     layouts = module.features if isinstance(module.features, list) else [module.features]
     takes_lists = [hasattr(layout.get("references"), "feature") for layout in layouts]
@@ -37,28 +37,34 @@ def score(texts: Texts, evaluate: str, key: str | None = None, maximize: bool = 
         raise ValueError("it needs the sources too. Give --src")
     results = module.compute(**{name: inputs[name] for name in layouts[0] if name in inputs}, **options)
 
-    values = {name: value for name, value in results.items() if _is_number(value) or _is_each(value, texts)}
+    values = {name: value for name, value in results.items() if _is_number(value) or _is_per_example(value, texts)}
     if key is None:
-        key = next((name for name in (Path(evaluate).stem, "score", "f1") if name in values), None)
-        if key is None and len(values) != 1:
-            raise ValueError(f"which of its results counts? Add `key`, as one of: {', '.join(values)}")
-        key = key or next(iter(values))
+        key = _default_key(Path(evaluate).stem, list(values))
     if key not in values:
         raise ValueError(unknown("key", key, values))
-    each = None if _is_number(values[key]) else list(map(float, values[key]))
-    value = float(values[key]) if each is None else statistics.fmean(each)
+    per_example = None if _is_number(values[key]) else list(map(float, values[key]))
+    value = float(values[key]) if per_example is None else statistics.fmean(per_example)
     if not math.isfinite(value):
         raise ValueError(f"{evaluate} gave {value}")
     code = type(module).__module__.split(".")[-2][:12]  # the library files a script under its hash
     stated = "".join(f"|{name}:{option}" for name, option in options.items())
     used = "all" if as_lists or not several else "first"
     signature = f"{Path(evaluate).stem}|key:{key}{stated}|refs:{used}|code:{code}|evaluate:{version('evaluate')}"
-    return Score(value, signature, None if each is None else lambda: each)
+    return Score(value, signature, None if per_example is None else lambda: per_example)
+
+
+def _default_key(metric_name: str, keys: list[str]) -> str:
+    for key in (metric_name, "score", "f1"):
+        if key in keys:
+            return key
+    if len(keys) != 1:
+        raise ValueError(f"which of its results counts? Add `key`, as one of: {', '.join(keys)}")
+    return keys[0]
 
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real)
 
 
-def _is_each(value: Any, texts: Texts) -> bool:
+def _is_per_example(value: Any, texts: Texts) -> bool:
     return isinstance(value, list) and len(value) == len(texts.outputs) and all(map(_is_number, value))

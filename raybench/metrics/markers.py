@@ -26,7 +26,7 @@ _TAGS = {
 _ENDS_A_SENTENCE = regex.compile(r"(?:\p{Sentence_Terminal}|[…។།])[\s\"'”’“»)\]]*$")
 _ENDS_A_PHRASE = regex.compile(rf"(?V1)\s\S*[\w--[{UNSPACED}]]{{2}}[\"'”’)%]?$")
 _STARTS_A_PHRASE = regex.compile(rf"(?V1)[\"'“‘(]?[\w--[{UNSPACED}\p{{Hangul}}]]\S*\s")
-_MANY = 20  # texts. A tag that nine in ten of so many hold is their format, wherever it stands
+_MANY = 20  # among this many texts or more, a tag that nine in ten hold is a marker, wherever it stands
 
 
 class _MarkerRole(Enum):
@@ -47,7 +47,7 @@ def markers_in(texts: Sequence[str]) -> set[str]:
     """Returns the names of the tags with which these texts mark their sentences."""
     found = set()
     for name in tags_in(texts):
-        uses = Counter(_use(name, text) for text in texts if _TAGS[name].search(text))
+        uses = Counter(_role_in(name, text) for text in texts if _TAGS[name].search(text))
         mostly_markers = 2 * uses[_MarkerRole.MARKER] >= uses.total()
         everywhere = len(texts) >= _MANY and uses[_MarkerRole.MARKER] + uses[_MarkerRole.UNCLEAR] >= 0.9 * len(texts)
         if mostly_markers or everywhere:
@@ -57,14 +57,17 @@ def markers_in(texts: Sequence[str]) -> set[str]:
 
 def replace_markers(text: str, markers: Collection[str], boundary: str) -> str:
     """Puts one `boundary` in place of the markers between two sentences, and drops those at the text's ends."""
-    present = [name for name in sorted(markers) if _TAGS[name].search(text) and _use(name, text) != _MarkerRole.MARKUP]
+    present = [
+        name for name in sorted(markers) if _TAGS[name].search(text) and _role_in(name, text) != _MarkerRole.MARKUP
+    ]
     if not present:
         return text
     sentences = regex.split("|".join(_TAGS[name].pattern for name in present), text)
     return boundary.join(sentence.strip() for sentence in sentences if sentence.strip())
 
 
-def _use(name: str, text: str) -> _MarkerRole:
+def _role_in(name: str, text: str) -> _MarkerRole:
+    """Returns the role that the tag `name` has in one text."""
     if name == _SPECIAL:
         return _MarkerRole.MARKER
     text = _TAGS[_SPECIAL].sub(" ", text).strip()

@@ -19,11 +19,11 @@ from raybench.metrics.texts import Score, Texts, any_holds, by_sentence, referen
 
 DEBIAN_WORDNET = Path("/usr/share/wordnet")  # from the package wordnet-base
 
-_PUNCTUATION = regex.compile(r"[\u3000-\u303f\uff00-\uff20।]")  # that NLTK leaves on its word
+_PUNCTUATION = regex.compile(r"[\u3000-\u303f\uff00-\uff20।]")  # NLTK doesn't split these from a word
 
 
-class _Nothing:
-    """In place of a stemmer or of WordNet."""
+class _NoOp:
+    """Stands in for the stemmer or for WordNet, where there is none."""
 
     def stem(self, word: str) -> str:
         return word
@@ -33,7 +33,7 @@ class _Nothing:
 
 
 class _SystemWordNet(WordNetCorpusReader):  # type: ignore[misc]
-    """Debian's copy lacks two files that only NLTK's own features need."""
+    """Reads Debian's WordNet, which lacks two files that METEOR doesn't need."""
 
     def open(self, file: str) -> Any:
         if file == "lexnames":
@@ -46,38 +46,37 @@ class _SystemWordNet(WordNetCorpusReader):  # type: ignore[misc]
 
 @cache
 def installed_wordnet() -> Any | None:
+    """Returns NLTK's WordNet or Debian's, or None if neither is installed."""
     try:
         nltk.corpus.wordnet.ensure_loaded()
     except LookupError:
         if not (DEBIAN_WORDNET / "data.noun").exists():
             return None
         nltk.data.path.append(str(DEBIAN_WORDNET))  # NLTK opens nothing outside this list
-        with warnings.catch_warnings(action="ignore"):  # that it has no other languages
+        with warnings.catch_warnings(action="ignore"):  # it warns that it has no other languages
             return _SystemWordNet(str(DEBIAN_WORDNET), None)
     return nltk.corpus.wordnet
 
 
 def words(text: str) -> list[str]:
-    """NLTK's `word_tokenize`, with rules in place of its sentence model, which would have to be downloaded."""
+    """Splits as NLTK's `word_tokenize` does, with rules in place of its sentence model, which needs a download."""
     spaced = _PUNCTUATION.sub(r" \g<0> ", with_spaces(text.replace("\n", " ")))
     sentences = by_sentence(spaced).split("\n")
     return [word for sentence in sentences for word in nltk.word_tokenize(sentence, preserve_line=True)]
 
 
 def score(texts: Texts, wordnet: bool | None) -> Score:
-    """`wordnet` is None to use it where it is installed."""
+    """Returns the mean METEOR. If `wordnet` is None, synonyms are used where WordNet is installed."""
     synonyms = installed_wordnet() if texts.english and wordnet is not False else None
     if wordnet and texts.english and synonyms is None:
         raise LookupError("WordNet is missing. Run `python -m nltk.downloader wordnet`, or install wordnet-base")
-    stemmer = PorterStemmer() if texts.english else _Nothing()
+    stemmer = PorterStemmer() if texts.english else _NoOp()
     values = [
-        float(
-            meteor_score(list(map(words, references)), words(output), stemmer=stemmer, wordnet=synonyms or _Nothing())
-        )
+        float(meteor_score(list(map(words, references)), words(output), stemmer=stemmer, wordnet=synonyms or _NoOp()))
         for output, references in zip(texts.outputs, texts.references, strict=True)
     ]
-    how = f"stem:{'porter' if texts.english else 'no'}|wordnet:{synonyms.get_version() if synonyms else 'no'}"
+    settings = f"stem:{'porter' if texts.english else 'no'}|wordnet:{synonyms.get_version() if synonyms else 'no'}"
     if any_holds(texts, rf"\p{{Tibetan}}{RARE_UNSPACED}"):
-        how += "|unspaced:2"  # the second version of the rules for these scripts
-    signature = f"meteor|{reference_count(texts)}|tok:treebank|{how}|nltk:{version('nltk')}"
+        settings += "|unspaced:2"  # the second version of the rules for these scripts
+    signature = f"meteor|{reference_count(texts)}|tok:treebank|{settings}|nltk:{version('nltk')}"
     return Score(statistics.fmean(values), signature, lambda: values)

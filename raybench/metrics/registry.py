@@ -1,4 +1,4 @@
-"""Every metric. Reading the table imports no scoring library."""
+"""Every metric, and the functions that score with one. Reading the registry imports no scoring library."""
 
 import pkgutil
 import statistics
@@ -19,14 +19,16 @@ PADDED_LOSS_SIGNATURE = "cross-entropy|nats per target position|padding:counted 
 
 @dataclass(frozen=True)
 class MetricInfo:
+    """A metric's entry in the registry."""
+
     about: str
-    function: str  # below this package, of (texts, **options) -> Score. The loss has none: the model gives it
+    function: str  # "module:name" in this package, called as (texts, **options). Empty for the loss
     options: Mapping[str, Any] = field(default_factory=dict)  # each one's default, or its type if that is None
     maximize: bool = True
     scale: int = 1  # 100 for a score out of 100
-    downloads: bool = False  # its model, so a dry run doesn't try it
-    lowercases: bool = False  # whatever its `lowercase` option says, if it has one
-    reads_lines: bool = False  # as sentences, so a sentence marker becomes a line break and not a space
+    downloads: bool = False  # it downloads a model, so a dry run doesn't try it
+    lowercases: bool = False  # it always ignores case, whatever its options say
+    reads_lines: bool = False  # it reads lines as sentences, so a sentence marker becomes a line break
 
     @property
     def defaults(self) -> dict[str, Any]:
@@ -48,7 +50,9 @@ METRICS: dict[str, MetricInfo] = {
     "bleu_tokenized": _bleu("BLEU on text that is already tokenized, unsmoothed", "none", "none"),
     "chrf": MetricInfo("sacreBLEU's chrF, from 0 to 100", "sacre:chrf", {"lowercase": False}, scale=100),
     "chrf++": MetricInfo("chrF with words and word pairs", "sacre:chrf_with_words", {"lowercase": False}, scale=100),
-    "ter": MetricInfo("Edits per 100 reference words. Lower is better", "sacre:ter", {"lowercase": True}, False, 100),
+    "ter": MetricInfo(
+        "Edits per 100 reference words. Lower is better", "sacre:ter", {"lowercase": True}, maximize=False, scale=100
+    ),
     "rouge1": _rouge("rouge1", "Shared words"),
     "rouge2": _rouge("rouge2", "Shared word pairs"),
     "rougeL": _rouge("rouge_l", "Longest common subsequence"),
@@ -65,6 +69,7 @@ METRICS: dict[str, MetricInfo] = {
 EVALUATE = "evaluate"
 _FROM_EVALUATE = MetricInfo("", "library:score", reads_lines=True)
 
+# The metrics of a spec that lists none, by task.
 USUAL = {"translation": ["bleu", "chrf"], "summarization": ["rouge1", "rouge2", "rougeL"]}
 
 
@@ -73,35 +78,36 @@ def metric_info(metric: Metric) -> MetricInfo:
 
 
 def maximizes(metric: Metric) -> bool:
-    """Whether higher is better, for a metric of a settled spec."""
+    """Tells whether higher is better. The metric's options must have been filled in by `metric_checks.settle`."""
     return bool(metric.options.get("maximize", metric_info(metric).maximize))
 
 
 def curve_metrics(recipe: Recipe) -> list[Metric]:
-    """Those that a final takes at every evaluation."""
+    """Returns the metrics that a final computes at every evaluation, and not only at its best step."""
     return [metric for metric in recipe.metrics if metric.options.get(CURVE, True) or metric.name == recipe.objective]
 
 
 def cleaned_for(metric: Metric, texts: Texts) -> tuple[Texts, list[str]]:
     """Returns the texts as this metric scores them, and what its signature has to say of the changes."""
-    row = metric_info(metric)
-    options = {} if row is _FROM_EVALUATE else row.defaults | metric.options
-    lowercases = (row.lowercases or options.get("lowercase", False)) and not options.get("ascii")
-    return clean(texts, boundary="\n" if row.reads_lines else " ", lowercases=lowercases)
+    info = metric_info(metric)
+    options = {} if info is _FROM_EVALUATE else info.defaults | metric.options
+    lowercases = (info.lowercases or options.get("lowercase", False)) and not options.get("ascii")
+    return clean(texts, boundary="\n" if info.reads_lines else " ", lowercases=lowercases)
 
 
 def score(metric: Metric, texts: Texts) -> Score:
-    row = metric_info(metric)
+    """Cleans the texts, and scores them with one metric."""
+    info = metric_info(metric)
     assert len(texts.outputs) == len(texts.references)
-    function = pkgutil.resolve_name(f"{__package__}.{row.function}")
-    options = {name: value for name, value in (row.defaults | metric.options).items() if name != CURVE}
+    function = pkgutil.resolve_name(f"{__package__}.{info.function}")
+    options = {name: value for name, value in (info.defaults | metric.options).items() if name != CURVE}
     cleaned, notes = cleaned_for(metric, texts)
     result: Score = function(cleaned, **options)
     return result._replace(signature="|".join([result.signature, *notes]))
 
 
 def score_by_direction(metric: Metric, groups: Mapping[str, Texts]) -> Score:
-    """Languages need different tokenizers, so each direction is scored alone, and counts equally."""
+    """Returns the mean of each direction's score. They are scored apart, since tokenizers differ by language."""
     scores = {direction: score(metric, texts) for direction, texts in groups.items()}
     if len(scores) == 1:
         return next(iter(scores.values()))

@@ -26,6 +26,8 @@ def _stem(word: str) -> str:
 
 
 class _Tokenizer:
+    """Splits text of any script into lower-cased words, or into characters where the script has no spaces."""
+
     def __init__(self, stem: bool) -> None:
         self.stem = stem
 
@@ -35,20 +37,25 @@ class _Tokenizer:
 
 
 def _score(kind: str, texts: Texts, stem: bool, ascii: bool, split: bool = False) -> Score:
-    stem = stem and (ascii or texts.english)  # Porter's rules are for English. The classic form doesn't ask
+    # Porter's rules are for English, but the classic ASCII form of ROUGE applies them to any language.
+    stem = stem and (ascii or texts.english)
     scorer = RougeScorer([kind], use_stemmer=stem, tokenizer=None if ascii else _Tokenizer(stem))
-    lined = by_sentence if split else str  # rougeLsum reads each line as a sentence
+    split_lines = by_sentence if split else str  # rougeLsum reads each line as a sentence
     values = [
-        float(scorer.score_multi(list(map(lined, references)), lined(output))[kind].fmeasure)
+        float(scorer.score_multi(list(map(split_lines, references)), split_lines(output))[kind].fmeasure)
         for output, references in zip(texts.outputs, texts.references, strict=True)
     ]
-    how = f"tok:{'ascii' if ascii else 'unicode'}|stem:{'porter' if stem else 'no'}"
-    how += f"|split:{'sentences' if split else 'lines'}" if kind == "rougeLsum" else ""
-    recut = not ascii and any_holds(texts, f"[{UNSPACED_PUNCTUATION}]{RARE_UNSPACED}")
-    if recut or (split and any_holds(texts, NEW_SENTENCE_ENDS)):
-        how += "|unspaced:2"  # the second version of the rules for these scripts
-    signature = f"{kind}|f1|{reference_count(texts)}|{how}|rouge-score:{version('rouge-score')}"
+    settings = f"tok:{'ascii' if ascii else 'unicode'}|stem:{'porter' if stem else 'no'}"
+    if kind == "rougeLsum":
+        settings += f"|split:{'sentences' if split else 'lines'}"
+    has_unspaced_script = not ascii and any_holds(texts, f"[{UNSPACED_PUNCTUATION}]{RARE_UNSPACED}")
+    if has_unspaced_script or (split and any_holds(texts, NEW_SENTENCE_ENDS)):
+        settings += "|unspaced:2"  # the second version of the rules for these scripts
+    signature = f"{kind}|f1|{reference_count(texts)}|{settings}|rouge-score:{version('rouge-score')}"
     return Score(statistics.fmean(values), signature, lambda: values)
 
 
-rouge1, rouge2, rouge_l, rouge_lsum = (partial(_score, kind) for kind in ("rouge1", "rouge2", "rougeL", "rougeLsum"))
+rouge1 = partial(_score, "rouge1")
+rouge2 = partial(_score, "rouge2")
+rouge_l = partial(_score, "rougeL")
+rouge_lsum = partial(_score, "rougeLsum")

@@ -14,23 +14,28 @@ from raybench.metrics.scripts import WITHOUT_TOKENIZER, with_spaces
 from raybench.metrics.texts import Score, Texts
 
 BLEU_CHOICES = {"tokenize": list(BLEU.TOKENIZERS), "smooth": list(BLEU.SMOOTH_DEFAULTS)}
-_MECAB = {"ja": ("MeCab", "char"), "ko": ("mecab_ko", "13a")}  # the module, and what serves without it
+_MECAB = {"ja": ("MeCab", "char"), "ko": ("mecab_ko", "13a")}  # the module, and the tokenizer to use without it
 
 log = logging.getLogger(__name__)
 
 
 @cache
 def usual_tokenizer(language: str | None) -> str:
+    """Returns the name of the sacreBLEU tokenizer that suits a language."""
     if language in _MECAB:
         module, fallback = _MECAB[language]
         if find_spec(module):
             return f"{language}-mecab"
         log.warning(
             "BLEU for %s is usually tokenized by MeCab, and here by %s. For that, pip install 'sacrebleu[%s]'.",
-            *(language, fallback, language),
+            language,
+            fallback,
+            language,
         )
         return fallback
-    return "zh" if language == "zh" else "char" if language in WITHOUT_TOKENIZER else "13a"
+    if language == "zh":
+        return "zh"
+    return "char" if language in WITHOUT_TOKENIZER else "13a"
 
 
 def bleu(texts: Texts, lowercase: bool, tokenize: str | None, smooth: str) -> Score:
@@ -63,8 +68,9 @@ def _score_words(metric: Any, texts: Texts) -> Score:
 
 
 def _score(metric: Any, texts: Texts, for_sentences: Any = None) -> Score:
-    # One list for each set of references, not one for each sentence: the other nesting scores without complaint.
+    """Scores the corpus with a sacreBLEU metric. `for_sentences` replaces that metric for single examples."""
+    # sacreBLEU wants one list for each set of references. Given one for each sentence, it silently scores nonsense.
     value = metric.corpus_score(texts.outputs, list(zip_longest(*texts.references))).score
-    one = (for_sentences or metric).sentence_score
+    sentence_score = (for_sentences or metric).sentence_score
     pairs = list(zip(texts.outputs, texts.references, strict=True))
-    return Score(value, str(metric.get_signature()), lambda: [one(*pair).score for pair in pairs])
+    return Score(value, str(metric.get_signature()), lambda: [sentence_score(*pair).score for pair in pairs])

@@ -1,4 +1,4 @@
-"""What a metric is given, and what it gives."""
+"""The input and the result of every metric, and the text helpers that several metrics share."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -7,15 +7,17 @@ import regex
 
 NEW_SENTENCE_ENDS = "។៕။།༎"  # of Khmer, Burmese and Tibetan. A signature says where they have cut a text
 
-_SHORT = (
+_ABBREVIATIONS = (
     r"\p{L}|Mrs?|Ms|Drs?|Prof|St|Mt|[JS]r|Gen|Gov|Sen|Rep|Rev|Lt|Col|Sgt|Capt|No|Fig|Inc|Co|Corp|Ltd|vs|etc|al|bzw|Nr"
 )
 _SENTENCE_END = regex.compile(
-    rf"(?<=(?:(?<!(?:^|[\s.(])(?:{_SHORT}))\.|[!?।؟])[\"'”’)]?)\s+|(?<=[。！？{NEW_SENTENCE_ENDS}])"
+    rf"(?<=(?:(?<!(?:^|[\s.(])(?:{_ABBREVIATIONS}))\.|[!?।؟])[\"'”’)]?)\s+|(?<=[。！？{NEW_SENTENCE_ENDS}])"
 )
 
 
 class Texts(NamedTuple):
+    """What a metric scores: the outputs and references of one direction."""
+
     outputs: Sequence[str]
     references: Sequence[Sequence[str]]  # one or more for each output
     language: str | None = None  # of the references, as a two-letter code. Unknown is treated as English
@@ -28,6 +30,8 @@ class Texts(NamedTuple):
 
 
 class Score(NamedTuple):
+    """A metric's value for a whole split, with a signature that says how it was computed."""
+
     value: float
     signature: str
     # Each example's own score, computed only when it is asked for.
@@ -35,7 +39,7 @@ class Score(NamedTuple):
 
 
 def by_sentence(text: str) -> str:
-    """A sentence on each line. A text that has lines is taken to be so already."""
+    """Puts each sentence on its own line. A text that already has several lines is left as it is."""
     return text if "\n" in text else str(_SENTENCE_END.sub("\n", text))
 
 
@@ -46,6 +50,6 @@ def any_holds(texts: Texts, characters: str) -> bool:
 
 
 def reference_count(texts: Texts) -> str:
-    """As sacreBLEU's signatures give it."""
+    """Returns the `nrefs` part of a signature, in sacreBLEU's form."""
     counts = set(map(len, texts.references))
     return f"nrefs:{counts.pop() if len(counts) == 1 else 'var'}"

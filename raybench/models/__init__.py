@@ -1,1 +1,1 @@
-"""The model families, behind one sequence-to-sequence contract."""
+"""The models. `config.py` and `contract.py` say what a family provides, and `families/` holds the families."""

@@ -1,30 +1,41 @@
-"""What the training loop needs of a model."""
+"""What raybench needs of a model. docs/models.md shows how to add a family."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import ClassVar, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from raybench.corpora.dataset import Dataset, Direction
+from raybench.digests import digest
+from raybench.models.config import ModelConfig
 from raybench.spec.model import Generate
 
 Ids = list[int]
 
+IGNORED = -100  # the label that torch and transformers leave out of a loss
+
 
 class Example(NamedTuple):
+    """A tokenized pair."""
+
     source: Ids
-    target: Ids  # with its end mark
+    target: Ids  # with its end token
 
 
 class Padded(NamedTuple):
-    ids: Tensor  # (sentences, tokens), padded on the right
-    mask: Tensor  # True at real tokens
+    """One side of a batch."""
+
+    ids: Tensor  # (sentences, tokens), padded on the right with 0
+    mask: Tensor  # (sentences, tokens), True at real tokens
 
     @classmethod
     def of(cls, rows: Sequence[Ids], device: torch.device, width: int | None = None) -> "Padded":
+        """Pads the rows to `width` tokens, or else to the longest row."""
         lengths = [len(row) for row in rows]
         width = width or max(lengths)
         ids = torch.tensor([row + [0] * (width - len(row)) for row in rows], device=device)
@@ -32,35 +43,110 @@ class Padded(NamedTuple):
 
 
 class Output(NamedTuple):
-    ids: Ids  # without the end mark
-    capped: bool  # stopped by the length limit, not by the model
+    """The tokens that were generated for one source."""
+
+    ids: Ids  # without the end token
+    capped: bool  # whether the length limit stopped it, and not the model
 
 
 class Stepper(Protocol):
-    """A model that has read a batch of sources. It holds a row for each output under way: at first, one a source."""
+    """Decodes a batch one token at a time. It has a row for each unfinished hypothesis, at first one per source."""
 
     start: int  # the token that the first step reads
-    end: int
+    end: int  # the token that ends an output
 
     def step(self, tokens: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Reads each row's last token. Gives the next one's logits, and any attention, (rows, source tokens)."""
+        """Reads each row's last token. Returns logits (rows, vocabulary), and any attention (rows, source tokens)."""
 
     def keep(self, rows: Tensor) -> None:
-        """Goes on with these rows, in this order. A row may be named more than once."""
+        """Keeps only these rows, in this order. A row may be listed more than once."""
 
 
 class Seq2Seq(nn.Module, ABC):
-    # The training loss is divided by the batch's sentences if this is true, and else by its target tokens.
-    loss_per_sentence: ClassVar[bool]
+    """A network together with its tokenizer. A family implements the seven abstract methods, and the rest is optional.
 
-    vocabulary_size: int  # of the output layer
-    token_count: int  # every id, on either side, is below this
-    unknown: int | None  # the id of what the vocabulary can't spell
-    most_tokens: tuple[int, int]  # a source or a target that has this many ids was cut
-    padding: int  # the id that `with_padding` adds
-    # Set for a device that compiles: no shape may then depend on a tensor's values, or on the position in an output.
-    fixed_shapes = False
+    `FromScratch` implements all but `forward` for a model that learns its vocabularies from the corpus.
+    """
+
+    # The training loss is divided by the batch's sentences if this is true, and otherwise by its target tokens.
+    loss_per_sentence: ClassVar[bool] = False
+
+    unknown: int | None = None  # the id that stands for what the vocabulary can't spell
+    padding = 0  # the id that `with_padding` adds
     takes_language_tags = False  # if so, a batch that is encoded or decoded holds one direction
+    # These end the warnings about a corpus. Without the first, the characters that the vocabulary lacks are listed.
+    advice_on_unknown_tokens = ""
+    advice_on_training_cut = ""
+
+    # Set by an accelerator that compiles. No shape should then depend on a tensor's values or on the decoding step.
+    fixed_shapes = False
+    # Set by the registry: the dataset that the model was created for, or the folder that it was loaded from.
+    origin: Dataset | Path
+
+    def __init__(self, config: ModelConfig, vocabulary_size: int, start: int, end: int) -> None:
+        """`start` is the id that the decoder reads first, and `end` is the id that ends every target."""
+        super().__init__()
+        self.config = config
+        self.vocabulary_size = vocabulary_size  # the width of the logits
+        self.token_count = vocabulary_size  # every id, of sources too, must be below this
+        self.start = start
+        self.end = end
+        self.most_tokens = config.max_source_tokens, config.max_target_tokens  # a side with this many ids was cut
+
+    # What every family implements.
+
+    @classmethod
+    @abstractmethod
+    def create(cls, config: Any, dataset: Dataset, *, weights: bool = True) -> Self:
+        """Builds the model for a dataset. Without `weights`, only its shapes and its tokenizer will be used."""
+
+    @abstractmethod
+    def encode_sources(self, texts: list[str]) -> list[Ids]:
+        """Tokenizes sources into at least one id each, and at most `most_tokens[0]`."""
+
+    @abstractmethod
+    def encode_targets(self, texts: list[str]) -> list[Ids]:
+        """Tokenizes targets into at most `most_tokens[1]` ids each, of which the last is the end token."""
+
+    @abstractmethod
+    def forward(self, source: Padded, previous: Tensor) -> Tensor:
+        """Returns the logits of each next token, (sentences, target tokens, vocabulary), with teacher forcing.
+
+        `previous` is (sentences, target tokens): the start token, and then the target less its last token. A
+        position's logits must depend neither on later positions nor on the source's padding.
+        """
+
+    @abstractmethod
+    def decode(self, ids: Ids) -> str:
+        """Turns generated ids, without the end token, into text."""
+
+    @abstractmethod
+    def save(self, folder: Path, settings: Generate) -> None:
+        """Writes the weights and the tokenizer into an existing folder. The registry writes the config."""
+
+    @classmethod
+    @abstractmethod
+    def load(cls, folder: Path, config: Any) -> Self:
+        """Opens what `save` wrote."""
+
+    # Training.
+
+    def reset(self, seed: int) -> None:
+        """Sets the weights that a training with this seed starts from. The default runs `create` under that seed."""
+        assert isinstance(self.origin, Dataset), "a saved model is never trained again"
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            fresh = self.create(self.config, self.origin)
+        self.load_state_dict(fresh.state_dict())
+
+    def shift_right(self, target: Padded) -> Tensor:
+        """Returns the `previous` argument of `forward` for these targets."""
+        return functional.pad(target.ids[:, :-1], (1, 0), value=self.start)
+
+    def loss(self, source: Padded, target: Padded, smoothing: float | Tensor = 0.0) -> Tensor:
+        """Returns the cross-entropy, summed over real target tokens. It must not make the host wait for a device."""
+        logits = self(source, self.shift_right(target))
+        return cross_entropy(logits, target.ids.masked_fill(~target.mask, IGNORED), smoothing)
 
     @property
     def device(self) -> torch.device:
@@ -69,83 +155,107 @@ class Seq2Seq(nn.Module, ABC):
     def trainable(self) -> list[Tensor]:
         return [parameter for parameter in self.parameters() if parameter.requires_grad]
 
+    @property
+    def output_weight(self) -> Tensor:
+        """The output layer's matrix. The default is the last one that has a row for each token of the vocabulary."""
+        matrices = [weight for weight in self.parameters() if weight.dim() == 2]
+        return [weight for weight in matrices if len(weight) == self.vocabulary_size][-1]
+
     def hidden_matrices(self) -> list[Tensor]:
-        """The matrices that are neither an embedding nor the output layer."""
-        outer = {module.weight for module in self.modules() if isinstance(module, nn.Embedding)} | {self.output_weight}
-        return [weight for weight in self.trainable() if weight.dim() == 2 and weight not in outer]
+        """Returns the trainable matrices that are neither an embedding nor the output layer, which Muon updates."""
+        embeddings = {module.weight for module in self.modules() if isinstance(module, nn.Embedding)}
+        excluded = embeddings | {self.output_weight}
+        return [weight for weight in self.trainable() if weight.dim() == 2 and weight not in excluded]
 
     @property
-    @abstractmethod
-    def output_weight(self) -> Tensor: ...
-
-    @property
-    @abstractmethod
     def micro_batch_overhead(self) -> int:
-        """Starting one more micro-batch on a CPU costs about as much as computing this many tokens."""
+        """The cost of starting one more micro-batch on a CPU, as a number of tokens that take as long to compute."""
+        return 64
+
+    @property
+    def trains_in_bf16(self) -> bool:
+        """Whether a GPU may autocast training. Not for recurrent layers, which cuDNN would then run in fp16."""
+        return not any(isinstance(module, nn.RNNBase | nn.RNNCellBase) for module in self.modules())
 
     def fingerprint(self) -> str:
-        """Names the pretrained weights. Empty for a model that starts from the seed."""
+        """Returns a digest of the pretrained weights. It is empty for a model that is trained from scratch."""
         return ""
 
     def changes_since_format_1(self, dataset: Dataset) -> list[str]:
-        """Returns a sentence for each way in which the same spec trained otherwise in results of format 1."""
+        """Returns a sentence for each way in which the same spec trained differently in results of format 1."""
         return []
+
+    # Tokenizing.
+
+    @property
+    def tokenization(self) -> str:
+        """A digest of all that decides a text's ids. Tokenized corpora are cached under it.
+
+        The default covers the family's source file, its whole config, and its dataset or saved files.
+        """
+        if isinstance(self.origin, Dataset):
+            origin = self.origin.fingerprint
+        else:
+            origin = digest([(str(path), path.stat().st_mtime_ns) for path in sorted(self.origin.rglob("*"))])
+        code = Path(inspect.getfile(type(self))).read_bytes().hex()
+        return digest(code, self.config.model_dump(mode="json"), origin)
 
     def select_direction(self, direction: Direction) -> None:
         """Makes a model that takes language tags encode and decode this direction, until another is selected."""
 
-    @property
-    @abstractmethod
-    def tokenization(self) -> str:
-        """A digest of all that decides a text's ids. Tokenized corpora are cached under it."""
-
-    @abstractmethod
-    def encode_sources(self, texts: list[str]) -> list[Ids]: ...
-
-    @abstractmethod
-    def encode_targets(self, texts: list[str]) -> list[Ids]: ...
-
     def cut_for_training(self, example: Example) -> Example:
+        """Returns the part of a training pair that is trained on. The default is all of it."""
         return example
 
     def with_padding(self, example: Example) -> Example:
-        """The target padded to the most that it may have, with tokens that count as real: `train.loss_on_padding`."""
-        return Example(example.source, example.target + [self.padding] * (self.most_tokens[1] - len(example.target)))
+        """Pads the target to its limit with tokens that count in the loss, for `train.loss_on_padding`."""
+        missing = self.most_tokens[1] - len(example.target)
+        return Example(example.source, example.target + [self.padding] * missing)
 
-    @abstractmethod
-    def decode(self, ids: Ids) -> str: ...
+    # Generating.
 
-    @abstractmethod
-    def reset(self, seed: int) -> None:
-        """Returns to the weights that a training with this seed starts from."""
+    def stepper(self, source: Padded, settings: Generate) -> Stepper:
+        """Starts decoding these sources. The default has no cache, and calls `forward` anew for every token."""
+        return _UncachedStepper(self, source)
 
-    @abstractmethod
-    def loss(self, source: Padded, target: Padded, smoothing: float | Tensor = 0.0) -> Tensor:
-        """The cross-entropy, summed over real target tokens. Off the CPU, it never waits for a value."""
-
-    @abstractmethod
     def limits(self, source: Padded, settings: Generate) -> Tensor:
-        """The most tokens for each source's output, its end mark included."""
-
-    @abstractmethod
-    def stepper(self, source: Padded, settings: Generate) -> Stepper: ...
-
-    @abstractmethod
-    def save(self, folder: Path, settings: Generate) -> None: ...
-
-    @classmethod
-    @abstractmethod
-    def load(cls, folder: Path, spec: dict[str, object]) -> Self:
-        """Opens what `save` wrote. `spec` is the spec's model section."""
-
-    @classmethod
-    @abstractmethod
-    def create(cls, spec: dict[str, object], dataset: Dataset, *, weights: bool = True) -> Self:
-        """A model for this dataset. Without `weights` it only has shapes, which need no download."""
+        """Returns the most tokens that each source's output may have, with its end token, as (sentences,)."""
+        return source.ids.new_full((len(source.ids),), settings.max_new_tokens or self.most_tokens[1])
 
     def room_for(self, longest: int, share_over_double: float) -> int | None:
-        """The default `max_new_tokens`: the longest reference fits in it, with some to spare.
+        """Returns the default of `generate.max_new_tokens`, or None to leave it to `limits`.
 
-        `share_over_double` is the share of the references that have more than twice their source's tokens.
+        `longest` is the longest reference's number of tokens. `share_over_double` is the share of the references that
+        have more than twice their source's tokens.
         """
         return int(1.25 * longest) + 4
+
+
+class _UncachedStepper:
+    def __init__(self, model: Seq2Seq, source: Padded) -> None:
+        self.start = model.start
+        self.end = model.end
+        self._model = model
+        self._source = source
+        self._previous = source.ids.new_empty(len(source.ids), 0)
+
+    def step(self, tokens: Tensor) -> tuple[Tensor, None]:
+        self._previous = torch.cat([self._previous, tokens[:, None]], dim=1)
+        return self._model(self._source, self._previous)[:, -1], None
+
+    def keep(self, rows: Tensor) -> None:
+        self._source = Padded(self._source.ids[rows], self._source.mask[rows])
+        self._previous = self._previous[rows]
+
+
+def cross_entropy(logits: Tensor, labels: Tensor, smoothing: float | Tensor) -> Tensor:
+    """Returns the loss, summed over the labels that aren't IGNORED. `logits` is (*labels.shape, vocabulary)."""
+    if not isinstance(smoothing, Tensor):
+        return functional.cross_entropy(
+            logits.flatten(0, -2), labels.flatten(), reduction="sum", label_smoothing=smoothing
+        )
+    # torch takes the smoothing only as a number, which a compiler would build into its program.
+    log_p = logits.float().log_softmax(-1)
+    label_log_p = log_p.gather(-1, labels.clamp(min=0)[..., None])[..., 0]
+    smoothed = label_log_p + smoothing * (log_p.mean(-1) - label_log_p)
+    return -smoothed.masked_fill(labels == IGNORED, 0).sum()

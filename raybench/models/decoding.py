@@ -15,54 +15,66 @@ from raybench.spec.model import Generate
 
 
 def generate(model: Seq2Seq, source: Padded, settings: Generate) -> list[Output]:
+    """Returns an output for each source, by the method that `settings` names."""
     return decode(model.stepper(source, settings), source, model.limits(source, settings), settings)
 
 
 @recurrence()
 def decode(model: Stepper, source: Padded, limits: Tensor, settings: Generate) -> list[Output]:
-    """`limits` has the most tokens for each output, its end mark included."""
+    """Runs a stepper to the end. `limits` is (sentences,): the most tokens of each output, with its end token."""
     if settings.method == "beam":
         tokens = _beam_search(model, source.mask, limits, settings)
     elif settings.method == "sample":
         tokens = _token_by_token(model, limits, _sampler(source, settings))
     else:
-        tokens = _token_by_token(model, limits, _likeliest)
+        tokens = _token_by_token(model, limits, _argmax)
     rows = [row[:limit] for row, limit in zip(tokens.tolist(), limits.tolist(), strict=True)]
-    return [Output(row[: row.index(model.end)], False) if model.end in row else Output(row, True) for row in rows]
+    return [_output(row, model.end) for row in rows]
 
 
-Choose = Callable[[Tensor, Tensor], Tensor]  # the next tokens, from the rows' logits and their sentences' numbers
+def _output(tokens: list[int], end: int) -> Output:
+    if end in tokens:
+        return Output(tokens[: tokens.index(end)], capped=False)
+    return Output(tokens, capped=True)
 
 
-def _token_by_token(model: Stepper, limits: Tensor, choose: Choose) -> Tensor:
+# Takes the logits (rows, vocabulary) and each row's sentence index (rows,), and returns the next tokens (rows,).
+ChooseTokens = Callable[[Tensor, Tensor], Tensor]
+
+
+def _token_by_token(model: Stepper, limits: Tensor, choose: ChooseTokens) -> Tensor:
+    """Decodes one hypothesis per sentence, and returns (sentences, tokens), padded with the end token."""
     outputs = limits.new_full((len(limits), int(limits.max())), model.end)
     sentences = torch.arange(len(limits), device=limits.device)
     tokens = torch.full_like(limits, model.start)
     for position in range(outputs.shape[1]):
-        outputs[sentences, position] = tokens = choose(model.step(tokens)[0], sentences)
+        logits, _ = model.step(tokens)
+        tokens = choose(logits, sentences)
+        outputs[sentences, position] = tokens
         [rows] = ((tokens != model.end) & (limits[sentences] > position + 1)).nonzero(as_tuple=True)
         if not len(rows):
             break
         if len(rows) < len(sentences):
-            sentences, tokens = sentences[rows], tokens[rows]
+            sentences = sentences[rows]
+            tokens = tokens[rows]
             model.keep(rows)
     return outputs
 
 
-def _likeliest(logits: Tensor, sentences: Tensor) -> Tensor:
-    """On a CPU, NumPy's is ten times faster than torch's."""
+def _argmax(logits: Tensor, sentences: Tensor) -> Tensor:
+    """Chooses greedily. On a CPU, NumPy's argmax is ten times faster than torch's."""
     return torch.from_numpy(logits.detach().numpy().argmax(1)) if logits.is_cpu else logits.argmax(1)
 
 
-def _sampler(source: Padded, settings: Generate) -> Choose:
-    """Each sentence has a stream of its own, seeded by its tokens. So batches, workers and devices don't change it."""
+def _sampler(source: Padded, settings: Generate) -> ChooseTokens:
+    """Samples each sentence from a generator seeded by its tokens, so no batch, worker or device changes it."""
     streams = [random.Random(f"{settings.seed} {ids[mask].tolist()}") for ids, mask in zip(*source, strict=True)]
 
     def choose(logits: Tensor, sentences: Tensor) -> Tensor:
         logits = logits.double()
-        shares = ((logits - logits.amax(1, keepdim=True)) / settings.temperature).softmax(1).cumsum(1)
-        draws = shares.new_tensor([streams[sentence].random() for sentence in sentences.tolist()])
-        return (shares[:, :-1] <= draws[:, None]).sum(1)
+        cumulative = ((logits - logits.amax(1, keepdim=True)) / settings.temperature).softmax(1).cumsum(1)
+        draws = cumulative.new_tensor([streams[sentence].random() for sentence in sentences.tolist()])
+        return (cumulative[:, :-1] <= draws[:, None]).sum(1)
 
     return choose
 
@@ -73,16 +85,21 @@ def _beam_search(model: Stepper, source_mask: Tensor, limits: Tensor, settings: 
     Each step takes a sentence's best `width` continuations. Those that end, or reach the limit, compete for its
     output. The others go on, for as long as they could still win.
     """
-    count, width, device = len(limits), settings.beam_width, limits.device
+    count = len(limits)
+    width = settings.beam_width
+    device = limits.device
     outputs = limits.new_full((count, int(limits.max())), model.end)
     best = torch.full((count,), -torch.inf, device=device)
     # log P can only fall, and the coverage term is at most 0. So log P over this bounds every score to come.
-    most_divisor = ((5 + limits) / 6) ** settings.length_penalty
+    max_divisor = ((5 + limits) / 6) ** settings.length_penalty
 
-    # For each row: its sentence, its place in that sentence's beam, and its output so far.
-    sentences, places = torch.arange(count, device=device), torch.zeros_like(limits)
+    # For each row: its sentence, its index in that sentence's beam, its output so far, that output's log P, and the
+    # attention that each source token has received.
+    sentences = torch.arange(count, device=device)
+    beam_indices = torch.zeros_like(limits)
     tokens = torch.full_like(limits, model.start)[:, None]
-    log_p, received = torch.zeros_like(best), torch.zeros_like(source_mask, dtype=best.dtype)
+    log_p = torch.zeros_like(best)
+    received = torch.zeros_like(source_mask, dtype=best.dtype)
     for length in range(1, outputs.shape[1] + 1):
         logits, attention = model.step(tokens[:, -1])
         # (rows, options): no row can have more than `width` of its continuations chosen.
@@ -94,28 +111,31 @@ def _beam_search(model: Stepper, source_mask: Tensor, limits: Tensor, settings: 
             covered = received.clamp(torch.finfo(received.dtype).tiny, 1).log()
             scores = scores + settings.coverage_penalty * (covered * source_mask[sentences]).sum(1, keepdim=True)
 
-        # (sentences, width): the chosen continuations. An empty place scores minus infinity.
+        # (sentences, width): the chosen continuations. A beam without a hypothesis scores minus infinity.
         beams = scores.new_full((count, width, scores.shape[1]), -torch.inf)
-        beams[sentences, places] = scores
-        row_at = places.new_zeros(count, width)
-        row_at[sentences, places] = torch.arange(len(places), device=device)
+        beams[sentences, beam_indices] = scores
+        row_at = beam_indices.new_zeros(count, width)
+        row_at[sentences, beam_indices] = torch.arange(len(beam_indices), device=device)
         scores, chosen = beams.flatten(1).topk(width)
-        parents, columns = row_at.gather(1, chosen // options.shape[1]), chosen % options.shape[1]
-        new_tokens, new_log_p = options[parents, columns], option_log_p[parents, columns]
+        parents = row_at.gather(1, chosen // options.shape[1])
+        columns = chosen % options.shape[1]
+        new_tokens = options[parents, columns]
+        new_log_p = option_log_p[parents, columns]
 
-        over = (new_tokens == model.end) | (limits[:, None] == length)
-        challenger, place = scores.masked_fill(~over, -torch.inf).max(1)
-        [won] = (challenger > best).nonzero(as_tuple=True)
-        best[won] = challenger[won]
-        outputs[won, : length - 1] = tokens[parents[won, place[won]], 1:]
-        outputs[won, length - 1] = new_tokens[won, place[won]]
+        finished = (new_tokens == model.end) | (limits[:, None] == length)
+        best_finished, beam_index = scores.masked_fill(~finished, -torch.inf).max(1)
+        [improved] = (best_finished > best).nonzero(as_tuple=True)
+        best[improved] = best_finished[improved]
+        outputs[improved, : length - 1] = tokens[parents[improved, beam_index[improved]], 1:]
+        outputs[improved, length - 1] = new_tokens[improved, beam_index[improved]]
 
-        goes_on = ~over & scores.isfinite() & (new_log_p / most_divisor[:, None] > best[:, None])
-        sentences, places = goes_on.nonzero(as_tuple=True)
+        alive = ~finished & scores.isfinite() & (new_log_p / max_divisor[:, None] > best[:, None])
+        sentences, beam_indices = alive.nonzero(as_tuple=True)
         if not len(sentences):
             break
-        rows = parents[goes_on]
-        tokens = torch.cat([tokens[rows], new_tokens[goes_on][:, None]], dim=1)
-        log_p, received = new_log_p[goes_on], received[rows]
+        rows = parents[alive]
+        tokens = torch.cat([tokens[rows], new_tokens[alive][:, None]], dim=1)
+        log_p = new_log_p[alive]
+        received = received[rows]
         model.keep(rows)
     return outputs

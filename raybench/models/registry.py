@@ -1,7 +1,6 @@
-"""The model families by name, and saved models of any family."""
+"""Creates, saves and loads a model of any family. A saved model's card, `raybench.json`, records its config."""
 
 import json
-import pkgutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,53 +9,80 @@ import safetensors
 import sentencepiece
 
 from raybench.corpora.dataset import Dataset, Direction
-from raybench.errors import BadInput, BadSpec, first_line
-from raybench.models import vetting
+from raybench.errors import BadInput, BadSpec, NewerFormat, first_line
+from raybench.models import families
+from raybench.models.config import ModelConfig
 from raybench.models.contract import Seq2Seq
 from raybench.pretrained import UnusableModel
-from raybench.spec.model import FAMILIES, Generate, Model
+from raybench.spec.model import Generate
 
 FORMAT = 1
 CARD = "raybench.json"
 
-# Named, not imported: an LSTM run never pays for importing transformers.
-_CLASSES = {"t5": "raybench.models.t5.model:Pretrained", "lstm": "raybench.models.lstm.model:LstmSeq2Seq"}
+
+def create(config: ModelConfig, dataset: Dataset, *, weights: bool = True) -> Seq2Seq:
+    """Builds a model for a dataset. Without `weights` it may have only shapes, so that no weights are downloaded."""
+    model = config.model_class().create(config, dataset, weights=weights)
+    model.origin = dataset
+    return model
 
 
-def _class(family: str) -> type[Seq2Seq]:
-    found: type[Seq2Seq] = pkgutil.resolve_name(_CLASSES[family])
-    return found
-
-
-def create(spec: Model, dataset: Dataset, *, weights: bool = True) -> Seq2Seq:
-    return _class(spec.family).create(spec.model_dump(), dataset, weights=weights)
-
-
-def save(model: Seq2Seq, spec: Model, settings: Generate, directions: list[Direction], folder: Path) -> None:
+def save(model: Seq2Seq, config: ModelConfig, settings: Generate, directions: list[Direction], folder: Path) -> None:
+    """Writes the family's own files and the card."""
     folder.mkdir(parents=True, exist_ok=True)
     model.save(folder, settings)
-    card = {"format": FORMAT, "model": spec.model_dump(), "generate": settings.model_dump()}
-    card["directions"] = [direction._asdict() for direction in directions]
+    card = {
+        "format": FORMAT,
+        "model": config.model_dump(),
+        "generate": settings.model_dump(),
+        "directions": [direction._asdict() for direction in directions],
+    }
     (folder / CARD).write_text(json.dumps(card, indent=2) + "\n", encoding="utf-8")
 
 
 def read_card(folder: Path) -> dict[str, Any]:
-    card = vetting.read_card(folder / CARD, FORMAT)
-    # A card states every key of its release. One that it lacks did not exist, and has the value that was used then.
-    card["model"] = FAMILIES[card["model"]["family"]].format_1_defaults | card["model"]
+    """Reads and checks a saved model's card, which may come from anybody."""
+    path = folder / CARD
+    if not path.is_file():
+        raise BadInput(f"{folder} is not a saved model: it has no {CARD}. Give a folder in a run's models/.")
+    try:
+        card: dict[str, Any] = json.loads(path.read_bytes())
+        if card["format"] > FORMAT:
+            raise NewerFormat(folder, card["format"], FORMAT)
+        config_class = families.config_class(card["model"]["family"])
+        # The vocabularies are in the folder. Their paths only say where they came from.
+        section = {key: value for key, value in card["model"].items() if key not in config_class.file_keys}
+        # A card states every key of its release. One that it lacks did not exist, and has the value that was used then.
+        card["model"] = config_class.format_1_defaults | section
+        config_class.model_validate(card["model"])
+        card["directions"] = [_direction(stored) for stored in card["directions"]]
+        if not isinstance(card["generate"], dict):
+            raise ValueError
+    except BadSpec as error:
+        raise BadInput(f"{path} is damaged, or its family is not installed: {error.problem}") from None
+    except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        raise BadInput(f"{path} is damaged, or is not from raybench. Copy the folder again.") from None
     return card
 
 
-def load(folder: Path, spec: Model | None = None) -> tuple[Seq2Seq, Generate]:
-    """Opens a saved model. `spec` replaces the model section that it was saved with."""
+def _direction(stored: dict[str, Any]) -> Direction:
+    variants = stored.get("source_variant", ""), stored.get("target_variant", "")
+    return Direction(stored["source"], stored["target"], stored["prefix"], *variants)
+
+
+def load(folder: Path, config: ModelConfig | None = None) -> tuple[Seq2Seq, Generate]:
+    """Returns a saved model and its decoding settings. `config` replaces the one that it was saved with."""
     card = read_card(folder)
-    section = spec.model_dump() if spec else card["model"]
+    config = config or families.config_class(card["model"]["family"]).model_validate(card["model"])
     try:
-        return _class(section["family"]).load(folder, section).eval(), Generate.model_validate(card["generate"])
+        model = config.model_class().load(folder, config)
+        settings = Generate.model_validate(card["generate"])
     except MemoryError:
         raise
     except Exception as error:  # each library that reads a file has its own errors, and some have no class of their own
         raise BadInput(_why_unreadable(folder, error)) from None
+    model.origin = folder.absolute()
+    return model.eval(), settings
 
 
 def _why_unreadable(folder: Path, error: Exception) -> str:

@@ -15,19 +15,19 @@ from raybench import cache
 from raybench.corpora.dataset import Pairs
 from raybench.digests import digest
 from raybench.errors import BadSpec
+from raybench.models.config import FromScratchConfig, VocabularyFile
 from raybench.models.contract import Ids
-from raybench.spec.model import Lstm, VocabularyFile
 
 Side = Literal["source", "target"]
 
 SPECIALS = ["<pad>", "<unk>", "<s>", "</s>"]
 PAD, UNKNOWN, START, END = range(4)
 
-_GLANCE = 10_000  # pairs, which is enough to tell how a corpus is written
-_MOST_CHARACTERS = 50_000_000  # that subwords are learned from. SentencePiece holds them in memory
+_SAMPLE_PAIRS = 10_000  # enough to tell how a corpus is written
+_MAX_CHARACTERS = 50_000_000  # that subwords are learned from. SentencePiece holds them in memory
 
 # Marks the side on which a token touches its neighbour. Python counts it as white space, so no word holds it.
-_GLUE = "\x1f"
+_JOINER = "\x1f"
 
 # SentencePiece writes a space as "▁", so a "▁" of the text goes in as a code point that Unicode keeps out of texts.
 _SPACE_MARK, _ESCAPED_SPACE_MARK = "▁", "\ufdd0"
@@ -44,23 +44,26 @@ def tokenize(text: str) -> list[str]:
     for chunk in text.split():
         pieces = _PIECE.findall(chunk)
         for index, (word, mark) in enumerate(pieces):
-            before = _GLUE if index else ""
-            after = _GLUE if index + 1 < len(pieces) and pieces[index + 1][0] else ""
+            before = _JOINER if index else ""
+            after = _JOINER if index + 1 < len(pieces) and pieces[index + 1][0] else ""
             tokens.append(word or before + mark + after)
     return tokens
 
 
 def detokenize(tokens: Iterable[str]) -> str:
-    return " ".join(tokens).replace(f"{_GLUE} ", _GLUE).replace(f" {_GLUE}", "").replace(_GLUE, "")
+    return " ".join(tokens).replace(f"{_JOINER} ", _JOINER).replace(f" {_JOINER}", "").replace(_JOINER, "")
 
 
 def comes_tokenized(texts: Iterable[str]) -> bool:
-    """Whether most of the final full stops stand apart."""
-    apart = [len(words[-1]) == 1 for text in texts if (words := text.split()) and words[-1][-1] in ".。"]
-    return 2 * sum(apart) > len(apart)
+    """Tells whether the texts are already tokenized, which they are if most final full stops follow a space."""
+    last_words = [text.split()[-1] for text in texts if text.strip()]
+    stands_apart = [len(word) == 1 for word in last_words if word[-1] in ".。"]
+    return 2 * sum(stands_apart) > len(stands_apart)
 
 
 class Vocabulary(ABC):
+    """Maps text to ids and back. The first four ids are the special tokens."""
+
     def __init__(self, tokens: Iterable[str]) -> None:
         self.tokens = list(dict.fromkeys([*SPECIALS, *tokens]))
         # A "</s>" in a text is an unknown word, and not its end.
@@ -70,20 +73,22 @@ class Vocabulary(ABC):
         return len(self.tokens)
 
     @abstractmethod
-    def split(self, text: str) -> list[str]: ...
+    def split(self, text: str) -> list[str]:
+        """Splits a text into tokens."""
 
     @abstractmethod
-    def join(self, tokens: list[str]) -> str: ...
+    def join(self, tokens: list[str]) -> str:
+        """Undoes `split`."""
 
     @abstractmethod
     def stored(self) -> tuple[str, bytes]:
-        """Its file's suffix, and that file's content, which is all that decides a text's ids."""
+        """Returns the suffix and the content of its file, which holds all that decides a text's ids."""
 
     def encode(self, text: str) -> Ids:
         return [self._ids.get(token, UNKNOWN) for token in self.split(text)]
 
     def encode_source(self, text: str) -> Ids:
-        """A source is never written out again, so it may be read more loosely than a target."""
+        """Encodes a source. It is never written out again, so a subclass may read it more loosely."""
         return self.encode(text)
 
     def decode(self, ids: Ids) -> str:
@@ -99,7 +104,7 @@ class Vocabulary(ABC):
 
 
 class Words(Vocabulary):
-    """Text that comes `tokenized` is split at its spaces alone, and written in the same way."""
+    """A word-level vocabulary. With `tokenized`, text is split at its spaces alone, and written in the same way."""
 
     def __init__(self, tokens: Iterable[str], tokenized: bool) -> None:
         super().__init__(tokens)
@@ -107,6 +112,7 @@ class Words(Vocabulary):
 
     @classmethod
     def learn(cls, texts: Iterable[str], size: int, tokenized: bool = False) -> "Words":
+        """Keeps the commonest tokens. `size` counts the special tokens too."""
         chunks = Counter(chunk for text in texts for chunk in text.split())
         counts: Counter[str] = Counter()
         for chunk, count in chunks.items():
@@ -118,13 +124,19 @@ class Words(Vocabulary):
     def split(self, text: str) -> list[str]:
         if self.tokenized:
             return text.split()
-        return [token for chunk in text.split() for token in ([chunk] if chunk in self._ids else tokenize(chunk))]
+        tokens = []
+        for chunk in text.split():
+            tokens += [chunk] if chunk in self._ids else tokenize(chunk)
+        return tokens
 
     def join(self, tokens: list[str]) -> str:
         return detokenize(tokens)
 
     def encode_source(self, text: str) -> Ids:
-        """So that a model of tokenized, lower-cased text can be given raw text too."""
+        """Looks an unknown word up again without its outer punctuation, and then in lower case.
+
+        A model that was trained on tokenized, lower-cased text can therefore read raw text too.
+        """
         ids = []
         for token in self.split(text):
             if token in self._ids:
@@ -140,13 +152,14 @@ class Words(Vocabulary):
 
 
 class Subwords(Vocabulary):
-    """A SentencePiece model. Its pieces are numbered anew, so that anyone's has our special tokens."""
+    """A SentencePiece model. Its pieces are renumbered, so that the special tokens have the usual four ids."""
 
     def __init__(self, model: bytes) -> None:
         from sentencepiece import SentencePieceProcessor
 
-        self._model, self._pieces = model, SentencePieceProcessor(model_proto=model)
-        pieces = self._pieces
+        pieces = SentencePieceProcessor(model_proto=model)
+        self._model = model
+        self._pieces = pieces
         usable = (i for i in range(len(pieces)) if not pieces.is_control(i) and not pieces.is_unknown(i))
         super().__init__(map(pieces.id_to_piece, usable))
         self._escapes = _ESCAPED_SPACE_MARK in self._ids
@@ -214,35 +227,39 @@ def _train_subwords(sentences: list[str], size: int, **options: Any) -> bytes:
 
 
 def load(folder: Path, side: Side) -> Vocabulary:
-    if (path := folder / f"{side}-vocabulary.model").exists():
+    """Opens the vocabulary that `Vocabulary.save` wrote for one side."""
+    path = folder / f"{side}-vocabulary.model"
+    if path.exists():
         return Subwords(path.read_bytes())
     return Words(**json.loads(path.with_suffix(".json").read_bytes()))
 
 
-def vocabulary_for(spec: Lstm, train: Pairs, side: Side) -> Vocabulary:
-    """The spec's file, or else one that is learned from the training split, once, and kept in the cache."""
+def vocabulary_for(config: FromScratchConfig, train: Pairs, side: Side) -> Vocabulary:
+    """Reads one side's vocabulary from the config's file, or else learns it from `train` and caches it."""
 
     def texts(pairs: Pairs) -> Iterator[str]:
         return (getattr(pair, side) for pair in pairs)
 
     def learn(folder: Path) -> None:
-        glance = list(texts(train.sample(_GLANCE)))
-        if spec.vocabulary == "words":
-            Words.learn(texts(train), spec.vocabulary_size, comes_tokenized(glance)).save(folder, side)
+        examples = list(texts(train.sample(_SAMPLE_PAIRS)))
+        if config.vocabulary == "words":
+            Words.learn(texts(train), config.vocabulary_size, comes_tokenized(examples)).save(folder, side)
         else:
-            sample = train.sample(max(1, _MOST_CHARACTERS * len(glance) // sum(map(len, glance))))
-            Subwords.learn(texts(sample), spec.vocabulary_size).save(folder, side)
+            sample = train.sample(max(1, _MAX_CHARACTERS * len(examples) // sum(map(len, examples))))
+            Subwords.learn(texts(sample), config.vocabulary_size).save(folder, side)
 
-    if file := spec.source_vocabulary if side == "source" else spec.target_vocabulary:
+    file = config.files.get(f"{side}_vocabulary")
+    if file:
         try:
-            return _from_file(file, list(texts(train.sample(_GLANCE))))
+            return _from_file(file, list(texts(train.sample(_SAMPLE_PAIRS))))
         except ValueError as error:
             raise BadSpec(f"model.{side}_vocabulary", f"{error}.") from None
-    key = digest(spec.vocabulary, spec.vocabulary_size, train.fingerprint, side, _ESCAPED_SPACE_MARK)
+    key = digest(config.vocabulary, config.vocabulary_size, train.fingerprint, side, _ESCAPED_SPACE_MARK)
     return load(cache.built_once("vocabularies", key, learn), side)
 
 
 def _from_file(file: VocabularyFile, texts: list[str]) -> Vocabulary:
+    """Reads a SentencePiece model or a word list. `texts` is a sample of the training split."""
     content = file.read()
     try:
         if content and file.path.endswith(".model"):
@@ -252,11 +269,12 @@ def _from_file(file: VocabularyFile, texts: list[str]) -> Vocabulary:
         raise ValueError(
             f"{file.path} is neither UTF-8 text with one token a line, nor a SentencePiece .model"
         ) from None
-    words = dict.fromkeys(fields[0] for line in lines if (fields := line.split()))  # a count may follow
+    words = dict.fromkeys(line.split()[0] for line in lines if line.strip())  # a count may follow the word
     tokenized = comes_tokenized(texts)
-    used = {token for text in texts for token in (text.split() if tokenized else tokenize(text))}
+    split = str.split if tokenized else tokenize
+    used = {token for text in texts for token in split(text)}
     if not used & words.keys():
         raise ValueError(f"{file.path} has no word of the training split. Give a file with one token a line")
     # In raw text, the file's punctuation also occurs joined to its neighbours.
-    joined = sorted(token for token in used if token.strip(_GLUE) in words)
+    joined = sorted(token for token in used if token.strip(_JOINER) in words)
     return Words([*words, *joined], tokenized)

@@ -1,1 +1,1 @@
-"""The gradient methods: one table of constructors, defaults and spaces."""
+"""The optimizers: the registry of their constructors, defaults and search spaces, and how they are built."""

@@ -1,4 +1,4 @@
-"""The user's own code behind an optimizer class: which modules it is in, and whether it has changed."""
+"""Finds the modules that hold a user's optimizer class, and fingerprints their code."""
 
 import dis
 import hashlib
@@ -11,13 +11,14 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-_READ: dict[str, tuple[object, bytes]] = {}  # by module: one import of it, and its file when that was first seen
+# By module name: the spec of its latest import, and its file's content when that import was first seen.
+_SEEN_SOURCES: dict[str, tuple[object, bytes]] = {}
 
 
 def fingerprint(optimizer: type) -> str:
-    """Changes with the user's code, so that results of two versions are never mixed. Installed code isn't read."""
+    """Returns a digest of the user's code, so that two versions' results never mix. Installed code isn't read."""
     sha = hashlib.sha256()
-    modules = local_modules(kind for kind in optimizer.__mro__ if kind.__module__ != "__main__")
+    modules = local_modules(cls for cls in optimizer.__mro__ if cls.__module__ != "__main__")
     for source in sorted(map(_source, modules.values())):
         sha.update(source)
     if optimizer.__module__ not in modules:
@@ -27,13 +28,14 @@ def fingerprint(optimizer: type) -> str:
     return sha.hexdigest()[:12]
 
 
-def local_modules(kinds: Iterable[type]) -> dict[str, ModuleType]:
-    """The user's own modules among these classes', and among those that they import from, however indirectly."""
+def local_modules(classes: Iterable[type]) -> dict[str, ModuleType]:
+    """Returns the user's modules that define these classes, and those that they import, however indirectly."""
     found: dict[str, ModuleType] = {}
-    roots = [sys.modules.get(kind.__module__) for kind in kinds]
+    roots = [sys.modules.get(cls.__module__) for cls in classes]
     waiting = [module for module in roots if module and (_is_local(module) or module.__name__ == "__main__")]
     while waiting:
-        if (module := waiting.pop()).__name__ not in found:
+        module = waiting.pop()
+        if module.__name__ not in found:
             found[module.__name__] = module
             imported = [value for value in vars(module).values() if inspect.ismodule(value) or callable(value)]
             waiting += [home for home in map(inspect.getmodule, imported) if home and _is_local(home)]
@@ -42,6 +44,7 @@ def local_modules(kinds: Iterable[type]) -> dict[str, ModuleType]:
 
 
 def _is_local(module: ModuleType) -> bool:
+    """Tells whether a module is a file of the user's, and not a script, raybench or an installed library."""
     file = getattr(module, "__file__", None)
     if (
         not isinstance(file, str)
@@ -54,16 +57,20 @@ def _is_local(module: ModuleType) -> bool:
 
 
 def _source(module: ModuleType) -> bytes:
+    """Returns a module's file content. Raises ValueError if that has changed since the module was imported."""
     source = Path(str(module.__file__)).read_bytes()
-    imported, first = _READ.get(module.__name__, (None, source))
+    imported, first = _SEEN_SOURCES.get(module.__name__, (None, source))
     if imported is module.__spec__ and source != first:
         raise ValueError(f"{module.__file__} has changed since it was imported. Reload it, or restart Python")
-    _READ[module.__name__] = module.__spec__, source
+    _SEEN_SOURCES[module.__name__] = module.__spec__, source
     return source
 
 
 def _outline(value: Any, seen: set[int]) -> object:
-    """The same in every process. Lists, dicts and other objects count by type alone, since use may change them."""
+    """Describes a value and all that it uses, in a form that is the same in every process.
+
+    Lists, dicts and other objects are described by their type alone, since use may change them.
+    """
     if value is None or isinstance(value, bool | int | float | str | bytes):
         return value
     if isinstance(value, tuple):
@@ -74,12 +81,15 @@ def _outline(value: Any, seen: set[int]) -> object:
         return value.co_code, value.co_names, _outline(value.co_consts, seen)
     if isinstance(value, ModuleType):
         return _source(value) if _is_local(value) else value.__name__
-    if not isinstance(value := inspect.unwrap(value) if callable(value) else value, type | FunctionType):
+    if callable(value):
+        value = inspect.unwrap(value)
+    if not isinstance(value, type | FunctionType):
         return type(value).__name__
     if id(value) in seen or not _is_own(value):
         return value.__qualname__
     seen.add(id(value))
-    return [(name, _outline(part, seen)) for name, part in (_members if isinstance(value, type) else _uses)(value)]
+    parts = _members(value) if isinstance(value, type) else _uses(value)
+    return [(name, _outline(part, seen)) for name, part in parts]
 
 
 def _is_own(value: Any) -> bool:
@@ -87,27 +97,31 @@ def _is_own(value: Any) -> bool:
     return value.__module__ == "__main__" or (home is not None and _is_local(home))
 
 
-def _members(kind: Any) -> Iterator[tuple[str, object]]:
-    """Inherited ones too: at its first use, torch copies `step` into a class that had none."""
-    members = {name: member for base in reversed(kind.__mro__) if _is_own(base) for name, member in vars(base).items()}
-    yield "bases", kind.__bases__
+def _members(cls: Any) -> Iterator[tuple[str, object]]:
+    """Yields a class's members. Inherited ones count too, since torch copies `step` into a class at its first use."""
+    members = {name: member for base in reversed(cls.__mro__) if _is_own(base) for name, member in vars(base).items()}
+    yield "bases", cls.__bases__
     for name, member in sorted(members.items()):
         member = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
-        if _is_own(inspect.unwrap(member)) if inspect.isfunction(member) else not name.startswith("__"):
+        if inspect.isfunction(member):
+            if _is_own(inspect.unwrap(member)):
+                yield name, member
+        elif not name.startswith("__"):
             yield name, member
 
 
 def _uses(function: Any) -> Iterator[tuple[str, object]]:
+    """Yields a function's code and defaults, and the closure cells and globals that it reads."""
     yield "code", (function.__code__, function.__defaults__, tuple((function.__kwdefaults__ or {}).items()))
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # it is empty
             yield "cell", cell.cell_contents
-    for name in _names(function.__code__):
+    for name in _global_names(function.__code__):
         if name in function.__globals__:
             yield name, function.__globals__[name]
 
 
-def _names(code: CodeType) -> list[str]:
-    """The globals that it reads."""
+def _global_names(code: CodeType) -> list[str]:
+    """Returns the names of the globals that the code, or a function nested in it, reads."""
     own = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
-    return own + [name for inner in code.co_consts if isinstance(inner, CodeType) for name in _names(inner)]
+    return own + [name for inner in code.co_consts if isinstance(inner, CodeType) for name in _global_names(inner)]

@@ -7,7 +7,7 @@ from torch.overrides import TorchFunctionMode
 
 
 class _FullPrecisionOnCpu(TorchFunctionMode):
-    """Muon orthogonalises in bfloat16. A CPU with no instructions for that is 50 times slower than in 32 bits."""
+    """Keeps Muon's orthogonalization in fp32 on a CPU, where its bfloat16 can be 50 times slower."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.Tensor.bfloat16 and args[0].is_cpu:
@@ -16,7 +16,10 @@ class _FullPrecisionOnCpu(TorchFunctionMode):
 
 
 class MuonWithAdamW(torch.optim.Optimizer):
-    """Muon's update is scaled to the size of AdamW's (Liu et al. 2025), so that one rate serves both."""
+    """Runs Muon on `matrices` and AdamW on `others`.
+
+    Muon's update is scaled to the size of AdamW's (Liu et al. 2025), so that one learning rate serves both.
+    """
 
     def __init__(
         self,
@@ -35,6 +38,8 @@ class MuonWithAdamW(torch.optim.Optimizer):
 
     def step(self, closure: Any = None) -> Any:
         for part, group in zip(self.parts, self.param_groups, strict=True):
-            part.param_groups, part.state = [group], self.state  # loading a checkpoint replaces both
+            # Loading a checkpoint replaces this object's groups and state, so they are handed over at each step.
+            part.param_groups = [group]
+            part.state = self.state
             with _FullPrecisionOnCpu():
                 part.step()

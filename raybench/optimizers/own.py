@@ -1,4 +1,4 @@
-"""A user's own optimizer class, as a row of the table."""
+"""Imports a user's own optimizer class, and adds it to the registry."""
 
 import importlib.util
 import inspect
@@ -23,9 +23,9 @@ LOCAL_MODULES: dict[str, ModuleType] = {}
 
 
 def register(given: str | type, mentioned: Collection[str], hang_after: float = math.inf) -> str:
-    """Returns the row's name. `mentioned` are the hyperparameters that the spec fixes or gives a range.
+    """Registers a class and returns its registry name. `mentioned` are the hyperparameters that the spec names.
 
-    Its import may take `hang_after` seconds. Raises ValueError with the remedy.
+    Its import may take `hang_after` seconds. Any problem raises ValueError, with the remedy.
     """
     from torch.optim import Optimizer
 
@@ -49,7 +49,7 @@ def register(given: str | type, mentioned: Collection[str], hang_after: float = 
 
 
 def _load(reference: str, hang_after: float) -> object:
-    """`file.py:Class`, or `module:Class` for a module that is installed or in the current directory."""
+    """Imports `file.py:Class`, or `module:Class` from a module that is installed or in the current directory."""
     where, _, name = reference.rpartition(":")
     file = Path(where) if where.endswith(".py") else None
     if file and not file.is_file():
@@ -93,14 +93,15 @@ def _importing_from(folder: Path) -> Iterator[None]:
 
 
 def _arguments(optimizer: type, mentioned: Collection[str]) -> dict[str, Any]:
-    """The constructor's defaults by name, with a pair of betas as beta1 and beta2."""
+    """Returns the constructor's defaults by name, with `betas` as beta1 and beta2. Refuses an unknown key."""
     parameters = list(inspect.signature(optimizer).parameters.values())[1:]
     named = {p.name: p.default for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
     if isinstance(named.get("betas"), tuple | list) and len(named["betas"]) == 2:
         named |= zip(("beta1", "beta2"), named.pop("betas"), strict=True)
     # **kwargs would swallow a misspelt key. A real one is a base class's argument, or a string in the code.
     takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
-    methods = [method for kind in optimizer.__mro__ for method in _methods(kind)] if takes_any else []
+    classes = optimizer.__mro__ if takes_any else ()
+    methods = [method for cls in classes for method in _methods(cls)]
     strings = {value for method in methods for value in method.__code__.co_consts if isinstance(value, str)}
     inherited = {
         key for method in methods if method.__name__ == "__init__" for key in inspect.signature(method).parameters
@@ -111,5 +112,6 @@ def _arguments(optimizer: type, mentioned: Collection[str]) -> dict[str, Any]:
     return named
 
 
-def _methods(kind: type) -> list[FunctionType]:
-    return [function for member in vars(kind).values() if inspect.isfunction(function := inspect.unwrap(member))]
+def _methods(cls: type) -> list[FunctionType]:
+    members = [inspect.unwrap(member) for member in vars(cls).values()]
+    return [member for member in members if inspect.isfunction(member)]

@@ -1,7 +1,7 @@
-"""Every optimizer, with its defaults and its search space. Reading the table needs no torch.
+"""Every optimizer, with its defaults and its search space. Reading the registry needs no torch.
 
-The rate ranges hold the best rate of a pretrained T5 and of an LSTM from scratch: benchmarks/rate_ranges.py
-checks that. The Adam family's other ranges are those of Poulos 2024 and Gkouti et al. 2024.
+Each learning rate range holds the best value for a pretrained T5 and for an LSTM from scratch, which
+benchmarks/rate_ranges.py checks. The Adam family's other ranges are those of Poulos 2024 and Gkouti et al. 2024.
 """
 
 from dataclasses import dataclass, field
@@ -12,6 +12,8 @@ from raybench.spec.space import Space, linear, log
 
 @dataclass(frozen=True)
 class OptimizerInfo:
+    """An optimizer's entry in the registry."""
+
     about: str
     constructor: str | type  # a class, or its module:name
     defaults: Params  # every hyperparameter that a spec may fix or tune
@@ -91,7 +93,7 @@ OPTIMIZERS: dict[str, OptimizerInfo] = {
         "Adam with a second moment that never falls", "torch.optim:Adam", _ADAM, _ADAM_SPACE, _FUSED | {"amsgrad": True}
     ),
     "adafactor": OptimizerInfo(
-        "Adafactor. Its rate is relative to the size of the weights",
+        "Adafactor. Its learning rate is relative to the size of the weights",
         "torch.optim:Adafactor",
         {"lr": 1e-2, "beta2_decay": -0.8, "d": 1.0, "weight_decay": 0.0},
         {"lr": log(1e-4, 1), "beta2_decay": linear(-0.95, -0.5), "d": linear(1, 2)},
@@ -138,4 +140,5 @@ OWN: dict[str, OptimizerInfo] = {}
 
 
 def optimizer_info(name: str) -> OptimizerInfo:
+    """Returns the entry of a built-in optimizer, or of a user's class that has been registered."""
     return OPTIMIZERS.get(name) or OWN[name]

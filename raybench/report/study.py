@@ -12,6 +12,7 @@ from itertools import combinations, product
 from pathlib import Path
 from typing import NamedTuple
 
+from raybench.models import families
 from raybench.report.evidence import Evidence, distinct
 from raybench.report.table import SPREAD, Entry, Spread, Table, spread
 from raybench.report.tables import compared_arms
@@ -44,7 +45,8 @@ def is_the_study(evidence: Evidence) -> bool:
     if evidence.settings.study != "auto":
         return evidence.settings.study != "none"
     shared = set(evidence.optimizers) & {*ADAPTIVE, *PLAIN}
-    return evidence.start.spec["model"]["family"] == "t5" and len(shared) > 1 and any(map(_rows_of, evidence.datasets))
+    comparable = len(shared) > 1 and any(map(_rows_of, evidence.datasets))
+    return comparable and "poulos_2024" in families.config_class(evidence.start.spec["model"]["family"]).studies
 
 
 def published(evidence: Evidence, dataset: str) -> Table:

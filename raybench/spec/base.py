@@ -1,4 +1,4 @@
-"""What all sections of a spec share."""
+"""The base class and the value types that all sections of a spec share."""
 
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, TypeVar
@@ -15,12 +15,14 @@ Params = dict[str, Value]
 
 
 def refuse_unknown(kind: str, name: object, valid: Iterable[str], *, at: str) -> PydanticCustomError:
-    """A validation error that points at the key `at`, below the section being validated."""
+    """Returns the validation error for an unknown name. It points at the key `at` of the current section."""
     context = {"problem": unknown(kind, name, valid), "at": at}
     return PydanticCustomError(f"unknown_{kind}", "{problem}", context)
 
 
 class Section(BaseModel):
+    """An immutable part of a spec. It refuses unknown keys, and suggests the nearest valid one."""
+
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, serialize_by_alias=True
     )
@@ -39,18 +41,28 @@ class Section(BaseModel):
                 if key not in cls.valid_keys():
                     raise refuse_unknown("key", key, cls.valid_keys(), at=str(key))
                 # pydantic would take true for 1.
-                if isinstance(item, bool) and getattr(cls.model_fields.get(key), "annotation", None) is not bool:
+                takes_bool = getattr(cls.model_fields.get(key), "annotation", None) is bool
+                if isinstance(item, bool) and not takes_bool:
                     raise PydanticCustomError(
-                        "no_switch", "", {"problem": "this is no true or false setting.", "at": key}
+                        "no_switch", "", {"problem": "this key doesn't take true or false.", "at": key}
                     )
         return value
 
 
 def as_list(value: Any) -> Any:
-    """Lets a list be written as one item, or as `a,b,c`: `ray submit` drops quotes."""
+    """Lets a list be written as one item, or as `a,b,c`, which needs none of the quotes that `ray submit` drops."""
     if isinstance(value, str):
         return [yaml.parse_value(item.strip()) for item in value.split(",")]
     return value if isinstance(value, list | tuple | range) else [value]
+
+
+def set_dotted(document: dict[str, Any], key: str, value: Value) -> None:
+    """Sets a dotted key in a dumped section. An optional section on the way is created if it is None."""
+    *parents, name = key.split(".")
+    for parent in parents:
+        document[parent] = document[parent] or {}
+        document = document[parent]
+    document[name] = value
 
 
 T = TypeVar("T")

@@ -1,49 +1,59 @@
-"""Which changes to a spec extend an experiment, and which would make it another, whose results must stay apart."""
+"""Compares two specs, to tell whether one extends the other and whether their results may be pooled."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from raybench.spec.experiment import ExperimentSpec
 
-# These say where things are, and how they run. What the data, weights and code are is checked by fingerprint.
-_FREE = {
+# These keys only say where things are and how they run. The data, weights and code are compared by fingerprint.
+_IGNORED = {
     "resources": True,
     "tracking": True,
-    "model": {"pretrained": True, "source_vocabulary": {"path"}, "target_vocabulary": {"path"}},
     "report": True,
     "data": {"__all__": {"path", "splits", "hub", "config", "revision", "encoding", "columns"}},
     "optimizers": {"__all__": {"constructor"}},
 }
-_GROWING = ("data", "optimizers", "modes", "strategies", "seeds", "metrics")
-_UNSEEN = ("name", "search.test_trials")  # these change no result
+_EXTENDABLE = ("data", "optimizers", "modes", "strategies", "seeds", "metrics")
+_IRRELEVANT_TO_POOLING = ("name", "search.test_trials")  # these change no result
 
 
 def conflicts(old: ExperimentSpec, new: ExperimentSpec) -> Iterator[str]:
-    """Each difference that isn't an addition, in words."""
+    """Describes each difference that keeps `new` from extending `old`. Adding to a list is not one."""
     before, after = _settings(old), _settings(new)
-    for key in _GROWING:
+    for key in _EXTENDABLE:
         yield from (f"{key} had {name!r}, which is now left out" for name in before[key] if name not in after[key])
     yield from (f"{key} was {was}, and is now {now}" for key, was, now in _shared_differences(before, after))
-    spaces = {"search": (before["search"], after["search"])}
-    spaces |= {f"optimizers.{n}": (e, after["optimizers"].get(n, e)) for n, e in before["optimizers"].items()}
-    for key, (was, now) in spaces.items() if "full" in old.modes else ():  # TPE and grids take keys in order
+    if "full" in old.modes:
+        yield from _reordered_spaces(before, after)
+    # A joint search chooses among the optimizers, so adding one changes its space.
+    was_over, is_over = ", ".join(before["optimizers"]), ", ".join(after["optimizers"])
+    if old.search.joint and old.modes != ["default"] and was_over != is_over:
+        yield f"the joint search was over {was_over}, and is now over {is_over}"
+
+
+def _reordered_spaces(before: dict[str, Any], after: dict[str, Any]) -> Iterator[str]:
+    """Describes each space whose keys have changed order, since TPE and grids take them in order."""
+    sections = {"search": (before["search"], after["search"])}
+    for name, entry in before["optimizers"].items():
+        sections[f"optimizers.{name}"] = entry, after["optimizers"].get(name, entry)
+    for key, (was, now) in sections.items():
         if was["space"] == now["space"] and list(was["space"]) != list(now["space"]):
             yield f"{key}.space had its keys in the order {', '.join(was['space'])}, on which its draws depend"
-    rivals = [list(settings["optimizers"]) for settings in (before, after)]
-    if old.search.joint and old.modes != ["default"] and rivals[0] != rivals[1]:  # they are one search's choices
-        yield f"the joint search was over {', '.join(rivals[0])}, and is now over {', '.join(rivals[1])}"
 
 
 def disagreements(one: ExperimentSpec, other: ExperimentSpec) -> Iterator[str]:
-    """Each difference that keeps two experiments from being pooled, in words. Their lists may differ."""
-    found = _shared_differences(_settings(one), _settings(other))
-    return (f"{key} is {a} in the first, and {b} in the second" for key, a, b in found if key not in _UNSEEN)
+    """Describes each difference that keeps two experiments from being pooled. Their lists may differ."""
+    for key, first, second in _shared_differences(_settings(one), _settings(other)):
+        if key not in _IRRELEVANT_TO_POOLING:
+            yield f"{key} is {first} in the first, and {second} in the second"
 
 
 def _settings(spec: ExperimentSpec) -> dict[str, Any]:
-    settings = spec.model_dump(mode="json", exclude=_FREE)  # type: ignore[arg-type]
+    """Returns the keys that are compared, with each extendable list as a mapping by name."""
+    settings = spec.model_dump(mode="json", exclude=_IGNORED)  # type: ignore[arg-type]
+    settings["model"] = spec.model.without_paths()
     settings["metrics"] = [metric.portable for metric in spec.metrics or []]
-    return settings | {key: _by_name(settings[key]) for key in _GROWING}
+    return settings | {key: _by_name(settings[key]) for key in _EXTENDABLE}
 
 
 def _by_name(entries: list[Any]) -> dict[Any, Any]:
@@ -51,8 +61,9 @@ def _by_name(entries: list[Any]) -> dict[Any, Any]:
 
 
 def _shared_differences(one: dict[str, Any], other: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
+    """Yields each key that differs, with both values. List entries that only one side has are skipped."""
     for key in one:
-        if key in _GROWING:
+        if key in _EXTENDABLE:
             for name in [name for name in one[key] if name in other[key]]:
                 yield from _differences(f"{key}.{name}", one[key][name], other[key][name])
         else:

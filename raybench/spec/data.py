@@ -17,6 +17,8 @@ NAME = r"^\w[\w .+-]{0,79}$"
 
 
 class Limit(Section):
+    """Caps the pairs of each split, and the characters of a pair's longer side."""
+
     train: PositiveInt | None = None
     validation: PositiveInt | None = None
     test: PositiveInt | None = None
@@ -24,7 +26,7 @@ class Limit(Section):
 
 
 def _texts(value: Any) -> Any:
-    """`a,b,c` is a list. Its items stay text: `no` is Norwegian, and 007 a name."""
+    """Splits `a,b,c` into a list. The items stay strings, since `no` is Norwegian and 007 may be a name."""
     return [item.strip() for item in value.split(",")] if isinstance(value, str) else as_list(value)
 
 
@@ -33,6 +35,8 @@ Names = Annotated[list[Name], BeforeValidator(_texts), Field(min_length=1)]
 
 
 class SplitFiles(Section):
+    """Names the files, or the parts of a corpus, that make up each split."""
+
     train: Names | None = None
     validation: Names | None = None
     test: Names | None = None
@@ -43,6 +47,8 @@ class SplitFiles(Section):
 
 
 class Data(Section):
+    """One corpus of the experiment. docs/data.md says what each key means."""
+
     name: str | None = Field(None, pattern=NAME)
     path: Path | None = None
     hub: str | None = None
@@ -68,12 +74,14 @@ class Data(Section):
         if value is None:
             return None
         # A column's name may hold a comma, so only language codes are split at one.
-        names = value.split(",") if isinstance(value, str) and re.fullmatch(r"[\w-]+(,[\w-]+)+", value) else value
-        names = names if isinstance(names, list | tuple) else [names]
+        if isinstance(value, str) and re.fullmatch(r"[\w-]+(,[\w-]+)+", value):
+            names = value.split(",")
+        else:
+            names = list(value) if isinstance(value, list | tuple) else [value]
         if not names or not all(type(name) in (str, int) and name != "" for name in names):
             raise ValueError(f"give a language or a column, or a list of languages, not {value!r}")
         names = list(dict.fromkeys(map(str, names)))
-        return names if names[1:] else names[0]
+        return names if len(names) > 1 else names[0]
 
     @field_validator("encoding")
     @classmethod
@@ -81,7 +89,7 @@ class Data(Section):
         try:
             "a".encode(name or "utf-8")
         except LookupError:
-            raise ValueError(f"{name!r} is no encoding. Give one such as windows-1250 or shift_jis") from None
+            raise ValueError(f"{name!r} is not an encoding. Give one such as windows-1250 or shift_jis") from None
         return name
 
     @field_validator("path", mode="before")

@@ -21,7 +21,7 @@ from raybench.errors import BadSpec
 from raybench.spec import limits
 from raybench.spec.base import Many, Mode, Params, Section
 from raybench.spec.data import NAME, SYNTHETIC, Data
-from raybench.spec.model import Generate, Lstm, Model
+from raybench.spec.model import Generate, Model
 from raybench.spec.report import ReportConfig
 from raybench.spec.resources import Resources
 from raybench.spec.space import Range, Space
@@ -29,12 +29,17 @@ from raybench.spec.validation_errors import explain
 
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
+METRIC_PATH_OPTIONS = ("model", "evaluate")  # the options of a metric that may name a local file or folder
+
 
 def _named(value: Any) -> Any:
+    """Lets a list entry be written as its name alone."""
     return {"name": value} if isinstance(value, str) else value
 
 
 class Sweep(Section):
+    """Asks for the winner to be trained again at evenly spaced learning rates."""
+
     lr: Range
     points: int = Field(ge=2)
 
@@ -47,6 +52,8 @@ class Sweep(Section):
 
 
 class Optimizer(Section):
+    """One entry of `optimizers`, as the user wrote it."""
+
     name: str = Field(pattern=NAME)
     # Reading a spec never imports this: only running one does.
     constructor: str | type | None = Field(None, alias="class")
@@ -57,8 +64,10 @@ class Optimizer(Section):
     @field_validator("constructor", mode="plain")
     @classmethod
     def _class_or_reference(cls, value: Any) -> Any:
-        if isinstance(value, str) and (file := value.rpartition(":")[0]).endswith(".py"):
-            return str(Path(file).expanduser().absolute()) + value[len(file) :]
+        if isinstance(value, str):
+            file, _, name = value.rpartition(":")
+            if file.endswith(".py"):
+                return f"{Path(file).expanduser().absolute()}:{name}"
         if value is None or isinstance(value, str | type):
             return value
         raise ValueError(f"write file.py:Class or module:Class, not {value!r}")
@@ -81,13 +90,15 @@ class Metric(BaseModel):
 
     @property
     def portable(self) -> dict[str, Any]:
-        """Its name and options, wherever its files lie. Those files are checked by fingerprint."""
+        """Its name and options, with each path cut to its last part. The files are compared by fingerprint."""
         stated = self.model_dump(mode="json")
-        paths = {key: Path(str(stated[key])) for key in ("evaluate", "model") if key in stated}
+        paths = {key: Path(str(stated[key])) for key in METRIC_PATH_OPTIONS if key in stated}
         return stated | {key: path.name for key, path in paths.items() if path.is_absolute()}
 
 
 class TrainConfig(Section):
+    """The `train` section, which applies to every trial unless a search space varies one of its keys."""
+
     steps: NonNegativeInt | None = None
     epochs: float | None = Field(None, gt=0)
     batch_size: PositiveInt = 16
@@ -107,11 +118,14 @@ class TrainConfig(Section):
         return self
 
     def check_warmup(self, steps: int, key: str = "train.warmup_steps") -> None:
+        """Raises BadSpec, blaming `key`, if the warm-up is longer than a training of `steps` steps."""
         if (self.warmup_steps or 0) > steps > 0:
             raise BadSpec(key, f"a training has only {steps} steps. Warm up for fewer.")
 
 
 class SearchConfig(Section):
+    """The `search` section, which applies to every strategy."""
+
     budget: float = Field(10, ge=1)
     objective: str = "loss"
     eta: int = Field(3, ge=2)
@@ -124,6 +138,8 @@ class SearchConfig(Section):
 
 
 class TrackingConfig(Section):
+    """The `tracking` section, which says where MLflow's records go."""
+
     uri: str | None = None
 
 
@@ -134,7 +150,7 @@ class ExperimentSpec(Section):
 
     name: str = Field("experiment", pattern=NAME)
     data: Many[Data] = Field([Data(name=SYNTHETIC)], min_length=1)
-    model: Model = Lstm()
+    model: Model = Field(default_factory=dict)  # type: ignore[assignment]  # validated into the default family
     optimizers: Many[Annotated[Optimizer, BeforeValidator(_named)]] = Field([Optimizer(name="adam")], min_length=1)
     modes: Many[Mode] = Field(["basic"], min_length=1)
     strategies: Many[str] = Field(["asha"], min_length=1)
@@ -150,7 +166,8 @@ class ExperimentSpec(Section):
     def __init__(self, /, **keys: Any) -> None:
         """Takes the keys as a file has them, and raises `BadInput` for a bad one."""
         limits.check_document(keys)
-        if isinstance(data := keys.get("data"), dict) and data.keys() == {"limit"}:
+        data = keys.get("data")
+        if isinstance(data, dict) and data.keys() == {"limit"}:
             keys["data"] = {"name": SYNTHETIC} | data  # a limit on the default corpus
         try:
             super().__init__(**keys)

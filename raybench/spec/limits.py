@@ -1,4 +1,4 @@
-"""How large a spec may be. No real one comes near, and one that is past them could hang whatever reads it."""
+"""Limits on a spec's size. No real spec comes near them, and one that is past them could hang whatever reads it."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -31,10 +31,11 @@ MOST = {
 
 
 class TooLarge(ValueError):
-    """Its message completes the words "the spec"."""
+    """A limit was passed. The message is written to follow the words "the spec"."""
 
 
 def check_size(depth: int = 0, values: int = 0, characters: int = 0, entries: int = 0) -> None:
+    """Raises TooLarge if any of these counts is past its limit."""
     if depth > DEPTH:
         raise TooLarge(f"is nested more than {DEPTH} deep, or contains itself")
     if entries > ENTRIES:
@@ -46,30 +47,36 @@ def check_size(depth: int = 0, values: int = 0, characters: int = 0, entries: in
 
 
 def check_document(document: Any) -> None:
-    """Python values can share their parts as aliases do, so this gives up as soon as it knows."""
-    waiting, values, characters = [(document, 0)], 1, 0
+    """Checks the size of a spec given as Python values, which may share or contain their own parts."""
+    waiting = [(document, 0)]
+    values = 1
+    characters = 0
     try:
         while waiting:
             value, depth = waiting.pop()
             parts = list(value.values()) if isinstance(value, Mapping) else value
             if isinstance(parts, list | tuple | set | range):
                 entries = len(parts[: ENTRIES + 1] if isinstance(parts, range) else parts)
-                check_size(depth + 1, values := values + entries, entries=entries)
+                values += entries
+                check_size(depth + 1, values, entries=entries)
                 waiting += [(part, depth + 1) for part in parts]
             elif isinstance(value, str):
                 entries = value.count(",") + 1  # `a,b` may be a list
-                values, characters = values + entries - 1, characters + len(value)
+                values += entries - 1
+                characters += len(value)
                 check_size(depth, values, characters, entries)
     except TooLarge as error:
         raise BadSpec("", f"the spec {error}. Make it smaller.") from None
 
 
 def check_amounts(spec: "ExperimentSpec") -> None:
+    """Refuses a validated spec that asks for too many steps, searches or models."""
     for key, amount, most in _amounts(spec):
         if amount > most:
             raise BadSpec(key, f"this is past the limit of {most:,}. Give fewer.")
     per_optimizer = sum(1 if mode == "default" else len(spec.strategies) for mode in spec.modes)
-    if (searches := len(spec.data) * len(spec.optimizers) * per_optimizer * len(spec.seeds)) > SEARCHES:
+    searches = len(spec.data) * len(spec.optimizers) * per_optimizer * len(spec.seeds)
+    if searches > SEARCHES:
         raise BadSpec(
             "",
             f"data × optimizers × modes × strategies × seeds make {searches:,} searches, past the limit of "
@@ -82,11 +89,13 @@ def check_amounts(spec: "ExperimentSpec") -> None:
 
 
 def _amounts(spec: "ExperimentSpec") -> Iterator[tuple[str, float, int]]:
+    """Yields each limited key, with its amount in this spec and its limit."""
     for key, most in MOST.items():
         value: Any = spec
         for name in key.split("."):
             value = getattr(value, name, None)
-        yield key, len(value) if isinstance(value, list) else value or 0, most
+        amount = len(value) if isinstance(value, list) else value
+        yield key, amount or 0, most
     for index, entry in enumerate(spec.optimizers):
         if entry.sweep:
             yield f"optimizers.{index}.sweep.points", entry.sweep.points, MOST["search.sweep.points"]

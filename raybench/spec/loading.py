@@ -1,4 +1,4 @@
-"""From a file, a preset or Python values to a validated spec, with errors that say where to look."""
+"""Turns a file, a preset or Python values into a validated spec, with errors that name the file and line."""
 
 import copy
 import re
@@ -8,15 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from raybench.errors import BadInput, BadSpec, unknown
+from raybench.models import families
 from raybench.redaction import without_secrets
 from raybench.spec import limits, yaml
 from raybench.spec import overrides as overriding
-from raybench.spec.experiment import ExperimentSpec
-from raybench.spec.model import VOCABULARY_FILES
+from raybench.spec.experiment import METRIC_PATH_OPTIONS, ExperimentSpec
 
 SpecSource = ExperimentSpec | Mapping[str, Any] | str | Path
 
-_METRIC_FILES = ("model", "evaluate")
 
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.yaml"))}
 
@@ -42,6 +41,7 @@ def load(source: SpecSource, overrides: Mapping[str, Any] | None = None) -> Expe
 
 
 def _read(source: SpecSource) -> tuple[dict[str, Any], str, dict[str, int]]:
+    """Returns the unvalidated spec, a name for where it came from, and the line of each dotted key."""
     if isinstance(source, ExperimentSpec):
         # Which of these keys were left to their defaults matters when an older experiment is resumed.
         stated = {
@@ -68,30 +68,44 @@ def _read(source: SpecSource) -> tuple[dict[str, Any], str, dict[str, int]]:
 
 
 def _anchor(document: dict[str, Any], folder: Path) -> None:
-    """Makes a file's paths relative to that file."""
-    data, model = document.get("data"), document.get("model")
-    for entry in data if isinstance(data, list) else [data]:
-        if isinstance(entry, dict) and entry.get("path") is not None:
+    """Resolves the relative paths in a spec file against the folder of that file."""
+    for entry in _mappings(document.get("data")):
+        if entry.get("path") is not None:
             entry["path"] = str(folder / Path(str(entry["path"])).expanduser())
-    optimizers = document.get("optimizers")
-    for entry in optimizers if isinstance(optimizers, list) else [optimizers]:
-        if isinstance(entry, dict) and ".py:" in str(entry.get("class")):
+    for entry in _mappings(document.get("optimizers")):
+        if ".py:" in str(entry.get("class")):
             entry["class"] = str(folder / Path(entry["class"]).expanduser())
-    for key in VOCABULARY_FILES:
-        if isinstance(model, dict) and isinstance(model.get(key), str):
-            model[key] = str(folder / Path(model[key]).expanduser())
-    # These are a hub's names, unless there is such a folder.
-    metrics = document.get("metrics")
-    either = [(entry, key) for entry in (metrics if isinstance(metrics, list) else [metrics]) for key in _METRIC_FILES]
-    for section, key in [(model, "pretrained"), *either]:
-        if isinstance(section, dict) and isinstance(name := section.get(key), str):
-            local = folder / Path(name).expanduser()
-            if local.is_dir() or (local.suffix == ".py" and local.is_file()):
-                section[key] = str(local)
+    for entry in _mappings(document.get("metrics")):
+        for key in METRIC_PATH_OPTIONS:
+            _anchor_if_local(entry, key, folder)
+    for section in _mappings(document.get("model")):
+        try:
+            config_class = families.config_class(families.family_of(section))
+        except BadSpec:  # validation reports it with its line, unless an override replaces the family
+            continue
+        for key in config_class.file_keys:
+            if isinstance(section.get(key), str):
+                section[key] = str(folder / Path(section[key]).expanduser())
+        if config_class.weights_key:
+            _anchor_if_local(section, config_class.weights_key, folder)
+
+
+def _mappings(value: Any) -> list[dict[str, Any]]:
+    """Returns the mappings in a section that may be one entry or a list of them."""
+    entries = value if isinstance(value, list) else [value]
+    return [entry for entry in entries if isinstance(entry, dict)]
+
+
+def _anchor_if_local(section: dict[str, Any], key: str, folder: Path) -> None:
+    """Resolves a value that is a hub name unless there is such a folder or script."""
+    if isinstance(section.get(key), str):
+        local = folder / Path(section[key]).expanduser()
+        if local.is_dir() or (local.suffix == ".py" and local.is_file()):
+            section[key] = str(local)
 
 
 def _locate(key: str, origin: str, lines: dict[str, int], overrides: Mapping[str, Any]) -> tuple[str, str]:
-    """The key as the user wrote it, and where: `data.0.path` is `data.path` if there is no list."""
+    """Returns the key as the user wrote it, and where. Without a list of corpora, `data.0.path` is `data.path`."""
     bare = re.sub(r"\.\d+(?=\.|$)", "", key)
     for changed in overrides:
         if any(f"{name}.".startswith(f"{changed}.") or changed.startswith(f"{name}.") for name in (key, bare)):
@@ -99,16 +113,18 @@ def _locate(key: str, origin: str, lines: dict[str, int], overrides: Mapping[str
     written = key if any(line_key.startswith("data.1") for line_key in lines) else bare
     parts = (key if ".".join(key.split(".")[:2]) in lines else bare).split(".")
     for length in range(len(parts), 0, -1):
-        if line := lines.get(".".join(parts[:length])):
+        line = lines.get(".".join(parts[:length]))
+        if line:
             return written, f"{origin}, line {line}"
     return written, origin
 
 
 def to_document(experiment: ExperimentSpec) -> dict[str, Any]:
-    """The spec with every key, less any password or token in its URIs."""
+    """Returns the spec as JSON values with every key, less any password or token in its URIs."""
     document = experiment.model_dump(mode="json")
     for section, key in (("tracking", "uri"), ("resources", "storage")):
-        if "://" in (uri := document[section][key] or ""):
+        uri = document[section][key]
+        if uri and "://" in uri:
             document[section][key] = without_secrets(uri)
     return document
 

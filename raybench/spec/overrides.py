@@ -3,16 +3,19 @@
 from typing import Any
 
 from raybench.errors import BadInput, BadSpec, unknown
+from raybench.models import families
 from raybench.spec import limits, yaml
 from raybench.spec.base import as_list
-from raybench.spec.model import family_of
+from raybench.spec.space import SCALES
 
 # Setting one of these removes the others.
-_RIVALS = [{"steps", "epochs"}, {"log", "linear", "int", "choice"}]
+_EXCLUSIVE_KEYS: list[set[str]] = [{"steps", "epochs"}, set(SCALES)]
+_SEARCHABLE_SECTIONS = ("model", "train", "generate")
 _LISTS_OF_NAMES = ("optimizers", "metrics")
 
 
 def parse(assignments: list[str]) -> dict[str, Any]:
+    """Turns `KEY=VALUE` strings into a mapping from dotted keys to values, in the order in which they apply."""
     overrides: dict[str, Any] = {}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
@@ -37,8 +40,8 @@ def apply(document: dict[str, Any], key: str, value: Any) -> None:
             raise BadSpec(key, f"the spec lists no {path[0]}. List them first, as in --set metrics=bleu,chrf.")
         document[path[0]] = [{"name": entry} if isinstance(entry, str) else entry for entry in entries]
     model = document.get("model")
-    sets_family = key in ("model.family", "model.pretrained")
-    if sets_family and isinstance(model, dict) and family_of(model) != family_of({path[1]: value}):
+    sets_model_key = path[0] == "model" and len(path) == 2
+    if sets_model_key and isinstance(model, dict) and families.changes_family(model, path[1], value):
         del document["model"]  # one family's keys mean nothing to another
     if "space" in path[:-2]:
         path = _join_space_key(path)
@@ -47,29 +50,38 @@ def apply(document: dict[str, Any], key: str, value: Any) -> None:
 
 
 def _drop_overruled_ranges(document: dict[str, Any], path: list[str]) -> None:
-    """An override comes last, so a range gives way to a fixed value, and an optimizer's own to a new shared one."""
+    """Removes the ranges that would hide an override.
+
+    Any range gives way to a fixed value, and an optimizer's own range gives way to a new one in `search.space`.
+    """
     entries = document.get("optimizers")
-    for entry in [*(entries if isinstance(entries, list) else [entries]), document.get("search")]:
-        if isinstance(entry, dict) and isinstance(entry.get("space"), dict):
-            if path[0] in ("model", "train", "generate"):
-                entry["space"].pop(".".join(path), None)
-            elif entry is document.get("search"):
-                continue
-            elif path[:2] == ["search", "space"] and path[2:]:
-                entry["space"].pop(path[2], None)
-            elif path[-2:-1] == ["fixed"] and isinstance(entry.get("fixed"), dict) and path[-1] in entry["fixed"]:
-                entry["space"].pop(path[-1], None)
+    entries = entries if isinstance(entries, list) else [entries]
+    if path[0] in _SEARCHABLE_SECTIONS:
+        for section in filter(_has_space, [*entries, document.get("search", {})]):
+            section["space"].pop(".".join(path), None)
+        return
+    for entry in filter(_has_space, entries):
+        if path[:2] == ["search", "space"] and len(path) > 2:
+            entry["space"].pop(path[2], None)
+        elif path[-2:-1] == ["fixed"] and isinstance(entry.get("fixed"), dict) and path[-1] in entry["fixed"]:
+            entry["space"].pop(path[-1], None)
+
+
+def _has_space(section: Any) -> bool:
+    return isinstance(section, dict) and isinstance(section.get("space"), dict)
 
 
 def _join_space_key(path: list[str]) -> list[str]:
-    """In `search.space.model.units.int`, `model.units` is one key."""
+    """Joins the parts of a searched key. In `search.space.model.units.int`, `model.units` is one key."""
     start = path.index("space") + 1
-    if path[start] in ("model", "train", "generate"):
-        return [*path[:start], ".".join(path[start : start + 2]), *path[start + 2 :]]
-    return path
+    if path[start] not in _SEARCHABLE_SECTIONS:
+        return path
+    end = next((index for index in range(start + 2, len(path)) if path[index] in SCALES), len(path))
+    return [*path[:start], ".".join(path[start:end]), *path[end:]]
 
 
 def _assign(node: Any, path: list[str], value: Any, key: str) -> None:
+    """Sets `path` below `node` to `value`. `key` is the whole dotted key, for error messages."""
     head, *rest = path
     if isinstance(node, list):
         names = [str(entry["name"]) if isinstance(entry, dict) and "name" in entry else "" for entry in node]
@@ -93,6 +105,8 @@ def _assign(node: Any, path: list[str], value: Any, key: str) -> None:
             node[head] = {}
         _assign(node[head], rest, value, key)
     else:
-        for rival in next((rivals for rivals in _RIVALS if head in rivals and value is not None), ()):
-            node.pop(rival, None)
+        for exclusive in _EXCLUSIVE_KEYS:
+            if head in exclusive and value is not None:
+                for other in exclusive:
+                    node.pop(other, None)
         node[head] = value

@@ -1,4 +1,4 @@
-"""Whether a stored spec follows the optimizer study's own protocol, so that its results can say so."""
+"""Tells whether a stored spec follows the protocol of Poulos 2024, so that its results can say so."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +7,7 @@ from raybench.spec.variants import POULOS_2024
 
 
 def notice(spec: Mapping[str, Any]) -> str:
-    """Empty for any other spec. The words before its colon name the protocol."""
+    """Returns a warning about the protocol, or "" for any other spec. The words before its colon name the protocol."""
     if not spec["train"].get("loss_on_padding"):
         return ""
     published = POULOS_2024.overrides

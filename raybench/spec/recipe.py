@@ -5,9 +5,9 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from raybench.digests import digest
-from raybench.spec.base import Params
+from raybench.spec.base import Params, set_dotted
 from raybench.spec.experiment import Metric, TrainConfig
-from raybench.spec.model import T5, Generate, Lstm, Model
+from raybench.spec.model import Generate, Model
 from raybench.spec.space import OPTIMIZER
 from raybench.spec.steps import StepScale, evaluation_steps, steps_in
 
@@ -17,27 +17,20 @@ def _stated(section: BaseModel, *exclude: str) -> dict[str, Any]:
     return section.model_dump(mode="json", exclude_defaults=True, exclude=set(exclude))
 
 
-def _stated_model(model: Model) -> dict[str, Any]:
-    """A key whose default has changed is left out at its first default, so that stored keys keep their meaning."""
-    first = model.format_1_defaults
-    changed = {key: getattr(model, key) for key, value in first.items() if getattr(model, key) != value}
-    return _stated(model, "pretrained", *first) | changed
-
-
 class Recipe(BaseModel):
-    """A trial and its final are built from the same recipe, so they can't drift apart."""
+    """All the settings of one training. A trial and its final are built from the same recipe."""
 
     model_config = ConfigDict(frozen=True)
 
     data: str  # the dataset's fingerprint
     weights: dict[str, str]  # the fingerprint of each pretrained model that the experiment uses
     model: Model
-    optimizer: str  # its row of the table
+    optimizer: str  # its name in the optimizer registry
     hyperparameters: Params
     seed: int
     train: TrainConfig
     steps: int  # of a full training
-    length: int  # of this one: fewer, if a strategy asks for a short training with its own schedule
+    length: int  # the steps of this one, which are fewer if a strategy asks for a short training with its own schedule
     generate: Generate
     objective: str
     metrics: list[Metric]
@@ -50,37 +43,37 @@ class Recipe(BaseModel):
         return evaluation_steps(self.steps, self.train.evals)
 
     def evaluations(self, until: int) -> list[int]:
+        """Returns the steps at which a training that stops at step `until` is evaluated."""
         return [step for step in self.grid if step < until] + [until]
 
     @property
     def training(self) -> str:
-        """Recipes with the same training key have the same weights at every step."""
+        """The stored key of this training. Recipes with the same key have the same weights at every step."""
         length = None if self.train.schedule == "constant" else self.length
         train = _stated(self.train, "steps", "epochs", "evals")
-        weights = self.weights.get(self.model.pretrained, "") if isinstance(self.model, T5) else ""
-        files = self.model.vocabulary_files if isinstance(self.model, Lstm) else {}
-        stated = _stated_model(self.model) | {key: file.fingerprint for key, file in files.items()}
-        model = [self.model.family, weights, stated]
+        weights = self.weights.get(self.model.weights_name, "")
+        model = [self.model.family, weights, self.model.identity()]
         return digest(self.data, model, self.optimizer, self.hyperparameters, self.seed, train, length)
 
     @property
     def _generate(self) -> dict[str, Any]:
-        return _stated(self.generate, *self.generate.idle)
+        return _stated(self.generate, *self.generate.ignored_keys)
 
     @property
     def decoding(self) -> str:
-        """What else the objective depends on. The loss depends on nothing else."""
+        """The stored key of the decoding settings. It is empty if the objective is the loss, which ignores them."""
         return "" if self.objective == "loss" else digest(self._generate)
 
     @property
     def final(self) -> str:
+        """The stored key of this recipe's final: its training, length, decoding and metrics."""
         metrics = sorted(self.metrics, key=lambda metric: metric.name)  # listing them in another order changes nothing
         scoring = [self._generate, [metric.portable for metric in metrics]]
         return digest(self.training, self.length, scoring)
 
     def untrained(self) -> Self:
-        """The baseline. A pretrained model's is the same for every seed that has the same data."""
-        seed = 0 if isinstance(self.model, T5) else self.seed
+        """Returns the recipe of the baseline. A pretrained model's is the same for all seeds with the same data."""
+        seed = 0 if self.model.weights_name else self.seed
         return self.model_copy(update={"length": 0, "optimizer": "sgd", "hyperparameters": {}, "seed": seed})
 
     def with_length(self, length: int) -> Self:
@@ -91,7 +84,9 @@ class Recipe(BaseModel):
         document = self.model_dump()
         for key, value in params.items():
             section, _, name = key.rpartition(".")
-            if key != OPTIMIZER:  # that one chose the recipe
+            if key.startswith("model."):
+                set_dotted(document, key, value)
+            elif key != OPTIMIZER:  # that key has already chosen the recipe
                 document[section or "hyperparameters"][name] = value
         changed = self.model_validate(document)
         if changed.train.batch_size == self.train.batch_size:
@@ -115,9 +110,11 @@ class Recipe(BaseModel):
         )
 
     def can_exist(self, params: Params) -> bool:
-        """Whether a trial's values for the model go together."""
+        """Tells whether a trial's values for the model go together."""
         values = {key.removeprefix("model."): value for key, value in params.items() if key.startswith("model.")}
         try:
-            return not values or bool(self.model.model_validate(self.model.model_dump() | values))
+            if values:
+                self.model.with_values(values)
         except ValidationError:
             return False
+        return True

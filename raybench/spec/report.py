@@ -10,6 +10,8 @@ from raybench.spec.base import Mode, Section
 
 
 class ReportConfig(Section):
+    """Says by which metric, mode and strategy the report compares the optimizers."""
+
     metric: str | None = None
     margin: float | None = Field(None, gt=0)
     mode: Mode | None = None
@@ -19,5 +21,6 @@ class ReportConfig(Section):
     def check(self, metrics: Sequence[str], modes: Sequence[str], strategies: Sequence[str]) -> None:
         """Refuses a name that the experiment doesn't have."""
         for key, valid in {"metric": metrics, "mode": modes, "strategy": strategies}.items():
-            if (name := getattr(self, key)) is not None and name not in valid:
+            name = getattr(self, key)
+            if name is not None and name not in valid:
                 raise BadSpec(f"report.{key}", unknown(f"{key} of this experiment,", name, valid))

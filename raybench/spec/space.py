@@ -8,10 +8,11 @@ from pydantic import BaseModel, ConfigDict, model_serializer, model_validator
 from raybench.spec.base import Many, Params, Value, refuse_unknown
 
 Scale = Literal["log", "linear", "int", "choice"]
+SCALES: tuple[Scale, ...] = get_args(Scale)
 
 
 class Range(BaseModel):
-    """Written `{log: [low, high]}`, `{linear: [low, high]}`, `{int: [low, high]}` or `{choice: [a, b]}`."""
+    """The values of one key, written as `{log: [low, high]}`, or with `linear` or `int`, or as `{choice: [a, b]}`."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -24,8 +25,8 @@ class Range(BaseModel):
         if not isinstance(value, dict) or len(value) != 1:
             raise ValueError("write a range as {log: [low, high]}, or with linear, int or choice")
         [(scale, values)] = value.items()
-        if scale not in get_args(Scale):
-            raise refuse_unknown("scale", scale, get_args(Scale), at=str(scale))
+        if scale not in SCALES:
+            raise refuse_unknown("scale", scale, SCALES, at=str(scale))
         return {"scale": scale, "values": values}
 
     @model_serializer
@@ -63,13 +64,13 @@ class Range(BaseModel):
 
     @property
     def size(self) -> float:
-        """How many values there are."""
+        """The number of values, which is infinite for a continuous range."""
         if self.scale == "choice":
             return len(self.values)
         return self.bounds[1] - self.bounds[0] + 1 if self.scale == "int" else math.inf
 
     def at(self, quantile: float) -> Value:
-        """The value at a quantile from 0 to 1. Uniform quantiles give the range's own distribution."""
+        """Returns the value at a quantile from 0 to 1. Uniform quantiles give the range's own distribution."""
         if self.scale == "choice":
             return self.values[min(int(quantile * len(self.values)), len(self.values) - 1)]
         low, high = self.bounds
@@ -86,24 +87,27 @@ OPTIMIZER = "optimizer"
 
 
 def joined(spaces: dict[str, Space]) -> Space:
-    """One space from each optimizer's. A key stays as it is if all give it the same range."""
+    """Merges the optimizers' spaces for a joint search. A key becomes `name:key` unless all give it the same range."""
     space = {OPTIMIZER: Range.model_validate({"choice": list(spaces)})}
     for name, own in spaces.items():
         for key, values in own.items():
-            space[key if all(other.get(key) == values for other in spaces.values()) else f"{name}:{key}"] = values
+            shared = all(other.get(key) == values for other in spaces.values())
+            space[key if shared else f"{name}:{key}"] = values
     return space
 
 
 def plain(key: str) -> str:
+    """Returns a joint search's key without its optimizer: `lr` for `sgd:lr`."""
     return key.rpartition(":")[2]
 
 
 def counts_for(key: str, optimizer: Value) -> bool:
+    """Tells whether a joint search's key applies when this optimizer is chosen."""
     return key.rpartition(":")[0] in ("", optimizer)
 
 
 def in_effect(params: Params) -> Params:
-    """The values that count, under their plain keys."""
+    """Returns the values that apply to the chosen optimizer, under their plain keys."""
     return {plain(key): value for key, value in params.items() if counts_for(key, params.get(OPTIMIZER))}
 
 

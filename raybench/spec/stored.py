@@ -1,4 +1,4 @@
-"""A spec that comes out of a results folder. It may be anybody's, so only the user can name code to run."""
+"""Guards a spec that is read from a results folder. It may be anybody's, so only the user can name code to run."""
 
 import re
 import shlex
@@ -13,21 +13,24 @@ from raybench.spec.experiment import ExperimentSpec
 
 def refuse_code(document: Mapping[str, Any], optimizer: str, overrides: Mapping[str, Any], folder: Path) -> None:
     """Refuses a spec that names code for its metrics or this optimizer, unless `overrides` names each piece anew."""
-    if unnamed := {key: value for key, value in _code(loading.load(document), optimizer) if key not in overrides}:
-        if inline := next((key for key, value in unnamed.items() if str(value).startswith("__main__:")), None):
+    unconfirmed = {key: value for key, value in _code(loading.load(document), optimizer) if key not in overrides}
+    if not unconfirmed:
+        return
+    for key, value in unconfirmed.items():
+        if str(value).startswith("__main__:"):
             raise BadInput(
                 f"{optimizer} was defined in a script or a notebook. Put its class in a file, and name that: "
-                f"--set {inline}=FILE.py:CLASS"
+                f"--set {key}=FILE.py:CLASS"
             )
-        flags = " ".join(f"--set {shlex.quote(f'{key}={value}')}" for key, value in unnamed.items())
-        raise BadInput(
-            f"the spec in {folder} names code, which raybench doesn't run on a folder's word. "
-            f"If you trust it, name it yourself: {flags}"
-        )
+    flags = " ".join(f"--set {shlex.quote(f'{key}={value}')}" for key, value in unconfirmed.items())
+    raise BadInput(
+        f"the spec in {folder} names code, which raybench never runs just because a folder asks for it. "
+        f"If you trust it, name it yourself: {flags}"
+    )
 
 
 def _code(spec: ExperimentSpec, name: str) -> Iterator[tuple[str, object]]:
-    """Entries go by their index, since a name may hold a dot."""
+    """Yields each key that names code, with its value. Entries go by their index, since a name may hold a dot."""
     for index, optimizer in enumerate(spec.optimizers):
         if optimizer.name == name and optimizer.constructor is not None:
             yield f"optimizers.{index}.class", optimizer.constructor

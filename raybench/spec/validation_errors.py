@@ -1,4 +1,4 @@
-"""pydantic's complaints, in the spec's own terms."""
+"""Rewrites pydantic's validation errors in the spec's own terms."""
 
 import re
 
@@ -6,21 +6,21 @@ from pydantic import ValidationError
 
 from raybench.errors import BadSpec, unknown
 from raybench.spec.base import Section
-from raybench.spec.model import FAMILIES
 
 
 def explain(error: ValidationError, whole: type[Section] = Section) -> BadSpec:
-    """The first complaint. A key in the wrong section is looked for in the others of `whole`."""
+    """Turns the first error into a BadSpec. A misplaced key is looked for in the other sections of `whole`."""
     first = error.errors()[0]
-    kind, context, value = first["type"], first.get("ctx", {}), first["input"]
+    kind = first["type"]
+    context = first.get("ctx", {})
+    value = first["input"]
     path = [str(part) for part in first["loc"]]
-    if path[:1] == ["model"] and path[1:2] and path[1] in FAMILIES:
-        del path[1]  # pydantic's name for a branch of the union
     if "at" in context:
         path.append(context["at"])
         problem = context["problem"]
-        if kind == "unknown_key" and (homes := _homes(context["at"], whole)) and len(path) <= 2:
-            problem = f"unknown key. Did you mean {' or '.join(homes)}?"
+        proper_keys = _proper_keys(context["at"], whole)
+        if kind == "unknown_key" and proper_keys and len(path) <= 2:
+            problem = f"unknown key. Did you mean {' or '.join(proper_keys)}?"
     elif kind == "literal_error":
         problem = unknown("value", value, re.findall(r"'(.*?)'", context["expected"]))
     elif kind == "value_error":
@@ -41,11 +41,16 @@ def explain(error: ValidationError, whole: type[Section] = Section) -> BadSpec:
     return BadSpec(".".join(path), problem)
 
 
-def _homes(key: str, whole: type[Section]) -> list[str]:
-    """Where a key that was put in the wrong section belongs."""
-    homes = [key] if key in whole.valid_keys() else []
+def _proper_keys(key: str, whole: type[Section]) -> list[str]:
+    """Returns the dotted keys that a key in the wrong section may have been meant as."""
+    proper_keys = [key] if key in whole.valid_keys() else []
     for name, field in whole.model_fields.items():
-        section = field.annotation
-        if isinstance(section, type) and issubclass(section, Section) and key in section.valid_keys():
-            homes.append(f"{name}.{key}")
-    return homes
+        section = field.annotation  # for `model`, only a base class: its keys depend on the family
+        if (
+            name != "model"
+            and isinstance(section, type)
+            and issubclass(section, Section)
+            and key in section.valid_keys()
+        ):
+            proper_keys.append(f"{name}.{key}")
+    return proper_keys

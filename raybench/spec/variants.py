@@ -1,10 +1,12 @@
-"""Named changes to a spec, which a script offers as flags, and the two that the optimizer study's scripts share."""
+"""Named sets of overrides that a script offers as flags, and the two that the optimizer study's scripts share."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 
 class Variant(NamedTuple):
+    """A flag of an experiment script, with the overrides that it applies to the spec."""
+
     name: str  # of the flag. It is also added to the experiment's name, so the results are kept apart
     about: str  # for --help
     overrides: Mapping[str, Any]

@@ -12,7 +12,7 @@ from ruamel.yaml.error import YAMLError
 from raybench.errors import BadInput
 from raybench.spec import limits
 
-# What the library raises for a key that is a list, or a tag that doesn't fit its value, is not its own error.
+# ruamel.yaml raises built-in errors too, as for a key that is a list, or a tag that doesn't fit its value.
 _INVALID = (YAMLError, ValueError, TypeError, LookupError, AttributeError, AssertionError)
 
 
@@ -25,7 +25,7 @@ def _yaml() -> YAML:
 
 
 def read(path: Path) -> tuple[Any, dict[str, int]]:
-    """A file's value, and the line of each dotted key in it."""
+    """Returns a file's value, and the line number of each dotted key in it."""
     try:
         with path.open("rb") as file:
             raw = file.read(limits.BYTES + 1)
@@ -53,7 +53,7 @@ def _load(text: str) -> Any:
 
 
 def _measure(text: str) -> None:
-    """Counts what the text would expand to, without building it."""
+    """Raises TooLarge if the text is too large once its aliases are expanded, without expanding them."""
     nodes = characters = 0
     opened: list[tuple[str | None, int, int]] = []  # each collection's anchor, and the counts before it
     anchored: dict[str | None, tuple[int, int]] = {}
@@ -71,16 +71,19 @@ def _measure(text: str) -> None:
             anchored[anchor] = nodes - nodes_before, characters - characters_before
         elif isinstance(event, events.ScalarEvent):
             anchored[event.anchor] = 1, len(event.value)
-            nodes, characters = nodes + 1, characters + len(event.value)
+            nodes += 1
+            characters += len(event.value)
         elif isinstance(event, events.AliasEvent):
             if any(anchor == event.anchor for anchor, *_ in opened):
                 limits.check_size(depth=limits.DEPTH + 1)
             more_nodes, more_characters = anchored.get(event.anchor, (1, 0))
-            nodes, characters = nodes + more_nodes, characters + more_characters
+            nodes += more_nodes
+            characters += more_characters
         limits.check_size(len(opened), nodes, characters, entries[-1])
 
 
 def _lines(node: Node | None, prefix: str = "") -> Iterator[tuple[str, int]]:
+    """Yields each dotted key below a node, with its line number."""
     if isinstance(node, MappingNode):
         children = [(key.value, key, value) for key, value in node.value]
     elif isinstance(node, SequenceNode):
@@ -93,7 +96,7 @@ def _lines(node: Node | None, prefix: str = "") -> Iterator[tuple[str, int]]:
 
 
 def parse_value(text: str) -> Any:
-    """A command line's value. Only brackets and braces make a collection, so `summarize: ` stays text."""
+    """Parses a command line's value. Only brackets and braces make a collection, so `summarize: ` stays text."""
     bracketed = text.lstrip().startswith(("[", "{"))
     try:
         value = _load(text)

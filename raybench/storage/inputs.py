@@ -1,4 +1,7 @@
-"""What a training reads: its corpus, and the files that its recipe names. A worker may lack the driver's disk."""
+"""Gives a worker what a training reads: its corpus, and the files that its recipe names.
+
+A worker on the driver's machine uses `Inputs`. Any other uses `FetchedInputs`, which copies the files into its cache.
+"""
 
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -9,14 +12,13 @@ from raybench import cache, pretrained
 from raybench.corpora import store
 from raybench.corpora.dataset import Dataset
 from raybench.digests import digest
-from raybench.spec.model import Lstm
+from raybench.spec.experiment import METRIC_PATH_OPTIONS
 from raybench.spec.recipe import Recipe
 from raybench.storage.stores import FileAccess
 
-KIND = "inputs"  # in the cache
+KIND = "inputs"  # the folder of the cache that holds the copies
 
-_SETTINGS = ("config.json", "tokenizer.json", "tokenizer_config.json", "spiece.model", "vocab.json", "merges.txt")
-_METRIC_FILES = ("model", "evaluate")
+_SETTINGS_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "spiece.model", "vocab.json", "merges.txt")
 # The models from which bert-score chooses by language, where the spec names none.
 BERTSCORE_DEFAULTS = (
     "roberta-large",
@@ -24,11 +26,18 @@ BERTSCORE_DEFAULTS = (
     "dbmdz/bert-base-turkish-cased",
     "bert-base-multilingual-cased",
 )
-_TRAINERS_LEFTOVERS = (".pt", ".pth", ".h5", ".msgpack", ".ot", ".onnx")  # beside a model's weights, and large
+_UNUSED_SUFFIXES = (
+    ".pt",
+    ".pth",
+    ".h5",
+    ".msgpack",
+    ".ot",
+    ".onnx",
+)  # large files beside the weights that are never read
 
 
 class Inputs:
-    """On the driver's machine, where every path holds."""
+    """The inputs of a worker on the driver's machine, where every path in a recipe is valid as it is."""
 
     def __init__(self, datasets: Mapping[str, Dataset]) -> None:
         self._datasets = datasets  # by fingerprint
@@ -37,31 +46,33 @@ class Inputs:
         return self._datasets[fingerprint]
 
     def localized(self, recipe: Recipe) -> Recipe:
+        """Returns the recipe with paths that are valid on this machine."""
         return recipe
 
     def as_at_home(self, text: str) -> str:
-        """Undoes `localized` in a text."""
+        """Replaces this machine's paths in a text with the driver's, which undoes `localized`."""
         return text
 
 
 class InputFiles(NamedTuple):
-    """A file or a folder of the driver's."""
+    """Lists the content of one file or folder on the driver."""
 
-    key: str
-    name: str  # its last part, which it keeps
+    key: str  # a digest of its files' paths, sizes and times
+    name: str  # the last part of its path, which the copy keeps
     files: dict[str, str]  # the driver's path of each, by its path in the worker's cache
 
 
 def input_files(recipes: Iterable[Recipe]) -> dict[str, InputFiles]:
-    """By what the recipes call them. A hub's model goes too: then all nodes have one revision, and need no token."""
+    """Lists the files and folders that these recipes read, by the names that the recipes use for them.
+
+    A model from the hub is included, so that all nodes have the same revision and need no token.
+    """
     found: dict[str, Path | None] = {}
     for recipe in recipes:
         names = {*recipe.weights, *_bertscore_hub_models(recipe)}
         found |= {name: pretrained.cached_folder(name) for name in names - found.keys()}
-        paths = [str(metric.options.get(key)) for metric in recipe.metrics for key in _METRIC_FILES]
-        paths += (
-            [file.path for file in recipe.model.vocabulary_files.values()] if isinstance(recipe.model, Lstm) else []
-        )
+        paths = [str(metric.options.get(key)) for metric in recipe.metrics for key in METRIC_PATH_OPTIONS]
+        paths += [file.path for file in recipe.model.files.values()]
         found |= {path: Path(path) for path in paths if path not in found and Path(path).exists()}
     return {name: _list_files(path.absolute()) for name, path in found.items() if path}
 
@@ -77,14 +88,14 @@ def _bertscore_hub_models(recipe: Recipe) -> list[str]:
 
 
 def settings_fingerprints(name: str) -> dict[str, str]:
-    """Of the files beside a pretrained model's weights that decide what it computes."""
+    """Returns a digest, by file name, of each config and tokenizer file of a pretrained model."""
     folder = pretrained.cached_folder(name)
-    files = [folder / file for file in _SETTINGS] if folder else []
-    return {f"pretrained model's {file.name}": digest(file.read_bytes().hex()) for file in files if file.is_file()}
+    files = [folder / file for file in _SETTINGS_FILES] if folder else []
+    return {file.name: digest(file.read_bytes().hex()) for file in files if file.is_file()}
 
 
 def _list_files(path: Path) -> InputFiles:
-    files = [file for file in path.iterdir() if file.suffix not in _TRAINERS_LEFTOVERS] if path.is_dir() else [path]
+    files = [file for file in path.iterdir() if file.suffix not in _UNUSED_SUFFIXES] if path.is_dir() else [path]
     if path.is_dir() and any(path.glob("model*.safetensors")):  # then these are never read
         files = [file for file in files if not file.match("pytorch_model*.bin")]
     stats = {file: file.stat() for file in sorted(files) if file.is_file()}
@@ -93,13 +104,14 @@ def _list_files(path: Path) -> InputFiles:
 
 
 def corpus_files(datasets: Iterable[Dataset]) -> dict[str, str]:
-    """The driver's path of each, by the name that a worker asks for."""
+    """Maps the name by which a worker asks for each file of these corpora to its path on the driver."""
     stores = {one for dataset in datasets for one in dataset.stores}
     return {f"{store.KIND}/{one.key}/{name}": str(one.folder / name) for one in stores for name in store.FILES}
 
 
 def served_paths(found: Iterable[InputFiles]) -> dict[str, str]:
-    return {f"{KIND}/{parcel.key}/{name}": path for parcel in found for name, path in parcel.files.items()}
+    """Maps the name by which a worker asks for each of these files to its path on the driver."""
+    return {f"{KIND}/{entry.key}/{name}": path for entry in found for name, path in entry.files.items()}
 
 
 class FetchedInputs(Inputs):
@@ -109,8 +121,9 @@ class FetchedInputs(Inputs):
         self, datasets: Mapping[str, Dataset], input_files: Mapping[str, InputFiles], driver: FileAccess
     ) -> None:
         super().__init__(datasets)
-        self._parcels, self._driver = input_files, driver
-        self._paths: dict[str, str] = {}  # here, by the name at home
+        self._input_files = input_files
+        self._driver = driver
+        self._paths: dict[str, str] = {}  # the path of each copy, by its name on the driver
 
     def _cached(self, kind: str, key: str, names: Iterable[str]) -> Path:
         return cache.built_once(kind, key, partial(self._copy, f"{kind}/{key}", names))
@@ -128,26 +141,25 @@ class FetchedInputs(Inputs):
 
     def localized(self, recipe: Recipe) -> Recipe:
         # These keep their names in the recipe, since BERTScore's layer and signature go by them.
-        by_name = [name for name in _bertscore_hub_models(recipe) if name in self._parcels]
-        pretrained.use_copies({name: partial(self._here, name) for name in by_name})
-        if not self._parcels:
+        by_name = [name for name in _bertscore_hub_models(recipe) if name in self._input_files]
+        pretrained.use_copies({name: partial(self._local_path, name) for name in by_name})
+        if not self._input_files:
             return recipe
         document = recipe.model_dump()
-        model = document["model"]
-        places = [(model, "pretrained"), *((file, "path") for file in model.values() if isinstance(file, dict))]
-        places += [
-            (metric, key) for metric in document["metrics"] for key in _METRIC_FILES if metric.get(key) not in by_name
-        ]
-        for section, key in places:
-            if section.get(key) in self._parcels:
-                section[key] = self._here(section[key])
+        path_keys = [(document["model"], recipe.model.weights_key)]
+        path_keys += [(document["model"][key], "path") for key in recipe.model.files]
+        for metric in document["metrics"]:
+            path_keys += [(metric, key) for key in METRIC_PATH_OPTIONS if metric.get(key) not in by_name]
+        for section, key in path_keys:
+            if section.get(key) in self._input_files:
+                section[key] = self._local_path(section[key])
         weights: dict[str, Any] = {self._paths.get(name, name): value for name, value in recipe.weights.items()}
         return Recipe.model_validate(document | {"weights": weights})
 
-    def _here(self, name: str) -> str:
+    def _local_path(self, name: str) -> str:
         if name not in self._paths:
-            parcel = self._parcels[name]
-            self._paths[name] = str(self._cached(KIND, parcel.key, parcel.files) / parcel.name)
+            entry = self._input_files[name]
+            self._paths[name] = str(self._cached(KIND, entry.key, entry.files) / entry.name)
         return self._paths[name]
 
     def as_at_home(self, text: str) -> str:

@@ -13,6 +13,7 @@ from raybench.corpora.corpus import Corpus
 from raybench.corpora.dataset import SPLITS, Dataset, Pairs
 from raybench.engine import data_checks, spec_checks
 from raybench.errors import BadSpec
+from raybench.models import families
 from raybench.report import text
 from raybench.spec import loading, overrides
 from raybench.spec.experiment import ExperimentSpec
@@ -28,7 +29,7 @@ def command(arguments: Namespace) -> None:
     if naming.is_a_spec(arguments.corpus):
         changes = {f"data.{side}": value for side, value in naming.sides(arguments).items()} | changes
     else:
-        source = {"data": naming.data_section(arguments), "model": {"family": "t5"}}
+        source = {"data": naming.data_section(arguments), "model": {"family": families.DEFAULT_PRETRAINED}}
     with loading.opened(source, changes) as spec:
         for corpus in spec_checks.read_corpora(spec, prefixed=not arguments.dump):
             dataset = corpus.as_it_is(spec.seeds[0], cut=True)
@@ -115,13 +116,12 @@ def _shortened(line: str) -> str:
 def _check_with_model(spec: ExperimentSpec, name: str, dataset: Dataset) -> None:
     from raybench.models.registry import create
 
-    model_name = getattr(spec.model, "pretrained", "the LSTM")
-    if spec.model.family == "lstm" and not dataset.splits["train"]:
+    if not spec.model.weights_name and not dataset.splits["train"]:
         return
-    log.info("Checking it against the vocabulary of %s.", model_name)
+    log.info("Checking it against the vocabulary of %s.", spec.model.description)
     try:
         model = create(spec.model, dataset, weights=False)
     except BadSpec as error:
         log.warning("Lengths in tokens and spelling weren't checked: %s", error.problem)
         return
-    data_checks.warn(name, data_checks.misfits(model, spec.model.family, dataset))
+    data_checks.warn(name, data_checks.misfits(model, dataset))

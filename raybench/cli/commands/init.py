@@ -15,6 +15,7 @@ from raybench.corpora.corpus import Corpus
 from raybench.engine import spec_checks
 from raybench.errors import BadInput
 from raybench.metrics.registry import USUAL
+from raybench.models import families
 from raybench.spec import loading, overrides, yaml
 from raybench.spec.data import SYNTHETIC
 from raybench.spec.experiment import ExperimentSpec
@@ -56,7 +57,8 @@ def command(arguments: Namespace) -> None:
     changes = overrides.parse(arguments.set)
     if other := next((key for key in changes if key.split(".")[0] not in ("data", "model")), None):
         raise BadInput(f"--set {other}: init takes keys of data and model. Edit the others in the file that it writes.")
-    with loading.opened({"data": naming.data_section(arguments), "model": {"family": "t5"}}, changes) as spec:
+    source = {"data": naming.data_section(arguments), "model": {"family": families.DEFAULT_PRETRAINED}}
+    with loading.opened(source, changes) as spec:
         [corpus] = spec_checks.read_corpora(spec)
         sizes = {split: len(pairs) for split, pairs in corpus.draw(spec.seeds[0]).splits.items()}
     path = arguments.out or Path(f"{corpus.name}.yaml")
@@ -89,18 +91,18 @@ def _annotated(spec: ExperimentSpec, corpus: Corpus, sizes: dict[Any, int], fold
     lines = [f"  {key}: {_flow(value)}" for key, value in data.items()]
     lines += [f"  limit: {_flow(limit)}   # drawn by the seed. Every trial is scored on validation"] if limit else []
 
-    lstm = spec.model.family == "lstm"
-    batch_size = 64 if lstm else 16
+    from_scratch = not spec.model.weights_name
+    batch_size = 64 if from_scratch else 16
     epoch = math.ceil(sizes["train"] / batch_size)
-    steps = max(9, min(MOST_STEPS * (3 if lstm else 1), epoch * (10 if lstm else 3)) // 9 * 9)
-    keys = ("family", "units", "layers", "pretrained", *spec.model.model_fields_set)
+    steps = max(9, min(MOST_STEPS * (3 if from_scratch else 1), epoch * (10 if from_scratch else 3)) // 9 * 9)
+    keys = ("family", *spec.model.main_keys, *spec.model.model_fields_set)
     return _TEMPLATE.substitute(
         name=_flow(corpus.name),
         counts=", ".join(f"{count:,} {split}" for split, count in sizes.items()) + " pairs. Paths start at this file.",
         data="\n".join(lines),
         model=_flow(spec.model.model_dump(mode="json", include=set(keys))),
         model_note="Trained from scratch. To fine-tune instead: {family: t5}"
-        if lstm
+        if from_scratch
         else "Any Hugging Face seq2seq model, by name or folder. To train from scratch instead: {family: lstm}",
         steps=f"{steps:<19}",
         epochs=f"{steps / epoch:.2g} epochs",

@@ -1,1 +1,1 @@
-"""Faster ways to the same numbers on a CPU. Each is tested against the plain computation that it names."""
+"""Faster CPU versions of matmuls, dropout and the output loss. Each is tested against the plain one that it names."""

@@ -1,54 +1,57 @@
-"""The output layer and its loss in one piece, a slice of the vocabulary at a time."""
+"""The output layer fused with its cross-entropy, computed for a slice of the vocabulary at a time."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from raybench.models.cpu.products import product
+from raybench.models.cpu.matmul import matmul
 
-SLICE = 1024  # words
+SLICE = 1024  # tokens of the vocabulary
 
 
 class _Loss(torch.autograd.Function):
-    """Of each slice it keeps `exp(logits - their maximum)`. That is the softmax, but for one factor in each row.
+    """Saves `exp(logits - their maximum)` for each slice, which is the softmax up to one factor per row.
 
-    So the logits' gradient, `softmax - label`, is never written out: the factor and the label go into the products.
+    The logits' gradient, `softmax - label`, is never built. The factor and the label are folded into the matmuls.
     """
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, smoothing: float) -> Tensor:
-        kept, tops, sums = [], [], []
-        for words in weight.split(SLICE):
-            logits = product(hidden, words)
-            tops.append(top := logits.amax(1))
-            sums.append(logits.sub_(top[:, None]).exp_().sum(1))
+        exponentials, maxima, sums = [], [], []
+        for weight_slice in weight.split(SLICE):
+            logits = matmul(hidden, weight_slice)
+            maximum = logits.amax(1)
+            maxima.append(maximum)
+            sums.append(logits.sub_(maximum[:, None]).exp_().sum(1))
             if any(ctx.needs_input_grad):
-                kept.append(logits)
-        log_totals = (torch.stack(tops) + torch.stack(sums).log()).logsumexp(0)
-        wanted = torch.lerp(weight[labels], weight.mean(0), smoothing) if smoothing else weight[labels]
+                exponentials.append(logits)
+        log_totals = (torch.stack(maxima) + torch.stack(sums).log()).logsumexp(0)
+        label_rows = torch.lerp(weight[labels], weight.mean(0), smoothing) if smoothing else weight[labels]
         ctx.smoothing = smoothing
-        ctx.save_for_backward(hidden, weight, labels, wanted, (torch.stack(tops) - log_totals).exp(), *kept)
-        return (log_totals - (hidden * wanted).sum(1)).sum()
+        factors = (torch.stack(maxima) - log_totals).exp()
+        ctx.save_for_backward(hidden, weight, labels, label_rows, factors, *exponentials)
+        return (log_totals - (hidden * label_rows).sum(1)).sum()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        hidden, weight, labels, wanted, factors, *kept = ctx.saved_tensors
-        of_hidden, of_weight = -gradient * wanted, torch.empty_like(weight)
+        hidden, weight, labels, label_rows, factors, *exponentials = ctx.saved_tensors
+        hidden_gradient = -gradient * label_rows
+        weight_gradient = torch.empty_like(weight)
         columns = hidden.T.contiguous()
-        slices = weight.split(SLICE), of_weight.split(SLICE), kept, gradient * factors
-        # (words, width) twice, (tokens, words) and (tokens): a slice's softmax is its shares times its factor.
-        for words, of_words, shares, factor in zip(*slices, strict=True):
-            of_hidden.addcmul_(product(shares, words.T), factor[:, None])
-            of_words.copy_(product(columns * factor, shares.T).T)
-        of_weight.index_add_(0, labels, (ctx.smoothing - 1) * gradient * hidden)
+        slices = weight.split(SLICE), weight_gradient.split(SLICE), exponentials, gradient * factors
+        # The shapes are (SLICE, width) twice, (tokens, SLICE) and (tokens,). The softmax is `exponential * factor`.
+        for weight_slice, slice_gradient, exponential, factor in zip(*slices, strict=True):
+            hidden_gradient.addcmul_(matmul(exponential, weight_slice.T), factor[:, None])
+            slice_gradient.copy_(matmul(columns * factor, exponential.T).T)
+        weight_gradient.index_add_(0, labels, (ctx.smoothing - 1) * gradient * hidden)
         if ctx.smoothing:
-            of_weight -= ctx.smoothing / len(weight) * gradient * hidden.sum(0)
-        return of_hidden, of_weight, None, None
+            weight_gradient -= ctx.smoothing / len(weight) * gradient * hidden.sum(0)
+        return hidden_gradient, weight_gradient, None, None
 
 
 def output_loss(hidden: Tensor, weight: Tensor, labels: Tensor, smoothing: float) -> Tensor:
-    """`cross_entropy(hidden @ weight.T, labels, smoothing)`, for (tokens, width) with no padding among them."""
+    """Returns `cross_entropy(hidden @ weight.T, labels, smoothing)`. `hidden` is (real tokens, width)."""
     if not torch.is_grad_enabled():
         hidden, weight = hidden.detach(), weight.detach()
     loss: Tensor = _Loss.apply(hidden, weight, labels, smoothing)

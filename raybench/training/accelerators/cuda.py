@@ -55,11 +55,9 @@ class Cuda(Accelerator):
         return f"{torch.cuda.get_device_name(self.device)}, {'bf16' if self._bf16 else 'fp32'}"
 
     def adopt(self, model: Seq2Seq) -> Seq2Seq:
-        """An LSTM stays in 32 bits. Autocast would run cuDNN's in fp16, and it is the host that sets an LSTM's pace."""
-        recurrent = any(isinstance(module, torch.nn.RNNCellBase) for module in model.modules())
-        if recurrent and self._asked == "bf16":
-            log.warning("resources.precision is bf16, but on a GPU an LSTM always trains in fp32.")
-        self._bf16 = self._has_bf16 and self._asked != "fp32" and not recurrent
+        if not model.trains_in_bf16 and self._asked == "bf16":
+            log.warning("resources.precision is bf16, but on a GPU this model always trains in fp32.")
+        self._bf16 = self._has_bf16 and self._asked != "fp32" and model.trains_in_bf16
         return super().adopt(model)
 
     def cut(self, model: Seq2Seq, examples: Sequence[Example], most_tokens: int) -> list[list[Example]]:

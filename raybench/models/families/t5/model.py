@@ -1,4 +1,4 @@
-"""A pretrained network of the library's, with its tokenizer."""
+"""A pretrained Hugging Face encoder-decoder, with its tokenizer."""
 
 import hashlib
 import json
@@ -12,50 +12,58 @@ import transformers
 from torch import Tensor
 from torch.nn import functional
 from transformers import GenerationConfig
-from transformers.cache_utils import DynamicCache, StaticCache
 
 from raybench.corpora.dataset import Dataset, Direction
 from raybench.digests import digest
-from raybench.models.contract import Ids, Padded, Seq2Seq, Stepper
-from raybench.models.loss import IGNORED, cross_entropy
-from raybench.models.t5 import characters, packed
-from raybench.models.t5.embeddings import add_embeddings
-from raybench.models.t5.language_tags import Tags, tags_for
-from raybench.models.t5.loading import open_pretrained
-from raybench.models.t5.steppers import FixedCache, LibraryStepper, PackedStepper
-from raybench.spec.model import T5, Generate
+from raybench.models.contract import IGNORED, Ids, Padded, Seq2Seq, Stepper
+from raybench.models.families.t5 import characters, packed
+from raybench.models.families.t5.config import HuggingFaceConfig
+from raybench.models.families.t5.embeddings import add_embeddings
+from raybench.models.families.t5.language_tags import Tags, tags_for
+from raybench.models.families.t5.loading import open_pretrained
+from raybench.models.families.t5.steppers import LibraryStepper, PackedStepper, fixed_cache, packed_stepper_works
+from raybench.spec.model import Generate
 
-UNKNOWN_MARK = "⁇"  # stands in an output for what the vocabulary can't spell. It is SentencePiece's
+UNKNOWN_MARK = "⁇"  # how an output shows the unknown token, as in SentencePiece
 
 _CACHE_STEP = 32  # tokens. Limits that differ by a little, as those of two seeds do, then share a compiled program
 _TAGS_FILE = "language_tags.json"
 
 
-class Pretrained(Seq2Seq):
-    loss_per_sentence = False
+class HuggingFaceSeq2Seq(Seq2Seq):
+    """Wraps a model of transformers. T5 itself takes a faster path on a CPU: see packed.py."""
+
+    config: HuggingFaceConfig
 
     def __init__(
-        self, spec: T5, network: Any, tokenizer: Any, prefix: str, tags: dict[str, Tags] | None = None
+        self, config: HuggingFaceConfig, network: Any, tokenizer: Any, prefix: str, tags: dict[str, Tags] | None = None
     ) -> None:
-        """`tags` has those of a multilingual model, by the prefix of their direction."""
-        super().__init__()
-        self.spec, self.network, self.tokenizer, self.prefix = spec, network, tokenizer, prefix
-        self.vocabulary_size = network.get_output_embeddings().out_features
-        self._positions = getattr(network.config, "max_position_embeddings", None) or 10**9
-        self.most_tokens = min(spec.max_source_tokens, self._positions), min(spec.max_target_tokens, self._positions)
-        self.token_count, self.unknown = max(len(tokenizer), self.vocabulary_size), tokenizer.unk_token_id
+        """`prefix` is put before each source. `tags` holds a multilingual model's tags, by their direction's prefix."""
+        vocabulary_size = network.get_output_embeddings().out_features
+        start = getattr(network.config, "decoder_start_token_id", 0)  # `_use_tags` sets the one that is really used
+        super().__init__(config, vocabulary_size, start, tokenizer.eos_token_id)
+        self.network = network
+        self.tokenizer = tokenizer
+        self.prefix = prefix
+        self._max_positions = getattr(network.config, "max_position_embeddings", None) or 10**9
+        self.most_tokens = (
+            min(config.max_source_tokens, self._max_positions),
+            min(config.max_target_tokens, self._max_positions),
+        )
+        self.token_count = max(len(tokenizer), self.vocabulary_size)
+        self.unknown = tokenizer.unk_token_id
         self.padding = tokenizer.pad_token_id
-        self._initial: list[Tensor] | None = None
-        self._pretrained_fingerprint = ""  # is kept where the weights were changed after loading
+        self._initial_weights: list[Tensor] | None = None
+        self._pretrained_fingerprint = ""  # taken before `create` adds embeddings, if it does
         # Marian's sinusoidal positions come out of loading as trainable, though they are never saved.
         for name, parameter in network.named_parameters():
             if name in (network._keys_to_ignore_on_save or ()):
                 parameter.requires_grad = False
-        self.packs = packed.knows(network)
+        self.packs = packed.supports(network)
 
         special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
         special |= {*tokenizer.all_special_ids, *getattr(tokenizer, "lang_code_to_id", {}).values()}
-        self._unwritten = special - {self.unknown}
+        self._special_ids = special - {self.unknown}
         self._tags = tags or {}
         self.takes_language_tags = bool(tags)
         self._select_first_direction()
@@ -67,14 +75,13 @@ class Pretrained(Seq2Seq):
         )
 
     @classmethod
-    def create(cls, spec: dict[str, object], dataset: Dataset, *, weights: bool = True) -> Self:
-        section = T5.model_validate(spec)
-        network, tokenizer = open_pretrained(section, section.pretrained, weights=weights)
-        usual = dataset.t5_prefix if "t5" in network.config.model_type else ""
-        prefix = usual if dataset.prefix is None else dataset.prefix
-        tags = tags_for(section, tokenizer, dataset, prefix)
+    def create(cls, config: HuggingFaceConfig, dataset: Dataset, *, weights: bool = True) -> Self:
+        network, tokenizer = open_pretrained(config, config.pretrained, weights=weights)
+        task_prefix = dataset.t5_prefix if "t5" in network.config.model_type else ""
+        prefix = task_prefix if dataset.prefix is None else dataset.prefix
+        tags = tags_for(config, tokenizer, dataset, prefix)
         fingerprint = ""
-        if section.add_characters and dataset.splits["train"] and not dataset.is_stand_in:
+        if config.add_characters and dataset.splits["train"] and not dataset.is_stand_in:
             found = characters.characters_in(dataset.splits["train"])
             extension = characters.extension_for(tokenizer, found._replace(source=found.source + prefix))
             if extension.added:
@@ -82,7 +89,7 @@ class Pretrained(Seq2Seq):
                 extended = characters.extended(tokenizer, extension, _tokenizer_fingerprint(tokenizer))
                 add_embeddings(network, tokenizer, extended, extension.added)
                 tokenizer = extended
-        model = cls(section, network, tokenizer, prefix, tags)
+        model = cls(config, network, tokenizer, prefix, tags)
         model._pretrained_fingerprint = fingerprint
         return model
 
@@ -91,7 +98,7 @@ class Pretrained(Seq2Seq):
 
     def changes_since_format_1(self, dataset: Dataset) -> list[str]:
         changes = []
-        tags_were_given = len(self.spec.tokenizer) == 2 or (dataset.prefix or "").startswith(">>")
+        tags_were_given = len(self.config.tokenizer) == 2 or (dataset.prefix or "").startswith(">>")
         if self._tags and not (tags_were_given and len(dataset.directions) == 1):
             changes.append("A multilingual model now gets the tags of each direction's own languages.")
         if self.network.config.model_type == "marian":
@@ -108,21 +115,24 @@ class Pretrained(Seq2Seq):
         self._use_tags(tags, direction_prefix)
 
     def _use_tags(self, tags: Tags, direction_prefix: str) -> None:
-        """The tags take the place of `direction_prefix`, with which the dataset's sources start."""
-        self._replaced_prefix, self._source_prefix = direction_prefix, tags.prefix
+        """Selects a direction. Its tags replace `direction_prefix`, with which its sources start."""
+        self._replaced_prefix = direction_prefix
+        self._source_prefix = tags.prefix
         if tags.src_lang:
             self.tokenizer.src_lang, self.tokenizer.tgt_lang = tags.src_lang, tags.tgt_lang
             self.tokenizer.init_kwargs.update(src_lang=tags.src_lang, tgt_lang=tags.tgt_lang)  # these are saved
         self._prompt = self._decoder_prompt()
+        self.start = self._prompt[0]
 
     def _decoder_prompt(self) -> Ids:
-        """What the decoder has read before a target's first word: the start token, and BART's <s> or a language tag."""
+        """Returns the ids before a target's first word: the start token, and BART's <s> or a language tag."""
         labels = self.encode_targets(["a"])[0]
-        first_word = next((index for index, token in enumerate(labels) if token not in self._unwritten), 0)
-        prompt: Ids = self._shift(torch.tensor([labels]))[0, : first_word + 1].tolist()
+        first_word = next((index for index, token in enumerate(labels) if token not in self._special_ids), 0)
+        prompt: Ids = self._shift_labels(torch.tensor([labels]))[0, : first_word + 1].tolist()
         return prompt
 
-    def _shift(self, labels: Tensor) -> Tensor:
+    def _shift_labels(self, labels: Tensor) -> Tensor:
+        """Returns the decoder's input ids for these labels, by the network's own rule."""
         # mBART starts from each row's last real token, and a filler row has none.
         first = labels[:, :1].masked_fill(labels[:, :1] == IGNORED, self.tokenizer.eos_token_id)
         labels = torch.cat([first, labels[:, 1:]], dim=1)
@@ -144,8 +154,8 @@ class Pretrained(Seq2Seq):
     @property
     def tokenization(self) -> str:
         # The other rules are known by what they make of awkward text: their files differ from one kind to the next.
-        awkward = ["Ça, c'est  ﬁni! İ 你好\tPŘÍLIŠ 3.14"]
-        ids = [self.encode_sources(awkward), self.encode_targets(awkward)]
+        probe_texts = ["Ça, c'est  ﬁni! İ 你好\tPŘÍLIŠ 3.14"]
+        ids = [self.encode_sources(probe_texts), self.encode_targets(probe_texts)]
         prefixes = self._replaced_prefix, self._source_prefix
         return digest(self._tokenizer_fingerprint, ids, prefixes, self.most_tokens)
 
@@ -160,21 +170,22 @@ class Pretrained(Seq2Seq):
         return list(self.tokenizer(**texts, truncation=True, max_length=most, return_attention_mask=False)["input_ids"])
 
     def decode(self, ids: Ids) -> str:
-        if self.spec.clean_up_outputs:
+        if self.config.clean_up_outputs:
             return str(self.tokenizer.decode(ids, skip_special_tokens=True)).strip()
-        written = [token for token in ids if token not in self._unwritten]
+        written = [token for token in ids if token not in self._special_ids]
         text = str(self.tokenizer.decode(written, clean_up_tokenization_spaces=False)).strip()
         return text.replace(self.tokenizer.unk_token, UNKNOWN_MARK) if self.unknown in written else text
 
     @torch.no_grad()
     def reset(self, seed: int) -> None:
-        if self._initial is None:
-            self._initial = [parameter.to("cpu", copy=True) for parameter in self.parameters()]
-        # The first time too, so that on a device that compiles the second trial is like the first.
-        for parameter, initial in zip(self.parameters(), self._initial, strict=True):
+        """Restores the pretrained weights, whatever the seed."""
+        if self._initial_weights is None:
+            self._initial_weights = [parameter.to("cpu", copy=True) for parameter in self.parameters()]
+        # They are copied the first time too, so that a device that compiles sees the same program in every trial.
+        for parameter, initial in zip(self.parameters(), self._initial_weights, strict=True):
             parameter.copy_(initial)
 
-    def _inputs(self, source: Padded) -> dict[str, Tensor]:
+    def _encoder_inputs(self, source: Padded) -> dict[str, Tensor]:
         ids = source.ids.masked_fill(~source.mask, self.tokenizer.pad_token_id)
         if not ids.is_cpu and self.network.config._attn_implementation == "sdpa":
             # Given a mask in any other form, the library waits for the device to learn whether it hides anything.
@@ -182,53 +193,65 @@ class Pretrained(Seq2Seq):
         return {"input_ids": ids, "attention_mask": source.mask.long()}
 
     @property
-    def _packed(self) -> bool:
-        suits = self.packs and self.output_weight.is_cpu and not self.fixed_shapes
-        return suits and packed.knows(self.network)  # a hook may have been added since, as in a debugger
+    def _can_pack(self) -> bool:
+        suitable = self.packs and self.output_weight.is_cpu and not self.fixed_shapes
+        return suitable and packed.supports(self.network)  # a hook may have been added since, as in a debugger
+
+    @property
+    def _packs_loss(self) -> bool:
+        return self._can_pack and packed.loss_works()
 
     @property
     def micro_batch_overhead(self) -> int:
-        return 2048 if self._packed else 64  # padding costs a packed batch next to nothing
+        return 2048 if self._packs_loss else 64  # padding costs a packed batch next to nothing
+
+    def shift_right(self, target: Padded) -> Tensor:
+        return self._shift_labels(target.ids.masked_fill(~target.mask, IGNORED))
+
+    def forward(self, source: Padded, previous: Tensor) -> Tensor:
+        inputs = self._encoder_inputs(source)
+        # Without a mask for the decoder, BART makes one and reads its values, which a compiled program can't do.
+        if self.fixed_shapes and inputs["attention_mask"].dim() == 4:
+            positions = torch.arange(previous.shape[1], device=previous.device)
+            inputs["decoder_attention_mask"] = (positions <= positions[:, None])[None, None]
+        logits: Tensor = self.network(**inputs, decoder_input_ids=previous, use_cache=False).logits
+        return logits
 
     def loss(self, source: Padded, target: Padded, smoothing: float | Tensor = 0.0) -> Tensor:
-        labels = target.ids.masked_fill(~target.mask, IGNORED)
-        if self._packed:
-            return packed.loss(self.network, source, self._shift(labels), target, float(smoothing))
-        inputs = self._inputs(source)
-        if self.fixed_shapes and inputs["attention_mask"].dim() == 4:  # or else BART makes a mask, and looks at it
-            positions = torch.arange(labels.shape[1], device=labels.device)
-            inputs["decoder_attention_mask"] = (positions <= positions[:, None])[None, None]
-        logits = self.network(**inputs, decoder_input_ids=self._shift(labels), use_cache=False).logits
-        return cross_entropy(logits, labels, smoothing)
+        if self._packs_loss:
+            return packed.loss(self.network, source, self.shift_right(target), target, float(smoothing))
+        return super().loss(source, target, smoothing)
 
-    def _most_new(self, settings: Generate) -> int:
+    def _max_new_tokens(self, settings: Generate) -> int:
         assert settings.max_new_tokens is not None
-        return min(settings.max_new_tokens, self._positions - len(self._prompt))
+        return min(settings.max_new_tokens, self._max_positions - len(self._prompt))
 
     def limits(self, source: Padded, settings: Generate) -> Tensor:
-        return source.ids.new_full((len(source.ids),), self._most_new(settings))
+        return source.ids.new_full((len(source.ids),), self._max_new_tokens(settings))
 
     def stepper(self, source: Padded, settings: Generate) -> Stepper:
-        cache, end = None, self.tokenizer.eos_token_id
-        if self._packed:
-            return PackedStepper(self.network, source, self._prompt, end, self._most_new(settings))
+        max_new_tokens = self._max_new_tokens(settings)
+        if self._can_pack and packed_stepper_works():
+            return PackedStepper(self.network, source, self._prompt, self.end, max_new_tokens)
+        cache = None
         if self.fixed_shapes:
-            room = math.ceil((len(self._prompt) + self._most_new(settings)) / _CACHE_STEP) * _CACHE_STEP
-            cache = FixedCache(StaticCache(self.network.config, room), DynamicCache())
-        return LibraryStepper(self.network, self._inputs(source), self._prompt, end, cache)
+            length = math.ceil((len(self._prompt) + max_new_tokens) / _CACHE_STEP) * _CACHE_STEP
+            cache = fixed_cache(self.network.config, length)
+        return LibraryStepper(self.network, self._encoder_inputs(source), self._prompt, self.end, cache)
 
     def save(self, folder: Path, settings: Generate) -> None:
-        # The library knows tied weights by their memory, so they must share it on the host too.
+        # The library supports tied weights by their memory, so they must share it on the host too.
         weights = self.network.state_dict(keep_vars=True)
         on_host = {tensor: tensor.detach().cpu() for tensor in set(weights.values())}
         self.network.save_pretrained(folder, state_dict={name: on_host[tensor] for name, tensor in weights.items()})
         self._select_first_direction()
         self._save_tokenizer(folder)
-        # So that plain `generate` decodes as raybench did, and isn't cut at the library's 20 tokens.
+        # These make transformers' `generate` decode as raybench did, and not stop at its default of 20 tokens.
+        max_new_tokens = self._max_new_tokens(settings) if settings.max_new_tokens else 0
         GenerationConfig(
             **self.network.generation_config.to_diff_dict(),
             forced_bos_token_id=self._prompt[1] if len(self._prompt) > 1 else None,
-            max_new_tokens=(self._most_new(settings) if settings.max_new_tokens else 0) + len(self._prompt) - 1,
+            max_new_tokens=max_new_tokens + len(self._prompt) - 1,
             **_nearest_in_transformers(settings),
         ).save_pretrained(folder)
         prefix = self.prefix if len(self._tags) > 1 else self._source_prefix
@@ -240,7 +263,7 @@ class Pretrained(Seq2Seq):
     def _save_tokenizer(self, folder: Path) -> None:
         """Saves it with settings under which plain transformers cuts sources, and decodes, as raybench did."""
         settings: dict[str, Any] = {"model_max_length": self.most_tokens[0]}
-        if not self.spec.clean_up_outputs:
+        if not self.config.clean_up_outputs:
             settings["clean_up_tokenization_spaces"] = False
         for name, value in settings.items():
             setattr(self.tokenizer, name, value)
@@ -248,15 +271,15 @@ class Pretrained(Seq2Seq):
         self.tokenizer.save_pretrained(folder)
 
     @classmethod
-    def load(cls, folder: Path, spec: dict[str, object]) -> Self:
-        section = T5.model_validate(spec)
+    def load(cls, folder: Path, config: HuggingFaceConfig) -> Self:
         prefix = json.loads((folder / "prefix.json").read_text(encoding="utf-8"))
         if not isinstance(prefix, str):
             raise ValueError("prefix.json holds no text")
         # Without this file, the tokenizer's own settings hold the one pair of tags that the model was trained with.
         stored = json.loads((folder / _TAGS_FILE).read_bytes()) if (folder / _TAGS_FILE).exists() else {}
         tags = {direction: Tags(**own) for direction, own in stored.items()}
-        return cls(section, *open_pretrained(section, str(folder), weights=True), prefix, tags)
+        network, tokenizer = open_pretrained(config, str(folder), weights=True)
+        return cls(config, network, tokenizer, prefix, tags)
 
 
 def _weights_fingerprint(network: Any) -> str:
@@ -267,7 +290,7 @@ def _weights_fingerprint(network: Any) -> str:
 
 
 def _tokenizer_fingerprint(tokenizer: Any) -> str:
-    """Names a tokenizer's vocabulary and rules, wherever its files are."""
+    """Returns a digest of a tokenizer's vocabulary and rules, which doesn't depend on where its files are."""
     if tokenizer.is_fast:
         parts = json.loads(tokenizer.backend_tokenizer.to_str())
         rules = [parts[name] for name in ("model", "normalizer", "pre_tokenizer", "decoder")]
@@ -280,6 +303,7 @@ def _tokenizer_fingerprint(tokenizer: Any) -> str:
 
 
 def _nearest_in_transformers(settings: Generate) -> dict[str, Any]:
+    """Returns the `GenerationConfig` arguments that come closest to these settings."""
     if settings.method == "sample":
         return {"do_sample": True, "temperature": settings.temperature, "top_k": 0}
     return {"num_beams": settings.width, "length_penalty": settings.length_penalty} if settings.width > 1 else {}

@@ -14,17 +14,17 @@ import regex
 from raybench.corpora import languages
 from raybench.corpora.dataset import SPLITS, Dataset, Direction, Pairs
 from raybench.errors import BadSpec, unknown
-from raybench.spec.model import T5
+from raybench.models.families.t5.config import HuggingFaceConfig
 
-Key = Literal["src_lang", "tgt_lang"]
+TagKey = Literal["src_lang", "tgt_lang"]
 
 _MARIAN_TAG = re.compile(r">>\S+?<<")
-_GLANCE = 100  # pairs, which is enough to tell a text's script
+_SAMPLE_PAIRS = 100  # enough to tell a text's script
 _CHINESE_ENCODINGS = {"Hans": "gb2312", "Hant": "big5"}  # Unicode has one script for both
 
 
 class Tags(NamedTuple):
-    """How a model is asked for one direction."""
+    """The prefix and the language tags that tell a model which direction to translate."""
 
     prefix: str  # all that stands before a source
     src_lang: str | None = None
@@ -39,13 +39,13 @@ class _LanguageSide(NamedTuple):
     text: str  # a sample, which may be empty
 
 
-def tags_for(spec: T5, tokenizer: Any, dataset: Dataset, prefix: str) -> dict[str, Tags]:
+def tags_for(spec: HuggingFaceConfig, tokenizer: Any, dataset: Dataset, prefix: str) -> dict[str, Tags]:
     """Returns each direction's tags, by the direction's own prefix. A model that takes no tags has none."""
     directions = dataset.directions or [Direction()]
     if hasattr(tokenizer, "src_lang"):
         known = _language_tokens(tokenizer)
-        sources = _choose("src_lang", spec.tokenizer.get("src_lang"), known, dataset, directions)
-        targets = _choose("tgt_lang", spec.tokenizer.get("tgt_lang"), known, dataset, directions)
+        sources = _choose_tags("src_lang", spec.tokenizer.get("src_lang"), known, dataset, directions)
+        targets = _choose_tags("tgt_lang", spec.tokenizer.get("tgt_lang"), known, dataset, directions)
         chosen = [Tags(prefix, source, target) for source, target in zip(sources, targets, strict=True)]
     elif getattr(tokenizer, "supported_language_codes", None):
         chosen = _marian_tags(spec, tokenizer.supported_language_codes, dataset, directions, prefix)
@@ -53,33 +53,38 @@ def tags_for(spec: T5, tokenizer: Any, dataset: Dataset, prefix: str) -> dict[st
         return {}
     tags = {}
     for direction, own in zip(directions, chosen, strict=True):
-        # Words tell directions apart only where the tags can't, as for de-DE and de-CH.
+        # The direction's own prefix is kept only where the tags can't tell directions apart, as for de-DE and de-CH.
         needs_words = chosen.count(own) > 1
         tags[direction.prefix] = own._replace(prefix=own.prefix + direction.prefix) if needs_words else own
     return tags
 
 
 def _language_tokens(tokenizer: Any) -> list[str]:
+    """Returns the language codes that a tokenizer with `src_lang` accepts."""
     if hasattr(tokenizer, "lang_code_to_token"):  # M2M100, whose code `de` has the token `__de__`
         return list(tokenizer.lang_code_to_token)
     tokens = map(str, tokenizer.added_tokens_decoder.values())
     return [token for token in tokens if re.fullmatch(r"[a-z]{2,3}_[A-Z][A-Za-z]+", token)]
 
 
-def _marian_tags(spec: T5, tokens: list[str], dataset: Dataset, directions: list[Direction], prefix: str) -> list[Tags]:
-    """The user's own tag may stand at the start of `data.prefix`, or in `model.tokenizer`."""
+def _marian_tags(
+    spec: HuggingFaceConfig, tokens: list[str], dataset: Dataset, directions: list[Direction], prefix: str
+) -> list[Tags]:
+    """Returns each direction's `>>tag<<`. The user's own is in `model.tokenizer`, or starts `data.prefix`."""
     in_prefix = _MARIAN_TAG.match(prefix)
     given = in_prefix[0] if in_prefix else spec.tokenizer.get("tgt_lang")
     known = [token.strip("<>") for token in tokens]
     try:
-        targets = _choose("tgt_lang", given and given.strip("<>"), known, dataset, directions)
+        targets = _choose_tags("tgt_lang", given and given.strip("<>"), known, dataset, directions)
     except BadSpec as error:
         raise BadSpec("data.prefix" if in_prefix else error.key, error.problem) from None
     after_tag = prefix[in_prefix.end() :] if in_prefix else f" {prefix}"
     return [Tags(f">>{target}<<{after_tag}") for target in targets]
 
 
-def _choose(key: Key, given: str | None, known: list[str], dataset: Dataset, directions: list[Direction]) -> list[str]:
+def _choose_tags(
+    key: TagKey, given: str | None, known: list[str], dataset: Dataset, directions: list[Direction]
+) -> list[str]:
     """Returns one side's tag for each direction.
 
     The user's tag picks among a language's tags, or stands in for a language that is unstated or that the model lacks.
@@ -92,17 +97,17 @@ def _choose(key: Key, given: str | None, known: list[str], dataset: Dataset, dir
         if meant:
             raise BadSpec(where, f"this model has no language tag {given!r}. Write {' or '.join(meant)}.")
         raise BadSpec(where, unknown("language tag", given, known))
-    has_a_use = any(not tags or (given in tags and len(tags) > 1) for tags in fitting)
+    given_is_needed = any(not tags or (given in tags and len(tags) > 1) for tags in fitting)
 
     chosen = []
     for side, tags in zip(sides, fitting, strict=True):
-        if given and tags and given not in tags and not has_a_use:
+        if given and tags and given not in tags and not given_is_needed:
             problem = f"{given} is not the tag of {side.language}, which is {' or '.join(tags)}."
             raise BadSpec(where, f"{problem} Remove it, and each direction gets the tag of its own language.")
         if given and (not tags or (given in tags and not side.variant)):
             chosen.append(given)
         elif tags:
-            chosen.append(_best(tags, side))
+            chosen.append(_best_tag(tags, side))
         elif side.language:
             problem = f"this model has no tag for the language {side.language}."
             raise BadSpec(where, f"{problem} Give a related language's, from: {', '.join(known)}.")
@@ -113,9 +118,9 @@ def _choose(key: Key, given: str | None, known: list[str], dataset: Dataset, dir
     return chosen
 
 
-def _side(key: Key, dataset: Dataset, direction: Direction) -> _LanguageSide:
+def _side(key: TagKey, dataset: Dataset, direction: Direction) -> _LanguageSide:
     views = [view for split in SPLITS for view in dataset.splits[split].views if view.direction == direction]
-    pairs = Pairs(views).sample(_GLANCE)
+    pairs = Pairs(views).sample(_SAMPLE_PAIRS)
     # A summary is in its document's language, so either side may state it.
     shared = (direction.source or direction.target) if dataset.task == "summarization" else None
     if key == "src_lang":
@@ -132,11 +137,12 @@ def _language_of(tag: str) -> str:
 
 
 def _tags_of(language: str | None, known: list[str]) -> list[str]:
+    """Returns the known tags that stand for a language."""
     same = next((group for group in ({"no", "nb"}, {"tl", "fil"}) if language in group), {language})
     return [tag for tag in known if _language_of(tag) in same]
 
 
-def _best(tags: list[str], side: _LanguageSide) -> str:
+def _best_tag(tags: list[str], side: _LanguageSide) -> str:
     """Picks among one language's tags: by the variant that was named, then the text's script, then the usual one."""
     named = langcodes.Language.get("-".join(filter(None, [side.language, side.variant])))
     likely_script = named.maximize().script

@@ -9,7 +9,7 @@ from raybench.models.cpu.linear import Linear, rowwise
 
 
 class Memory(NamedTuple):
-    """A query may have fewer rows than this. They are then the first ones."""
+    """The encoder's outputs, prepared for attention. A query with fewer rows attends to the first rows."""
 
     values: Tensor  # (B, source tokens, width)
     keys: Tensor  # (B, source tokens, H), computed once for all the steps. Luong's are transposed
@@ -20,31 +20,34 @@ class Memory(NamedTuple):
 
 
 class Attention(nn.Module):
+    """The base class of the scoring functions. `width` is the size of the encoder's outputs."""
+
     def __init__(self, units: int, width: int) -> None:
         super().__init__()
         self.key = Linear(width, units, bias=False)
 
-    def remember(self, values: Tensor, mask: Tensor) -> Memory:
+    def memory_of(self, values: Tensor, mask: Tensor) -> Memory:
+        """Prepares the encoder's outputs, (B, source tokens, width), for all decoding steps."""
         return Memory(values, self.key(values), values.new_zeros(mask.shape).masked_fill(~mask, -torch.inf))
 
     def score(self, query: Tensor, keys: Tensor) -> Tensor:
-        """(B, source tokens), from a query of (B, H)."""
+        """Returns the scores, (B, source tokens), of a query of shape (B, H)."""
         raise NotImplementedError
 
     def forward(self, query: Tensor, memory: Memory) -> tuple[Tensor, Tensor]:
-        """The context, (B, width), and the weights, (B, source tokens)."""
+        """Returns the context vectors, (B, width), and the attention weights, (B, source tokens)."""
         weights = (self.score(query, memory.keys) + memory.bias[: len(query)]).softmax(1)
         return rowwise(weights, memory.values), weights
 
     def reset(self) -> None:
-        """Sets the parameters that don't start uniform."""
+        """Initializes the parameters that are not drawn from the uniform distribution."""
 
 
 class Luong(Attention):
     """Scores `q·k`."""
 
-    def remember(self, values: Tensor, mask: Tensor) -> Memory:
-        memory = super().remember(values, mask)
+    def memory_of(self, values: Tensor, mask: Tensor) -> Memory:
+        memory = super().memory_of(values, mask)
         return memory._replace(keys=memory.keys.mT.contiguous())
 
     def score(self, query: Tensor, keys: Tensor) -> Tensor:
@@ -58,8 +61,8 @@ class ScaledLuong(Luong):
         super().__init__(units, width)
         self.gain = nn.Parameter(torch.ones(()))
 
-    def remember(self, values: Tensor, mask: Tensor) -> Memory:
-        memory = super().remember(values, mask)
+    def memory_of(self, values: Tensor, mask: Tensor) -> Memory:
+        memory = super().memory_of(values, mask)
         return memory._replace(keys=self.gain * memory.keys)  # once, and not at every step
 
     def reset(self) -> None:

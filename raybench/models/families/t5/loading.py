@@ -9,12 +9,12 @@ from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from raybench import pretrained
 from raybench.errors import BadSpec, first_line
-from raybench.spec.model import T5
+from raybench.models.families.t5.config import HuggingFaceConfig
 
 _DROPOUTS = ("dropout_rate", "dropout", "attention_dropout", "activation_dropout")
 
 
-def open_pretrained(spec: T5, where: str, *, weights: bool) -> tuple[Any, Any]:
+def open_pretrained(spec: HuggingFaceConfig, where: str, *, weights: bool) -> tuple[Any, Any]:
     """Returns the network and the tokenizer. Without `weights`, the network has only their shapes."""
     transformers.logging.disable_progress_bar()
     try:
@@ -26,7 +26,7 @@ def open_pretrained(spec: T5, where: str, *, weights: bool) -> tuple[Any, Any]:
             config.update({name: spec.dropout for name in _DROPOUTS if hasattr(config, name)})
         tokenizer = _open_tokenizer(where, folder)
         if not weights:
-            return _shapes(config, folder), tokenizer
+            return _network_without_weights(config, folder), tokenizer
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)  # any weight that the checkpoint lacks is then the same on every worker
             return pretrained.load_network(AutoModelForSeq2SeqLM, where, config=config, dtype=torch.float32), tokenizer
@@ -41,6 +41,7 @@ def open_pretrained(spec: T5, where: str, *, weights: bool) -> tuple[Any, Any]:
 
 
 def _open_tokenizer(where: str, folder: Path) -> Any:
+    """Opens the tokenizer, and raises UnusableModel if its files are damaged or missing."""
     try:
         tokenizer = AutoTokenizer.from_pretrained(where, trust_remote_code=False)
     except OSError:
@@ -55,8 +56,8 @@ def _open_tokenizer(where: str, folder: Path) -> Any:
     return tokenizer
 
 
-def _shapes(config: Any, folder: Path) -> Any:
-    """Builds the network without weights."""
+def _network_without_weights(config: Any, folder: Path) -> Any:
+    """Builds the network on the meta device, where it has shapes and takes no memory."""
     with torch.device("meta"):
         network = AutoModelForSeq2SeqLM.from_config(config, trust_remote_code=False)
     # The library ties every T5's output layer to its embeddings, and unties it only when it reads the weights.

@@ -9,15 +9,18 @@ from torch.nn import functional
 
 from raybench.models.contract import Ids
 
-# A new row is the sum of these shares of the rows that it starts from, and of noise with the matrix's own spread.
-_SHARE_OF_KNOWN, _SHARE_OF_NOISE = 0.8, 0.4
+# A new row is a weighted sum of its relatives' mean row, and of noise with the matrix's own standard deviation.
+_RELATIVES_WEIGHT = 0.8
+_NOISE_WEIGHT = 0.4
 
 
 @torch.no_grad()
 def add_embeddings(network: Any, old_tokenizer: Any, new_tokenizer: Any, characters: str) -> None:
     """Sets each new character's row, in the embeddings and the output layer. Spare rows are used first."""
     known = old_tokenizer.get_vocab()
-    new_ids = {one: new_tokenizer.convert_tokens_to_ids(one) for one in characters if one not in known}
+    new_ids = {
+        character: new_tokenizer.convert_tokens_to_ids(character) for character in characters if character not in known
+    }
     if not new_ids:
         return
     layers = [network.get_input_embeddings(), network.get_output_embeddings()]
@@ -27,13 +30,13 @@ def add_embeddings(network: Any, old_tokenizer: Any, new_tokenizer: Any, charact
     if network.device.type == "meta":
         return
 
-    spreads = [matrix[: len(known)].double().std(0).float() for matrix in matrices]
+    deviations = [matrix[: len(known)].double().std(0).float() for matrix in matrices]
     for character, row in new_ids.items():
         relatives = _relatives(old_tokenizer, known, character)
         generator = torch.Generator().manual_seed(ord(character))
         noise = torch.randn(matrices[0].shape[1], generator=generator)
-        for matrix, spread in zip(matrices, spreads, strict=True):
-            matrix[row] = _SHARE_OF_KNOWN * matrix[relatives].mean(0) + _SHARE_OF_NOISE * spread * noise
+        for matrix, deviation in zip(matrices, deviations, strict=True):
+            matrix[row] = _RELATIVES_WEIGHT * matrix[relatives].mean(0) + _NOISE_WEIGHT * deviation * noise
 
 
 def _relatives(tokenizer: Any, known: dict[str, int], character: str) -> Ids:

@@ -22,7 +22,7 @@ from raybench.corpora.dataset import Pairs
 from raybench.digests import digest
 
 _CHUNK = 10_000  # pairs that are read at once
-_SPACE_MARK = "▁"  # SentencePiece's, which no piece can spell
+_SPACE_MARK = "▁"  # SentencePiece writes a space so, and no piece can spell the character itself
 # A unigram model scores an unknown character this far below its rarest piece. A new piece with that score takes the
 # unknown token's place, and changes no other choice of pieces.
 _UNKNOWN_PENALTY = 10.0
@@ -43,7 +43,7 @@ class Extension(NamedTuple):
 
 
 def characters_in(pairs: Pairs) -> Characters:
-    """Reads the pairs once for each machine, and keeps the answer in the cache."""
+    """Returns the characters of each side. The pairs are read once on a machine, and the answer is cached."""
 
     def write(folder: Path) -> None:
         (folder / "characters.json").write_text(json.dumps(_scan(pairs)), encoding="utf-8")
@@ -55,7 +55,7 @@ def characters_in(pairs: Pairs) -> Characters:
 def _scan(pairs: Pairs) -> Characters:
     seen = np.zeros((2, 0x110000), dtype=bool)  # for each side and code point
     remaining = iter(pairs)
-    for chunk in iter(lambda: list(islice(remaining, _CHUNK)), []):
+    while chunk := list(islice(remaining, _CHUNK)):
         for side in (0, 1):
             text = "".join(str(pair[side]) for pair in chunk)
             seen[side, np.frombuffer(text.encode("utf-32-le"), "<u4")] = True
@@ -64,7 +64,7 @@ def _scan(pairs: Pairs) -> Characters:
 
 
 def _printable(characters: Iterable[str]) -> str:
-    visible = {one for one in characters if not one.isspace() and unicodedata.category(one) != "Cc"}
+    visible = {char for char in characters if not char.isspace() and unicodedata.category(char) != "Cc"}
     return "".join(sorted(visible - {_SPACE_MARK}))
 
 
@@ -78,10 +78,10 @@ def extension_for(tokenizer: Any, characters: Characters) -> Extension:
     if character_map is None:
         return Extension("", "")
     normalize = Precompiled(character_map).normalize_str if character_map else str
-    protected = [one for one in characters.target if normalize(one) != one]
-    normalized_source = "".join(normalize(one) for one in characters.source if one not in protected)
+    protected = [char for char in characters.target if normalize(char) != char]
+    normalized_source = "".join(normalize(char) for char in characters.source if char not in protected)
     needed = set(_printable(normalized_source + characters.target)) - set(protected)
-    lacking = [one for one in needed if _is_unknown(tokenizer, one)]
+    lacking = [char for char in needed if _is_unknown(tokenizer, char)]
     return Extension("".join(sorted(protected + lacking)), "".join(protected))
 
 
@@ -144,7 +144,7 @@ def _extend_tokenizer_json(path: Path, extension: Extension) -> None:
 
 
 def _extend_marian(folder: Path, extension: Extension) -> None:
-    """Marian has a SentencePiece model for each side, and one table of ids for both."""
+    """Extends Marian's files: a SentencePiece model for each side, and one `vocab.json` for both."""
     vocabulary = json.loads((folder / "vocab.json").read_text(encoding="utf-8"))
     _append(vocabulary, extension.added)
     (folder / "vocab.json").write_text(json.dumps(vocabulary), encoding="utf-8")
@@ -174,6 +174,7 @@ def _without(character_map: bytes, protected: str) -> bytes:
     spec = sentencepiece_model_pb2.NormalizerSpec(precompiled_charsmap=character_map)
     left_alone = set(protected)
     rules = sentencepiece.SentencePieceNormalizer(normalizer_spec=spec).Decompile()
-    normalizer = sentencepiece.SentencePieceNormalizer(norm_map=[r for r in rules if left_alone.isdisjoint(r[0])])
+    kept_rules = [rule for rule in rules if left_alone.isdisjoint(rule[0])]
+    normalizer = sentencepiece.SentencePieceNormalizer(norm_map=kept_rules)
     spec.ParseFromString(normalizer.serialized_normalizer_spec())
     return bytes(spec.precompiled_charsmap)

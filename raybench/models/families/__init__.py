@@ -1,0 +1,58 @@
+"""The model families. Each module or package in this folder is one, and its name is the spec's `model.family`.
+
+It must hold a `ModelConfig` subclass whose `family` is that name. A family is imported only when a spec names it.
+"""
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Mapping
+from typing import Any
+
+from raybench.errors import BadSpec, unknown
+from raybench.models.config import ModelConfig
+
+DEFAULT = "lstm"
+DEFAULT_PRETRAINED = "t5"  # for a section that names pretrained weights and no family
+
+
+def names() -> list[str]:
+    return [module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")]
+
+
+def config_class(name: object) -> type[ModelConfig]:
+    """Imports a family, and returns its config's class. Raises BadSpec for an unknown name."""
+    if not isinstance(name, str):
+        raise BadSpec("model.family", unknown("family", name, names()))
+    return _import_config_class(name)
+
+
+@functools.cache  # every trial's recipe is validated anew
+def _import_config_class(name: str) -> type[ModelConfig]:
+    if name not in names():
+        raise BadSpec("model.family", unknown("family", name, names()))
+    module = importlib.import_module(f"{__name__}.{name}")
+    for value in vars(module).values():
+        if isinstance(value, type) and issubclass(value, ModelConfig) and value.model_fields["family"].default == name:
+            return value
+    raise BadSpec(
+        "model.family", f'{module.__file__} needs a ModelConfig subclass with `family: Literal["{name}"] = "{name}"`.'
+    )
+
+
+def family_of(section: Mapping[str, Any]) -> Any:
+    """Returns the family that an unvalidated `model` section states or implies."""
+    return section.get("family", DEFAULT_PRETRAINED if "pretrained" in section else DEFAULT)
+
+
+def changes_family(section: Mapping[str, Any], key: str, value: object) -> bool:
+    """Tells whether setting a key of an unvalidated `model` section moves it to another family."""
+    family = family_of(section)
+    if key == "family":
+        return bool(value != family)
+    return key == "pretrained" and (family not in names() or key not in config_class(family).valid_keys())
+
+
+def section_for(weights_name: str) -> dict[str, Any]:
+    """Returns the `model` section that runs a Hugging Face model as it is, given its hub name or folder."""
+    return {"family": DEFAULT_PRETRAINED, "pretrained": weights_name}

@@ -1,0 +1,43 @@
+"""The `model` section of the family `t5`."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from pydantic import Field, field_validator
+
+from raybench.models.config import ModelConfig
+
+if TYPE_CHECKING:
+    from raybench.models.contract import Seq2Seq
+
+
+class HuggingFaceConfig(ModelConfig):
+    """Names a Hugging Face sequence-to-sequence model, and says how it is adapted to a corpus."""
+
+    takes_task_prefix = True
+    studies = ("poulos_2024",)
+    weights_key = "pretrained"
+    unsearchable_keys = ("tokenizer",)
+    inference_keys = ("clean_up_outputs",)
+    main_keys = ("pretrained",)
+    format_1_defaults: ClassVar[dict[str, Any]] = {"add_characters": False, "clean_up_outputs": True}
+
+    family: Literal["t5"] = "t5"
+    pretrained: str = "google-t5/t5-small"
+    dropout: float | None = Field(None, ge=0, lt=1)
+    tokenizer: dict[Literal["src_lang", "tgt_lang"], str] = Field(default_factory=dict)
+    add_characters: bool = True
+    clean_up_outputs: bool = False
+
+    def model_class(self) -> type["Seq2Seq"]:
+        # Late, so that reading a spec imports neither torch nor transformers.
+        from raybench.models.families.t5.model import HuggingFaceSeq2Seq
+
+        return HuggingFaceSeq2Seq
+
+    @field_validator("pretrained")
+    @classmethod
+    def _absolute_if_local(cls, name: str) -> str:
+        path = Path(name).expanduser()  # workers run in another directory
+        return str(path.absolute()) if name and os.path.isdir(path) else name  # noqa: PTH112 (it never raises)

@@ -1,1 +1,0 @@
-"""T5, or any other Hugging Face sequence-to-sequence model."""
