@@ -16,21 +16,21 @@ from raybench.results.index import FolderIndex
 from raybench.spec import loading, stored
 from raybench.spec.experiment import ExperimentSpec
 
-OnStep = Callable[[int, int], None]  # the step, and the last step
-OnEvaluation = Callable[[rows.Evaluation], None]
+StepCallback = Callable[[int, int], None]  # is given the current step and the last step
+EvaluationCallback = Callable[[rows.Evaluation], None]
 
 log = logging.getLogger(__name__)
 
 
 def train_spec(
-    source: loading.SpecSource, overrides: Mapping[str, Any], on_step: OnStep, on_evaluation: OnEvaluation
+    source: loading.SpecSource, overrides: Mapping[str, Any], on_step: StepCallback, on_evaluation: EvaluationCallback
 ) -> rows.Final:
     """Trains the spec's first optimizer, untuned, on its first corpus and seed."""
     return _train(source, overrides, None, on_step, on_evaluation)
 
 
 def train_trial(
-    folder: Path, trial_id: str, overrides: Mapping[str, Any], on_step: OnStep, on_evaluation: OnEvaluation
+    folder: Path, trial_id: str, overrides: Mapping[str, Any], on_step: StepCallback, on_evaluation: EvaluationCallback
 ) -> rows.Final:
     """Repeats a recorded trial as far as it went, with the number of threads that it had."""
     results = FolderIndex.read(folder)
@@ -47,8 +47,8 @@ def _train(
     source: loading.SpecSource,
     overrides: Mapping[str, Any],
     trial: rows.TrialRecord | None,
-    on_step: OnStep,
-    on_evaluation: OnEvaluation,
+    on_step: StepCallback,
+    on_evaluation: EvaluationCallback,
 ) -> rows.Final:
     with loading.opened(source, overrides) as spec:
         spec = _without_hang_limit(spec)
