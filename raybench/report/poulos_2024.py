@@ -12,6 +12,7 @@ from itertools import combinations, product
 from pathlib import Path
 from typing import NamedTuple
 
+from raybench.models import families
 from raybench.report.evidence import Arm, Evidence, distinct
 from raybench.report.formats import MEAN_AND_DEVIATION, Entry, Spread, Table, spread
 from raybench.report.verdicts import Comparison, Contrast, compare, mode_contrast, optimizer_contrast, scopes
@@ -53,9 +54,10 @@ def _applies_to(evidence: Evidence) -> bool:
     """Returns whether the report shows this study. By default it does for a T5 with its optimizers on its corpora."""
     if evidence.settings.study != "auto":
         return evidence.settings.study != "none"
-    is_t5 = evidence.start.spec["model"]["family"] == "t5"
     shared_optimizers = set(evidence.optimizers) & {*ADAPTIVE, *NON_ADAPTIVE}
-    return is_t5 and len(shared_optimizers) > 1 and any(_rows_of(dataset) for dataset in evidence.datasets)
+    if len(shared_optimizers) < 2 or not any(_rows_of(dataset) for dataset in evidence.datasets):
+        return False
+    return "poulos_2024" in families.config_class(evidence.start.spec["model"]["family"]).studies
 
 
 def published(evidence: Evidence, dataset: str) -> Table:
