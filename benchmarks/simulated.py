@@ -14,9 +14,10 @@ from typing import Any
 from raybench.digests import digest
 from raybench.engine.spaces import OptimizerEntry, optimizer_entries
 from raybench.metrics.registry import METRICS
+from raybench.params import Params
 from raybench.results import rows
 from raybench.results.folder import ResultsFolder, write_atomically
-from raybench.results.rows import Cell, Evaluation, Final, Measure, Params, Prediction, Row, Start
+from raybench.results.rows import Cell, Evaluation, Final, Measure, Prediction, Row, Start
 from raybench.search.grid import then_sweep, untuned
 from raybench.search.problem import Problem
 from raybench.search.registry import STRATEGIES

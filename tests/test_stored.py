@@ -6,12 +6,13 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import command, read_csv, run_in_process
+from helpers import TINY, command, read_csv, run_in_process
 from mlflow import MlflowClient
 from tracked import assert_level, runs_of
 
+from raybench.engine.plan import make_plan, prepare
 from raybench.results.index import FolderIndex
-from raybench.spec import yaml
+from raybench.spec import loading, yaml
 from raybench.tracking import database
 from raybench.tracking.mirror import Mirror
 from raybench.tracking.outline import Outline
@@ -71,3 +72,25 @@ def test_a_folder_whose_scores_have_been_corrected_is_refused_with_what_to_run(t
     outcome = command("run", out / "spec.yaml", "--out", out)
     assert outcome.status == 2 and "markers are boundaries" in outcome.err and f"--out {out}-corrected" in outcome.err
     assert (out / "journal.jsonl").read_bytes() == (FORMAT_1 / "journal.jsonl").read_bytes()
+
+
+def test_a_released_folder_that_has_lost_its_start_line_resumes(tmp_path):
+    out = shutil.copytree(FORMAT_1, tmp_path / "out")
+    lines = (out / "journal.jsonl").read_bytes().splitlines(keepends=True)
+    (out / "journal.jsonl").write_bytes(b"".join(line for line in lines if b'"kind":"start"' not in line))
+    results = run_in_process(out, yaml.read(out / "spec.yaml")[0])
+    assert results.start.spec["data"][0]["overlap"] == "keep"
+    assert len(results.searches) == 3 and not any(work.rebuilt for work in results.work)
+
+
+@pytest.mark.parametrize(
+    ("target", "correction"),
+    [("Haus {}", None), ("▁Ha us ▁{}", "own ▁"), ("a b c d e f g h i j k l m n o p q r s t u v w x y z {}", "twice")],
+)
+def test_which_subword_corpora_now_score_differently(target, correction, tmp_path):
+    rows = "".join(f"house {number}\t{target.format(number)}\n" for number in range(60))
+    (tmp_path / "pairs.tsv").write_text(f"source\ttarget\n{rows}", encoding="utf-8")
+    data = {"path": str(tmp_path / "pairs.tsv"), "task": "translation"}
+    spec = loading.load(TINY, {"data": data, "model.vocabulary": "subwords", "generate.max_new_tokens": None})
+    [summary] = make_plan(prepare(spec)).data.values()
+    assert [correction in text for text in summary.corrections] == ([True] if correction else [])

@@ -46,19 +46,30 @@ def before_training(
             },
             findings=[*dataset.findings, *found],
             validation={seed: datasets[name, seed].splits["validation"].fingerprint for seed in spec.seeds},
-            corrections=list(dict.fromkeys(_corrections(spec, dataset, model))),
+            corrections=list(dict.fromkeys(_corrections(spec, dataset, model, whole=tokenize))),
         )
     return summaries
 
 
-def _corrections(spec: ExperimentSpec, dataset: Dataset, model: "Seq2Seq") -> Iterator[str]:
-    """Yields why this corpus's results can't stand beside those that format 1 has for the same spec."""
+def _corrections(spec: ExperimentSpec, dataset: Dataset, model: "Seq2Seq", *, whole: bool) -> Iterator[str]:
+    """Yields why this corpus's results can't stand beside those that format 1 has for the same spec.
+
+    Without `whole`, a large split is judged by a sample.
+    """
+    from raybench.training.tokens import Examples, target_lengths
+
     views = [view for split in ("validation", "test") for view in dataset.splits[split].views]
     for direction in dataset.directions:
         pairs = Pairs([view for view in views if view.direction == direction]).sample(MOST_COUNTED)
         references = [reference for pair in pairs for reference in pair.references]
         yield from changed_scores(spec.metrics or [], direction.target, references)
     yield from model.changes_since_format_1(dataset)
+    if spec.generate.max_new_tokens is None:
+        seen = [dataset.splits["train"], dataset.splits["validation"]]
+        tokenized = [Examples(model, pairs if whole else pairs.sample(MOST_COUNTED)) for pairs in seen]
+        longest, share_over_double = target_lengths(tokenized)
+        if model.room_for(longest, share_over_double) != model.room_for(longest, 0):
+            yield "Outputs are no longer cut at twice their source's length, which many references exceed."
     spaces = [spec.search.space, *(entry.space for entry in spec.optimizers)]
     if spec.train.epochs and "full" in spec.modes and any("train.batch_size" in space for space in spaces):
         yield "Each batch size now trains for train.epochs, and no longer for the same number of steps."

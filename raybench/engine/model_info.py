@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from raybench.corpora.dataset import Dataset
 from raybench.engine.spaces import OptimizerEntry
-from raybench.spec.base import Value
+from raybench.params import Value
 from raybench.spec.experiment import ExperimentSpec
 from raybench.spec.model import Model
 from raybench.spec.space import Range, Space

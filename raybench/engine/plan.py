@@ -16,13 +16,14 @@ from raybench.engine.model_info import ModelInfo, inspect_models
 from raybench.engine.spaces import OptimizerEntry
 from raybench.errors import BadSpec
 from raybench.optimizers.registry import OPTIMIZERS
+from raybench.params import Params, Value
 from raybench.results.rows import Cell, DataSummary
 from raybench.search.grid import then_sweep, untuned
 from raybench.search.halving import possible_ends
 from raybench.search.problem import Problem
 from raybench.search.registry import STRATEGIES
 from raybench.search.study import Strategy, Trial
-from raybench.spec.base import Mode, Params, Value
+from raybench.spec.base import Mode
 from raybench.spec.experiment import ExperimentSpec, Metric, Sweep
 from raybench.spec.recipe import Recipe
 from raybench.spec.space import OPTIMIZER, Space, joined, plain

@@ -11,8 +11,8 @@ from raybench.errors import BadSpec, first_line, unknown
 from raybench.models.config import Impossible
 from raybench.optimizers.registry import OPTIMIZERS
 from raybench.optimizers.watchdog import Hung, call_with_timeout
+from raybench.params import Params, Value
 from raybench.patching import environment
-from raybench.spec.base import Params, Value
 from raybench.spec.recipe import Recipe
 from raybench.spec.space import Range
 from raybench.spec.validation_errors import explain

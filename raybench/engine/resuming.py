@@ -3,6 +3,7 @@
 import logging
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel
@@ -11,7 +12,7 @@ from raybench.engine.plan import Plan
 from raybench.errors import BadInput
 from raybench.results.folder import ResultsFolder
 from raybench.results.index import FolderIndex
-from raybench.results.rows import DataSummary
+from raybench.results.rows import DataSummary, migrated_spec
 from raybench.spec import loading
 from raybench.spec.changes import conflicts
 from raybench.spec.data import Data
@@ -31,10 +32,10 @@ def as_begun(spec: ExperimentSpec, folder: ResultsFolder) -> ExperimentSpec:
         return spec
     results = FolderIndex(folder)
     results.refresh()
-    if not (results.has_findings and results.starts and results.starts[0].format == 1):
+    if not (results.has_findings and results.first_format == 1):
         return spec
 
-    stored = loading.load(results.start.spec)
+    stored = _stored_spec(results)
     kept: dict[str, Any] = {}
 
     def inherit(section: SectionT, old: SectionT, name: str, keys: Iterable[str]) -> SectionT:
@@ -60,6 +61,14 @@ def as_begun(spec: ExperimentSpec, folder: ResultsFolder) -> ExperimentSpec:
     return spec.model_copy(update={"data": data, "model": model})
 
 
+def _stored_spec(results: FolderIndex) -> ExperimentSpec:
+    """Returns the spec of the folder's last start. If that line is lost, spec.yaml says what it was."""
+    stored = results.stored_spec()
+    if isinstance(stored, Path) and results.first_format == 1:
+        return loading.load(migrated_spec(loading.load(stored).model_dump(mode="json", exclude_unset=True)))
+    return loading.load(stored)
+
+
 def _stored_entry(entry: Data, index: int, stored: list[Data]) -> Data | None:
     """Finds a corpus by its name. One that is yet to be named after its files goes by its path, or else its index."""
     if entry.name:
@@ -75,9 +84,10 @@ def check_resumable(plan: Plan, results: FolderIndex) -> None:
     root = results.folder.root
     stored = {name: value for start in results.starts for name, value in start.fingerprints.items()}
     changed = [name for name, value in plan.fingerprints.items() if value and stored.get(name, value) != value]
-    differences = list(conflicts(loading.load(results.stored_spec()), plan.spec))
+    differences = list(conflicts(_stored_spec(results), plan.spec))
 
-    if results.starts and results.start.format == 1 and not differences:
+    last_format = results.start.format if results.starts else results.first_format
+    if last_format == 1 and not differences:
         causes = list(_corrections(plan.data, results))
         if changed and changed[0].startswith(("data ", "text of data ")):  # keys of `plan._fingerprints`
             causes.append(f"Its {changed[0]} is not the same: the files were edited, or they were misread then.")
@@ -95,6 +105,6 @@ def check_resumable(plan: Plan, results: FolderIndex) -> None:
 
 
 def _corrections(data: Mapping[str, DataSummary], results: FolderIndex) -> Iterator[str]:
-    for name in results.start.grids:
-        if name in data:
-            yield from data[name].corrections
+    for stored in _stored_spec(results).data:
+        if stored.name in data:
+            yield from data[stored.name].corrections

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from raybench.errors import BadSpec, unknown
 from raybench.optimizers import own
 from raybench.optimizers.registry import OPTIMIZERS, OptimizerInfo, optimizer_info
-from raybench.spec.base import Mode, Params, Value
+from raybench.params import Params, Value
+from raybench.spec.base import Mode
 from raybench.spec.experiment import ExperimentSpec, Optimizer, Sweep, TrainConfig
 from raybench.spec.model import METHOD_KEYS, Generate
 from raybench.spec.space import Range, Space

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
-from raybench.spec.base import Section, Value, set_dotted
+from raybench.params import Value
+from raybench.spec.base import Section, set_dotted
 
 if TYPE_CHECKING:
     from raybench.models.contract import Seq2Seq

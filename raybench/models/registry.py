@@ -16,7 +16,7 @@ from raybench.models.contract import Seq2Seq
 from raybench.pretrained import UnusableModel
 from raybench.spec.model import Generate
 
-FORMAT = 1
+FORMAT = 2
 CARD = "raybench.json"
 
 

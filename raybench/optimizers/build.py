@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from raybench.optimizers.registry import OptimizerInfo
-from raybench.spec.base import Params
+from raybench.params import Params
 
 
 def build(

@@ -16,7 +16,7 @@ from raybench.errors import first_line, unknown
 from raybench.optimizers.code import fingerprint, local_modules
 from raybench.optimizers.registry import OWN, OptimizerInfo
 from raybench.optimizers.watchdog import Hung, call_with_timeout
-from raybench.spec.base import Params
+from raybench.params import Params
 
 # The modules that were loaded from the user's files. Other machines don't have them, so they travel by value.
 LOCAL_MODULES: dict[str, ModuleType] = {}

@@ -6,7 +6,7 @@ benchmarks/rate_ranges.py checks. The Adam family's other ranges are those of Po
 
 from dataclasses import dataclass, field
 
-from raybench.spec.base import Params
+from raybench.params import Params
 from raybench.spec.space import Space, linear, log
 
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from raybench.params import Params, Value
 from raybench.search.curves import Curve
 from raybench.search.problem import Problem, quantile
 from raybench.search.study import Trial
-from raybench.spec.base import Params, Value
 from raybench.spec.space import Range, Space
 
 EXPLANATION = (

@@ -13,12 +13,13 @@ from pydantic import ConfigDict, Field, PositiveInt, ValidationError, model_vali
 
 from raybench.corpora.text import TextFile
 from raybench.errors import BadInput
+from raybench.params import Params
 from raybench.results.folder import JOURNAL
 from raybench.results.index import FolderIndex
 from raybench.results.rows import TrialRecord
 from raybench.search.curves import Curve, CurveSet, curve_of
 from raybench.search.registry import UNBIASED, WITHOUT_PRUNING
-from raybench.spec.base import Params, Section
+from raybench.spec.base import Section
 
 MIN_CURVES = 3
 _LOWER_IS_BETTER = re.compile("loss|perplexity|ppl", re.IGNORECASE)

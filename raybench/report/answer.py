@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from statistics import fmean
 
+from raybench.params import Params
 from raybench.report.evidence import BASELINE, Arm, Evidence, distinct
 from raybench.report.formats import entry_text, spread
 from raybench.report.ranks import rankings
 from raybench.report.statistics import MAX_SEEDS
 from raybench.report.text import counted, hyperparameter, listed
 from raybench.report.verdicts import Comparison, scopes
-from raybench.results.rows import UNTRAINED, Params
+from raybench.results.rows import UNTRAINED
 from raybench.results.selection import best_of
 from raybench.spec.protocol import notice
 from raybench.spec.space import OPTIMIZER

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
+from raybench.params import Value
 from raybench.report import poulos_2024, ranks, rounds
 from raybench.report.evidence import BASELINE, Arm, Evidence
 from raybench.report.formats import MEAN_AND_DEVIATION, Entry, Number, Table, mean, number, spread
@@ -13,7 +14,6 @@ from raybench.report.statistics import CONFIDENCE
 from raybench.report.text import hyperparameter_format
 from raybench.report.verdicts import QUESTIONS, Comparison, scopes
 from raybench.results.rows import UNTRAINED, SearchRecord
-from raybench.spec.base import Value
 from raybench.spec.space import OPTIMIZER
 
 

@@ -12,6 +12,7 @@ from raybench.errors import BadInput
 from raybench.results import journal
 from raybench.results.folder import ResultsFolder
 from raybench.results.rows import (
+    FORMAT,
     UNTRAINED,
     Cell,
     Evaluation,
@@ -37,6 +38,7 @@ class JournalIndex:
 
     def __init__(self, rows: Iterable[Row] = ()) -> None:
         self.id = ""
+        self.first_format = FORMAT  # of the release that began the journal
         self.starts: list[Start] = []
         self.finals: dict[str, Final] = {}
         self.work: list[Work] = []
@@ -55,8 +57,10 @@ class JournalIndex:
         match row:
             case Header():
                 self.id = row.id
+                self.first_format = row.format
             case Start():
                 self.starts.append(row)
+                self.first_format = min(self.first_format, row.format)
                 self.underway.clear()
                 self._forget_failures()
                 if len(self.starts) == 1:  # trials come before it only if an earlier start's line was deleted

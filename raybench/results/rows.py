@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, model_validator
 
-from raybench.params import Params as Params
+from raybench.params import Params
 
 FORMAT = 2
 
@@ -68,6 +68,15 @@ class DataSummary(_Row):
     corrections: list[str] = Field(default_factory=list)  # why its scores can't stand beside those of format 1
 
 
+def migrated_spec(spec: dict[str, Any]) -> dict[str, Any]:
+    """Adds to a spec of format 1 the keys that it lacks, with the values that say what that release did."""
+    data = [{"overlap": "keep", "validation_sample": "by_seed"} | entry for entry in spec["data"]]
+    model = spec["model"]
+    if model["family"] == "t5":
+        model = {"add_characters": False, "clean_up_outputs": True} | model
+    return spec | {"data": data, "model": model}
+
+
 class Start(_Row):
     """The plan and the setting of a run. One is written each time the experiment is started or resumed."""
 
@@ -95,14 +104,9 @@ class Start(_Row):
     @model_validator(mode="before")
     @classmethod
     def _migrate(cls, row: Any) -> Any:
-        """Adds to a spec of format 1 the keys that it lacks, with the values that say what that release did."""
         if not isinstance(row, dict) or row.get("format") != 1 or "spec" not in row:
             return row
-        spec = dict(row["spec"])
-        spec["data"] = [{"overlap": "keep", "validation_sample": "by_seed"} | data for data in spec["data"]]
-        if spec["model"]["family"] == "t5":
-            spec["model"] = {"add_characters": False, "clean_up_outputs": True} | spec["model"]
-        return row | {"spec": spec, "cells": [Cell(*cell) for cell in row["cells"]]}
+        return row | {"spec": migrated_spec(row["spec"]), "cells": [Cell(*cell) for cell in row["cells"]]}
 
     @property
     def metrics(self) -> list[str]:

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
+from raybench.params import Params
 from raybench.results.index import JournalIndex
 from raybench.results.rows import Evaluation, Start, TrialRecord
-from raybench.spec.base import Params
 from raybench.spec.steps import StepScale
 
 TOP_SHARE = 0.05

@@ -4,9 +4,9 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 
+from raybench.params import Params, Value
 from raybench.search.problem import Problem, of_model
 from raybench.search.study import AwaitedTrials, Strategy, Study
-from raybench.spec.base import Params, Value
 from raybench.spec.experiment import Sweep
 from raybench.spec.space import OPTIMIZER, counts_for, plain
 

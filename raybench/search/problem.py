@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
-from raybench.spec.base import Params, Value
+from raybench.params import Params, Value
 from raybench.spec.space import Space, in_effect, plain
 
 

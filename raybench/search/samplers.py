@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from raybench.params import Params, Value
 from raybench.search.distributions import for_hyperopt, for_optuna
 from raybench.search.problem import Problem
 from raybench.search.study import Trial
-from raybench.spec.base import Params, Value
 from raybench.spec.space import Range
 
 # The loss that a sampler is given for a diverged trial. Optuna would drop a NaN, and HyperOpt would be drawn to it.

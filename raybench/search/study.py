@@ -11,9 +11,9 @@ A strategy is a generator function of a `Study`. It orders training, and yields 
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 
+from raybench.params import Params
 from raybench.results.rows import Status
 from raybench.search.problem import Problem
-from raybench.spec.base import Params
 from raybench.spec.space import in_effect
 
 

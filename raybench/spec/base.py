@@ -7,8 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
 from pydantic_core import PydanticCustomError
 
 from raybench.errors import unknown
-from raybench.params import Params as Params
-from raybench.params import Value as Value
+from raybench.params import Value
 from raybench.spec import yaml
 
 Mode = Literal["default", "basic", "full"]

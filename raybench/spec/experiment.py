@@ -18,8 +18,9 @@ from pydantic import (
 )
 
 from raybench.errors import BadSpec
+from raybench.params import Params
 from raybench.spec import limits
-from raybench.spec.base import Many, Mode, Params, Section
+from raybench.spec.base import Many, Mode, Section
 from raybench.spec.data import NAME, SYNTHETIC, Data
 from raybench.spec.model import Generate, Model
 from raybench.spec.report import ReportConfig

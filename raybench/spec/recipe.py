@@ -5,7 +5,8 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from raybench.digests import digest
-from raybench.spec.base import Params, set_dotted
+from raybench.params import Params
+from raybench.spec.base import set_dotted
 from raybench.spec.experiment import Metric, TrainConfig
 from raybench.spec.model import Generate, Model
 from raybench.spec.space import OPTIMIZER

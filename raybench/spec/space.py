@@ -5,7 +5,8 @@ from typing import Any, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, model_serializer, model_validator
 
-from raybench.spec.base import Many, Params, Value, refuse_unknown
+from raybench.params import Params, Value
+from raybench.spec.base import Many, refuse_unknown
 
 Scale = Literal["log", "linear", "int", "choice"]
 SCALES: tuple[Scale, ...] = get_args(Scale)

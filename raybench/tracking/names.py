@@ -6,7 +6,8 @@ from collections.abc import Mapping
 
 from raybench.digests import digest
 from raybench.errors import NewerFormat
-from raybench.results.rows import UNTRAINED, Cell, Params
+from raybench.params import Params
+from raybench.results.rows import UNTRAINED, Cell
 
 FORMAT = 1  # of the runs and their tags
 

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from raybench.results.rows import UNTRAINED, Cell, Evaluation, Final, Params, SearchRecord, TrialRecord, Underway
+from raybench.params import Params
+from raybench.results.rows import UNTRAINED, Cell, Evaluation, Final, SearchRecord, TrialRecord, Underway
 from raybench.tracking import names
 
 RUNNING = "running"

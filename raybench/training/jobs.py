@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from pydantic import BaseModel, Field
 
+from raybench.params import Params
 from raybench.results.rows import Evaluation, Failure, Final, Prediction, Setup, Work
-from raybench.spec.base import Params
 from raybench.spec.recipe import Recipe
 
 HEARTBEAT_SECONDS = 2.0

@@ -17,7 +17,7 @@ from raybench.training.accelerators import Accelerator
 from raybench.training.batches import count_target_tokens
 from raybench.training.memory import MicroBatchLimit
 from raybench.training.shapes import BatchShape
-from raybench.training.tokens import Examples
+from raybench.training.tokens import Examples, target_lengths
 
 
 class DecodedText(NamedTuple):
@@ -41,10 +41,7 @@ class ModelAndData:
         seen = [self.examples[split] for split in SPLITS if split != "test"]
         if not any(seen):
             seen = [self.examples["test"]]
-        over_double = sum(examples.count_over_double() for examples in seen) / max(1, sum(map(len, seen)))
-        self._default_max_new_tokens = self.model.room_for(
-            max(examples.longest_target for examples in seen), over_double
-        )
+        self._default_max_new_tokens = self.model.room_for(*target_lengths(seen))
         self._evaluation_limit = MicroBatchLimit(accelerator, "evaluation")
         self._decoding_limit = MicroBatchLimit(accelerator, "decoding")
         self.loss_on_padding = False  # like the weights, it is set by the current `Trainer`

@@ -7,7 +7,7 @@ import torch
 
 from raybench.optimizers.build import build
 from raybench.optimizers.registry import OptimizerInfo
-from raybench.spec.base import Params
+from raybench.params import Params
 from raybench.training import checkpoints
 
 

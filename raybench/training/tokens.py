@@ -112,3 +112,9 @@ class Examples(Sequence[Example]):
         source = max((part.longest[0] for part in self._parts), default=0)
         example = Example([0] * source, [0] * self.longest_target)
         return self._cut(example) if self._cut else example
+
+
+def target_lengths(splits: Sequence[Examples]) -> tuple[int, float]:
+    """Returns the longest target's tokens, and the share of the targets that have over twice their source's."""
+    over_double = sum(examples.count_over_double() for examples in splits)
+    return max(examples.longest_target for examples in splits), over_double / max(1, sum(map(len, splits)))

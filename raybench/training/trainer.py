@@ -14,8 +14,8 @@ from raybench.metrics.registry import LOSS
 from raybench.models.contract import Example
 from raybench.optimizers.build import evaluating, held_by
 from raybench.optimizers.registry import optimizer_info
+from raybench.params import Params
 from raybench.results.rows import Evaluation
-from raybench.spec.base import Params
 from raybench.spec.experiment import Metric
 from raybench.spec.recipe import Recipe
 from raybench.training.batches import batch_at, count_target_tokens

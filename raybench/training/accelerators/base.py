@@ -13,7 +13,7 @@ from raybench.models.contract import Example, Ids, Output, Padded, Seq2Seq
 from raybench.models.decoding import generate
 from raybench.optimizers.build import build, step_at
 from raybench.optimizers.registry import OptimizerInfo
-from raybench.spec.base import Params
+from raybench.params import Params
 from raybench.spec.model import Generate
 from raybench.spec.resources import Resources
 from raybench.training.accelerators.process_group import ProcessGroup

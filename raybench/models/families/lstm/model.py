@@ -21,6 +21,7 @@ from raybench.models.vocabulary import END, START, Subwords, Vocabulary
 from raybench.spec.model import Generate
 
 _MAX_SHARE_CUT = 0.01  # of the references, by a limit of twice the source's length
+_PAIRS_SEARCHED = 5_000  # of a split, for a character that only text in subwords has, and has on most lines
 
 
 class LstmSeq2Seq(FromScratch):
@@ -108,6 +109,13 @@ class LstmSeq2Seq(FromScratch):
 
     def stepper(self, source: Padded, settings: Generate) -> "LstmStepper":
         return LstmStepper(self, source)
+
+    def changes_since_format_1(self, dataset: Dataset) -> list[str]:
+        sides = [index for index, side in enumerate((self.sources, self.targets)) if isinstance(side, Subwords)]
+        pairs = (pair for split in dataset.splits.values() for pair in split.sample(_PAIRS_SEARCHED))
+        if sides and any("▁" in str(pair[side]) for pair in pairs for side in sides):
+            return ["A subword vocabulary no longer reads the text's own ▁ as a space."]
+        return []
 
     def room_for(self, longest: int, share_over_double: float) -> int | None:
         """Returns None for the tutorial's limit, which is twice each source's length."""

@@ -25,7 +25,7 @@ from raybench.models import decoding
 from raybench.models.contract import Example, Ids, Output, Padded, Seq2Seq
 from raybench.optimizers.registry import OptimizerInfo
 from raybench.optimizers.traced import trace
-from raybench.spec.base import Params
+from raybench.params import Params
 from raybench.spec.model import Generate
 from raybench.spec.resources import Resources
 from raybench.training import tpu_chips
