@@ -1,4 +1,4 @@
-"""What the MLflow writer costs for 1,000 trials and for 10,000, with the results folder's own database.
+"""Measures what the MLflow writer costs for 10, 1,000 and 10,000 trials, with the results folder's own database.
 
 python benchmarks/mlflow_writer.py [TRIALS]...
 """
@@ -16,17 +16,18 @@ from raybench.tracking import database, writer
 
 
 def write(folder: ResultsFolder) -> tuple[float, float]:
-    """Brings MLflow level. Returns the process's CPU seconds, and its peak memory in MB."""
+    """Syncs MLflow with the journal. Returns the process's CPU seconds, and its peak memory in MB."""
     folder.logs.mkdir(exist_ok=True)
-    environment = os.environ | writer.QUIET | {"MLFLOW_TRACKING_URI": database.embedded_uri(folder)}
-    command = [sys.executable, "-m", "raybench.tracking.process", str(folder.root)]
+    environment = os.environ | writer.NO_TELEMETRY | writer.WRITER_SETTINGS
+    environment |= {"MLFLOW_TRACKING_URI": database.embedded_uri(folder)}
+    command = [*writer.COMMAND, str(folder.root)]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, env=environment, bufsize=0
     ) as child:
         assert child.stdin
         child.stdin.write(writer.FINISH)
         _, status, usage = os.wait4(child.pid, 0)
-    assert status == writer.LEVEL
+    assert status == writer.EXIT_SYNCED
     return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
 
 
@@ -40,7 +41,8 @@ def main() -> None:
         spec |= {"seeds": list(range(10)), "search": {"budget": trials // 10}}
         with tempfile.TemporaryDirectory() as scratch:
             folder = ResultsFolder(simulate(Path(scratch), spec))
-            (seconds, memory), (again, _) = write(folder), write(folder)
+            seconds, memory = write(folder)
+            again, _ = write(folder)
         print(f"{trials:>6,} trials: {seconds:.1f} CPU s and {memory:.0f} MB; {again:.1f} CPU s to resume", flush=True)
 
 

@@ -189,6 +189,7 @@ class FolderIndex(JournalIndex):
     def __init__(self, folder: ResultsFolder) -> None:
         super().__init__()
         self.folder = folder
+        self.search_offsets: dict[Cell, int] = {}  # where each search's last row starts in the journal, in bytes
         self._reader = journal.JournalReader(folder.journal)
 
     @classmethod
@@ -222,9 +223,14 @@ class FolderIndex(JournalIndex):
 
     def refresh(self) -> list[Row]:
         """Takes in the rows that were added to the journal, and returns them."""
-        rows = list(self._reader.read())
-        for row in rows:
+        rows = []
+        offset = self.bytes_read
+        for row in self._reader.read():
             self._index(row)
+            rows.append(row)
+            if isinstance(row, SearchRecord):
+                self.search_offsets[row.cell] = offset
+            offset = self.bytes_read
         return rows
 
     @property

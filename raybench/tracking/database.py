@@ -1,91 +1,100 @@
-"""A results folder's mlflow.db as a file. None of this imports MLflow, which would double the wait for its UI."""
+"""Locates and locks a results folder's mlflow.db, and records the state in which the writer left it.
 
-import sqlite3
-from contextlib import closing
+Nothing here imports MLflow, so `raybench ui` can tell in milliseconds that a database is ready to be served.
+"""
+
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from urllib.parse import quote
 
 from filelock import BaseFileLock, FileLock
+from pydantic import BaseModel
 
-from raybench.results.folder import ResultsFolder
-from raybench.tracking import names
-
-_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)  # the last is a missing table
-_ODDITIES = """
-    SELECT 1 FROM sqlite_master WHERE type IN ('trigger', 'view')
-        AND lower(tbl_name) IN ('experiments', 'experiment_tags', 'runs', 'tags', 'params', 'metrics', 'latest_metrics')
-    UNION ALL SELECT 1 FROM runs WHERE run_uuid GLOB '*[^0-9a-f]*'
-"""
+from raybench.results.folder import ResultsFolder, write_atomically
 
 
-def uri_of(path: Path) -> str:
+class _DatabaseState(BaseModel):
+    """What the writer knows of mlflow.db. It is of no use in a copy of the folder, whose files have other inodes."""
+
+    identity: tuple[str, int, str]
+    experiment_id: int
+    revision: tuple[int, int] | None = None  # None while the writer has the database open
+    journal_bytes: int | None = None  # None unless the database has all of the journal up to here
+
+
+def sqlite_uri(path: Path) -> str:
     return "sqlite:///" + "".join(quote(char) if char in "%?#" else char for char in str(path))
 
 
 def embedded_uri(folder: ResultsFolder) -> str:
-    return uri_of(folder.mlflow)
+    """Returns the tracking URI of the folder's own database."""
+    return sqlite_uri(folder.mlflow)
 
 
-def lock(folder: ResultsFolder, uri: str) -> BaseFileLock:
-    """The one writer's."""
+def writer_lock(folder: ResultsFolder, uri: str) -> BaseFileLock:
+    """Returns the lock that a process holds while it writes this folder's results to `uri`."""
     return FileLock(folder.logs / ("mlflow-db.lock" if uri == embedded_uri(folder) else "mlflow.lock"))
 
 
-def connect(folder: ResultsFolder) -> sqlite3.Connection:
-    return sqlite3.connect(f"{folder.mlflow.as_uri()}?mode=rw", uri=True, timeout=20)
+def record_open(folder: ResultsFolder, experiment_id: str) -> None:
+    """Records that the writer has checked the database, and is now writing this experiment to it."""
+    state = _DatabaseState(identity=_identity(folder), experiment_id=int(experiment_id))
+    write_atomically(_state_file(folder), state.model_dump_json())
 
 
-def settle(folder: ResultsFolder) -> bool:
-    """Points all artifacts into this folder, wherever it was before. False if there is no sound database."""
-    if not folder.mlflow.exists():
-        return False
-    try:
-        with closing(connect(folder)) as database, database:
-            if database.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
-                return False
-            if database.execute(_ODDITIES).fetchone():  # these could lead a path out of the folder again
-                return False
-            for table, column, value in (
-                ("experiments", "artifact_location", ":root"),
-                ("runs", "artifact_uri", ":root || '/' || run_uuid || '/artifacts'"),
-            ):
-                elsewhere, root = f"{column} IS NOT {value}", {"root": folder.artifacts.as_uri()}
-                if database.execute(f"SELECT 1 FROM {table} WHERE {elsewhere}", root).fetchone():
-                    database.execute(f"UPDATE {table} SET {column} = {value} WHERE {elsewhere}", root)
-    except sqlite3.Error as error:
-        if error.sqlite_errorcode & 0xFF in _DAMAGE:
-            return False
-        raise
-    return True
+def record_closed(folder: ResultsFolder, experiment_id: str, journal_bytes: int | None) -> None:
+    """Records that the writer is done. `journal_bytes` is the length that it synced, or None if it is behind."""
+    state = _DatabaseState(
+        identity=_identity(folder),
+        experiment_id=int(experiment_id),
+        revision=_revision(folder),
+        journal_bytes=journal_bytes,
+    )
+    write_atomically(_state_file(folder), state.model_dump_json())
 
 
-def replace(folder: ResultsFolder, new: Path) -> None:
-    """The old one may have a user's notes, so it is kept."""
-    for suffix in ("-journal", "-wal", "-shm", ""):
-        if (old := folder.root / f"mlflow.db{suffix}").exists():
-            old.replace(folder.logs / f"mlflow.old.db{suffix}")
-    new.replace(folder.mlflow)
-
-
-def level_mark(journal_bytes: int) -> str:
-    """Another version of MLflow may have other tables."""
-    return f"{journal_bytes} bytes, mlflow {version('mlflow')}"
-
-
-def is_level(folder: ResultsFolder, journal_bytes: int) -> bool:
-    query = "SELECT 1 FROM tags JOIN runs USING (run_uuid) WHERE key = ? AND value = ? AND lifecycle_stage = 'active'"
-    return folder.artifacts.exists() and bool(_ask(folder, query, names.LEVEL, level_mark(journal_bytes)))
+def forget_state(folder: ResultsFolder) -> None:
+    _state_file(folder).unlink(missing_ok=True)
 
 
 def experiment_id(folder: ResultsFolder) -> int | None:
-    found = _ask(folder, "SELECT max(experiment_id) FROM experiment_tags WHERE key = ?", names.OURS)
-    return found if isinstance(found, int) else None
+    """Returns the id of the folder's experiment, or None if no writer has checked this database yet."""
+    state = _read_state(folder)
+    return state.experiment_id if state else None
 
 
-def _ask(folder: ResultsFolder, query: str, *values: str) -> object:
-    try:
-        with closing(connect(folder)) as database:
-            return next(iter(database.execute(query, values).fetchone() or ()), None)
-    except sqlite3.Error:
-        return None
+def is_unchanged(folder: ResultsFolder) -> bool:
+    """Returns whether the database is exactly as the writer closed it, and so needs no check."""
+    state = _read_state(folder)
+    return state is not None and state.revision == _revision(folder)
+
+
+def is_synced(folder: ResultsFolder) -> bool:
+    """Returns whether the database is unchanged, and has all that the journal has."""
+    state = _read_state(folder)
+    has_whole_journal = state is not None and state.journal_bytes == folder.journal.stat().st_size
+    return has_whole_journal and is_unchanged(folder) and folder.artifacts.exists()
+
+
+def _state_file(folder: ResultsFolder) -> Path:
+    return folder.logs / "mlflow-db.json"
+
+
+def _read_state(folder: ResultsFolder) -> _DatabaseState | None:
+    with suppress(FileNotFoundError, ValueError):
+        state = _DatabaseState.model_validate_json(_state_file(folder).read_bytes())
+        if state.identity == _identity(folder):
+            return state
+    return None
+
+
+def _identity(folder: ResultsFolder) -> tuple[str, int, str]:
+    """Returns what changes when the database is moved or replaced, or when MLflow may expect other tables."""
+    return folder.mlflow.resolve().as_uri(), folder.mlflow.stat().st_ino, version("mlflow")
+
+
+def _revision(folder: ResultsFolder) -> tuple[int, int]:
+    """Returns what changes with every write. Unlike the modification time, the ctime can't be set by an archive."""
+    stat = folder.mlflow.stat()
+    return stat.st_size, stat.st_ctime_ns

@@ -1,7 +1,7 @@
-"""Mirrors a journal into MLflow: a parent run for each search, and a child for each trial and final.
+"""Mirrors a journal into MLflow: a parent run for each search, and a child run for each trial and final.
 
-Every run has tags that say what it mirrors, so mirroring again adds only what is missing. After any error, nobody
-knows what the store took, and so a new mirror must start from what is there.
+Every run has tags that say what it mirrors, so syncing again adds only what is missing. After any error, nobody knows
+which requests the store has taken. The caller must then make a new `Mirror`, which starts from what the store has.
 """
 
 import tempfile
@@ -15,232 +15,290 @@ from raybench.results.index import FolderIndex
 from raybench.results.rows import Cell, Evaluation, Final, SearchRecord, TrialRecord, Underway
 from raybench.spec.protocol import notice
 from raybench.tracking import database, names, run_content
-from raybench.tracking.embedded import Embedded
-from raybench.tracking.names import ENDED_AS, MIRRORS, PARENT_RUN, SEARCH
-from raybench.tracking.outline import Outline
+from raybench.tracking.embedded import EmbeddedStore
+from raybench.tracking.names import ENDED_AS, MIRRORS, MIRRORS_SEARCH, PARENT_RUN, SEARCH
 from raybench.tracking.overview import Overview
-from raybench.tracking.run_content import PARENT, RUNNING, MetricKey, RunContent
-from raybench.tracking.store import Held, MlflowStore, now
+from raybench.tracking.run_content import RUNNING, MetricKey, RunContent
+from raybench.tracking.store import MlflowStore, StoredRun, now_ms
 
 
 @dataclass(slots=True)
-class _Run:
+class _MirroredRun:
+    """What the mirror knows of a run in the store."""
+
     id: str
-    started: int
-    parent: str = ""
-    ended_as: str = ""  # a digest of the row that it shows in full
+    start_ms: int
+    parent_id: str = ""
+    ended_as: str = ""  # the digest of the journal row that the run shows in full, once it has ended
     running: bool = True
+    params_logged: bool = False
     values: dict[MetricKey, float] | None = None  # None until they are read from the store
 
 
 class Mirror:
-    def __init__(self, outline: Outline, uri: str) -> None:
-        self._outline, folder = outline, outline.folder
-        for _ in outline.read():
-            pass
-        store = Embedded(folder, outline.id) if uri == database.embedded_uri(folder) else MlflowStore(uri, outline.id)
-        start, self._store = outline.start, store
-        store.open_experiment(start.name, names.experiment_tags(start.metrics, notice(start.spec)))
-        self._overview = Overview(store, outline)
-        for run in list(store.runs({"kind": names.DISCARDED})):
+    """Syncs the store at `uri` with a journal. Call `sync` whenever the journal may have grown, and `close` at the end.
+
+    `damaged` says that an earlier mirror found the folder's own database damaged, so that it must be rebuilt.
+    """
+
+    def __init__(self, index: FolderIndex, uri: str, *, damaged: bool = False) -> None:
+        index.refresh()
+        self._index = index
+        is_embedded = uri == database.embedded_uri(index.folder)
+        store = EmbeddedStore(index.folder, index.id, damaged=damaged) if is_embedded else MlflowStore(uri, index.id)
+        self._store = store
+        store.open_experiment(index.start.name, names.experiment_tags(index.start.metrics, notice(index.start.spec)))
+        self._overview = Overview(store, index)
+        for run in store.runs({"kind": names.DISCARDED}):
             store.discard(run.id)
-        self._parents = self._adopt(store.runs({"kind": "search"}), by=SEARCH)
-        # Only a search that may still change has its children read, and it lets go of them when it ends.
-        self._children: dict[str, dict[str, _Run]] = {}
-        self._growing = dict.fromkeys(outline.underway)  # trainings
-        self._waiting: dict[Cell, dict[int, None]] = defaultdict(dict)  # the numbers of trials to look at
-        for cell in start.cells:
-            if (outline.trials[cell] or cell in outline.searches) and not self._is_finished(cell):
-                self._waiting[cell] = dict.fromkeys(sorted(outline.trials[cell]))
-        self._earlier = {*self._waiting, *(job.cell for job in outline.underway.values())}
+
+        # Both are by the SEARCH tag. A search's children are only read, and kept, while it may still change.
+        self._parents = self._adopt(store.runs({"kind": "search"}), by_tag=SEARCH)
+        self._children: dict[str, dict[str, _MirroredRun]] = {}
+
+        # These are the queues of work, as ordered sets: the numbers of ended trials, and trainings with new points.
+        self._pending: dict[Cell, dict[int, None]] = defaultdict(dict)
+        self._growing = dict.fromkeys(index.underway)
+        for cell in index.start.cells:
+            trials = index.trials_of(cell)
+            if (trials or index.search(cell)) and not self._search_is_synced(cell):
+                self._pending[cell] = dict.fromkeys(trial.number for trial in trials)
+        self._begun_earlier = {*self._pending, *index.begun}  # these may have children even if their parent is gone
         self._artifact_error: Exception | None = None
-        self.written = 0  # runs
+        self.runs_written = 0
 
     @property
-    def behind(self) -> int:
+    def runs_left(self) -> int:
         """About how many runs are still to be written."""
-        return sum(len(numbers) + 1 for numbers in self._waiting.values())
+        return sum(len(numbers) + 1 for numbers in self._pending.values())
 
-    def catch_up(self, go_on: Callable[[], bool] = lambda: True) -> None:
-        """`go_on` is asked before each run."""
-        for row in self._outline.read():
+    def sync(self, keep_going: Callable[[], bool] = lambda: True) -> None:
+        """Reads the journal's new rows, and writes what the store lacks. It returns early once `keep_going` is false."""
+        for row in self._index.refresh():
             if isinstance(row, TrialRecord):
-                self._waiting[row.cell][row.number] = None
+                self._pending[row.cell][row.number] = None
             elif isinstance(row, SearchRecord):
-                self._waiting.setdefault(row.cell, {})
+                self._pending.setdefault(row.cell, {})
             elif isinstance(row, Underway | Evaluation):
                 self._growing[row.training] = None
         self._overview.copy_journal()
-        for cell, numbers in list(self._waiting.items()):
+
+        for cell, numbers in list(self._pending.items()):
             for number in list(numbers):
-                if not go_on():
+                if not keep_going():
                     return
-                if number in self._outline.trials[cell]:
-                    trial = self._outline.row(TrialRecord, self._outline.trials[cell][number])
-                    self._show_trial(trial, digest(trial.model_dump_json()))
+                trial = self._index.trial(cell, number)
+                if trial:  # a resumed run forgets the trials of a search in which one failed
+                    self._write_trial(trial, ended_as=digest(trial.model_dump_json()))
                 del numbers[number]
-            if not go_on():
+            if not keep_going():
                 return
-            if cell in self._outline.searches:
-                self._finish(self._outline.row(SearchRecord, self._outline.searches[cell]))
-            del self._waiting[cell]
+            search = self._index.search(cell)
+            if search:
+                self._finish_search(search)
+            del self._pending[cell]
+
         for training in list(self._growing):
-            if not go_on():
+            if not keep_going():
                 return
-            if (job := self._outline.underway.get(training)) and job.number not in self._outline.trials[job.cell]:
-                self._show_trial(job)
+            job = self._index.underway.get(training)
+            if job and not self._index.trial(job.cell, job.number):
+                self._write_trial(job)
             del self._growing[training]
 
-    def close(self, *, uploading: bool = True) -> None:
-        """What didn't finish is marked as killed, until it is resumed."""
-        for run in list(self._store.runs({}, running=True)):
-            if self._is_stray(run):
-                self._store.discard(run.id)
-            elif run.tags.get(ENDED_AS):  # only its status is missing
-                self._store.set_status(run.id, _ending(run.tags["status"]))
-            elif run.id not in self._overview.ids:
-                self._store.log(run.id, tags={"status": "interrupted"})
-                self._store.set_status(run.id, "KILLED")
-        self._overview.close(level=not self.behind)
-        if (uploading or self._store.uploads_are_free) and not self.behind:
-            self._overview.upload()
+    def close(self, *, upload: bool = True) -> None:
+        """Ends every open run, and uploads the experiment's artifacts. What didn't finish is KILLED until it resumes."""
+        for run in self._store.runs({}, only_running=True):
+            if run.id not in self._overview.run_ids:
+                self._close_run(run)
+        synced = not self.runs_left
+        self._overview.close(synced=synced)
+        if synced and (upload or self._store.uploads_are_cheap):
+            self._overview.upload_artifacts()
         if self._artifact_error:
             raise self._artifact_error
+        self._store.close(self._index.bytes_read if synced else None)
 
-    def _is_stray(self, run: Held) -> bool:
-        """A request that timed out may still create its run, after another has taken its place."""
-        if (search := run.tags.get(SEARCH)) is None:
-            return run.id not in self._overview.ids
-        parent = self._parents.get(search)
-        if parent and parent.ended_as:
-            return run.id != parent.id
-        own = parent if run.tags[MIRRORS] == PARENT else self._children.get(search, {}).get(run.tags[MIRRORS])
-        return own is not None and own.id != run.id
+    def _close_run(self, run: StoredRun) -> None:
+        """Ends a run that is RUNNING. A request that timed out may still have created or reopened it, much later."""
+        search_key = run.tags.get(SEARCH, "")
+        parent = self._parents.get(search_key)
+        mirrors = run.tags.get(MIRRORS, "")
+        if mirrors == MIRRORS_SEARCH or (parent and parent.ended_as):
+            expected = parent
+        else:
+            expected = self._children.get(search_key, {}).get(mirrors)
 
-    def _adopt(self, held: Iterable[Held], by: str) -> dict[str, _Run]:
-        """By the value of a tag. Of twins, one that has ended is kept."""
-        runs: dict[str, _Run] = {}
-        twins = []
-        for run in held:
-            ended_as = run.tags.get(ENDED_AS, "") if run.status in ("FINISHED", "FAILED") else ""
-            running = run.status == "RUNNING" and run.tags.get("status") == RUNNING
-            new = _Run(run.id, run.started, run.tags.get(PARENT_RUN, ""), ended_as, running)
-            if (old := runs.setdefault(run.tags[by], new)) is not new:
-                runs[run.tags[by]], twin = (new, old) if ended_as else (old, new)
-                twins.append(twin.id)
-        for twin_id in twins:  # only now, or the pages would shift
-            self._store.discard(twin_id)
+        if not search_key or (expected and expected.id != run.id):
+            self._store.discard(run.id)
+        elif expected and expected.ended_as and run.tags.get(ENDED_AS):
+            self._store.set_status(run.id, _mlflow_status(run.tags["status"]))
+        else:
+            self._store.log(run.id, tags={"status": "interrupted"})
+            self._store.set_status(run.id, "KILLED")
+
+    def _adopt(self, stored: Iterable[StoredRun], by_tag: str) -> dict[str, _MirroredRun]:
+        """Returns the runs by their value of a tag. Of duplicates, it keeps one that has ended and deletes the rest."""
+        runs: dict[str, _MirroredRun] = {}
+        for run in stored:
+            has_ended = run.status in ("FINISHED", "FAILED")
+            adopted = _MirroredRun(
+                run.id,
+                run.start_ms,
+                parent_id=run.tags.get(PARENT_RUN, ""),
+                ended_as=run.tags.get(ENDED_AS, "") if has_ended else "",
+                running=run.status == "RUNNING" and run.tags.get("status") == RUNNING,
+            )
+            key = run.tags[by_tag]
+            if key not in runs:
+                runs[key] = adopted
+            elif adopted.ended_as:
+                self._store.discard(runs[key].id)
+                runs[key] = adopted
+            else:
+                self._store.discard(adopted.id)
         return runs
 
-    def _is_finished(self, cell: Cell) -> bool:
+    def _search_is_synced(self, cell: Cell) -> bool:
         parent = self._parents.get(names.search_key(cell))
-        return bool(parent and cell in self._outline.searches and parent.ended_as == self._digest(cell))
+        search = self._index.search(cell)
+        return bool(parent and search and parent.ended_as == self._search_digest(search))
 
-    def _digest(self, cell: Cell) -> str:
-        """A search that was tried again may end with the same row, but not at the same place."""
-        offset = self._outline.searches[cell]
-        return digest(offset, self._outline.row(SearchRecord, offset).model_dump_json())
+    def _search_digest(self, search: SearchRecord) -> str:
+        """Includes the row's offset in the journal, since a search that was retried may end with an equal row."""
+        return digest(self._index.search_offsets[search.cell], search.model_dump_json())
 
-    def _opened(self, cell: Cell) -> dict[str, _Run]:
-        """A search's children, by what they mirror. Its parent is running."""
-        if (key := names.search_key(cell)) not in self._children:
-            may_have_some = key in self._parents or cell in self._earlier
-            held = self._store.runs({SEARCH: key}) if may_have_some else ()
-            self._children[key] = self._adopt((run for run in held if run.tags[MIRRORS] != PARENT), by=MIRRORS)
-            self._parents[key] = self._show(cell, self._parents.get(key), run_content.of_open_search(cell))
-            self._gather(key)
+    def _open_search(self, cell: Cell) -> dict[str, _MirroredRun]:
+        """Makes sure that the search has a running parent, and returns its children by their MIRRORS tag."""
+        key = names.search_key(cell)
+        if key not in self._children:
+            may_have_children = key in self._parents or cell in self._begun_earlier
+            stored = self._store.runs({SEARCH: key}) if may_have_children else []
+            children = [run for run in stored if run.tags[MIRRORS] != MIRRORS_SEARCH]
+            self._children[key] = self._adopt(children, by_tag=MIRRORS)
+            self._parents[key] = self._write(cell, self._parents.get(key), run_content.of_running_search(cell))
+            self._reparent_children(key)
         return self._children[key]
 
-    def _gather(self, key: str) -> None:
-        """Their parent may have been deleted, or replaced."""
-        parent = self._parents[key].id
-        for child in self._children[key].values():
-            if child.parent != parent:
-                self._store.log(child.id, tags={PARENT_RUN: parent})
-                child.parent = parent
+    def _reparent_children(self, search_key: str) -> None:
+        """Points a search's children at its parent run, which may have been deleted or replaced."""
+        parent_id = self._parents[search_key].id
+        for child in self._children[search_key].values():
+            if child.parent_id != parent_id:
+                self._store.log(child.id, tags={PARENT_RUN: parent_id})
+                child.parent_id = parent_id
 
-    def _show_trial(self, trial: TrialRecord | Underway, ended_as: str = "") -> None:
-        children, mirrors = self._opened(trial.cell), run_content.mirrors_trial(trial)
-        if not (ended_as and mirrors in children and children[mirrors].ended_as == ended_as):
-            look = run_content.of_trial(trial, self._outline.curve(trial))
-            children[mirrors] = self._show(trial.cell, children.get(mirrors), look, ended_as)
+    def _write_trial(self, trial: TrialRecord | Underway, ended_as: str = "") -> None:
+        children = self._open_search(trial.cell)
+        mirrors = run_content.mirrors_trial(trial)
+        run = children.get(mirrors)
+        if run and ended_as and run.ended_as == ended_as:
+            return
+        # Other searches may have taken the same training further than this trial has come.
+        last_step = trial.steps if isinstance(trial, TrialRecord) else trial.until
+        evaluations = self._index.evaluations(trial.training)
+        curve = [evaluation for evaluation in evaluations if evaluation.is_on_curve(trial.decoding, last_step)]
+        children[mirrors] = self._write(trial.cell, run, run_content.of_trial(trial, curve), ended_as)
 
-    def _finish(self, search: SearchRecord) -> None:
-        cell, outline = search.cell, self._outline
-        key, children = names.search_key(cell), self._opened(cell)
-        current, diverged = set(), False
-        for trial in (outline.row(TrialRecord, offset) for offset in outline.trials[cell].values()):
-            current.add(run_content.mirrors_trial(trial))
-            diverged |= trial.status == "diverged"
-        final = outline.row(Final, outline.finals[search.final]) if search.final in outline.finals else None
+    def _finish_search(self, search: SearchRecord) -> None:
+        """Writes the search's final, deletes the children that it no longer has, and ends its parent run."""
+        cell = search.cell
+        key = names.search_key(cell)
+        children = self._open_search(cell)
+        trials = self._index.trials_of(cell)
+        wanted = {run_content.mirrors_trial(trial) for trial in trials}
+
+        final = self._index.final_of(search)
         if final:
-            look = run_content.of_final(search, final)
-            current.add(look.mirrors)
-            if look.mirrors not in children or not children[look.mirrors].ended_as:
-                children[look.mirrors] = self._show(cell, children.get(look.mirrors), look, final.key)
-            self._add_samples(children[look.mirrors].id, final)
-        for stale in children.keys() - current:  # what was decided otherwise once failed trials were tried again
+            content = run_content.of_final(search, final)
+            wanted.add(content.mirrors)
+            run = children.get(content.mirrors)
+            if run is None or not run.ended_as:
+                children[content.mirrors] = self._write(cell, run, content, ended_as=final.key)
+            self._upload_samples(children[content.mirrors].id, final)
+
+        for stale in children.keys() - wanted:  # the search decided otherwise once its failed trials were retried
             self._store.discard(children.pop(stale).id)
-        look = run_content.of_search(search, final, len(outline.trials[cell]), diverged)
-        if self._contradicts(self._parents[key], look):
+
+        content = run_content.of_search(search, final, trials)
+        if self._contradicts(self._parents[key], content):
             self._store.discard(self._parents[key].id)
-            self._parents[key] = self._show(cell, None, run_content.of_open_search(cell))
-            self._gather(key)
-        self._show(cell, self._parents[key], look, self._digest(cell))
+            self._parents[key] = self._write(cell, None, run_content.of_running_search(cell))
+            self._reparent_children(key)
+        self._write(cell, self._parents[key], content, ended_as=self._search_digest(search))
         del self._children[key]
 
-    def _add_samples(self, run_id: str, final: Final) -> None:
-        samples = FolderIndex(self._outline.folder).samples(final.key)
+    def _upload_samples(self, run_id: str, final: Final) -> None:
+        samples = self._index.samples(final.key)
+        if not samples or self._artifact_error:
+            return
         try:
-            if samples and not self._artifact_error:
-                with tempfile.TemporaryDirectory() as scratch:
-                    path = Path(scratch, names.SAMPLES)
-                    path.write_text("".join(f"{sample.model_dump_json()}\n" for sample in samples), "utf-8")
-                    self._store.upload(run_id, path, names.SAMPLES)
-        except Exception as error:  # an artifact store that is out of reach must not cost the curves
-            self._store.has(run_id)  # raises if it is the server that is down, and then all is tried again
+            with tempfile.TemporaryDirectory() as scratch:
+                path = Path(scratch, names.SAMPLES)
+                path.write_text("".join(f"{sample.model_dump_json()}\n" for sample in samples), "utf-8")
+                self._store.upload(run_id, path, names.SAMPLES)
+        except Exception as error:  # an artifact store that is out of reach must not hold up the curves
+            self._store.check_exists(run_id)  # this raises if the tracking server is down too
             self._artifact_error = error
 
-    def _contradicts(self, run: _Run, look: RunContent) -> bool:
-        """MLflow can't take a point back, so such a run has to be replaced."""
-        return any(look.points.get(place, [None])[0] != value for place, value in self._values(run).items())
+    def _contradicts(self, run: _MirroredRun, content: RunContent) -> bool:
+        """Returns whether the run has a point that it shouldn't. MLflow can't delete one, so it must be replaced."""
+        stored = self._values(run)
+        return any(key not in content.points or content.points[key][0] != value for key, value in stored.items())
 
-    def _values(self, run: _Run) -> dict[MetricKey, float]:
+    def _values(self, run: _MirroredRun) -> dict[MetricKey, float]:
         if run.values is None:
-            run.values = self._store.values(run.id)
+            run.values = self._store.metric_values(run.id)
         return run.values
 
-    def _show(self, cell: Cell, run: _Run | None, look: RunContent, ended_as: str = "") -> _Run:
-        """Adds what the run lacks, or creates it."""
-        if run and ended_as and self._contradicts(run, look):
+    def _write(self, cell: Cell, run: _MirroredRun | None, content: RunContent, ended_as: str = "") -> _MirroredRun:
+        """Adds to a run what it lacks of `content`, or creates it, and returns the run that now shows it.
+
+        A new run that has already ended takes three requests: `create_run`, `log_batch` and `set_terminated`.
+        """
+        if run and ended_as and self._contradicts(run, content):
             self._store.discard(run.id)
             run = None
+
+        still_running = content.status == RUNNING
+        tags = {**content.tags, "status": content.status, ENDED_AS: ended_as}
         if run is None:
-            run = self._create(cell, look)
+            run = self._create_run(cell, content, tags)
+            tags = {}
         elif not run.running:
             self._store.set_status(run.id, "RUNNING")
+        elif still_running:
+            tags = {}  # it has them all, and a request that arrived late would undo the run's end
+
         values = self._values(run)
-        new = {place: point for place, point in look.points.items() if place not in values}
-        # The time follows from the journal, so a request that arrives twice stores nothing twice.
-        points = [(name, value, run.started + int(1000 * at), step) for (name, step), (value, at) in new.items()]
-        state = {} if run.running and look.status == RUNNING else {"status": look.status, ENDED_AS: ended_as}
-        self._store.log(run.id, points, look.params, {**look.tags, **state})
-        values |= {place: value for place, (value, _) in new.items()}
-        if look.status != RUNNING:
-            self._store.set_status(run.id, _ending(look.status))
+        missing = {key: point for key, point in content.points.items() if key not in values}
+        # A point's time follows from the journal, so a request that arrives twice stores nothing twice.
+        points = [
+            (name, value, run.start_ms + int(1000 * seconds), step) for (name, step), (value, seconds) in missing.items()
+        ]
+        self._store.log(run.id, points, {} if run.params_logged else content.params, tags)
+        values.update((key, value) for key, (value, _) in missing.items())
+        run.params_logged = True
+
+        if not still_running:
+            self._store.set_status(run.id, _mlflow_status(content.status))
             run.values = None
-            self.written += 1
-        run.running, run.ended_as = look.status == RUNNING, ended_as
+            self.runs_written += 1
+        run.running = still_running
+        run.ended_as = ended_as
         return run
 
-    def _create(self, cell: Cell, look: RunContent) -> _Run:
-        key, started = names.search_key(cell), now() - int(1000 * look.seconds)
-        parent = "" if look.mirrors == PARENT else self._parents[key].id
-        tags = {name: str(value) for name, value in cell._asdict().items()}
-        tags |= {"kind": look.tags["kind"], "status": RUNNING, SEARCH: key, MIRRORS: look.mirrors}
-        run_id = self._store.create(look.name, tags | ({PARENT_RUN: parent} if parent else {}), started)
-        return _Run(run_id, started, parent, values={})
+    def _create_run(self, cell: Cell, content: RunContent, tags: dict[str, str]) -> _MirroredRun:
+        search_key = names.search_key(cell)
+        tags = tags | {field: str(value) for field, value in cell._asdict().items()}
+        tags |= {SEARCH: search_key, MIRRORS: content.mirrors}
+        if content.mirrors != MIRRORS_SEARCH:
+            tags[PARENT_RUN] = self._parents[search_key].id
+        start_ms = now_ms() - int(1000 * content.seconds)
+        run_id = self._store.create_run(content.name, tags, start_ms)
+        return _MirroredRun(run_id, start_ms, parent_id=tags.get(PARENT_RUN, ""), values={})
 
 
-def _ending(status: str) -> str:
+def _mlflow_status(status: str) -> str:
+    """Returns MLflow's status for a run that has ended with this status of raybench's."""
     return "FAILED" if status in ("diverged", "failed") else "FINISHED"

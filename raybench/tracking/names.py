@@ -1,4 +1,4 @@
-"""What things are called in MLflow."""
+"""The names of raybench's tags, metrics and runs in MLflow. They are stored, so they must not change."""
 
 import json
 import re
@@ -8,57 +8,99 @@ from raybench.digests import digest
 from raybench.errors import NewerFormat
 from raybench.results.rows import UNTRAINED, Cell, Params
 
-FORMAT = 1  # of the runs and their tags
+FORMAT = 1  # the version of the runs and their tags
 
-# The tags by which raybench finds its own runs again.
-JOURNAL, SEARCH, MIRRORS, ENDED_AS = (f"raybench.{name}" for name in ("journal", "search", "mirrors", "ended_as"))
-FORMAT_TAG, LEVEL = "raybench.format", "raybench.level"
-OURS = "raybench"  # on an experiment
-DISCARDED = "discarded"  # the kind of a run that raybench has deleted
-PARENT_RUN, NOTE = "mlflow.parentRunId", "mlflow.note.content"
+# The tags by which raybench finds its own runs again. docs/formats.md describes them.
+FORMAT_TAG = "raybench.format"
+JOURNAL = "raybench.journal"
+SEARCH = "raybench.search"
+MIRRORS = "raybench.mirrors"
+ENDED_AS = "raybench.ended_as"
+EXPERIMENT_TAG = "raybench"  # marks an experiment as raybench's
+
+PARENT_RUN = "mlflow.parentRunId"
+NOTE = "mlflow.note.content"
+
+MIRRORS_SEARCH = "search"  # the value of MIRRORS on a search's own run
+DISCARDED = "discarded"  # the `kind` of a run that raybench has deleted
 SAMPLES = "samples.jsonl"  # an artifact of each final
-VIEW = "raybench"  # of the UI's table
+VIEW = "raybench"  # the saved view of the UI's table of runs
+JOURNAL_RUN = "journal, for raybench report"  # the name of the run that holds the journal
+
+# Any other tag or metric is a user's. Add a name here when `run_content` or `overview` starts to write it.
+_OWN_TAGS = {*Cell._fields, "kind", "status", "trial", "stage", "winner", "protocol", PARENT_RUN, "mlflow.runName"}
+_OWN_METRICS = {"train_loss", "objective", "steps", "steps_charged", "trials", "empty_share", "capped_share"}
+
+
+def is_own_tag(name: str) -> bool:
+    return name in _OWN_TAGS or name.startswith(("raybench.", "winner.", "signature."))
+
+
+def is_own_metric(name: str) -> bool:
+    return name in _OWN_METRICS or name.startswith(("validation_", "test_"))
+
+
+def is_own_run_name(name: str, tags: Mapping[str, str]) -> bool:
+    """Returns whether a run with these tags still has the name that raybench gave it."""
+    if not tags.keys() >= set(Cell._fields):
+        return name == JOURNAL_RUN
+    search = re.escape(search_run(Cell._make(tags[field] for field in Cell._fields)))
+    return bool(re.fullmatch(rf"{search}|(final|trial \d+(, lr \S+)?) \({search}\)", name))
 
 
 def check_format(tags: Mapping[str, str], origin: str) -> None:
-    if (found := tags.get(FORMAT_TAG, "")).isdecimal() and int(found) > FORMAT:
+    """Refuses a run that a newer raybench has written."""
+    found = tags.get(FORMAT_TAG, "")
+    if found.isdecimal() and int(found) > FORMAT:
         raise NewerFormat(origin, int(found), FORMAT)
 
 
 def experiment_tags(metrics: list[str], note: str) -> dict[str, str]:
-    """Without these, the UI opens on its pages for language-model traces, and its table of runs shows no score."""
+    """Returns the tags that make the UI open on a table of runs with scores, and not on its pages for traces."""
     columns = [f"tags.`{tag}`" for tag in (*Cell._fields, "status")]
     columns += [f"metrics.`{key(name)}`" for name in ("objective", *(f"test_{metric}" for metric in metrics))]
     view = {"selectedColumns": columns, "orderByKey": "attributes.start_time", "orderByAsc": True}
-    kind = {"mlflow.experimentKind": "custom_model_development"}
-    return {OURS: "true", **kind, f"mlflow.sharedViewState.{VIEW}": json.dumps(view)} | ({NOTE: note} if note else {})
+    tags = {
+        EXPERIMENT_TAG: "true",
+        "mlflow.experimentKind": "custom_model_development",
+        f"mlflow.sharedViewState.{VIEW}": json.dumps(view),
+    }
+    if note:
+        tags[NOTE] = note
+    return tags
 
 
 def search_key(cell: Cell) -> str:
-    """A user's names can't go into a query."""
+    """Returns the value of the SEARCH tag. It is a hash, since a user's names can't safely go into a filter."""
     return digest(*cell)
 
 
+def mirrors_final(final_key: str) -> str:
+    """Returns the value of the MIRRORS tag on a final's run."""
+    return f"final {final_key}"
+
+
 def key(name: str) -> str:
-    """MLflow refuses most punctuation in the names of metrics, parameters and tags."""
+    """Spells out the punctuation that MLflow refuses in the name of a metric, parameter or tag."""
     spelled = name.replace("+", "_plus").replace("@", "_at_")
     return re.sub(r"[^\w. -]", lambda match: f"_{ord(match[0]):02x}", spelled)[:250]
 
 
-def search(cell: Cell) -> str:
-    """What tells runs apart comes first, since the UI cuts long names."""
-    words = cell[1:2] if cell.optimizer == UNTRAINED else cell[1:3] if cell.mode == "default" else cell[1:4]
-    return f"{' '.join(words)}, seed {cell.seed}, {cell.dataset}"
+def search_run(cell: Cell) -> str:
+    """Returns the name of a search's run. What tells runs apart comes first, since the UI cuts long names."""
+    if cell.optimizer == UNTRAINED:
+        method = cell.optimizer
+    elif cell.mode == "default":
+        method = f"{cell.optimizer} {cell.mode}"
+    else:
+        method = f"{cell.optimizer} {cell.mode} {cell.strategy}"
+    return f"{method}, seed {cell.seed}, {cell.dataset}"
 
 
-def trial(cell: Cell, number: int, params: Params) -> str:
-    rate = f", lr {params['lr']:.3g}" if isinstance(params.get("lr"), float) else ""
-    return f"trial {number}{rate} ({search(cell)})"
+def trial_run(cell: Cell, number: int, params: Params) -> str:
+    learning_rate = f", lr {params['lr']:.3g}" if isinstance(params.get("lr"), float) else ""
+    return f"trial {number}{learning_rate} ({search_run(cell)})"
 
 
-def final(cell: Cell) -> str:
-    return f"final ({search(cell)})"
-
-
-def mirrors_final(key: str) -> str:
-    return f"final {key}"
+def final_run(cell: Cell) -> str:
+    return f"final ({search_run(cell)})"

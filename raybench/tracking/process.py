@@ -1,5 +1,6 @@
-"""The writer's process. It follows the journal through any outage, until the driver tells it to end, or is gone."""
+"""The writer's process. It keeps MLflow in sync through any outage, until the driver tells it to end or is gone."""
 
+import gc
 import io
 import logging
 import math
@@ -9,100 +10,122 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from typing import NoReturn
 
 from raybench.errors import BadInput
 from raybench.redaction import redact
 from raybench.results.folder import ResultsFolder
+from raybench.results.index import FolderIndex
 from raybench.tracking import database
-from raybench.tracking.outline import Outline
-from raybench.tracking.writer import BEHIND, DOWN, FINISH, LEVEL, REFUSED, STOP
+from raybench.tracking.writer import DOWN, EXIT_BEHIND, EXIT_REFUSED, EXIT_SYNCED, FINISH, STOP
 
-EVERY_SECONDS = 2
-LONGEST_PAUSE_SECONDS = 15  # between attempts on a store that is down
-# Once it is told to end, it gives up after this many attempts, or seconds, without a run written.
-LAST_ATTEMPTS, LAST_SECONDS = 3, 20
-CATCH_UP_SECONDS = {STOP: 1, b"": 10}  # before it closes its runs, if the driver is interrupted, or gone
-LIFE_SECONDS = 30  # it exits this long after either, even if a request hangs
+POLL_SECONDS = 2.0
+MAX_RETRY_SECONDS = 15.0  # the longest pause between attempts on a store that is down
+
+# Once it is told to end, it gives up after this many attempts, or this many seconds, without a run written.
+LAST_ATTEMPTS = 3
+LAST_SECONDS = 20.0
+
+DRIVER_GONE = b""  # what standard input gives once the driver has closed it
+SYNC_SECONDS = {STOP: 1.0, DRIVER_GONE: 10.0}  # after either, it syncs this much longer, and then closes its runs
+EXIT_SECONDS = 30.0  # after either, it exits within this time, even if a request hangs
+
+# The allocations between garbage collections. At Python's default, collecting takes a third of MLflow's import time.
+GC_THRESHOLD = 200_000
 
 log = logging.getLogger(__name__)
 
 
-class Orders:
-    """Listens on standard input, in a thread, since a request can hang."""
+class DriverListener:
+    """Reads the driver's commands from standard input. It has a thread of its own, since a request can hang."""
 
     def __init__(self) -> None:
         self.ending = threading.Event()
-        self.begun = False  # until then, there is no run to close
-        self.close_at = math.inf
+        self.may_have_open_runs = False
+        self.sync_deadline = math.inf  # on the monotonic clock
         threading.Thread(target=self._listen, args=(os.getppid(),), daemon=True).start()
 
-    def _listen(self, driver: int) -> None:
-        order = None
-        while order not in CATCH_UP_SECONDS:
+    def _listen(self, driver_pid: int) -> None:
+        command = None
+        while command not in SYNC_SECONDS:
             if select.select([0], [], [], 1)[0]:
-                order = os.read(0, 1)
-            elif os.getppid() != driver:  # something that it forked keeps the pipe open
-                order = b""
-            if order == FINISH:
+                command = os.read(0, 1)
+            elif os.getppid() != driver_pid:  # a process that the driver forked keeps the pipe open
+                command = DRIVER_GONE
+            if command == FINISH:
                 self.ending.set()
-        self.close_at = time.monotonic() + CATCH_UP_SECONDS[order]
+        self.sync_deadline = time.monotonic() + SYNC_SECONDS[command]
         self.ending.set()
-        time.sleep(LIFE_SECONDS if self.begun or order != STOP else 0)
-        os._exit(BEHIND)
+        if self.may_have_open_runs or command == DRIVER_GONE:
+            time.sleep(EXIT_SECONDS)
+        os._exit(EXIT_BEHIND)
 
 
-def follow(folder: ResultsFolder, uri: str, orders: Orders) -> int:
-    from raybench.tracking.mirror import Mirror  # slow, and an order may come meanwhile
+def follow(folder: ResultsFolder, uri: str, driver: DriverListener) -> int:
+    """Syncs MLflow with the journal until the driver ends it, and returns the exit status."""
+    # These import MLflow, which takes seconds, and the driver may stop this process meanwhile.
+    from raybench.tracking.embedded import is_damage
+    from raybench.tracking.mirror import Mirror
 
-    outline, mirror = Outline(folder), None
-    failures = last_failures = 0
-    wrote_at = said_at = time.monotonic()
+    is_embedded = uri == database.embedded_uri(folder)
+    index = FolderIndex(folder)
+    mirror = None
+    damaged = False
+    failures = failures_since_ending = 0
+    wrote_at = reported_at = time.monotonic()
 
-    def go_on() -> bool:
-        nonlocal said_at
-        if mirror and mirror.written and time.monotonic() - said_at > 1:
-            said_at = time.monotonic()
-            _say(mirror.behind)
-        return time.monotonic() < orders.close_at
+    def keep_going() -> bool:
+        nonlocal reported_at
+        if mirror and mirror.runs_written and time.monotonic() - reported_at > 1:
+            reported_at = time.monotonic()
+            _tell_driver(mirror.runs_left)
+        return time.monotonic() < driver.sync_deadline
 
     while True:
-        if not (last := orders.ending.is_set()):
+        ending = driver.ending.is_set()
+        if not ending:
             wrote_at = time.monotonic()
         try:
-            orders.begun = uri != database.embedded_uri(folder) or folder.mlflow.exists()
-            mirror = mirror or Mirror(outline, uri)
-            orders.begun = True
-            mirror.catch_up(go_on)
-            if last:
-                mirror.close(uploading=math.isinf(orders.close_at))
-                return BEHIND if mirror.behind else LEVEL
-            _say(mirror.behind)
+            if mirror is None:
+                driver.may_have_open_runs = not is_embedded or folder.mlflow.exists()
+                mirror = Mirror(index, uri, damaged=damaged)
+                driver.may_have_open_runs = True
+            mirror.sync(keep_going)
+            if ending:
+                mirror.close(upload=math.isinf(driver.sync_deadline))
+                return EXIT_BEHIND if mirror.runs_left else EXIT_SYNCED
+            _tell_driver(mirror.runs_left)
             failures = 0
         except BadInput as error:
-            _say(error)
-            return REFUSED
-        except Exception:
+            _tell_driver(error)
+            return EXIT_REFUSED
+        except Exception as error:
             if not failures:
                 log.exception("MLflow can't be written")
-            _say(DOWN)
-            if mirror and mirror.written:
-                failures, last_failures, wrote_at = 0, 0, time.monotonic()
-            mirror, failures, last_failures = None, failures + 1, last_failures + last
-            if last and (last_failures >= LAST_ATTEMPTS or time.monotonic() - wrote_at > LAST_SECONDS):
-                return BEHIND
-        if last:
-            time.sleep(0.5)
+            _tell_driver(DOWN)
+            if mirror and mirror.runs_written:
+                failures = failures_since_ending = 0
+                wrote_at = time.monotonic()
+            mirror = None
+            damaged = is_embedded and is_damage(error)
+            failures += 1
+            if ending:
+                failures_since_ending += 1
+                if failures_since_ending >= LAST_ATTEMPTS or time.monotonic() - wrote_at > LAST_SECONDS:
+                    return EXIT_BEHIND
+        if ending:
+            time.sleep(POLL_SECONDS / 4)
         else:
-            orders.ending.wait(min(EVERY_SECONDS * max(1, failures), LONGEST_PAUSE_SECONDS))
+            driver.ending.wait(min(POLL_SECONDS * max(1, failures), MAX_RETRY_SECONDS))
 
 
-def _say(news: object) -> None:
+def _tell_driver(message: object) -> None:
     with suppress(OSError):  # the driver is gone
-        os.write(1, f"{news}\n".encode(errors="replace"))
+        os.write(1, f"{message}\n".encode(errors="replace"))
 
 
-class _Log(io.TextIOBase):
-    """Libraries quote the URI in their errors. And a full disk must not stop the writer."""
+class _RedactedStderr(io.TextIOBase):
+    """Writes to standard error without the URI's secrets, which libraries quote. A full disk raises no error."""
 
     def __init__(self, uri: str) -> None:
         self._uri = uri
@@ -113,15 +136,19 @@ class _Log(io.TextIOBase):
         return len(text)
 
 
-def main() -> int:
-    # The priority of Ray's workers, which would otherwise wait for MLflow's imports.
+def main() -> NoReturn:
+    # This is the priority of Ray's workers, which would otherwise wait for MLflow's imports.
     os.nice(int(os.environ.get("RAY_worker_niceness", "15")))  # noqa: SIM112
-    folder, uri, orders = ResultsFolder(sys.argv[1]), os.environ["MLFLOW_TRACKING_URI"], Orders()
-    sys.stdout = sys.stderr = _Log(uri)
+    gc.set_threshold(GC_THRESHOLD)
+    folder = ResultsFolder(sys.argv[1])
+    uri = os.environ["MLFLOW_TRACKING_URI"]
+    driver = DriverListener()
+    sys.stdout = sys.stderr = _RedactedStderr(uri)
     logging.basicConfig(format="%(asctime)s %(message)s")
-    with database.lock(folder, uri):  # the writer of a killed run may still be closing its runs
-        return follow(folder, uri, orders)
+    with database.writer_lock(folder, uri):  # the writer of a killed run may still be closing its runs
+        status = follow(folder, uri, driver)
+    os._exit(status)  # every write has ended, and the driver shouldn't wait for MLflow's modules to be unloaded
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -1,20 +1,20 @@
-"""Reads experiments back from a tracking server or database."""
+"""Reads the journals of experiments back from a tracking server or database, for `raybench report URI`."""
 
 import logging
 import os
 import tempfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import unquote
 
 from raybench.errors import BadInput, RaybenchError, unknown
 from raybench.redaction import redact, without_secrets
-from raybench.tracking.writer import QUIET, TIMEOUT
+from raybench.tracking.writer import DEFAULT_TIMEOUT, NO_TELEMETRY
 
 # MLflow reads some of these as it is imported.
-_USUAL = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2", "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false"}
-os.environ.update(TIMEOUT | _USUAL | dict(os.environ) | QUIET)
+_DEFAULTS = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2", "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false"}
+os.environ.update(DEFAULT_TIMEOUT | _DEFAULTS | dict(os.environ) | NO_TELEMETRY)
 
 from mlflow import MlflowClient
 from mlflow.entities import Experiment, Run
@@ -22,24 +22,28 @@ from mlflow.entities import Experiment, Run
 from raybench.results import journal
 from raybench.results.index import JournalIndex
 from raybench.results.rows import Prediction
-from raybench.tracking import blocks, names, store
-from raybench.tracking.overview import COPY
+from raybench.tracking import names
+from raybench.tracking.overview import JOURNAL_KIND, decode_journal
+from raybench.tracking.store import all_pages, find_runs
 
 
-class Tracked(JournalIndex):
-    def __init__(self, client: MlflowClient, copy: Run, origin: str) -> None:
-        names.check_format(copy.data.tags, origin)
+class MlflowIndex(JournalIndex):
+    """The journal that MLflow holds in the tags of `journal_run`. `origin` names it in error messages."""
+
+    def __init__(self, client: MlflowClient, journal_run: Run, origin: str) -> None:
+        names.check_format(journal_run.data.tags, origin)
         try:
-            lines = blocks.decode(copy.data.tags).split(b"\n")[:-1]
+            lines = decode_journal(journal_run.data.tags).split(b"\n")[:-1]
         except (ValueError, zlib.error):
             raise BadInput(f"{origin} is damaged. Delete its journal run, and repeat the run's command.") from None
         super().__init__(journal.parse(line, number, origin) for number, line in enumerate(lines, 1))
-        self._client, self._experiment = client, copy.info.experiment_id
+        self._client = client
+        self._experiment_id = journal_run.info.experiment_id
 
     def samples(self, final: str) -> list[Prediction]:
         try:
             tags = {names.JOURNAL: self.id, names.MIRRORS: names.mirrors_final(final)}
-            run = next(store.find(self._client, self._experiment, tags))
+            run = next(find_runs(self._client, self._experiment_id, tags))
             with tempfile.TemporaryDirectory() as scratch:
                 text = Path(self._client.download_artifacts(run.info.run_id, names.SAMPLES, scratch)).read_bytes()
             return list(map(Prediction.model_validate_json, text.splitlines()))
@@ -48,7 +52,10 @@ class Tracked(JournalIndex):
 
 
 def read_tracked(uri: str, wanted: Sequence[str]) -> dict[str, JournalIndex]:
-    """The named experiments, or the only one. Results folders that share a name are each `NAME/ID`."""
+    """Returns the journals of the `wanted` experiments by name, or that of the only experiment if none is named.
+
+    If several results folders share an experiment's name, each one's journal is named `NAME/ID`.
+    """
     shown = without_secrets(uri)
     if uri.startswith("sqlite:///") and not Path(unquote(uri.removeprefix("sqlite:///"))).is_file():
         raise BadInput(
@@ -58,7 +65,8 @@ def read_tracked(uri: str, wanted: Sequence[str]) -> dict[str, JournalIndex]:
         logging.getLogger(name).setLevel(logging.CRITICAL)
     try:
         client = MlflowClient(uri)
-        experiments = {experiment.name: experiment for experiment in _experiments(client)}
+        ours = all_pages(client.search_experiments, filter_string=f"tags.`{names.EXPERIMENT_TAG}` = 'true'")
+        experiments = {experiment.name: experiment for experiment in ours}
         if len(experiments) != 1 and not wanted:
             remedy = f"Name one or more with --experiment: {', '.join(experiments)}" if experiments else "Check the URI"
             raise BadInput(f"{shown} has {len(experiments) or 'no'} experiments of raybench. {remedy}.")
@@ -79,21 +87,19 @@ def read_tracked(uri: str, wanted: Sequence[str]) -> dict[str, JournalIndex]:
         ) from None
 
 
-def _experiments(client: MlflowClient) -> Iterator[Experiment]:
-    token = None
-    while True:
-        page = client.search_experiments(filter_string=f"tags.`{names.OURS}` = 'true'", page_token=token)
-        yield from page
-        if not (token := page.token):
-            return
-
-
 def _journals(client: MlflowClient, experiment: Experiment, asked: str, shown: str) -> dict[str, JournalIndex]:
-    runs = sorted(store.find(client, experiment.experiment_id, {"kind": COPY}), key=lambda run: run.info.start_time)
-    copies = {f"{experiment.name}/{run.data.tags[names.JOURNAL][:8]}": run for run in runs}
-    if "/" in asked and asked not in copies:
-        raise BadInput(f"{shown}: {unknown('experiment', asked, copies)}")
-    read = {name: Tracked(client, run, f"{name} at {shown}") for name, run in copies.items() if name.startswith(asked)}
-    if not (started := {name: records for name, records in read.items() if records.starts}):
+    """Returns the experiment's journals that `asked`, which is `NAME` or `NAME/ID`, stands for."""
+    found = find_runs(client, experiment.experiment_id, {"kind": JOURNAL_KIND})
+    oldest_first = sorted(found, key=lambda run: run.info.start_time)
+    runs = {f"{experiment.name}/{run.data.tags[names.JOURNAL][:8]}": run for run in oldest_first}
+    if "/" in asked and asked not in runs:
+        raise BadInput(f"{shown}: {unknown('experiment', asked, runs)}")
+    journals: dict[str, JournalIndex] = {}
+    for name, run in runs.items():
+        if name.startswith(asked):
+            index = MlflowIndex(client, run, f"{name} at {shown}")
+            if index.starts:
+                journals[asked if len(runs) == 1 else name] = index
+    if not journals:
         raise BadInput(f"{asked} at {shown} has no results yet. Run the experiment first.")
-    return {asked if len(copies) == 1 else name: records for name, records in started.items()}
+    return journals

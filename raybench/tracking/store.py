@@ -1,108 +1,117 @@
-"""The few things that raybench asks of MLflow's client."""
+"""The few calls that raybench makes to MLflow's client."""
 
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag
+from mlflow.store.entities import PagedList
 
 from raybench.tracking import names
 
-Point = tuple[str, float, int, int]  # name, value, time in ms, step
+T = TypeVar("T")
+MetricPoint = tuple[str, float, int, int]  # the name, the value, the time in milliseconds, and the step
 
 
-class Held(NamedTuple):
-    """A run, as the store has it."""
+class StoredRun(NamedTuple):
+    """A run as the store has it."""
 
     id: str
-    status: str  # MLflow's own
-    started: int  # in ms
+    status: str  # MLflow's own, such as RUNNING or FINISHED
+    start_ms: int
     tags: Mapping[str, str]
 
 
-def now() -> int:
+def now_ms() -> int:
     return int(time.time() * 1000)
 
 
-def find(client: MlflowClient, experiment: str, tags: Mapping[str, str], *, running: bool = False) -> Iterator[Run]:
-    """The runs with these tags. The values are raybench's own ids and words, never a user's text."""
-    assert all(value.replace(" ", "").isalnum() for value in tags.values())
-    wanted = [f"tags.`{name}` = '{value}'" for name, value in tags.items()] + ["status = 'RUNNING'"] * running
+def all_pages(search: Callable[..., PagedList[T]], *arguments: Any, **options: Any) -> Iterator[T]:
+    """Yields every result of one of the client's `search_` methods."""
     token = None
     while True:
-        page = client.search_runs([experiment], " and ".join(wanted), page_token=token)
+        page = search(*arguments, **options, page_token=token)
         yield from page
-        if not (token := page.token):
+        token = page.token
+        if not token:
             return
 
 
+def find_runs(
+    client: MlflowClient, experiment_id: str, tags: Mapping[str, str], *, only_running: bool = False
+) -> Iterator[Run]:
+    """Yields the runs that have these tags. The values go into a filter, so they must never be a user's text."""
+    assert all(value.replace(" ", "").isalnum() for value in tags.values())
+    conditions = [f"tags.`{name}` = '{value}'" for name, value in tags.items()]
+    if only_running:
+        conditions.append("status = 'RUNNING'")
+    return all_pages(client.search_runs, [experiment_id], " and ".join(conditions))
+
+
 class MlflowStore:
-    """One journal's runs, in a server or a database."""
+    """The runs of one journal, on a tracking server or in a database."""
 
-    uploads_are_free = False
+    uploads_are_cheap = False
 
-    def __init__(self, uri: str, journal: str) -> None:
-        self.client, self.journal, self.experiment = MlflowClient(uri), journal, ""
-        # A database, unlike a server, has no place of its own for artifacts.
-        database = Path(unquote(uri.removeprefix("sqlite:///"))).absolute()
-        self._artifacts = database.with_name("mlartifacts").as_uri() if uri.startswith("sqlite:///") else None
+    def __init__(self, uri: str, journal_id: str) -> None:
+        self.client = MlflowClient(uri)
+        self.journal_id = journal_id
+        self.experiment_id = ""
+        self._artifact_location = None  # a server chooses its own
+        if uri.startswith("sqlite:///"):
+            database = Path(unquote(uri.removeprefix("sqlite:///")))
+            self._artifact_location = database.with_name("mlartifacts").resolve().as_uri()
 
-    def open_experiment(self, name: str, tags: Mapping[str, str]) -> None:
-        if found := self.client.get_experiment_by_name(name):
-            self.experiment = str(found.experiment_id)
-            if found.lifecycle_stage == "deleted":
-                self.client.restore_experiment(self.experiment)
-            for key in tags.keys() - found.tags.keys():
-                self.client.set_experiment_tag(self.experiment, key, tags[key])
-        else:
-            self.experiment = self.client.create_experiment(name, self._artifacts, dict(tags))
+    def open_experiment(self, name: str, tags: dict[str, str]) -> None:
+        """Creates or restores the experiment, and adds the tags that it lacks."""
+        found = self.client.get_experiment_by_name(name)
+        if found is None:
+            self.experiment_id = self.client.create_experiment(name, self._artifact_location, tags)
+            return
+        self.experiment_id = str(found.experiment_id)
+        if found.lifecycle_stage == "deleted":
+            self.client.restore_experiment(self.experiment_id)
+        for key in tags.keys() - found.tags.keys():
+            self.client.set_experiment_tag(self.experiment_id, key, tags[key])
 
-    def runs(self, tags: Mapping[str, str], *, running: bool = False) -> Iterator[Held]:
-        for run in find(self.client, self.experiment, {**tags, names.JOURNAL: self.journal}, running=running):
-            yield Held(run.info.run_id, run.info.status, run.info.start_time, run.data.tags)
+    def runs(self, tags: Mapping[str, str], *, only_running: bool = False) -> list[StoredRun]:
+        """Returns this journal's runs that have these tags."""
+        wanted = {**tags, names.JOURNAL: self.journal_id}
+        found = find_runs(self.client, self.experiment_id, wanted, only_running=only_running)
+        return [StoredRun(run.info.run_id, run.info.status, run.info.start_time, run.data.tags) for run in found]
 
-    def has(self, run_id: str) -> bool:
-        """May raise instead, if the run is gone."""
-        return bool(self.client.get_run(run_id).info.lifecycle_stage == "active")
+    def check_exists(self, run_id: str) -> None:
+        """Raises if the run was deleted, or if the store can't be reached."""
+        if self.client.get_run(run_id).info.lifecycle_stage != "active":
+            raise LookupError("the experiment's runs were deleted")
 
-    def values(self, run_id: str) -> dict[tuple[str, int], float]:
-        """By name and step."""
-        histories = (self.client.get_metric_history(run_id, key) for key in self.client.get_run(run_id).data.metrics)
-        return {(point.key, point.step): point.value for history in histories for point in history}
+    def metric_values(self, run_id: str) -> dict[tuple[str, int], float]:
+        """Returns the values that raybench has logged to a run, by metric name and step."""
+        keys = filter(names.is_own_metric, self.client.get_run(run_id).data.metrics)
+        return {(key, point.step): point.value for key in keys for point in self.client.get_metric_history(run_id, key)}
 
-    def create(self, name: str, tags: Mapping[str, str], started: int) -> str:
-        own = {names.JOURNAL: self.journal, names.FORMAT_TAG: str(names.FORMAT)}
-        return self._create(name, {**tags, **own}, started)
+    def create_run(self, name: str, tags: Mapping[str, str], start_ms: int) -> str:
+        """Creates a run with the status RUNNING, and returns its id."""
+        tags = {names.key(tag): value for tag, value in tags.items()}
+        tags |= {names.JOURNAL: self.journal_id, names.FORMAT_TAG: str(names.FORMAT)}
+        return str(self.client.create_run(self.experiment_id, start_ms, tags, name).info.run_id)
 
     def log(
         self,
         run_id: str,
-        points: Iterable[Point] = (),
+        points: Iterable[MetricPoint] = (),
         params: Mapping[str, object] | None = None,
         tags: Mapping[str, str] | None = None,
     ) -> None:
-        """The same point at the same time is stored once, however often it is sent."""
-        texts = {names.key(name): str(value) for name, value in (params or {}).items()}
-        self._log(run_id, list(points), texts, {names.key(name): value for name, value in (tags or {}).items()})
-
-    def discard(self, run_id: str) -> None:
-        """Restoring a deleted experiment brings back all its runs, so the tags say which to delete again."""
-        self.log(run_id, tags={"kind": names.DISCARDED, names.SEARCH: names.DISCARDED})
-        self.set_status(run_id, "KILLED")
-        self.client.delete_run(run_id)
-
-    def _create(self, name: str, tags: dict[str, str], started: int) -> str:
-        return str(self.client.create_run(self.experiment, started, tags, name).info.run_id)
-
-    def _log(self, run_id: str, points: list[Point], params: dict[str, str], tags: dict[str, str]) -> None:
+        """Logs one batch. MLflow stores a point with the same value and time once, however often it is sent."""
         self.client.log_batch(
             run_id,
             [Metric(*point) for point in points],
-            [Param(*pair) for pair in params.items()],
-            [RunTag(*pair) for pair in tags.items()],
+            [Param(names.key(name), str(value)) for name, value in (params or {}).items()],
+            [RunTag(names.key(name), value) for name, value in (tags or {}).items()],
             synchronous=True,
         )
 
@@ -112,8 +121,18 @@ class MlflowStore:
         else:
             self.client.set_terminated(run_id, status)
 
-    def upload(self, run_id: str, path: Path, place: str) -> None:
+    def discard(self, run_id: str) -> None:
+        """Deletes a run. It is tagged first, since restoring an experiment brings all its deleted runs back."""
+        self.log(run_id, tags={"kind": names.DISCARDED, names.SEARCH: names.DISCARDED})
+        self.set_status(run_id, "KILLED")
+        self.client.delete_run(run_id)
+
+    def upload(self, run_id: str, path: Path, artifact_path: str) -> None:
+        """Logs a folder as `artifact_path`, or a file under its own name."""
         if path.is_dir():
-            self.client.log_artifacts(run_id, str(path), place)
+            self.client.log_artifacts(run_id, str(path), artifact_path)
         else:
             self.client.log_artifact(run_id, str(path))
+
+    def close(self, journal_bytes: int | None) -> None:
+        """Is called after the last write, with the length of the journal if the store has all of it."""

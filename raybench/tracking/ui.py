@@ -1,13 +1,13 @@
-"""The MLflow UI for a results folder."""
+"""Serves the MLflow UI for a results folder, on loopback."""
 
-import math
+import logging
 import os
 import shlex
 import socket
-import sqlite3
 import subprocess
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,25 +19,32 @@ from raybench.results.folder import ResultsFolder
 from raybench.tracking import database, names, writer
 
 HOST = "127.0.0.1"
-STOP_SECONDS = 3  # that the server gets to end by itself
+SYNC_SECONDS = 5.0  # a database that takes longer than this to sync is served while it is being filled
+STOP_SECONDS = 3  # the time that the server gets to end by itself, before it is killed
+
+log = logging.getLogger(__name__)
 
 
-class Server(NamedTuple):
+class UiServer(NamedTuple):
+    """An `mlflow server` that is ready to be started."""
+
     command: list[str]
     environment: dict[str, str]
     url: str
-    log: Path
+    log_file: Path
 
     def run(self) -> None:
-        """Serves until it is interrupted. MLflow's own output goes to the log, since none of it is for the user."""
-        with self.log.open("wb") as log:
-            process = psutil.Popen(self.command, env=self.environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        """Serves until it is interrupted. MLflow's own output goes to the log file, since none is for the user."""
+        with self.log_file.open("wb") as output:
+            process = psutil.Popen(
+                self.command, env=self.environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+            )
         try:
             status = process.wait()
         finally:
             _stop(process)
         if status:
-            raise RaybenchError(f"MLflow's server stopped, for the reason at the end of {self.log}.")
+            raise RaybenchError(f"MLflow's server stopped, for the reason at the end of {self.log_file}.")
 
 
 def _stop(server: psutil.Process) -> None:
@@ -56,45 +63,75 @@ def _stop(server: psutil.Process) -> None:
                 process.kill()
 
 
-def server_for(folder: ResultsFolder, port: int | None) -> Server:
+@contextmanager
+def server_for(folder: ResultsFolder, port: int | None) -> Iterator[UiServer]:
+    """Yields the server for the folder's own database, and syncs that database with the journal if it must.
+
+    The run may have been tracked elsewhere, killed or moved, but its journal has everything.
+    """
     folder.check_contained()
-    uri, port = database.embedded_uri(folder), _free_port(port)
-    # The run may have been tracked elsewhere, or killed, but its journal has everything.
-    if _is_behind(folder, uri) and not (own := writer.Writer(folder, uri)).finish(math.inf):
-        raise RaybenchError(f"{folder.mlflow} is behind the journal: {own.cause}.")
+    port = _free_port(port)
+    if not _needs_writer(folder):
+        yield _server(folder, port)
+        return
+    own_writer = writer.Writer(folder, database.embedded_uri(folder))
+    try:
+        _wait_until_servable(folder, own_writer)
+        yield _server(folder, port)
+    finally:
+        own_writer.stop()
+
+
+def _needs_writer(folder: ResultsFolder) -> bool:
+    """Returns whether the database must be checked and synced, and no run is doing so."""
+    try:
+        folder.logs.mkdir(exist_ok=True)
+        with database.writer_lock(folder, database.embedded_uri(folder)).acquire(blocking=False):
+            if database.is_synced(folder):
+                return False
+            database.forget_state(folder)  # so that an experiment id will show that the new writer has checked it
+            return True
+    except Timeout:  # a run is writing it
+        if database.experiment_id(folder) is None:
+            raise RaybenchError(f"a run has only just begun in {folder.root}. Try again in a moment.") from None
+        return False
+    except OSError as error:
+        raise BadInput(f"MLflow must be able to write to {folder.root}: {error}. Open a copy of it.") from None
+
+
+def _wait_until_servable(folder: ResultsFolder, own_writer: writer.Writer) -> None:
+    own_writer.send(writer.FINISH)
+    while not own_writer.ended.wait(SYNC_SECONDS):
+        if database.experiment_id(folder) is not None:
+            log.info("MLflow is still being filled from the journal. Reload the page to see more runs.")
+            return
+    if not own_writer.synced:
+        raise RaybenchError(f"{folder.mlflow} is behind the journal: {own_writer.why_behind}.")
+
+
+def _server(folder: ResultsFolder, port: int) -> UiServer:
     options = {
-        "backend-store-uri": uri,
+        "backend-store-uri": database.embedded_uri(folder),
+        "default-artifact-root": folder.artifacts.resolve().as_uri(),
         "host": HOST,
         "port": port,
         "workers": 1,
-        # Left alone, it imports from the current directory, which may be someone else's results folder.
+        # By default uvicorn imports from the current directory, which may be someone else's results folder.
         "uvicorn-opts": f"--log-level warning --app-dir {shlex.quote(str(Path(os.__file__).parent))}",
     }
     command = [sys.executable, "-m", "mlflow", "server", "--no-serve-artifacts"]
     command += [f"--{name}={value}" for name, value in options.items()]
     # The job runner is for MLflow's own language-model features, and starts several processes.
-    environment = os.environ | writer.QUIET | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "PYTHONSAFEPATH": "1"}
-    page = ""
-    if experiment := database.experiment_id(folder):
-        page = f"/#/experiments/{experiment}/runs?workflowType=machine_learning&viewStateShareKey={names.VIEW}"
-    return Server(command, environment, f"http://{HOST}:{port}{page}", folder.logs / "mlflow-ui.log")
-
-
-def _is_behind(folder: ResultsFolder, uri: str) -> bool:
-    try:
-        folder.logs.mkdir(exist_ok=True)
-        with database.lock(folder, uri).acquire(blocking=False):
-            return not (database.settle(folder) and database.is_level(folder, folder.journal.stat().st_size))
-    except Timeout:  # a run is writing it
-        if not folder.mlflow.exists():
-            raise RaybenchError(f"a run has only just begun in {folder.root}. Try again in a moment.") from None
-        return False
-    except (OSError, sqlite3.Error) as error:
-        raise BadInput(f"MLflow must be able to write to {folder.root}: {error}. Open a copy of it.") from None
+    settings = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "PYTHONSAFEPATH": "1"}
+    page = f"#/experiments/{database.experiment_id(folder)}/runs"
+    url = f"http://{HOST}:{port}/{page}?workflowType=machine_learning&viewStateShareKey={names.VIEW}"
+    return UiServer(command, os.environ | writer.NO_TELEMETRY | settings, url, folder.logs / "mlflow-ui.log")
 
 
 def _free_port(wanted: int | None) -> int:
-    for port in (5000, 0) if wanted is None else (wanted,):
+    """Returns `wanted` if it is free. With no wish, it returns MLflow's usual port, or else any that is free."""
+    candidates = (5000, 0) if wanted is None else (wanted,)
+    for port in candidates:
         try:
             with socket.create_server((HOST, port)) as probe:
                 return int(probe.getsockname()[1])

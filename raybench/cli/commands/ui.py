@@ -1,4 +1,4 @@
-"""`raybench ui`."""
+"""`raybench ui`: serves the MLflow UI for a results folder."""
 
 from argparse import Namespace
 from contextlib import suppress
@@ -8,7 +8,7 @@ from raybench.tracking.ui import server_for
 
 
 def command(arguments: Namespace) -> None:
-    server = server_for(FolderIndex.read(arguments.folder).folder, arguments.port)
-    print(f"In a few seconds, MLflow will be at {server.url}\nCtrl-C stops it.", flush=True)
-    with suppress(KeyboardInterrupt):  # the usual way for it to end
+    folder = FolderIndex.read(arguments.folder).folder
+    with server_for(folder, arguments.port) as server, suppress(KeyboardInterrupt):  # Ctrl-C is its usual end
+        print(f"In a few seconds, MLflow will be at {server.url}\nCtrl-C stops it.", flush=True)
         server.run()
