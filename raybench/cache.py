@@ -1,6 +1,6 @@
-"""What is built once and kept: downloads, corpora as they were read, vocabularies and tokens.
+"""The cache of things that are built once: downloads, parsed corpora, vocabularies, tokens and MLflow's empty database.
 
-Every entry is named by all that determines it, so none is ever stale, and any can be deleted between runs.
+An entry's key covers everything that determines it, so no entry is ever stale, and any can be deleted between runs.
 """
 
 import os
@@ -14,12 +14,16 @@ from raybench.errors import BadInput
 
 
 def root() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "raybench"
-    return Path(os.environ.get("RAYBENCH_CACHE") or usual).expanduser().absolute()
+    """Returns the cache's folder: `RAYBENCH_CACHE`, or else `raybench` in the user's cache folder."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "raybench"
+    return Path(os.environ.get("RAYBENCH_CACHE") or default).expanduser().absolute()
 
 
 def built_once(kind: str, key: str, build: Callable[[Path], object]) -> Path:
-    """The folder that `build` fills. Of the processes that ask at once, one builds it and the rest wait."""
+    """Returns the entry's folder, and first calls `build` to fill it if it doesn't exist.
+
+    If several processes ask at once, one builds it and the others wait.
+    """
     folder = root() / kind / key
     if folder.is_dir():
         return folder
@@ -31,7 +35,7 @@ def built_once(kind: str, key: str, build: Callable[[Path], object]) -> Path:
     with lock:
         if not folder.is_dir():
             partial = folder.with_name(f".{key}.partial")
-            shutil.rmtree(partial, ignore_errors=True)  # left by a kill
+            shutil.rmtree(partial, ignore_errors=True)  # a killed process may have left it
             partial.mkdir()
             try:
                 build(partial)

@@ -1,4 +1,4 @@
-"""Names for values, under which results and cached files are stored."""
+"""Hashes values into the keys under which results and cached files are stored."""
 
 import hashlib
 import json
@@ -6,5 +6,5 @@ from typing import Any
 
 
 def digest(*parts: Any) -> str:
-    """A short name for JSON values, the same in every process and release."""
+    """Returns a hash of JSON values, as 16 hex digits. It is the same in every process and release."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]

@@ -18,7 +18,7 @@ INSTALL_TPU = (
 
 
 class RaybenchError(Exception):
-    """Something failed, and the message says enough without a traceback."""
+    """A failure whose message says enough without a traceback. The secrets of any URI in it are removed."""
 
     def __init__(self, *parts: object) -> None:
         super().__init__(*(redact(part) if isinstance(part, str) else part for part in parts))
@@ -29,17 +29,20 @@ class BadInput(RaybenchError):
 
 
 class BadSpec(BadInput):
-    """A bad value at a dotted key of the spec. Whoever read the spec adds its file and line."""
+    """A bad value at a dotted key of the spec. The code that read the spec adds the file and the line."""
 
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(key, problem)
-        self.key, self.problem = redact(key), redact(problem)
+        self.key = redact(key)
+        self.problem = redact(problem)
 
     def __str__(self) -> str:
         return f"{self.key}: {self.problem}" if self.key else self.problem
 
 
 class NewerFormat(BadInput):
+    """A stored file or MLflow run that a newer release of raybench has written."""
+
     def __init__(self, what: object, found: int, known: int) -> None:
         super().__init__(f"{what} has format {found}, and this raybench reads up to {known}. Upgrade raybench.")
 
@@ -49,7 +52,7 @@ class TimeUp(RaybenchError):
 
 
 def is_disk_full(error: BaseException | None) -> bool:
-    """By the words, since libraries in other languages pass on nothing else."""
+    """Returns whether an error or its cause is a full disk. It reads the text, as native libraries give no errno."""
     while error is not None:
         if any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
             return True
@@ -58,14 +61,15 @@ def is_disk_full(error: BaseException | None) -> bool:
 
 
 def first_line(error: BaseException) -> str:
-    """Of a library's message, to quote within a sentence."""
+    """Returns the first line of an error's message, without its full stop, to be quoted within a sentence."""
     if isinstance(error, SystemExit):
-        return f"it raised SystemExit({error.code!r}){_own_place(traceback.extract_tb(error.__traceback__))}"
+        location = _location_in_user_code(traceback.extract_tb(error.__traceback__))
+        return f"it raised SystemExit({error.code!r}){location}"
     return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
 
 
 def reason_in(text: str) -> str:
-    """One line that says why: of a traceback, the exception with the first line of its message, and else the last."""
+    """Returns the line of a traceback that names the last exception, or the last line of any other text."""
     lines = text.strip().splitlines() or [""]
     frames = [index for index, line in enumerate(lines) if line.startswith('  File "')]
     after_frames = lines[frames[-1] :] if frames else []
@@ -74,23 +78,24 @@ def reason_in(text: str) -> str:
 
 
 def place_in_own_code(thread: int) -> str:
-    """Where the thread with this identifier now is in the user's code, as in ", at mine.py, line 7", or else ""."""
+    """Returns where the thread with this id is in the user's code, as in ", at mine.py, line 7", or else ""."""
     frame = sys._current_frames().get(thread)
-    return _own_place(traceback.extract_stack(frame)) if frame else ""
+    return _location_in_user_code(traceback.extract_stack(frame)) if frame else ""
 
 
-def _own_place(stack: Sequence[traceback.FrameSummary]) -> str:
+def _location_in_user_code(stack: Sequence[traceback.FrameSummary]) -> str:
+    """Returns ", at FILE, line N" for the innermost frame that is not in raybench or a library, or else ""."""
     libraries = [str(Path(__file__).parent), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")]
     for frame in reversed(stack):
         file = Path(frame.filename)
-        is_library = frame.filename.startswith("<frozen") or any(file.is_relative_to(one) for one in libraries)
+        is_library = frame.filename.startswith("<frozen") or any(file.is_relative_to(path) for path in libraries)
         if not is_library:
             return f", at {file.name}, line {frame.lineno}"
     return ""
 
 
 def unknown(kind: str, name: object, valid: Iterable[str]) -> str:
-    """Says that `name` is no valid `kind`, and offers the nearest name that is."""
+    """Returns a message that says that `name` is not a valid `kind`, and suggests the closest valid name."""
     names = list(valid)
     nearest = difflib.get_close_matches(str(name).lower(), names, n=1, cutoff=0.5)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""

@@ -7,14 +7,10 @@ from pathlib import Path
 
 import pytest
 from helpers import command, read_csv, run_in_process
-from mlflow import MlflowClient
-from tracked import assert_level, runs_of
+from tracked import assert_synced, mirror, runs_of
 
 from raybench.results.index import FolderIndex
 from raybench.spec import yaml
-from raybench.tracking import database
-from raybench.tracking.mirror import Mirror
-from raybench.tracking.outline import Outline
 
 
 @pytest.mark.parametrize("kept", sorted(Path(__file__).parent.glob("fixtures/format-*")), ids=lambda path: path.name)
@@ -44,10 +40,8 @@ def test_a_stored_folder_reports_generates_and_resumes(kept, tmp_path, monkeypat
     objectives = [[float(row.pop("objective")) for row in table] for table in (ours, theirs)]
     assert ours == theirs and objectives[0] == pytest.approx(objectives[1], rel=1e-5)  # CPUs round differently
 
-    mirror = Mirror(Outline(folder), uri := database.embedded_uri(folder))
-    mirror.catch_up()
-    mirror.close()
-    assert_level(client := MlflowClient(uri), results)
+    client = mirror(folder)
+    assert_synced(client, results)
     assert all(client.list_artifacts(run.info.run_id) for run in runs_of(client, "tags.kind = 'final'"))
 
 

@@ -1,32 +1,30 @@
+"""The mirror and the folder's own database, in this process. tests/faults has the writer's process and servers."""
+
+import lzma
 import random
 import shutil
 import sqlite3
 from collections import Counter
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from helpers import command, run_in_process
 from mlflow import MlflowClient
 from test_execution import fail_when
-from tracked import assert_level, contents, runs_of
+from tracked import assert_synced, contents, damage_curves, history, mirror, runs_of
 
 from raybench.errors import BadInput
 from raybench.results.folder import ResultsFolder
-from raybench.tracking import blocks, database, names, ui
+from raybench.results.index import FolderIndex
+from raybench.tracking import database, embedded, names, overview, ui, writer
 from raybench.tracking.database import embedded_uri
-from raybench.tracking.embedded import Embedded
 from raybench.tracking.mirror import Mirror
-from raybench.tracking.outline import Outline
+from raybench.tracking.store import MlflowStore
 
-SPEC = {"strategies": ["asha", "random"]}
-
-
-@pytest.fixture(scope="module")
-def empty(tmp_path_factory):
-    """MLflow takes seconds to make its tables."""
-    path = tmp_path_factory.mktemp("empty") / "mlflow.db"
-    MlflowClient(f"sqlite:///{path}").search_experiments()
-    return path
+FORMAT_1 = Path(__file__).parent / "fixtures/format-1"
+SPEC = {"strategies": "random", "train.evals": 3}
+WITH_PRUNING = {"strategies": ["asha", "random"]}
 
 
 @pytest.fixture(scope="module")
@@ -35,62 +33,88 @@ def finished(tmp_path_factory):
 
 
 @pytest.fixture
-def folder(finished, empty, tmp_path):
-    folder = ResultsFolder(shutil.copytree(finished.folder.root, tmp_path / "results"))
-    shutil.copy(empty, folder.mlflow)
-    return folder
+def folder(finished, tmp_path):
+    """A finished results folder that has no database yet."""
+    return ResultsFolder(shutil.copytree(finished.folder.root, tmp_path / "results"))
 
 
-def mirror(folder, uri=None):
-    writer = Mirror(Outline(folder), uri or embedded_uri(folder))
-    writer.catch_up()
-    writer.close()
-    return MlflowClient(uri or embedded_uri(folder))
+def run_ids(client):
+    return {run.info.run_id for run in runs_of(client)}
 
 
-def test_mlflow_ends_level_with_the_journal_whatever_came_between(tmp_path, monkeypatch):
+def change_database(folder, statement):
+    with closing(sqlite3.connect(folder.mlflow)) as connection, connection:
+        connection.execute(statement)
+
+
+def test_mlflow_ends_in_sync_with_the_journal_whatever_came_between(tmp_path, monkeypatch):
     folder = ResultsFolder(tmp_path / "100% résults?")
-    run_in_process(folder.root, SPEC, stop_after=5)
+    run_in_process(folder.root, WITH_PRUNING, stop_after=5)
     folder.mlflow.write_bytes(b"what a power cut left" * 1000)
     statuses = {(run.info.status, run.data.tags.get("status")) for run in runs_of(mirror(folder))}
     assert ("KILLED", "interrupted") in statuses and "RUNNING" not in dict(statuses)
     assert (folder.logs / "mlflow.old.db").read_bytes().startswith(b"what a power cut left")
 
     fail_when(monkeypatch, lambda training: training.step == 5)
-    run_in_process(folder.root, SPEC, stop_after=12)
+    run_in_process(folder.root, WITH_PRUNING, stop_after=12)
     assert "failed" in {run.data.tags.get("status") for run in runs_of(mirror(folder))}
     monkeypatch.undo()
 
     for more in ({}, {"metrics": ["bleu", "chrf"]}):  # the second trains the finals again
-        results = run_in_process(folder.root, SPEC | more)
-        assert_level(client := mirror(folder), results)
-    before = {run.info.run_id for run in runs_of(client)}
-    client.delete_experiment(experiment := runs_of(client)[0].info.experiment_id)
-    assert {run.info.run_id for run in runs_of(mirror(folder))} == before
-    assert f"/#/experiments/{experiment}/runs?" in ui.server_for(folder, None).url
+        results = run_in_process(folder.root, WITH_PRUNING | more)
+        client = mirror(folder)
+        assert_synced(client, results)
+    before = run_ids(client)
+    experiment = runs_of(client)[0].info.experiment_id
+    client.delete_experiment(experiment)
+    assert run_ids(mirror(folder)) == before
+
+    monkeypatch.setattr(writer, "Writer", lambda *_: pytest.fail("a database that is in sync needs no writer"))
+    with ui.server_for(folder, None) as server:
+        assert f"/#/experiments/{experiment}/runs?" in server.url
 
 
-def test_writing_straight_to_sqlite_gives_what_mlflows_client_gives(folder, empty, tmp_path):
-    elsewhere = f"sqlite:///{shutil.copy(empty, tmp_path / 'shared.db')}"
-    assert contents(mirror(folder)) == contents(client := mirror(folder, elsewhere))
-    assert all(run.info.artifact_uri.startswith((tmp_path / "mlartifacts").as_uri()) for run in runs_of(client))
+def test_the_folders_own_database_holds_what_any_other_store_does(folder, tmp_path):
+    elsewhere = mirror(folder, f"sqlite:///{shutil.copy(embedded.empty_database(), tmp_path / 'shared.db')}")
+    assert contents(mirror(folder)) == contents(elsewhere)
+    assert all(run.info.artifact_uri.startswith((tmp_path / "mlartifacts").as_uri()) for run in runs_of(elsewhere))
+
+
+def test_a_finished_trial_takes_three_requests_and_none_when_it_is_synced_again(folder, monkeypatch):
+    requests = []
+
+    def record(name, method):
+        def recorded(client, *arguments, **options):
+            result = method(client, *arguments, **options)
+            requests.append((name, result.info.run_id if name == "create_run" else arguments[0]))
+            return result
+
+        return recorded
+
+    for name in ("create_run", "log_batch", "set_terminated", "update_run", "set_tag", "get_run", "get_metric_history"):
+        monkeypatch.setattr(MlflowClient, name, record(name, getattr(MlflowClient, name)))
+    mirror(folder)
+    trials = runs_of(mirror(folder), "tags.kind = 'trial'")
+    calls = {tuple(name for name, run_id in requests if run_id == trial.info.run_id) for trial in trials}
+    assert calls == {("create_run", "log_batch", "set_terminated")}
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_writer_that_keeps_dying_writes_nothing_twice(seed, folder, finished, monkeypatch):
-    dice, deaths = random.Random(seed), 0
+    dice = random.Random(seed)
+    deaths = 0
 
-    def mortal(write):
-        def writing(*arguments):
-            result = write(*arguments)
-            if dice.random() < 0.05:
-                raise TimeoutError  # it is stored, and the writer never hears so
+    def unreliable(write):
+        def writing(*arguments, **options):
+            result = write(*arguments, **options)
+            if dice.random() < 0.15:
+                raise TimeoutError  # the request is stored, and the writer never hears so
             return result
 
         return writing
 
-    for name in ("_create", "_log", "set_status"):
-        monkeypatch.setattr(Embedded, name, mortal(getattr(Embedded, name)))
+    for name in ("create_run", "log", "set_status"):
+        monkeypatch.setattr(MlflowStore, name, unreliable(getattr(MlflowStore, name)))
     while True:
         try:
             client = mirror(folder)
@@ -98,7 +122,7 @@ def test_a_writer_that_keeps_dying_writes_nothing_twice(seed, folder, finished, 
         except TimeoutError:
             deaths += 1
     assert deaths
-    assert_level(client, finished)
+    assert_synced(client, finished)
 
 
 def test_a_folder_that_goes_back_to_an_earlier_copy_replaces_what_it_trains_otherwise(folder):
@@ -106,9 +130,10 @@ def test_a_folder_that_goes_back_to_an_earlier_copy_replaces_what_it_trains_othe
     lines = folder.journal.read_bytes().splitlines(keepends=True)
     folder.journal.write_bytes(b"".join(lines[: len(lines) // 2]))
     results = run_in_process(folder.root, SPEC | {"resources.threads": 1})
-    assert_level(client := mirror(folder), results)
+    client = mirror(folder)
+    assert_synced(client, results)
     [copy] = runs_of(client, "tags.kind = 'journal'")
-    assert blocks.decode(copy.data.tags) == folder.journal.read_bytes()
+    assert overview.decode_journal(copy.data.tags) == folder.journal.read_bytes()
 
 
 def test_a_copy_keeps_its_artifacts_to_itself_and_a_model_is_stored_once(folder, tmp_path):
@@ -116,7 +141,8 @@ def test_a_copy_keeps_its_artifacts_to_itself_and_a_model_is_stored_once(folder,
         return {path: path.read_bytes() for path in root.rglob("*") if path.is_file()}
 
     mirror(folder)
-    copy, before = ResultsFolder(shutil.copytree(folder.root, tmp_path / "ma copie é")), files(folder.root)
+    before = files(folder.root)
+    copy = ResultsFolder(shutil.copytree(folder.root, tmp_path / "ma copie é"))
     run_in_process(copy.root, SPEC | {"seeds": [1, 2]})
     client = mirror(copy)
     assert files(folder.root) == before
@@ -127,21 +153,94 @@ def test_a_copy_keeps_its_artifacts_to_itself_and_a_model_is_stored_once(folder,
     assert stored.samefile(copy.models / "synthetic-en-de/model.safetensors")
 
 
+def test_a_folder_keeps_its_database_under_another_spelling_of_its_path(folder, tmp_path):
+    before = run_ids(mirror(folder))
+    (tmp_path / "link").symlink_to(folder.root)
+    for path in (tmp_path / "link", folder.logs / ".."):
+        database.forget_state(folder)
+        assert run_ids(mirror(ResultsFolder(path))) == before
+
+
+def test_what_a_user_added_survives_moving_the_folder_twice(folder, tmp_path):
+    client = mirror(folder)
+    noted, renamed, with_file, *_ = runs_of(client, "tags.kind = 'trial'")
+    search = runs_of(client, "tags.kind = 'search' and tags.optimizer = 'adam'")[0]
+    client.set_tag(noted.info.run_id, names.NOTE, "Look at this one.")
+    client.update_run(renamed.info.run_id, name=f"favourite {renamed.info.run_name}")
+    client.log_text(with_file.info.run_id, "Mine.", "thoughts.txt")
+    client.set_tag(search.info.run_id, "paper", "table 2")
+    client.log_metric(search.info.run_id, "human_rating", 4.5)
+    client.set_experiment_tag(search.info.experiment_id, names.NOTE, "For the paper.")
+    own_experiment = client.create_experiment("mine", folder.artifacts.as_uri())
+    own_parent = client.create_run(own_experiment).info.run_id
+    own_child = client.create_run(own_experiment, tags={names.PARENT_RUN: own_parent}).info.run_id
+    client.log_param(own_child, "size", 7)
+    before = contents(client)
+
+    for name in ("second", "third"):
+        folder = ResultsFolder(folder.root.rename(tmp_path / name))
+        client = mirror(folder)
+    assert contents(client) == before and len(runs_of(client)) == len(before)
+    assert client.get_experiment_by_name("tiny").tags[names.NOTE] == "For the paper."
+    own_runs = [client.get_experiment_by_name("mine").experiment_id]
+    [child] = client.search_runs(own_runs, "params.size = '7'")
+    assert {run.info.run_id for run in client.search_runs(own_runs)} == {
+        child.info.run_id,
+        child.data.tags[names.PARENT_RUN],
+    }
+    assert {path.name for path in folder.logs.glob("*.db")} == {"mlflow.old.db", "mlflow.old.2.db"}
+
+
 @pytest.mark.parametrize(
-    ("change", "sound"),
+    "change",
     [
-        ("UPDATE runs SET artifact_uri = 'file:///etc'", True),
-        ("UPDATE runs SET run_uuid = '../..' WHERE rowid = 1", False),
-        ("CREATE TRIGGER t AFTER UPDATE ON runs BEGIN UPDATE runs SET artifact_uri = '/etc'; END", False),
+        "UPDATE runs SET artifact_uri = 'file:///etc' WHERE rowid = 3",
+        "UPDATE runs SET artifact_uri = artifact_uri || '/%2e%2e/../..', lifecycle_stage = 'deleted' WHERE rowid = 3",
+        "UPDATE experiments SET artifact_location = '/etc'",
+        "UPDATE runs SET run_uuid = '../..' WHERE rowid = 1",
+        "CREATE TRIGGER t AFTER UPDATE ON runs BEGIN UPDATE runs SET artifact_uri = '/etc'; END",
+        "UPDATE alembic_version SET version_num = 'of another mlflow'",
     ],
 )
-def test_no_path_in_someone_elses_database_leads_outside(change, sound, folder):
+def test_someone_elses_database_is_rebuilt_with_no_path_that_leads_outside(change, folder, finished):
+    mirror(folder)
+    change_database(folder, change)
+    # A process checks the tables' version only once for each URI, so this opens the folder under a new one.
+    folder = ResultsFolder(folder.logs / "..")
+    if "TRIGGER" in change:  # it fires as the mirror writes, and the writer's process then makes a new mirror
+        with pytest.raises(ValueError, match="outside this folder"):
+            mirror(folder)
+        assert not database.is_synced(folder)
+    assert_synced(mirror(folder), finished)
+    assert (folder.logs / "mlflow.old.db").exists()
+    with closing(sqlite3.connect(folder.mlflow)) as connection:
+        uris = [uri for (uri,) in connection.execute("SELECT artifact_uri FROM runs")]
+    root = folder.artifacts.resolve().as_uri()
+    assert all(uri.startswith(root) and ".." not in uri for uri in uris)
+
+
+def test_a_database_with_damaged_curves_is_rebuilt(folder, finished):
     client = mirror(folder)
-    with closing(sqlite3.connect(folder.mlflow)) as theirs, theirs:
-        theirs.execute(change)
-    assert database.settle(folder) == sound  # one that isn't is made again
-    if sound:
-        assert all(run.info.artifact_uri.startswith(folder.artifacts.as_uri()) for run in runs_of(client))
+    damage_curves(folder)
+    with pytest.raises(Exception, match="malformed") as failure:
+        history(client, runs_of(client, "tags.kind = 'trial'")[0], "train_loss")
+    assert embedded.is_damage(failure.value) and not database.is_synced(folder)
+    assert_synced(mirror(folder), finished)
+
+
+def test_runs_that_the_first_release_wrote_are_recognised(tmp_path):
+    results = FolderIndex.read(shutil.copytree(FORMAT_1 / "folder", tmp_path / "results"))
+    shutil.rmtree(results.folder.outputs)  # or samples would be uploaded to the old machine's paths
+    stored = tmp_path / "shared.db"
+    stored.write_bytes(lzma.decompress((FORMAT_1 / "mlflow.db.xz").read_bytes()))
+    client = MlflowClient(database.sqlite_uri(stored))
+    before = run_ids(client)
+    finished_searches = "tags.kind = 'search' and status = 'FINISHED'"
+    ended_as = {run.data.tags[names.ENDED_AS] for run in runs_of(client, finished_searches)}
+
+    Mirror(results, client.tracking_uri).sync()
+    assert run_ids(client) == before
+    assert {run.data.tags[names.ENDED_AS] for run in runs_of(client, finished_searches)} == ended_as != set()
 
 
 def test_newer_runs_are_refused(folder):
@@ -151,12 +250,15 @@ def test_newer_runs_are_refused(folder):
     with pytest.raises(BadInput, match=r"format 2.*Upgrade"):
         mirror(folder)
     assert "has format 2" in command("report", embedded_uri(folder)).err
+    moved = ResultsFolder(folder.root.rename(folder.root.with_name("moved")))
+    with pytest.raises(BadInput, match=r"format 2.*Upgrade"):
+        mirror(moved)
+    assert not (moved.logs / "mlflow.old.db").exists()
 
 
-def test_searches_without_a_winner_and_the_protocol_show_everywhere(empty, tmp_path):
+def test_searches_without_a_winner_and_the_protocol_show_everywhere(tmp_path):
     spec = {"optimizers": "sgd", "search.space.lr.log": [1e6, 1e9], "seeds": [1, 2], "train.loss_on_padding": True}
     folder = run_in_process(tmp_path, spec | {"model.max_target_tokens": 24}).folder
-    shutil.copy(empty, folder.mlflow)
     shown = command("report", tmp_path).out
     assert shown.startswith("Partly as published") and "21 tokens" not in shown and "Nothing can be" in shown
     assert Counter(line.rpartition(",")[2] for line in folder.results.read_text().splitlines())["no winner"] == 2
@@ -167,37 +269,36 @@ def test_searches_without_a_winner_and_the_protocol_show_everywhere(empty, tmp_p
     assert [(r.info.status, r.data.tags["status"], r.data.tags["winner"]) for r in lost] == (
         [("FAILED", "diverged", "none")] * 2
     )
-    [overview] = runs_of(client, "tags.protocol = 'partly as published'")
-    assert "no winner" in overview.data.tags[names.NOTE]
+    [experiment_run] = runs_of(client, "tags.protocol = 'partly as published'")
+    assert "no winner" in experiment_run.data.tags[names.NOTE]
     assert client.get_experiment_by_name("tiny").tags[names.NOTE].startswith("Partly as published")
 
 
-def test_a_trials_curve_is_there_while_it_trains(empty, tmp_path):
-    def curve(run):
-        return sorted((point.step, point.value) for point in client.get_metric_history(run.info.run_id, "train_loss"))
-
+def test_a_trials_curve_is_there_while_it_trains(tmp_path):
     spec = {"strategies": "random", "search.budget": 1}
     results = run_in_process(tmp_path, spec)
     lines = results.folder.journal.read_bytes().splitlines(keepends=True)
     begun = next(index for index, line in enumerate(lines) if b'"kind":"underway"' in line)
     results.folder.journal.write_bytes(b"".join(lines[:begun]))
-    shutil.copy(empty, results.folder.mlflow)
-    live, client = (
-        Mirror(Outline(results.folder), embedded_uri(results.folder)),
-        MlflowClient(embedded_uri(results.folder)),
-    )
+    live = Mirror(FolderIndex(results.folder), embedded_uri(results.folder))
+    client = MlflowClient(embedded_uri(results.folder))
     expected = [(e.step, e.train_loss) for e in results.curve(results.trials[0])]
 
     for end, status, steps in [(begun + 3, "running", 2), (begun + 6, "running", 5), (len(lines), "completed", 9)]:
         results.folder.journal.write_bytes(b"".join(lines[:end]))
-        live.catch_up()
+        live.sync()
         [run] = runs_of(client, "tags.kind = 'trial'")
-        assert (run.data.tags["status"], curve(run)) == (status, expected[:steps])
+        assert (run.data.tags["status"], history(client, run, "train_loss")) == (status, expected[:steps])
         assert float(run.data.params["lr"]) == results.trials[0].params["lr"]
 
 
 def test_a_journal_survives_as_tags_while_it_grows():
-    noise = random.Random(0).randbytes(blocks.BLOCK + 9000)
-    tags = blocks.encode(0, noise[: blocks.BLOCK]) | blocks.encode(1, noise[blocks.BLOCK :])
-    assert blocks.decode(tags) == noise and max(map(len, tags.values())) <= 5000
-    assert blocks.decode(tags | blocks.encode(1, b"shorter")) == noise[: blocks.BLOCK] + b"shorter"
+    noise = random.Random(0).randbytes(overview.BLOCK_BYTES + 9000)
+    tags = overview.encode_block(0, noise[: overview.BLOCK_BYTES]) | overview.encode_block(
+        1, noise[overview.BLOCK_BYTES :]
+    )
+    assert overview.decode_journal(tags) == noise and max(map(len, tags.values())) <= 5000
+    assert (
+        overview.decode_journal(tags | overview.encode_block(1, b"shorter"))
+        == noise[: overview.BLOCK_BYTES] + b"shorter"
+    )

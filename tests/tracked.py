@@ -1,8 +1,38 @@
-"""What MLflow holds, read through its own client."""
+"""Writes a results folder to MLflow in this process, and reads what MLflow holds through its own client."""
 
+import sqlite3
 from collections import Counter
+from contextlib import closing
 
+from mlflow import MlflowClient
+
+from raybench.results.index import FolderIndex
 from raybench.tracking import names
+from raybench.tracking.database import embedded_uri
+from raybench.tracking.mirror import Mirror
+
+
+def mirror(folder, uri=None):
+    """Syncs the store at `uri`, or the folder's own, and returns a client for it."""
+    uri = uri or embedded_uri(folder)
+    writer = Mirror(FolderIndex(folder), uri)
+    writer.sync()
+    writer.close()
+    return MlflowClient(uri)
+
+
+def damage_curves(folder):
+    """Overwrites the first page of the metrics table and of its indexes, as a bad disk might."""
+    with closing(sqlite3.connect(folder.mlflow, timeout=60, isolation_level=None)) as connection:
+        connection.execute("BEGIN EXCLUSIVE")
+        connection.execute("UPDATE experiments SET last_update_time = 1")  # so that others drop their cached pages
+        [(page_bytes,)] = connection.execute("PRAGMA page_size")
+        pages = connection.execute("SELECT rootpage FROM sqlite_master WHERE tbl_name = 'metrics'").fetchall()
+        with folder.mlflow.open("r+b", buffering=0) as file:  # closing it would release this process's locks
+            for (page,) in pages:
+                file.seek((page - 1) * page_bytes)
+                file.write(b"\xff" * page_bytes)
+            connection.execute("COMMIT")
 
 
 def runs_of(client, wanted=""):
@@ -15,7 +45,7 @@ def history(client, run, key):
 
 
 def contents(client):
-    """All but ids and times."""
+    """Returns everything that the runs hold except ids and times, by run name."""
     runs = runs_of(client)
     named = {run.info.run_id: run.info.run_name for run in runs}
     return {
@@ -29,8 +59,8 @@ def contents(client):
     }
 
 
-def assert_level(client, results):
-    """One closed run for each trial, final and search, with each point once."""
+def assert_synced(client, results):
+    """Asserts that there is one closed run for each trial, final and search, with each point once."""
     runs = runs_of(client)
     named = {run.info.run_name: run for run in runs}
     assert {run.info.status for run in runs} <= {"FINISHED", "FAILED"}
@@ -39,16 +69,16 @@ def assert_level(client, results):
         "final": sum(bool(search.final) for search in results.searches),
     }
     for trial in results.trials:
-        run = named[names.trial(trial.cell, trial.number, trial.params)]
+        run = named[names.trial_run(trial.cell, trial.number, trial.params)]
         assert (run.data.tags["status"], run.data.tags["trial"]) == (trial.status, trial.id)
-        assert run.data.tags["mlflow.parentRunId"] == named[names.search(trial.cell)].info.run_id
+        assert run.data.tags["mlflow.parentRunId"] == named[names.search_run(trial.cell)].info.run_id
         assert float(run.data.params["lr"]) == trial.params["lr"]
         curve = [(e.step, e.scores["loss"]) for e in results.curve(trial) if e.scores]
         assert history(client, run, "validation_loss") == curve
         assert history(client, run, "steps") == [(trial.steps, trial.steps)]
     for search in results.searches:
         final = results.final_of(search)
-        for run in (named[names.final(search.cell)], named[names.search(search.cell)]):
+        for run in (named[names.final_run(search.cell)], named[names.search_run(search.cell)]):
             assert history(client, run, "validation_loss") == [(e.step, e.scores["loss"]) for e in final.curve]
             for metric, score in final.test.items():
                 assert history(client, run, f"test_{names.key(metric)}") == [(final.best_step, score)]

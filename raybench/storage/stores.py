@@ -1,4 +1,7 @@
-"""A place for named files: a folder, or a bucket. A file is there whole or not at all."""
+"""Stores named files in a folder or a bucket. Every write is atomic: a file is there whole, or not at all.
+
+Buckets go through `pyarrow.fs`. Folders don't, so that a local run never imports pyarrow.
+"""
 
 import shutil
 import tempfile
@@ -14,50 +17,63 @@ _GCS_RETRY_SECONDS = 10
 
 
 class FileAccess(ABC):
-    """Names have `/` between their parts. Trouble is an `OSError`, and a missing file a `FileNotFoundError`."""
+    """Reads and writes files by name, which is all that a worker needs. A name has `/` between its parts.
+
+    Every failure is an `OSError`, and a missing file is a `FileNotFoundError`.
+    """
 
     @abstractmethod
-    def fetch(self, name: str, path: Path) -> None: ...
+    def fetch(self, name: str, path: Path) -> None:
+        """Copies the stored file `name` to the local `path`."""
 
     @abstractmethod
-    def store(self, path: Path, name: str) -> None: ...
+    def store(self, path: Path, name: str) -> None:
+        """Stores a copy of the local `path` as `name`."""
 
     @contextmanager
     def reading(self, name: str) -> Iterator[Path]:
+        """Yields a local path from which the file can be read during the block."""
         with tempfile.TemporaryDirectory(prefix="raybench-") as folder:
-            self.fetch(name, path := Path(folder) / "file")
+            path = Path(folder) / "file"
+            self.fetch(name, path)
             yield path
 
     @contextmanager
     def writing(self, name: str) -> Iterator[Path]:
+        """Yields a local path to write to, and stores that file as `name` if the block succeeds."""
         with tempfile.TemporaryDirectory(prefix="raybench-") as folder:
-            yield (path := Path(folder) / "file")
+            path = Path(folder) / "file"
+            yield path
             self.store(path, name)
 
 
 class FileStore(FileAccess):
-    """A disk that the driver keeps in order."""
+    """Also lists and deletes files, which the driver does."""
 
     @abstractmethod
-    def below(self, name: str) -> "FileStore": ...
+    def below(self, name: str) -> "FileStore":
+        """Returns the store for the subfolder `name`."""
 
     @abstractmethod
     def sizes(self) -> dict[str, int]:
-        """Of every file, at any depth."""
+        """Returns the size in bytes of every file at any depth, by name."""
 
     @abstractmethod
-    def size(self, name: str) -> int | None: ...
+    def size(self, name: str) -> int | None:
+        """Returns the file's size in bytes, or None if it doesn't exist."""
 
     @abstractmethod
     def delete(self, name: str) -> None:
-        """Also what an unfinished write of it has left. It need not exist."""
+        """Deletes the file if it exists, and whatever an unfinished write of it has left."""
 
     def unfinished(self) -> list[str]:
-        """The names whose writing was begun and not ended."""
+        """Returns the names of the files whose writing was begun and never finished."""
         return []
 
 
 class Directory(FileStore):
+    """A folder on a local or shared disk."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
 
@@ -66,7 +82,8 @@ class Directory(FileStore):
 
     def sizes(self) -> dict[str, int]:
         names = (path.relative_to(self.root).as_posix() for path in self.root.rglob("*"))
-        return {name: size for name in names if _PARTIAL not in name and (size := self.size(name)) is not None}
+        sizes = {name: self.size(name) for name in names if _PARTIAL not in name}
+        return {name: size for name, size in sizes.items() if size is not None}
 
     def size(self, name: str) -> int | None:
         path = self.root / name
@@ -92,8 +109,9 @@ class Directory(FileStore):
 
     @contextmanager
     def writing(self, name: str) -> Iterator[Path]:
-        # A folder, because the writer may make temporary files of its own beside its target.
-        (partial := self.root / f"{name}{_PARTIAL}").mkdir(parents=True, exist_ok=True)
+        # The file is written in a folder of its own, because the caller may make temporary files beside it.
+        partial = self.root / f"{name}{_PARTIAL}"
+        partial.mkdir(parents=True, exist_ok=True)
         try:
             yield partial / "file"
             _apply_umask(partial / "file")
@@ -112,15 +130,16 @@ def _apply_umask(file: Path) -> None:
 
 
 class Bucket(FileStore):
-    """`gs://` or `s3://`, through Arrow, with the credentials of the machine that uses it."""
+    """A `gs://` or `s3://` location. It is reached with the credentials of the machine that uses it."""
 
     def __init__(self, uri: str) -> None:
         from pyarrow import fs
 
-        self._uri, self._fs = uri, fs
+        self._uri = uri
         if uri.startswith("gs://") and "retry_limit_seconds" not in uri:  # or one call may hold up a run for 15 minutes
-            uri += f"{'&' if '?' in uri else '?'}retry_limit_seconds={_GCS_RETRY_SECONDS}"
-        self._system, path = fs.FileSystem.from_uri(uri)
+            separator = "&" if "?" in uri else "?"
+            uri += f"{separator}retry_limit_seconds={_GCS_RETRY_SECONDS}"
+        self._filesystem, path = fs.FileSystem.from_uri(uri)
         self._root = path.rstrip("/")
 
     def __reduce__(self) -> tuple[type["Bucket"], tuple[str]]:
@@ -131,26 +150,30 @@ class Bucket(FileStore):
         return Bucket(parts._replace(path=f"{parts.path.rstrip('/')}/{quote(name)}").geturl())
 
     def sizes(self) -> dict[str, int]:
-        found = self._system.get_file_info(self._fs.FileSelector(self._root, allow_not_found=True, recursive=True))
+        from pyarrow import fs
+
+        found = self._filesystem.get_file_info(fs.FileSelector(self._root, allow_not_found=True, recursive=True))
         return {info.path.removeprefix(f"{self._root}/"): info.size for info in found if info.is_file}
 
     def size(self, name: str) -> int | None:
-        info = self._system.get_file_info(f"{self._root}/{name}")
+        info = self._filesystem.get_file_info(f"{self._root}/{name}")
         return int(info.size) if info.is_file else None
 
     def delete(self, name: str) -> None:
         with suppress(FileNotFoundError):
-            self._system.delete_file(f"{self._root}/{name}")
+            self._filesystem.delete_file(f"{self._root}/{name}")
 
     def fetch(self, name: str, path: Path) -> None:
-        with self._system.open_input_stream(f"{self._root}/{name}", None) as source, path.open("wb") as target:
+        source = self._filesystem.open_input_stream(f"{self._root}/{name}", compression=None)
+        with source, path.open("wb") as target:
             shutil.copyfileobj(source, target, _BUFFER_BYTES)
 
     def store(self, path: Path, name: str) -> None:
-        with path.open("rb") as source, self._system.open_output_stream(f"{self._root}/{name}", None) as target:
+        remote = f"{self._root}/{name}"
+        with path.open("rb") as source, self._filesystem.open_output_stream(remote, compression=None) as target:
             shutil.copyfileobj(source, target, _BUFFER_BYTES)
 
 
 def open_store(location: str) -> FileStore:
-    """`location` is a value of `resources.storage`."""
+    """Returns the store that a value of `resources.storage` names."""
     return Bucket(location) if "://" in location else Directory(Path(location).expanduser().absolute())

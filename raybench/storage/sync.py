@@ -11,7 +11,7 @@ from raybench.results.folder import ResultsFolder
 from raybench.storage.stores import Directory, FileStore
 
 EVERY_SECONDS = 20
-PATIENCE_SECONDS = 5  # after Ctrl-C
+STOP_SECONDS = 5  # the longest wait for the last sync after Ctrl-C
 ORIGIN = "origin.json"  # a saved model that lacks it is incomplete
 
 _KEY = "resources.storage"
@@ -20,16 +20,19 @@ log = logging.getLogger(__name__)
 
 
 class StorageSync:
-    """The copy is itself a results folder. It lacks the logs and MLflow's store, which the journal rebuilds."""
+    """Syncs a results folder with its copy in `storage`, which `label` names in messages.
+
+    The copy is itself a results folder. It lacks the logs, and MLflow's store, which is rebuilt from the journal.
+    """
 
     def __init__(self, folder: ResultsFolder, storage: FileStore, label: str) -> None:
-        """`label` names the storage in messages."""
-        self.folder, self.store = folder, storage.below(folder.root.name)
+        self.folder = folder
+        self.store = storage.below(folder.root.name)
         self.label = f"{label.partition('?')[0].rstrip('/')}/{folder.root.name}"
-        self.rival: RaybenchError | None = None  # set once another run is found to write there too
+        self.rival: RaybenchError | None = None  # the error to raise, once another run is found to write there too
         self._journal = folder.journal.name
-        self._journal_sizes: set[int | None] = set()  # those that the copy may have, if we alone write to it
-        self._sent: dict[str, tuple[int, int]] = {}  # by name: the size and the time of change
+        self._journal_sizes: set[int | None] = set()  # the copy has one of these, if only this run writes to it
+        self._sent: dict[str, tuple[int, int]] = {}  # by name: the size and mtime of each file as it was sent
 
     def newer_journal(self) -> bytes | None:
         """Returns the copy's journal if that is ahead of the folder's. Refuses a copy that isn't this folder's.
@@ -37,7 +40,8 @@ class StorageSync:
         It writes nothing, to the folder or to the copy.
         """
         if isinstance(self.store, Directory):
-            there, here = self.store.root.resolve(), self.folder.root.resolve()
+            there = self.store.root.resolve()
+            here = self.folder.root.resolve()
             if there.is_relative_to(here) or here.is_relative_to(there):
                 raise BadSpec(_KEY, f"the copy {there} would overlap the results folder. Give another folder.")
         if self.store.size(self._journal) is None:
@@ -68,27 +72,34 @@ class StorageSync:
                 # Its first row shows whose folder this is, if the download is cut short.
                 self.folder.journal.write_bytes(copied[: copied.index(b"\n") + 1])
             self._download(sizes)
-        local = self._files()  # an outputs file never changes, and they are too many to send at every start
+        local = self._files()  # a file in outputs/ never changes, and there are too many to send at every start
         self._sent = {name: local[name] for name in local.keys() & sizes.keys() if name.startswith("outputs/")}
 
     def _download(self, sizes: dict[str, int]) -> None:
-        home = Directory(self.folder.root)
+        """Downloads the outputs and the complete models, each with its origin.json last, and then the journal."""
+        local = Directory(self.folder.root)
         models = tuple(name.removesuffix(ORIGIN) for name in sizes if name.startswith("models/") and ORIGIN in name)
         names = [name for name in sizes if name.startswith(("outputs/", *models)) and ".." not in name.split("/")]
         for name in [*sorted(names, key=lambda name: name.endswith(ORIGIN)), self._journal]:
-            with home.writing(name) as path:
+            with local.writing(name) as path:
                 self.store.fetch(name, path)
 
     def _files(self) -> dict[str, tuple[int, int]]:
-        folder, found = self.folder, {}
+        """Returns the size and mtime of each file that belongs in the copy, apart from the journal, by name."""
+        folder = self.folder
+        found = {}
         trees = (path for tree in (folder.outputs, folder.models, folder.report) for path in tree.rglob("*"))
         for path in (folder.spec, folder.trials, folder.results, *trees):
             if path.is_file() and not path.name.startswith("."):
-                found[path.relative_to(folder.root).as_posix()] = (stat := path.stat()).st_size, stat.st_mtime_ns
+                stat = path.stat()
+                found[path.relative_to(folder.root).as_posix()] = stat.st_size, stat.st_mtime_ns
         return found
 
     def update(self) -> None:
-        """What the journal names is there before it is, except at the very start."""
+        """Uploads what has changed. The journal goes last, so that the files it refers to are already there.
+
+        The very first update sends the journal alone, which marks the copy as this run's.
+        """
         size = self.store.size(self._journal)
         if size not in self._journal_sizes:
             self.rival = RaybenchError(f"another run writes to {self.label}. Stop one, or give --out another name.")
@@ -103,46 +114,50 @@ class StorageSync:
             self._journal_sizes = {len(journal)}
 
     def _send_files(self) -> None:
+        """Uploads the changed files. A model's origin.json is deleted first and sent last, to mark it incomplete."""
         changed = {name: state for name, state in self._files().items() if self._sent.get(name) != state}
         origins = [name for name in changed if name.startswith("models/") and name.endswith(ORIGIN)]
         for name in origins:
             self.store.delete(name)
         for name in [*(name for name in changed if name not in origins), *origins]:
             if name in origins and self._files().get(name) != changed[name]:
-                continue  # a better model came meanwhile
+                continue  # a better model has replaced it meanwhile
             self.store.store(self.folder.root / name, name)
             self._sent[name] = changed[name]
 
     @contextmanager
     def kept_level(self) -> Iterator[None]:
-        """Storage that is out of reach never holds up training."""
+        """Syncs the copy from a thread during the block, and once more at its end. An outage only causes a warning."""
         ending = threading.Event()
 
-        def keep() -> None:
-            level, last = True, False
+        def sync_repeatedly() -> None:
+            in_sync = True
+            last = False
             while not (last or self.rival):
                 last = ending.wait(EVERY_SECONDS)
                 try:
                     self.update()
-                    level = True
+                    in_sync = True
                 except OSError as error:
-                    if level or last:
-                        remedy = "The same command brings it level" if last else "Training goes on"
+                    if in_sync or last:
+                        remedy = "Repeat the command to sync it" if last else "Training goes on"
                         log.warning("The copy in %s is behind: %s. %s.", self.label, error, remedy)
-                    level = False
+                    in_sync = False
 
-        (thread := threading.Thread(target=keep, daemon=True)).start()
-        patience = None
+        thread = threading.Thread(target=sync_repeatedly, daemon=True)
+        thread.start()
+        timeout = None
         try:
             yield
         except KeyboardInterrupt:
-            patience = PATIENCE_SECONDS
+            timeout = STOP_SECONDS
             raise
         finally:
             ending.set()
-            thread.join(patience)
+            thread.join(timeout)
 
 
 def _whole_lines(path: Path) -> bytes:
+    """Returns a file's content without a last line that is still being written."""
     content = path.read_bytes()
     return content[: content.rfind(b"\n") + 1]

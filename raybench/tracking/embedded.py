@@ -24,7 +24,7 @@ from raybench import cache
 from raybench.errors import BadInput
 from raybench.results.folder import ResultsFolder
 from raybench.tracking import database, names
-from raybench.tracking.store import MlflowStore, all_pages
+from raybench.tracking.store import MlflowStore, all_pages, close_connections
 
 _DEFAULT_EXPERIMENT = "0"  # MLflow creates it in every new database
 _RUN_ID = re.compile(r"[0-9a-f]{32}")
@@ -43,6 +43,7 @@ class EmbeddedStore(MlflowStore):
     uploads_are_cheap = True
 
     def __init__(self, folder: ResultsFolder, journal_id: str, *, damaged: bool = False) -> None:
+        close_connections()
         self._folder = folder
         self._changed_by_others = not database.is_unchanged(folder)
         if damaged or (self._changed_by_others and not _is_usable(folder)):
@@ -161,6 +162,7 @@ def _rebuild(folder: ResultsFolder, journal_id: str) -> None:
             if isinstance(error, BadInput) or _is_temporary(error):
                 raise
             log.warning("Notes and tags in the old mlflow.db can't all be read: %s", error)
+        close_connections()
         _set_aside(folder)
     new.replace(folder.mlflow)
     for artifacts in obsolete_artifacts:
@@ -189,6 +191,8 @@ def _copy_additions(folder: ResultsFolder, journal_id: str, new: MlflowClient) -
         view = ViewType.ALL if is_deleted else ViewType.ACTIVE_ONLY
         originals = []
         for run in all_pages(old.search_runs, [experiment.experiment_id], run_view_type=view):
+            if not _RUN_ID.fullmatch(run.info.run_id):  # MLflow didn't create it
+                continue
             artifacts = _old_artifacts(folder, run)
             if artifacts:
                 obsolete_artifacts.append(artifacts)

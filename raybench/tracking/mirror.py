@@ -73,7 +73,7 @@ class Mirror:
         return sum(len(numbers) + 1 for numbers in self._pending.values())
 
     def sync(self, keep_going: Callable[[], bool] = lambda: True) -> None:
-        """Reads the journal's new rows, and writes what the store lacks. It returns early once `keep_going` is false."""
+        """Reads the journal's new rows, and writes what the store lacks. It stops once `keep_going` is false."""
         for row in self._index.refresh():
             if isinstance(row, TrialRecord):
                 self._pending[row.cell][row.number] = None
@@ -107,7 +107,7 @@ class Mirror:
             del self._growing[training]
 
     def close(self, *, upload: bool = True) -> None:
-        """Ends every open run, and uploads the experiment's artifacts. What didn't finish is KILLED until it resumes."""
+        """Ends every open run, and uploads the artifacts. An unfinished run is KILLED until it resumes."""
         for run in self._store.runs({}, only_running=True):
             if run.id not in self._overview.run_ids:
                 self._close_run(run)
@@ -274,7 +274,8 @@ class Mirror:
         missing = {key: point for key, point in content.points.items() if key not in values}
         # A point's time follows from the journal, so a request that arrives twice stores nothing twice.
         points = [
-            (name, value, run.start_ms + int(1000 * seconds), step) for (name, step), (value, seconds) in missing.items()
+            (name, value, run.start_ms + int(1000 * seconds), step)
+            for (name, step), (value, seconds) in missing.items()
         ]
         self._store.log(run.id, points, {} if run.params_logged else content.params, tags)
         values.update((key, value) for key, (value, _) in missing.items())

@@ -30,7 +30,7 @@ DRIVER_GONE = b""  # what standard input gives once the driver has closed it
 SYNC_SECONDS = {STOP: 1.0, DRIVER_GONE: 10.0}  # after either, it syncs this much longer, and then closes its runs
 EXIT_SECONDS = 30.0  # after either, it exits within this time, even if a request hangs
 
-# The allocations between garbage collections. At Python's default, collecting takes a third of MLflow's import time.
+# The allocations between garbage collections. At Python's default, collecting takes a quarter of this process's start.
 GC_THRESHOLD = 200_000
 
 log = logging.getLogger(__name__)

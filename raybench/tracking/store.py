@@ -9,6 +9,7 @@ from urllib.parse import unquote
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.store.entities import PagedList
+from sqlalchemy import Connection, Engine, event
 
 from raybench.tracking import names
 
@@ -23,6 +24,20 @@ class StoredRun(NamedTuple):
     status: str  # MLflow's own, such as RUNNING or FINISHED
     start_ms: int
     tags: Mapping[str, str]
+
+
+_engines: set[Engine] = set()
+
+
+@event.listens_for(Engine, "engine_connect")
+def _remember_engine(connection: Connection) -> None:
+    _engines.add(connection.engine)
+
+
+def close_connections() -> None:
+    """Closes the database connections that MLflow pools, which stay with a file after it is deleted or replaced."""
+    for engine in _engines:
+        engine.dispose()
 
 
 def now_ms() -> int:
@@ -57,6 +72,7 @@ class MlflowStore:
     uploads_are_cheap = False
 
     def __init__(self, uri: str, journal_id: str) -> None:
+        close_connections()
         self.client = MlflowClient(uri)
         self.journal_id = journal_id
         self.experiment_id = ""

@@ -26,7 +26,6 @@ NO_TELEMETRY = {"MLFLOW_DISABLE_TELEMETRY": "true"}
 DEFAULT_TIMEOUT = {"MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}
 WRITER_SETTINGS = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # a request that timed out may have been stored, and would be again
-    "MLFLOW_SQLALCHEMYSTORE_POOLCLASS": "NullPool",  # a pooled connection would go on writing to a replaced file
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",  # printing it costs a request for each run
 }
 

@@ -21,16 +21,32 @@ import pytest
 from helpers import command, run_in_process
 from mlflow import MlflowClient
 from processes import RAYBENCH, alive, named, running, wait_for
-from tracked import assert_level, runs_of
+from tracked import assert_synced, damage_curves, mirror, runs_of
 
 from raybench.results.folder import ResultsFolder
 from raybench.results.index import FolderIndex
-from raybench.tracking import blocks, database, writer
-from raybench.tracking.mirror import Mirror
-from raybench.tracking.outline import Outline
+from raybench.tracking import database, embedded, overview, ui, writer
 
 SPEC = {"strategies": ["random", "asha"], "metrics": ["chrf++"]}
 SECRET = "hunter2hunter2"
+
+# The writer's process, with short pauses.
+QUICK_WRITER = """
+import raybench.tracking.process as process
+process.POLL_SECONDS = 0.1
+process.MAX_RETRY_SECONDS = 0.3
+process.EXIT_SECONDS = {exit_seconds}
+process.main()
+"""
+
+
+def quick_writer(exit_seconds=30):
+    return [sys.executable, "-P", "-c", QUICK_WRITER.format(exit_seconds=exit_seconds)]
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(writer, "COMMAND", quick_writer())
 
 
 def answers(port):
@@ -57,37 +73,43 @@ class Server(NamedTuple):
 @pytest.fixture(scope="module")
 def started(tmp_path_factory):
     home, port = tmp_path_factory.mktemp("server"), free_port()
-    MlflowClient(f"sqlite:///{home}/empty.db").search_experiments()
-    shutil.copy(home / "empty.db", home / "live.db")
+    empty = embedded.empty_database()
+    shutil.copy(empty, home / "live.db")
     options = f"--host=127.0.0.1 --port={port} --workers=1 --backend-store-uri=sqlite:///{home}/live.db"
     environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     with running(sys.executable, "-m", "mlflow", "server", *options.split(), cwd=home, env=environment):
-        wait_for(lambda: answers(port))
-        yield Server(
-            port, MlflowClient(f"http://127.0.0.1:{port}"), lambda: copy_database(home / "empty.db", home / "live.db")
-        )
+        yield Server(port, MlflowClient(f"http://127.0.0.1:{port}"), lambda: copy_database(empty, home / "live.db"))
 
 
 @pytest.fixture
-def server(started):
+def server(started, finished):
+    """The module's one server, emptied. It starts while `finished` trains."""
+    wait_for(lambda: answers(started.port))
     started.wipe()
     return started
 
 
 class Trouble(BaseHTTPRequestHandler):
-    """The proxy's `fate` says what becomes of a request: pass, drop, hang, unanswered or late."""
+    """Passes requests on to the server. For each one, the proxy's function `fate` returns one of these words.
+
+    pass: it is stored and answered. drop: it is neither. hang: it waits until the test ends. late: it is stored when
+    the test says so. unanswered: it is stored, and the connection is cut. timeout: it is stored, and never answered.
+    """
 
     def handle_request(self):
-        proxy, body = self.server, self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        proxy.fates.append(fate := proxy.fate(self.path))
+        proxy = self.server
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        fate = proxy.fate(self.path)
+        proxy.fates.append(fate)
         if fate == "hang":
             proxy.closing.wait()
         elif fate == "late":
             proxy.late.append(lambda: self.forward(body))
         elif fate != "drop":
             status, content = self.forward(body)
-            if fate == "unanswered":
-                self.rfile.read(1)  # until the writer times out
+            if fate == "timeout":
+                self.rfile.read(1)  # returns when the writer gives up
+            if fate != "pass":
                 return
             with suppress(OSError):
                 self.send_response(status)
@@ -110,9 +132,13 @@ class Trouble(BaseHTTPRequestHandler):
 @pytest.fixture
 def proxy(server):
     with ThreadingHTTPServer(("127.0.0.1", 0), Trouble) as proxy:
-        proxy.behind, proxy.fate, proxy.fates, proxy.late = server.port, lambda path: "pass", [], []
-        proxy.uri, proxy.closing = f"http://me:{SECRET}@127.0.0.1:{proxy.server_port}", threading.Event()
-        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        proxy.behind = server.port
+        proxy.uri = f"http://me:{SECRET}@127.0.0.1:{proxy.server_port}"
+        proxy.fate = lambda path: "pass"
+        proxy.fates = []
+        proxy.late = []
+        proxy.closing = threading.Event()
+        threading.Thread(target=proxy.serve_forever, args=(0.05,), daemon=True).start()
         yield proxy
         proxy.closing.set()
         proxy.shutdown()
@@ -184,7 +210,7 @@ def test_one_run_catches_up_after_an_outage_a_wipe_a_deletion_and_a_kill(growing
         growing.to(1)
         wait_for(lambda: not alive(process))
     assert "behind the journal" not in caplog.text
-    assert_level(client, finished)
+    assert_synced(client, finished)
     log = (growing.folder.logs / "mlflow.log").read_text()
     assert "Traceback" in log and "127.0.0.1" in log and SECRET not in log + caplog.text
 
@@ -193,6 +219,7 @@ def test_requests_that_time_out_or_arrive_late_store_nothing_twice(growing, fini
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "3")
     dice, seen = random.Random(1), []
     troubles = [(call, fate) for call in ("runs/create", "log-batch", "runs/update") for fate in ("unanswered", "late")]
+    troubles[0] = ("runs/create", "timeout")
 
     def fate(path):
         seen.append(path)
@@ -209,15 +236,15 @@ def test_requests_that_time_out_or_arrive_late_store_nothing_twice(growing, fini
         wait_for(lambda: len(runs_of(server.client, "tags.kind = 'search' and status = 'FINISHED'")) == 3)
         proxy.fate = lambda path: "pass"
         assert not troubles and [send()[0] for send in proxy.late] == [200] * 3
-    assert_level(server.client, finished)
+    assert_synced(server.client, finished)
 
 
 def test_a_hanging_server_holds_up_no_run_and_track_finishes_later(
     growing, finished, server, proxy, monkeypatch, caplog
 ):
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "3600")
-    monkeypatch.setattr(writer, "PATIENCE_SECONDS", 1)
-    monkeypatch.setattr(writer, "HASTE_SECONDS", 1)
+    monkeypatch.setattr(writer, "FINISH_SECONDS", 1)
+    monkeypatch.setattr(writer, "STOP_SECONDS", 1)
     proxy.fate = lambda path: "hang" if proxy.fates[30:] else "pass"
     growing.to(1)
     with writer.following(growing.folder, proxy.uri):
@@ -228,7 +255,7 @@ def test_a_hanging_server_holds_up_no_run_and_track_finishes_later(
     proxy.fate = lambda path: "pass"
     proxy.closing.set()
     assert command("track", growing.folder.root, proxy.uri).status == 0
-    assert_level(server.client, finished)
+    assert_synced(server.client, finished)
 
 
 def test_a_server_that_stays_down_costs_a_warning(growing, caplog):
@@ -243,9 +270,10 @@ def test_a_server_that_stays_down_costs_a_warning(growing, caplog):
 
 DRIVER = """
 import sys, time
-from raybench.results.folder import Folder
-from raybench.tracking.writer import following
-with following(Folder(sys.argv[1]), sys.argv[2]):
+from raybench.results.folder import ResultsFolder
+from raybench.tracking import writer
+root, uri, *writer.COMMAND = sys.argv[1:]
+with writer.following(ResultsFolder(root), uri):
     time.sleep(600)
 """
 
@@ -253,7 +281,7 @@ with following(Folder(sys.argv[1]), sys.argv[2]):
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGKILL])
 def test_the_writer_closes_its_runs_when_the_driver_ends(sent, growing, server, proxy):
     growing.to(0.3)
-    with running(sys.executable, "-c", DRIVER, growing.folder.root, proxy.uri) as driver:
+    with running(sys.executable, "-c", DRIVER, growing.folder.root, proxy.uri, *quick_writer()) as driver:
         wait_for(lambda: runs_of(server.client, "tags.kind = 'trial' and status = 'RUNNING'"))
         [process] = writers(driver)
         os.killpg(driver.pid, sent)
@@ -266,14 +294,14 @@ def test_the_writer_closes_its_runs_when_the_driver_ends(sent, growing, server, 
 def test_the_writer_of_a_killed_driver_goes_even_if_the_server_hangs(growing, proxy, monkeypatch):
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "3600")
     proxy.fate = lambda path: "hang"
-    with running(sys.executable, "-c", DRIVER, growing.folder.root, proxy.uri) as driver:
+    with running(sys.executable, "-c", DRIVER, growing.folder.root, proxy.uri, *quick_writer(1)) as driver:
         wait_for(lambda: proxy.fates)
         [process] = writers(driver)
         driver.kill()
         wait_for(lambda: not alive(process), 45)
 
 
-def test_the_folders_own_database_survives_a_full_disk_and_deletion(growing, finished, caplog):
+def test_the_folders_own_database_survives_a_full_disk_damage_and_deletion(growing, finished, caplog):
     folder = growing.folder
 
     def ended():
@@ -288,26 +316,30 @@ def test_the_folders_own_database_survives_a_full_disk_and_deletion(growing, fin
         [process] = writers()
         room = process.rlimit(psutil.RLIMIT_FSIZE)
         process.rlimit(psutil.RLIMIT_FSIZE, (folder.mlflow.stat().st_size // 2, room[1]))  # fails a write midway
-        trials = growing.to(0.7)
+        trials = growing.to(0.5)
         wait_for(lambda: "Training goes on" in caplog.text)
         process.rlimit(psutil.RLIMIT_FSIZE, room)
         wait_for(lambda: ended() >= trials)
         assert not (folder.logs / "mlflow.old.db").exists()
+
+        damage_curves(folder)
+        trials = growing.to(0.8)
+        wait_for(lambda: ended() >= trials)
+        assert (folder.logs / "mlflow.old.db").exists()
+
         folder.mlflow.unlink()
         growing.to(1)
-    assert_level(MlflowClient(database.embedded_uri(folder)), finished)
+    assert_synced(MlflowClient(database.embedded_uri(folder)), finished)
 
 
 def test_the_report_from_a_server_alone_equals_the_folders(server, tmp_path, monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK", 20_000)  # so that this journal takes several
+    monkeypatch.setattr(overview, "BLOCK_BYTES", 20_000)  # so that this journal takes several
     monkeypatch.setattr("raybench.report.writing._plots", lambda *_: [])  # they are slow, and drawn from the same
     spec = {"optimizers": "sgd,adam", "seeds": "1,2", "search.budget": 2, "metrics": ["chrf++"]}
     results, uri, client = run_in_process(tmp_path / "results", spec), server.client.tracking_uri, server.client
-    assert command("report", results.folder.root).status == 0 and results.bytes_read > 2 * blocks.BLOCK
+    assert command("report", results.folder.root).status == 0 and results.bytes_read > 2 * overview.BLOCK_BYTES
 
-    mirror = Mirror(Outline(results.folder), uri)
-    mirror.catch_up()
-    mirror.close()
+    mirror(results.folder, uri)
     kept = results.folder.root.rename(tmp_path / "elsewhere") / "report"
     assert command("report", uri, "--out", tmp_path / "out").status == 0
     assert "Did you mean 'tiny'?" in command("report", uri, "--experiment", "tini").err
@@ -315,9 +347,9 @@ def test_the_report_from_a_server_alone_equals_the_folders(server, tmp_path, mon
     finals = runs_of(client, "tags.kind = 'final' and tags.optimizer = 'sgd' and tags.seed = '2'")
     assert [run.info.run_name for run in finals] == ["final (sgd basic asha, seed 2, synthetic-en-de)"]
     assert "test_chrf_plus_plus" in finals[0].data.metrics
-    [overview] = runs_of(client, "tags.kind = 'experiment'")
+    [experiment_run] = runs_of(client, "tags.kind = 'experiment'")
     places = "", "report", "models/synthetic-en-de"
-    held = {file.path for place in places for file in client.list_artifacts(overview.info.run_id, place)}
+    held = {file.path for place in places for file in client.list_artifacts(experiment_run.info.run_id, place)}
     assert {"spec.yaml", "report/index.html", "models/synthetic-en-de/model.safetensors"} <= held
 
     files = [path.relative_to(kept) for path in kept.rglob("*.*")]
@@ -329,9 +361,25 @@ def test_the_report_from_a_server_alone_equals_the_folders(server, tmp_path, mon
     assert gone.status == 1 and "nothing answers there" in gone.err and SECRET not in gone.err
 
 
-def test_a_moved_folder_opens_on_loopback_alone_with_its_artifacts_and_runs_none_of_its_files(tmp_path, monkeypatch):
-    first = run_in_process(tmp_path / "first", {}).folder
-    assert command("report", first.root).status == command("track", first.root).status == 0
+def test_the_ui_does_not_wait_for_a_database_that_is_still_being_filled(growing, finished, monkeypatch, caplog):
+    monkeypatch.setattr(ui, "SYNC_SECONDS", 0.02)
+    growing.to(1)
+    with caplog.at_level("INFO", "raybench"), ui.server_for(growing.folder, None) as served:
+        assert "still being filled" in caplog.text
+        wait_for(lambda: database.is_synced(growing.folder))
+    client = MlflowClient(database.embedded_uri(growing.folder))
+    assert f"/#/experiments/{client.get_experiment_by_name('tiny').experiment_id}/runs" in served.url
+    assert_synced(client, finished)
+
+
+def test_a_moved_folder_opens_on_loopback_alone_with_its_artifacts_and_runs_none_of_its_files(
+    growing, tmp_path, monkeypatch
+):
+    first = growing.folder
+    growing.to(1)
+    first.report.mkdir(exist_ok=True)
+    (first.report / "index.html").write_text("<p>The report.</p>")
+    mirror(first)
     moved = ResultsFolder(shutil.copytree(first.root, tmp_path / "autre machine/mes résultats"))
     shutil.rmtree(first.root)
     for name in ("HOME", "RAYBENCH_CACHE"):
@@ -341,30 +389,41 @@ def test_a_moved_folder_opens_on_loopback_alone_with_its_artifacts_and_runs_none
 
     port, direct = free_port(), urllib.request.build_opener(urllib.request.ProxyHandler({}))
     arguments = sys.executable, "-P", "-m", "raybench", "ui", ".", "--port", port
-    with running(*arguments, cwd=moved.root, stderr=subprocess.PIPE) as ui:
-        wait_for(lambda: ui.poll() is not None or answers(port))
-        [overview] = runs_of(MlflowClient(f"http://127.0.0.1:{port}"), "tags.kind = 'experiment'")
+    with running(*arguments, cwd=moved.root, stderr=subprocess.PIPE) as process:
+        wait_for(lambda: process.poll() is not None or (answers(port) and database.is_synced(moved)))
+        [run] = runs_of(MlflowClient(f"http://127.0.0.1:{port}"), "tags.kind = 'experiment'")
         for path in ("report/index.html", "models/synthetic-en-de/model.safetensors"):
-            served = direct.open(f"http://127.0.0.1:{port}/get-artifact?run_id={overview.info.run_id}&path={path}")
+            served = direct.open(f"http://127.0.0.1:{port}/get-artifact?run_id={run.info.run_id}&path={path}")
             assert served.read() == (moved.root / path).read_bytes()
-        family = [psutil.Process(ui.pid), *psutil.Process(ui.pid).children(recursive=True)]
+        family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
         listening = {c.laddr for one in family for c in one.net_connections() if c.status == psutil.CONN_LISTEN}
         assert listening == {("127.0.0.1", port)}
 
         busy = command("ui", moved.root, "--port", port)
         assert busy.status == 2 and f"port {port} can't be used" in busy.err
-        os.killpg(ui.pid, signal.SIGINT)  # as Ctrl-C does
-        assert (ui.communicate(timeout=60)[1], ui.returncode) == ("", 0) and not any(map(alive, family))
+        os.killpg(process.pid, signal.SIGINT)  # as Ctrl-C does
+        assert (process.communicate(timeout=60)[1], process.returncode) == ("", 0) and not any(map(alive, family))
     assert not (tmp_path / "ran").exists() and not first.root.exists()
 
 
+@pytest.fixture(scope="module")
+def synced(finished, tmp_path_factory):
+    """A results folder, only just begun, that `raybench track` has synced with its own database."""
+    folder = Growing(finished, tmp_path_factory.mktemp("synced") / "results").folder
+    assert command("track", folder.root).status == 0 and database.is_synced(folder)
+    return folder
+
+
 @pytest.mark.parametrize("victim", ["command", "server"])
-def test_the_ui_ends_without_a_traceback_or_a_process_left_while_it_starts(victim, finished):
-    with running(*RAYBENCH, "ui", finished.folder.root, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as ui:
-        assert "MLflow will be at" in ui.stdout.readline()
-        [server] = wait_for(lambda: named(ui, "mlflow server"))
-        ui.terminate() if victim == "command" else server.kill()
-        errors = ui.communicate(timeout=60)[1]
+def test_the_ui_ends_without_a_traceback_or_a_process_left_while_it_starts(victim, synced):
+    with running(*RAYBENCH, "ui", synced.root, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert "MLflow will be at" in process.stdout.readline()
+        [server] = wait_for(lambda: named(process, "mlflow server"))
+        if victim == "command":
+            process.terminate()
+        else:
+            server.kill()
+        errors = process.communicate(timeout=60)[1]
         assert not alive(server)
     assert "Traceback" not in errors
-    assert (ui.returncode, "mlflow-ui.log" in errors) == ((0, False) if victim == "command" else (1, True))
+    assert (process.returncode, "mlflow-ui.log" in errors) == ((0, False) if victim == "command" else (1, True))
