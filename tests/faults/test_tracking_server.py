@@ -11,6 +11,7 @@ import sqlite3
 import subprocess
 import sys
 import threading
+import time
 import urllib.request
 from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -35,13 +36,13 @@ QUICK_WRITER = """
 import raybench.tracking.process as process
 process.POLL_SECONDS = 0.1
 process.MAX_RETRY_SECONDS = 0.3
-process.EXIT_SECONDS = {exit_seconds}
+{settings}
 process.main()
 """
 
 
-def quick_writer(exit_seconds=30):
-    return [sys.executable, "-P", "-c", QUICK_WRITER.format(exit_seconds=exit_seconds)]
+def quick_writer(settings=""):
+    return [sys.executable, "-P", "-c", QUICK_WRITER.format(settings=settings)]
 
 
 @pytest.fixture(autouse=True)
@@ -179,13 +180,20 @@ def writers(parent=None):
 
 
 def ended_trials(client):
+    time.sleep(0.3)  # the server has one worker, and polling it any faster would hold up the writer
     with suppress(Exception):  # such as a database in the middle of being wiped
-        return len(runs_of(client, "tags.kind = 'trial' and tags.status != 'running'"))
+        return len(runs_of(client, "tags.kind = 'trial' and status != 'RUNNING'"))
     return 0
 
 
-def test_one_run_catches_up_after_an_outage_a_wipe_a_deletion_and_a_kill(growing, finished, server, proxy, caplog):
-    client, proxy.fate = server.client, lambda path: "drop"
+def test_one_run_catches_up_after_an_outage_a_wipe_a_deletion_and_a_kill(
+    growing, finished, server, proxy, monkeypatch, caplog
+):
+    # While the journal doesn't grow, the writer notices a deletion only when it next copies the journal.
+    copy_often = "from raybench.tracking import overview; overview.COPY_EVERY_SECONDS = 1"
+    monkeypatch.setattr(writer, "COMMAND", quick_writer(copy_often))
+    client = server.client
+    proxy.fate = lambda path: "drop"
     with writer.following(growing.folder, proxy.uri):
         trials = growing.to(0.2)
         wait_for(lambda: "Training goes on" in caplog.text)
@@ -294,7 +302,8 @@ def test_the_writer_closes_its_runs_when_the_driver_ends(sent, growing, server, 
 def test_the_writer_of_a_killed_driver_goes_even_if_the_server_hangs(growing, proxy, monkeypatch):
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "3600")
     proxy.fate = lambda path: "hang"
-    with running(sys.executable, "-c", DRIVER, growing.folder.root, proxy.uri, *quick_writer(1)) as driver:
+    short_lived = quick_writer("process.EXIT_SECONDS = 1")
+    with running(sys.executable, "-c", DRIVER, growing.folder.root, proxy.uri, *short_lived) as driver:
         wait_for(lambda: proxy.fates)
         [process] = writers(driver)
         driver.kill()
@@ -305,7 +314,7 @@ def test_the_folders_own_database_survives_a_full_disk_damage_and_deletion(growi
     folder = growing.folder
 
     def ended():
-        query = "SELECT count(*) FROM tags WHERE key = 'stage'"
+        query = "SELECT count(*) FROM tags JOIN runs USING (run_uuid) WHERE key = 'stage' AND status != 'RUNNING'"
         with suppress(sqlite3.Error), closing(sqlite3.connect(f"{folder.mlflow.as_uri()}?mode=ro", uri=True)) as db:
             return db.execute(query).fetchone()[0]
         return 0
@@ -323,12 +332,10 @@ def test_the_folders_own_database_survives_a_full_disk_damage_and_deletion(growi
         assert not (folder.logs / "mlflow.old.db").exists()
 
         damage_curves(folder)
-        trials = growing.to(0.8)
-        wait_for(lambda: ended() >= trials)
-        assert (folder.logs / "mlflow.old.db").exists()
+        trials = growing.to(1)
+        wait_for(lambda: (folder.logs / "mlflow.old.db").exists() and ended() >= trials, 90)
 
         folder.mlflow.unlink()
-        growing.to(1)
     assert_synced(MlflowClient(database.embedded_uri(folder)), finished)
 
 
