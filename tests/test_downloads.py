@@ -64,7 +64,7 @@ def test_a_named_corpus_is_downloaded_once_and_goes_either_way(server):
         read_corpus(Data(name="iwslt15", target="fr"))
 
 
-@pytest.mark.parametrize(("fault", "cause"), [("cut", "transfer ended"), ("changed", "SHA-256"), ("404", "Not Found")])
+@pytest.mark.parametrize(("fault", "cause"), [("cut", "IncompleteRead"), ("changed", "SHA256"), ("404", "Not Found")])
 def test_a_failed_download_keeps_nothing_and_says_what_to_do(server, fault, cause, tmp_path):
     server.fault = fault
     outcome = command("data", "iwslt15", "--dump")

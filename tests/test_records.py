@@ -9,10 +9,11 @@ import pytest
 from corpus_files import pairs_in, read, write_files
 from pyarrow import feather, parquet
 
+from raybench.cli import scored_files
 from raybench.corpora import limits
-from raybench.corpora.columns import read_column
 from raybench.corpora.dataset import Pair
 from raybench.errors import BadInput
+from raybench.spec.data import Data
 
 ROWS = [("The kettle is hot.", "Der Kessel ist heiß."), ("Shut the gate.", "Schließ das Tor.")]
 PAIRS = [Pair(*row) for row in ROWS]
@@ -210,5 +211,5 @@ SCORED = {
 @pytest.mark.parametrize("name", SCORED)
 def test_one_column_keeps_its_empty_records(name, tmp_path):
     write_files(tmp_path, {name: SCORED[name]})
-    column = read_column(tmp_path / name, ["output", "target"], remedy="Name it.", warnings=[])
-    assert column == [[text] for text in OUTPUTS]
+    column = scored_files.read(tmp_path / name, scored_files.OUTPUTS, None, None, Data(name="text"), warnings=[])
+    assert column.texts == [[text] for text in OUTPUTS]

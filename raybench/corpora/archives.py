@@ -2,14 +2,12 @@
 
 import lzma
 import re
-import shutil
+import stat
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path, PureWindowsPath
-from typing import IO
 
 from raybench import cache
 from raybench.corpora import limits
@@ -18,76 +16,71 @@ from raybench.errors import BadInput, first_line
 
 _ARCHIVE = re.compile(r"\.(zip|7z|tgz|tbz2|txz|tar(\.(gz|bz2|xz))?)$", re.IGNORECASE)
 
-Member = tuple[str, int, Callable[[], IO[bytes] | None] | None]  # its name, its size, and how to open a plain file
-
 
 def is_archive(path: Path) -> bool:
     return bool(_ARCHIVE.search(path.name))
 
 
 def unpacked(path: Path) -> Path:
-    """The folder has the archive's name, so that messages about its files say where they came from."""
+    """Returns the folder with the archive's files. It bears the archive's name, so that messages show their origin."""
     key = f"{checksum(path)[:16]}-{path.name[-100:]}"
     return cache.built_once("archives", key, partial(_unpack, path))
 
 
+class _MemberCheck:
+    """Refuses an archive at the first member that is unsafe, or that takes it past a limit."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._count = 0
+        self._size = 0
+
+    def __call__(self, name: str, size: int, *, is_plain: bool) -> None:
+        path = self._path
+        if not is_plain:
+            raise BadInput(f"{path} holds {name!r}, which is a link or a device. Pack plain files, or unpack it first.")
+        member = PureWindowsPath(name)  # it knows both kinds of slash
+        if member.anchor or ".." in member.parts:
+            raise BadInput(f"{path} would write {name!r} outside its own folder. Pack it again, with plain names.")
+        self._count += 1
+        if self._count > limits.MEMBERS:
+            raise BadInput(f"{path} holds over {limits.MEMBERS:,} files. If you trust it, unpack it yourself.")
+        self._size += size
+        limits.check_growth(path, self._size)
+
+
 def _unpack(path: Path, folder: Path) -> None:
+    unpack = {".zip": _unpack_zip, ".7z": _unpack_7z}.get(path.suffix.lower(), _unpack_tar)
     try:
-        if path.suffix.lower() == ".7z":
-            _unpack_7z(path, folder)
-            return
-        members = _zip_members if path.suffix.lower() == ".zip" else _tar_members
-        for name, _, opener in _checked(path, members(path)):
-            if opener and (content := opener()):
-                destination = folder.joinpath(*PureWindowsPath(name).parts)
-                destination.parent.mkdir(parents=True, exist_ok=True)
-                with content, destination.open("wb") as file:
-                    shutil.copyfileobj(content, file)
+        unpack(path, folder, _MemberCheck(path))
     except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError) as error:
         raise BadInput(f"{path} can't be unpacked: {first_line(error)}. Get it again.") from None
 
 
-def _checked(path: Path, members: Iterator[Member]) -> Iterator[Member]:
-    total = 0
-    for count, member in enumerate(members, 1):
-        name = PureWindowsPath(member[0])  # it knows both kinds of slash
-        if name.anchor or ".." in name.parts:
-            raise BadInput(f"{path} would write {member[0]!r} outside its own folder. Pack it again, with plain names.")
-        if count > limits.MEMBERS:
-            raise BadInput(f"{path} holds over {limits.MEMBERS:,} files. If you trust it, unpack it yourself.")
-        limits.check_growth(path, total := total + member[1])
-        yield member
-
-
-def _zip_members(path: Path) -> Iterator[Member]:
+def _unpack_zip(path: Path, folder: Path, check: _MemberCheck) -> None:
     with zipfile.ZipFile(path) as archive:
         for info in archive.infolist():
-            if info.external_attr >> 28 == 0o12:
-                raise _link(path, info.filename)
-            yield info.filename, info.file_size, None if info.is_dir() else partial(archive.open, info)
+            check(info.filename, info.file_size, is_plain=not stat.S_ISLNK(info.external_attr >> 16))
+            info.filename = info.filename.replace("\\", "/")  # as some Windows tools write them
+            archive.extract(info, folder)
 
 
-def _tar_members(path: Path) -> Iterator[Member]:
+def _unpack_tar(path: Path, folder: Path, check: _MemberCheck) -> None:
     with tarfile.open(path) as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Python has it since 3.11.4
         for info in archive:
-            if not (info.isfile() or info.isdir()):
-                raise _link(path, info.name)
-            yield info.name, info.size, partial(archive.extractfile, info)
+            check(info.name, info.size, is_plain=info.isfile() or info.isdir())
+            if info.isfile():
+                archive.extract(info, folder, set_attrs=False)
 
 
-def _unpack_7z(path: Path, folder: Path) -> None:
+def _unpack_7z(path: Path, folder: Path, check: _MemberCheck) -> None:
     import py7zr
 
     try:
         with py7zr.SevenZipFile(path) as archive:
-            listed = archive.list()
-            if links := [info.filename for info in listed if not (info.is_file or info.is_directory)]:
-                raise _link(path, links[0])
-            list(_checked(path, ((info.filename, info.uncompressed, None) for info in listed)))
+            for info in archive.list():
+                check(info.filename, info.uncompressed, is_plain=info.is_file or info.is_directory)
             archive.extractall(folder)
     except (py7zr.exceptions.ArchiveError, py7zr.exceptions.PasswordRequired) as error:
         raise OSError(str(error)) from None
-
-
-def _link(path: Path, name: str) -> BadInput:
-    return BadInput(f"{path} holds {name!r}, which is a link or a device. Pack plain files, or unpack it yourself.")

@@ -21,7 +21,7 @@ from raybench.corpora.formats import (
 )
 from raybench.corpora.parts import Marked, Part, Wanted
 from raybench.corpora.store import Facts
-from raybench.corpora.text import opened, plain_name, suffix_of
+from raybench.corpora.text import first_bytes, plain_name, suffix_of
 from raybench.errors import BadInput, BadSpec, unknown
 from raybench.results.folder import JOURNAL
 
@@ -40,7 +40,7 @@ _NO_DATA = re.compile(
     r"|(dataset_dict|dataset_infos?|state|config)\.json|requirements\.txt|.*\.(ya?ml|md|py|lock)"
     r"|(?-i:DOCUMENT_IDS|LANGUAGES)\.tsv"  # NTREX's
 )
-_UNREADABLE = (".xls", ".ods", ".zst", ".rar", ".docx", ".pdf")
+_UNREADABLE = (".xls", ".ods", ".rar", ".docx", ".pdf")
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(-\w+)?")
 
 
@@ -154,8 +154,7 @@ def _is_a_table(file: Path, *, alone: bool) -> bool:
     """Of a file whose name doesn't say."""
     if suffix_of(file) not in (".txt", ""):
         return False
-    with opened(file) as content:
-        lines = [line for line in content.read(2**16).splitlines()[:20] if line.strip(b" \0")]
+    lines = [line for line in first_bytes(file, 2**16).splitlines()[:20] if line.strip(b" \0")]
     tabs = sum(b"\t" in line or b" ||| " in line for line in lines)
     return tabs > len(lines) / 2 or (alone and not any(map(languages.identify, _words(file)[-1:])))
 

@@ -1,39 +1,29 @@
-"""From bytes to lines, refusing what would have to be guessed."""
+"""Turns a file's bytes into lines. xopen decompresses them, and chardet names their encoding."""
 
-import bz2
 import codecs
-import gzip
-import io
-import lzma
 import re
-import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
 from functools import partial
+from io import TextIOWrapper
 from itertools import chain
 from pathlib import Path
-from typing import IO, Any
+from typing import BinaryIO
 
 from raybench.corpora import languages, limits
 from raybench.corpora.parts import Wanted
 from raybench.errors import BadInput
 
-COMPRESSED = re.compile(r"\.(gz|bz2|xz)$", re.IGNORECASE)
+COMPRESSED = re.compile(r"\.(gz|bz2|xz|zst)$", re.IGNORECASE)
 
-_OPENERS: dict[bytes, Callable[..., Any]] = {rb"\x1f\x8b": gzip.open, rb"BZh\d1AY": bz2.open, rb"\xfd7zXZ": lzma.open}
-_MARKS = {
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_BLOCK_BYTES = 2**20
+_SAMPLE_BYTES = 50_000
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-32")  # UTF-8's structure or a byte-order mark proves these
 _WESTERN = {"af", "ca", "da", "de", "en", "es", "eu", "fi", "fr", "ga", "gl", "id", "it", "ms", "nl", "no", "pt", "sv"}
-# What another code page, or broken UTF-8, looks like when it is read as Windows-1252.
-_GARBLED = re.compile(r"[ƒ†‡ˆ‰ŠŽ˜šžŸ¤¦¨¬¯¸ÐÝÞðýþ]|\w[¥³¹¼¾±¶×÷¿¡]\w|\w[³¹]|[À-ÿ]{4}|[Â-ß][^\x00-\x7fÀ-ÿ“”’…«»]|â€")
+_UTF8_ACCENT_OR_QUOTE = re.compile(rb"\xc3[\x80-\xbf]|\xe2\x80")
 
 
 def plain_name(path: Path) -> str:
+    """Returns the file's name without the suffix of its compression."""
     return COMPRESSED.sub("", path.name)
 
 
@@ -42,83 +32,122 @@ def suffix_of(path: Path) -> str:
     return Path(plain_name(path)).suffix.lower()
 
 
-@contextmanager
-def opened(path: Path) -> Iterator[IO[bytes]]:
-    """Its bytes, decompressed."""
+def open_decompressed(path: Path) -> BinaryIO:
+    """Opens a file for reading bytes. It applies no limit, so read the file through with `blocks` first."""
+    from xopen import xopen
+
+    return xopen(path, "rb", threads=0)
+
+
+def blocks(path: Path) -> Iterator[bytes]:
+    """Yields a file's decompressed bytes, and refuses a file that is damaged or unpacks without bound."""
+    size = 0
     try:
-        with path.open("rb") as file:
-            start = file.peek(8)
-            opener = next((opener for magic, opener in _OPENERS.items() if re.match(magic, start)), None)
-            yield opener(file) if opener else file
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        with open_decompressed(path) as file:
+            while block := file.read(_BLOCK_BYTES):
+                size += len(block)
+                limits.check_growth(path, size)
+                yield block
+    except BadInput:
+        raise
+    except Exception as error:  # each decompressor has its own, with no common base
         raise BadInput(f"{path} can't be read: {getattr(error, 'strerror', None) or error}.") from None
 
 
+def first_bytes(path: Path, count: int) -> bytes:
+    return next(blocks(path), b"")[:count]
+
+
 class TextFile:
-    """A file that has been read through once, and found to be text."""
+    """The lines of a file. Creating one reads the file through, so a bad byte is refused before any line is used.
+
+    Windows-1252 is accepted only if there is a list of `warnings` to report it in. `longest` is in characters.
+    """
 
     def __init__(
         self, path: Path, wanted: Wanted | None = None, warnings: list[str] | None = None, longest: int = limits.LINE
     ) -> None:
-        """Without a list for `warnings`, Windows-1252 is not tried."""
-        wanted = wanted or Wanted()
-        self.path, self._longest = path, longest
-        with opened(path) as file:
-            start = file.read(4)
-        stated = next((name for mark, name in _MARKS.items() if start.startswith(mark)), wanted.encoding)
-        self._encoding = stated or "utf-8"
-        line = self._first_bad_line()
-        if line is None:
-            return
-        sides = filter(None, map(languages.of_field, (wanted.source, wanted.target)))
-        if not stated and warnings is not None and all(language.code in _WESTERN for language in sides):
-            self._encoding = "windows-1252"
-            if self._first_bad_line(_GARBLED) is None:
-                warnings.append(
-                    f"{path.name} is not UTF-8, and was read as Windows-1252. If it isn't, set data.encoding."
-                )
-                return
-        raise BadInput(
-            f"{path}, line {line}: this is not {(stated or 'UTF-8').upper()}. "
-            "Save the file as UTF-8, or name its encoding, as in data.encoding: windows-1250."
+        self.path = path
+        self._longest = longest
+        self._encoding = _encoding_of(path, wanted or Wanted(), warnings)
+        self._size, line_feeds = self._read_through()
+        # CR ends lines only in a file that has no LF. Elsewhere a stray one must not shift the alignment.
+        self._newline = "\n" if line_feeds else "\r"
+
+    def _read_through(self) -> tuple[int, int]:
+        """Decodes the whole file, and returns its numbers of bytes and of line feeds."""
+        decoder = codecs.getincrementaldecoder(self._encoding)()
+        size = line_feeds = 0
+        for block in chain(blocks(self.path), [b""]):
+            try:
+                text = decoder.decode(block, final=not block)
+            except UnicodeError as error:
+                if b"\0" in block and self._encoding == "utf-8":
+                    raise self._nul_error() from None
+                line = 1 + line_feeds + block.count(b"\n", 0, getattr(error, "start", 0))
+                raise BadInput(
+                    f"{self.path}, line {line}: this is not {self._encoding.removesuffix('-sig').upper()}. "
+                    "Save the file as UTF-8, or name its encoding, as in data.encoding: windows-1250."
+                ) from None
+            if "\0" in text:
+                raise self._nul_error()
+            size += len(block)
+            line_feeds += text.count("\n")
+        return size, line_feeds
+
+    def _nul_error(self) -> BadInput:
+        return BadInput(
+            f"{self.path} holds NUL bytes, so it is either not text, or UTF-16 with no byte-order mark. "
+            "Save it as UTF-8, or name its encoding, as in data.encoding: utf-16-le."
         )
 
-    def _first_bad_line(self, suspect: re.Pattern[str] | None = None) -> int | None:
-        """Reads the file through, and returns the number of the first line that isn't in the encoding, if any."""
-        decoder = codecs.getincrementaldecoder(self._encoding)()
-        line = 1
-        with opened(self.path) as file:
-            for chunk in chain(iter(partial(file.read, 2**20), b""), [b""]):
-                limits.check_growth(self.path, file.tell())
-                try:
-                    text = decoder.decode(chunk, final=not chunk)
-                except UnicodeError as error:
-                    return line + chunk.count(b"\n", 0, getattr(error, "start", 0))
-                if "\0" in text:
-                    raise BadInput(
-                        f"{self.path} holds NUL bytes, so it is no text, or UTF-16 with no byte-order mark. "
-                        "Save it as UTF-8, or set data.encoding, as to utf-16-le."
-                    )
-                if suspect and suspect.search(text):
-                    return line
-                line += text.count("\n")
-            self.size = file.tell()
-        # CR ends lines only in a file that has no LF. Elsewhere a stray one must shift nothing.
-        self._newline = "\n" if line > 1 else "\r"
-        return None
-
     def __iter__(self) -> Iterator[str]:
-        """Yields its lines, without their ends."""
-        with opened(self.path) as file, io.TextIOWrapper(file, self._encoding, newline=self._newline) as text:
+        """Yields the lines, without their ends."""
+        with TextIOWrapper(open_decompressed(self.path), self._encoding, newline=self._newline) as text:
             for number, line in enumerate(iter(partial(text.readline, self._longest + 1), ""), 1):
                 if len(line) > self._longest:
                     raise BadInput(
                         f"{self.path}, line {number}: this line has over {self._longest:,} characters. "
                         "Put each example on a line of its own."
                     )
-                yield line.rstrip("\r\n").lstrip("\ufeff")  # files that were joined have a mark at each seam
+                yield line.rstrip("\r\n").lstrip("\ufeff")  # concatenated files each bring a byte-order mark
 
     def whole(self) -> str:
-        if self.size > limits.DOCUMENT:
+        """Returns all the text, with LF between the lines."""
+        if self._size > limits.DOCUMENT:
             raise BadInput(f"{self.path} is over {limits.DOCUMENT // 10**9} GB in one piece. Save it as JSON Lines.")
         return "\n".join(self)
+
+
+def _encoding_of(path: Path, wanted: Wanted, warnings: list[str] | None) -> str:
+    """Returns the encoding to read a file in. Of chardet's guesses, only Windows-1252 is taken, with a warning."""
+    import chardet
+
+    sample = _non_ascii_lines(path)
+    if not sample:
+        return wanted.encoding or "utf-8"
+    detected = (chardet.detect(sample)["encoding"] or "ascii").lower()
+    if detected == "utf-8" and warnings is not None and "utf-8" not in codecs.lookup(wanted.encoding or detected).name:
+        warnings.append(f"{path.name} is valid UTF-8, and was read as that and not as {wanted.encoding}.")
+    if detected in _UNICODE:
+        return detected
+    if wanted.encoding:
+        return wanted.encoding
+    sides = filter(None, map(languages.of_field, (wanted.source, wanted.target)))
+    can_be_western = all(language.code in _WESTERN for language in sides)
+    fits = sample.decode(detected, "replace") == sample.decode("windows-1252", "ignore")
+    if warnings is not None and can_be_western and fits and not _UTF8_ACCENT_OR_QUOTE.search(sample):
+        warnings.append(f"{path.name} is not UTF-8, and was read as Windows-1252. If it isn't, set data.encoding.")
+        return "windows-1252"
+    return "utf-8"
+
+
+def _non_ascii_lines(path: Path) -> bytes:
+    """Returns a sample of the only lines that tell encodings apart. A byte-order mark stays at its start."""
+    sample = b""
+    for block in blocks(path):
+        if not block.isascii():
+            sample += b"".join(line for line in block.splitlines(keepends=True) if not line.isascii())
+        if len(sample) >= _SAMPLE_BYTES:
+            break
+    return sample

@@ -14,7 +14,7 @@ from raybench.corpora.formats import markup
 from raybench.corpora.formats.inline_codes import plain_text
 from raybench.corpora.formats.units import Segment
 from raybench.corpora.parts import Wanted
-from raybench.corpora.text import TextFile, opened
+from raybench.corpora.text import TextFile, first_bytes
 from raybench.errors import BadInput
 
 NOT_TRANSLATED = "it is not translated yet"
@@ -98,14 +98,11 @@ def of_po(path: Path, wanted: Wanted, warnings: list[str]) -> Iterator[CatalogEn
 
 
 def _po_text(path: Path, wanted: Wanted, warnings: list[str]) -> str:
-    """The header's charset counts only if the file isn't UTF-8, since an editor that converts a file leaves it."""
-    try:
-        return TextFile(path, wanted).whole()
-    except BadInput:
-        with opened(path) as file:
-            charset = polib.detect_encoding(file.read(2**16).decode("latin-1"))
-    stated = wanted.encoding or (None if charset.lower() == "utf-8" else charset)
-    return TextFile(path, wanted._replace(encoding=stated), warnings).whole()
+    """Returns the file's text. The header's charset counts as data.encoding would, so UTF-8 overrules a stale one."""
+    charset = polib.detect_encoding(first_bytes(path, 2**16).decode("latin-1"))
+    if not wanted.encoding and charset.lower() != "utf-8":
+        wanted = wanted._replace(encoding=charset)
+    return TextFile(path, wanted, warnings).whole()
 
 
 def _parse_po(path: Path, text: str) -> polib.POFile:

@@ -10,10 +10,9 @@ from xml.etree.ElementTree import Element
 
 from defusedxml import DefusedXmlException, ElementTree
 
-from raybench.corpora import limits
 from raybench.corpora.formats.inline_codes import plain_text
 from raybench.corpora.formats.units import Segment
-from raybench.corpora.text import TextFile, opened
+from raybench.corpora.text import TextFile, blocks, first_bytes, open_decompressed
 from raybench.errors import BadInput
 
 XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"
@@ -37,19 +36,17 @@ def name_of(element: Element) -> str:
 
 def root_name(path: Path) -> str:
     """Returns the name of the first element, which tells what kind of XML a file is, even if it is broken."""
-    with opened(path) as file:
-        start = file.read(2**14).replace(b"\0", b"")
+    start = first_bytes(path, 2**14).replace(b"\0", b"")  # UTF-16 has a NUL beside each ASCII letter
     names = re.findall(rb"(?s)<!--.*?-->|<([A-Za-z][\w.-]*)", start)
     return next((name.decode() for name in names if name), "")
 
 
 def elements(path: Path, names: Collection[str]) -> Iterator[tuple[Element, list[Element]]]:
     """Yields each element with one of the names, and its ancestors from the root down. Only one is held in memory."""
-    with opened(path) as file:
-        while file.read(2**20):
-            limits.check_growth(path, file.tell())
+    for _ in blocks(path):
+        pass  # this refuses a file that is damaged or unpacks without bound
     ancestors: list[Element] = []
-    with opened(path) as file, parsing(path):
+    with open_decompressed(path) as file, parsing(path):
         for event, element in ElementTree.iterparse(file, ("start", "end")):
             if event == "start":
                 ancestors.append(element)
