@@ -14,6 +14,7 @@ from xml.sax.saxutils import escape
 import openpyxl
 import pandas
 import py7zr
+import pyarrow
 import pytest
 from corpus_files import pairs_in, read, sizes, write_aligned, write_files
 from hypothesis import given
@@ -114,6 +115,9 @@ SAVED = {
     "tsv named txt": {"a.txt": raw(ROWS), "README.txt": "A\tnote."},
     "gzip": {"a.csv.gz": gzip.compress(CSV.encode())},
     "bzip2": {"a.jsonl.bz2": bz2.compress(LINES.encode())},
+    "zstandard": {"a.csv.zst": pyarrow.compress(CSV.encode(), "zstd", asbytes=True)},
+    "gzip without its suffix": {"a.csv": gzip.compress(CSV.encode())},
+    "zip from windows": {"a.zip": zipped({"data\\a.csv": CSV, "data\\README.txt": "A\tnote."})},
     "zip": {"a.zip": zipped({"data/a.csv": CSV, "__MACOSX/data/._a.csv": "\0"})},
     "tar": {"a.tar.gz": tarred({f"./x/a.{side}": "\n".join(lines) for side, lines in SIDES.items()})},
     "json": {"a.json": json.dumps(RECORDS, indent=2)},
@@ -242,6 +246,36 @@ def test_named_columns_and_a_named_encoding(tmp_path):
     assert found == [Pair("The turtle was small.", "Żółw był mały.")]
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Die Größe lässt sich ändern.", "cp850"),
+        ("Die Größe lässt sich ändern.", "mac_roman"),
+        ("Řeka teče přes město a my jdeme na oběd.", "cp1250"),
+        ("Река течёт через город.", "cp1251"),
+        ("川は町を流れています。", "shift_jis"),
+    ],
+)
+def test_another_code_page_is_never_read_as_windows_1252(text, encoding, tmp_path):
+    write_files(tmp_path, {"a.csv": f"source,target\nSome text.,{text}\n".encode(encoding)})
+    with pytest.raises(BadInput, match="line 2: this is not UTF-8"):
+        read(tmp_path, source=None, target=None)
+    assert pairs_in(tmp_path, source=None, target=None, encoding=encoding) == [Pair("Some text.", text)]
+
+
+def test_windows_1252_is_found_after_megabytes_of_ascii_and_warned_of(tmp_path, caplog):
+    pairs = [Pair("word " * 50_000 + "end", "Wort " * 50_000 + "Ende")] * 5 + PAIRS[:1]
+    write_aligned(tmp_path, "a", pairs, encoding="cp1252")
+    assert pairs_in(tmp_path) == pairs
+    assert "a.de is not UTF-8, and was read as Windows-1252" in caplog.text
+
+
+def test_a_named_encoding_does_not_garble_the_files_in_utf_8(tmp_path, caplog):
+    write_files(tmp_path, {"a.en": "The café is “open”.", "a.pl": "Żółw był mały.".encode("cp1250")})
+    assert pairs_in(tmp_path, target="pl", encoding="windows-1250") == [Pair("The café is “open”.", "Żółw był mały.")]
+    assert "a.en is valid UTF-8" in caplog.text
+
+
 def test_the_makers_layouts_of_cnn_dailymail_and_xsum(tmp_path):
     story = "A cat sat\n\nIt purred.\n\n@highlight\n\nCat sits\n\n@highlight\n\nIt purrs"
     summary = "[SN]URL[SN]\nu\n\n[SN]FIRST-SENTENCE[SN]\nA cat sat.\n\n[SN]RESTBODY[SN]\nIt came.\nIt sat.\n"
@@ -255,6 +289,8 @@ def test_the_makers_layouts_of_cnn_dailymail_and_xsum(tmp_path):
 
 
 ENTITIES = '<!DOCTYPE x [<!ENTITY a "aaaa"><!ENTITY b "&a;&a;&a;">]>'
+ZIPPED_LINK = zipfile.ZipInfo("a.csv")
+ZIPPED_LINK.external_attr = 0o120777 << 16
 REFUSED = {
     r"a.en has 3 lines and .*a.de has 2": {"a.en": "1\n2\n3\n", "a.de": "1\n2\n"},
     r"a.en, line 2: this is not UTF-8": {"a.en": "ü\n".encode() + b"caf\xe9\n", "a.de": "1\n2\n"},
@@ -273,6 +309,7 @@ REFUSED = {
     r"a.jsonl, line 2: this is not valid JSON": {"a.jsonl": '{"en": "a", "de": "b"}\n{"en": '},
     r"unknown field 'en'.*fr, de": {"a.jsonl": '{"fr": "a", "de": "b"}'},
     r"record 1: 'en' holds True": {"a.json": '[{"en": true, "de": "b"}]'},
+    r"is a web page": {"a.en.html": "<p>\nYes.\n</p>", "a.de.html": "<p>\nJa.\n</p>"},
     r"holds no records": {"a.json": "[]"},
     r"row 2: 'de' holds the date": {"a.xlsx": workbook(a=[("en", "de"), ("1 May", datetime.date(2020, 5, 1))])},
     r"can't be read as a workbook": {"a.xlsx": CSV},
@@ -285,6 +322,8 @@ REFUSED = {
     r"a.en.xml declares XML entities": {"a.en.xml": f"{ENTITIES}<x><seg>&b;</seg></x>", "a.de.xml": iwslt("a")},
     r"a.zip would write '../a.csv' outside": {"a.zip": zipped({"../a.csv": CSV})},
     r"a.tgz would write 'x/../../a.csv' outside": {"a.tgz": tarred({"x/../../a.csv": CSV})},
+    r"a.zip holds 'a.csv', which is a link": {"a.zip": zipped({ZIPPED_LINK: "../b.csv"})},
+    r"a.tgz would write '/a.csv' outside": {"a.tgz": tarred({"/a.csv": CSV})},
     r"which is a link": {"a.tgz": tarred({"a.csv": ""}, type=tarfile.SYMTYPE, linkname="../b.csv")},
     r"a.en, line 2: this line has over 10,000,000": {"a.en": "a\n" + "b" * (limits.LINE + 2**20), "a.de": "a\nb\n"},
 }

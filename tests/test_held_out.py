@@ -20,6 +20,7 @@ SAME_SOURCES = [
     "the well @-@ known &quot; café &quot; isn &apos;t open , inga .",
     "The well-kno@@ wn `` café '' is n't open , Inga .",
     "▁The ▁well - known ▁“ café ” ▁isn ’ t ▁open , ▁İnga .",
+    'the well - kno ##wn " café " is\u00adn \' t open ,\u200b inga .',
     unicodedata.normalize("NFD", HELD_OUT),
 ]
 OTHER_SOURCES = ['The well-known "cafe" isn\'t open, Inga.', 'The well-known "café" isn\'t open, Inga?']
@@ -41,8 +42,14 @@ def test_a_held_out_source_is_left_out_of_train_however_it_is_written(tmp_path):
     assert dataset.overlapping == 1 + len(same)
 
     shown = command("data", tmp_path, "--source", "en", "--target", "de", "--dump")
-    assert "left out of train because their source stands in validation or test: 7" in shown.err
+    assert "left out of train because their source stands in validation or test: 8" in shown.err
     assert [json.loads(line)["split"] for line in shown.out.splitlines()].count("train") == 32
+
+
+def test_the_penn_treebanks_brackets_hide_no_overlap(tmp_path):
+    write_aligned(tmp_path, "train", [*PAIRS, Pair("the fee -LRB- $ 5 -RRB- is due ...", "Die Gebühr ist fällig.")])
+    write_aligned(tmp_path, "test", [Pair("The fee ($5) is due…", "Die Gebühr (5 $) ist fällig…")])
+    assert read(tmp_path).as_it_is(1, cut=False).overlapping == 1
 
 
 @pytest.mark.parametrize("keys", [{"overlap": "keep"}, {"name": "multi30k-en-de"}])

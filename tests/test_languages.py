@@ -59,6 +59,7 @@ SWAPPED = [row[::-1] for row in ROWS]
         ("English (en-US)", "en", "US"),
         ("Portuguese (Brazil)", "pt", "BR"),
         ("Chinese (Simplified)", "zh", "Hans"),
+        ("German [de-CH]", "de", "CH"),
         ("Target (de-AT)", "de", "AT"),
         ("text_pt_br", "pt", "BR"),
     ],
@@ -121,6 +122,38 @@ def test_a_name_that_the_text_cannot_confirm_is_refused(tmp_path):
     assert pairs_in(tmp_path / "deu-eng", columns="en,de")[0] == Pair("Hi.", "Hi!")
 
 
+@pytest.mark.parametrize("name", ["deu-eng/deu.txt", "a.tsv"])
+def test_short_strings_that_look_reversed_are_refused_even_if_the_name_agrees_with_the_spec(name, tmp_path):
+    words = [("Wait.", "Warte."), ("Thanks!", "Danke schön!"), ("Why?", "Wieso?"), ("Look out!", "Vorsicht!")]
+    write_files(tmp_path, {name: tsv(words)})
+    with pytest.raises(BadInput, match=r"data\.columns"):
+        read(tmp_path / name, source="de", target="en")
+    assert pairs_in(tmp_path / name, source="de", target="en", columns="en,de")[0] == Pair("Warte.", "Wait.")
+    assert not detection.leans_swapped(words, languages.identify("en"), languages.identify("de"))
+
+
+def test_a_file_that_is_swapped_in_half_of_its_pairs_is_refused(tmp_path):
+    rows = [(f"{part} {one}", f"{part} {other}") for part in "12" for one, other in ROWS]
+    write_files(tmp_path, {"a.tsv": tsv([("en", "de"), *rows, *(row[::-1] for row in rows)])})
+    with pytest.raises(BadInput, match="swapped in many of its pairs"):
+        read(tmp_path)
+
+
+def test_concatenated_tables_each_follow_their_own_header(tmp_path):
+    rows = [("en", "de"), *ROWS[:5], ("de", "en"), *SWAPPED[5:9], ("en", "de"), *ROWS[9:]]
+    assert pairs_in(write_files(tmp_path, {"a.tsv": tsv(rows)})) == PAIRS
+
+
+def test_regions_that_differ_in_their_script_are_not_mixed(tmp_path):
+    unit = '<tu><tuv xml:lang="en"><seg>{}</seg></tuv><tuv xml:lang="{}"><seg>{}</seg></tuv></tu>'
+    memory = f"<tmx><body>{unit.format('car', 'zh-CN', '车')}{unit.format('horse', 'zh-TW', '馬')}</body></tmx>"
+    files = {"a.tmx": memory, "a.tsv": "en\tzh-CN\tzh-TW\ncar\t车\t\nhorse\t\t馬\n"}
+    for name in files:
+        with pytest.raises(BadInput, match="zh-CN, zh-TW"):
+            read(write_files(tmp_path, files) / name, target="zh")
+        assert pairs_in(tmp_path / name, target="zh-Hant") == [Pair("horse", "馬")]
+
+
 @pytest.mark.parametrize(
     "files",
     [
@@ -139,8 +172,9 @@ def test_one_swapped_file_is_refused(files, tmp_path):
 def test_close_languages_are_never_taken_for_swapped(group):
     for source in group.split():
         for target in group.split():
-            sides = map(languages.identify, (source, target))
-            assert detection.order_of(rows_of(source, target), *sides) != "swapped", (source, target)
+            sides = languages.identify(source), languages.identify(target)
+            assert not detection.leans_swapped(rows_of(source, target), *sides), (source, target)
+            assert detection.order_of(rows_of(source, target), *sides) in ("as asked", "unclear"), (source, target)
 
 
 def test_short_strings_and_copies_say_nothing():

@@ -67,6 +67,7 @@ SHAPES = {
         for s, t in ROWS
     ],
     "nested": [{"id": n, "talk": [{"no": 0, "en_sentence": s, "de_sentence": t}]} for n, (s, t) in enumerate(ROWS)],
+    "nested with a null": [{"pairs": [None, {"en": s, "de": t}]} for s, t in ROWS],
     "nested twice": [{"id": n, "pages": [{"lines": [{"en": s, "de": t}]}]} for n, (s, t) in enumerate(ROWS)],
     "nested below languages": [{"source": "en", "target": "de", "pairs": [{"src": s, "tgt": t}]} for s, t in ROWS],
     "documents by name": [{f"d{n}": [{"en": s, "de": t}] for n, (s, t) in enumerate(ROWS)}],
@@ -134,6 +135,33 @@ def test_pairs_above_a_false_header_are_no_title(above, tmp_path):
     with pytest.raises(BadInput, match=r"rows above it may be pairs.*data.columns"):
         read(tmp_path)
     assert len(pairs_in(tmp_path, columns="en,de")) == len(above) + 3
+
+
+@pytest.mark.parametrize(
+    "rows", [[ROWS[0], ("English", "German")], [("Take two pills.", "Nimm 2 Pillen."), ("Source", "Target")]]
+)
+def test_two_sentences_are_never_a_title(rows, tmp_path):
+    with pytest.raises(BadInput, match="rows above it may be pairs"):
+        read(write_files(tmp_path, {"a.tsv": tsv([*rows, *ROWS])}))
+
+
+def test_pairs_nested_in_a_pair_are_counted(tmp_path):
+    record = {"en": "Notes", "de": "Notizen", "examples": [{"en": s, "de": t} for s, t in ROWS]}
+    facts = facts_of(write_files(tmp_path, {"a.jsonl": lines([record] * 2)}))
+    assert (facts["pairs"], facts["left_out"]) == (2, {"it is nested in a record that holds a pair itself": 4})
+
+
+def test_a_json_document_of_columns_may_have_other_keys(tmp_path):
+    sources, targets = zip(*ROWS, strict=True)
+    document = {"name": "kitchen", "authors": ["Ann"], "en": sources, "de": targets}
+    assert pairs_in(write_files(tmp_path, {"a.json": json.dumps(document)})) == PAIRS
+    with pytest.raises(BadInput, match="unequal lengths: 2 in 'en' and 1 in 'de'"):
+        read(write_files(tmp_path, {"a.json": json.dumps(document | {"de": targets[:1]})}))
+
+
+def test_a_column_is_found_by_its_canonically_equal_name(tmp_path):
+    write_files(tmp_path, {"a.tsv": tsv([("Quelle", "U\u0308bersetzung"), *ROWS])})
+    assert pairs_in(tmp_path, source="Quelle", target="\u00dcbersetzung") == PAIRS
 
 
 def test_a_pair_below_the_header_is_no_second_header(tmp_path):

@@ -99,6 +99,25 @@ def test_records_in_another_order_are_matched_by_their_ids(tmp_path):
     assert scores(hyp, table(tmp_path / "ref.csv", id=[1, 2, 3, 4], reference=REFERENCES)) == expected()
 
 
+def test_other_ids_are_matched_by_position_only_if_their_order_agrees(tmp_path):
+    references = table(tmp_path / "ref.jsonl", id=[0, 1, 2, 3], target=REFERENCES)
+    assert scores(table(tmp_path / "a.jsonl", id=[1, 2, 3, 4], output=OUTPUTS), references) == expected()
+    reversed_outputs = table(tmp_path / "b.jsonl", id=[4, 3, 2, 1], output=OUTPUTS[::-1])
+    assert "share only 3 of their ids" in refusal(reversed_outputs, references)
+
+
+@pytest.mark.parametrize(("suffix", "message"), [("sgm", "markup would be scored"), ("srt", "holds subtitles")])
+def test_markup_and_time_codes_are_not_scored_as_words(suffix, message, tmp_path):
+    assert message in refusal(lines(tmp_path / f"hyp.{suffix}", OUTPUTS), lines(tmp_path / f"ref.{suffix}", REFERENCES))
+
+
+def test_a_chat_that_cant_be_scored_is_counted(tmp_path):
+    chats = [[{"role": "user", "content": "Yes?"}, {"role": role, "content": "Ja?"}] for role in ("assistant", "tool")]
+    outputs = table(tmp_path / "hyp.jsonl", messages=chats)
+    outcome = command("score", "--hyp", outputs, "--ref", lines(tmp_path / "ref.de", ["Ja?"]))
+    assert outcome.status == 0 and "left out because it has a tool's or a third speaker's message: 1" in outcome.err
+
+
 def test_the_language_comes_from_a_tables_name_or_field(tmp_path):
     hyp = lines(tmp_path / "hyp", ["KIR"])
     for ref in table(tmp_path / "ref.tr.jsonl", reference=["kir"]), table(tmp_path / "ref.jsonl", tr=["kir"]):

@@ -1,4 +1,4 @@
-"""What a command line's word for a corpus means."""
+"""Interprets the command line's corpus argument: a path, a corpus's name, a spec or a hub dataset."""
 
 from argparse import Namespace
 from pathlib import Path
@@ -14,7 +14,7 @@ def is_a_spec(word: str) -> bool:
 
 
 def data_section(arguments: Namespace) -> dict[str, Any]:
-    """From a path, a corpus's name, a spec or `hub:owner/name`, and from --source and --target."""
+    """Returns the spec's `data` section for the corpus argument, with --source and --target applied."""
     word = arguments.corpus
     path = Path(word).expanduser()
     if is_a_spec(word):
@@ -23,7 +23,7 @@ def data_section(arguments: Namespace) -> dict[str, Any]:
         section = {"hub": word.removeprefix("hub:")}
     elif not (path.exists() or path.suffix) and named.look_up(word):
         section = {"name": word}
-    elif path.exists() or (path.name and any(file.name.startswith(path.name) for file in path.parent.glob("*"))):
+    elif path.exists() or _is_a_prefix(path):
         section = {"path": word}
     elif path.suffix or len(path.parts) > 1:
         raise BadInput(f"there is no file or folder {word}. For a dataset on the hub, write hub:{word}.")
@@ -33,4 +33,11 @@ def data_section(arguments: Namespace) -> dict[str, Any]:
 
 
 def sides(arguments: Namespace) -> dict[str, Any]:
-    return {side: value for side in ("source", "target") if (value := getattr(arguments, side))}
+    """Returns those of --source and --target that were given."""
+    given = {"source": arguments.source, "target": arguments.target}
+    return {side: value for side, value in given.items() if value}
+
+
+def _is_a_prefix(path: Path) -> bool:
+    """Tells whether some file's name starts with the path's, as `train.en` does with `train`."""
+    return bool(path.name) and any(file.name.startswith(path.name) for file in path.parent.glob("*"))

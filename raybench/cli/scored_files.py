@@ -1,20 +1,21 @@
 """Reads the files of `raybench score`: lines of plain text, or one field of a table, with the empty ones in place."""
 
 import json
+from collections import Counter
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-from raybench.corpora import fields, files, values
-from raybench.corpora.formats import delimited, json_records, sheets
-from raybench.corpora.parts import Wanted
-from raybench.corpora.records import LeftOut, Record, Records
-from raybench.corpora.text import TextFile, plain_name
+from raybench.corpora import fields, files, languages, pairing
+from raybench.corpora.formats import catalogs, delimited, json_records, sheets, unsupported
+from raybench.corpora.parts import ReadOptions
+from raybench.corpora.records import LeftOut, Record, Records, are_words, joined, texts_of
+from raybench.corpora.text import TextFile, suffix_of
 from raybench.errors import BadInput, unknown
 from raybench.spec.data import Data
 
-WORKBOOKS = (".xlsx", ".xlsm")
-TABLES = (*files.FORMATS, *WORKBOOKS)
+TABLES = (*files.FORMATS, *files.WORKBOOKS)
+_MARKUP = (".sgm", ".sgml", ".xml", ".tmx", *catalogs.SUFFIXES)
 
 _IDS = ("id", "idx", "index", "doc_id", "segment_id")
 _OUTPUTS = (
@@ -27,10 +28,10 @@ _EITHER = ("translation", "assistant", "completion", "response", *fields.SUMMARI
 
 
 class Role(NamedTuple):
-    """What a file is read as."""
+    """What a file holds for the score: the outputs, the references or the sources."""
 
     noun: str
-    option: str  # that names its field
+    option: str  # the option that names its field
     usual: tuple[tuple[str, ...], ...]  # the usual names of its field, in groups from the surest to the least sure
 
 
@@ -53,36 +54,58 @@ class Column(NamedTuple):
 
 def read(path: Path, role: Role, field: str | None, language: str | None, data: Data, warnings: list[str]) -> Column:
     """Reads a file. `field` is the user's choice. Without one, a usual name decides, or else the texts' `language`."""
-    groups: list[tuple[str, ...]] = [(field,)] if field else [*role.usual, *([(language,)] if language else [])]
-    names = [*chain(*groups), *([] if field else ["text"])]
-    wanted = Wanted(target=None if role is SOURCES else language, encoding=data.encoding, one_column=names)
-    suffix = Path(plain_name(path)).suffix.lower()
-    if suffix in TABLES:
-        records = _records(path, suffix, wanted, warnings)
+    groups: list[tuple[str, ...]]
+    if field:
+        groups = [(field,)]
+        names = [field]
     else:
-        lines = list(TextFile(path, wanted, warnings))
+        groups = [*role.usual, (language,)] if language else [*role.usual]
+        names = [*chain(*groups), "text"]
+    options = ReadOptions(target=None if role is SOURCES else language, encoding=data.encoding, one_column=names)
+    suffix = suffix_of(path)
+    if suffix in TABLES:
+        records = _records(path, suffix, options, warnings)
+    else:
+        _refuse_markup(path)
+        lines = list(TextFile(path, options, warnings))
         if _are_json_records(lines, names):
-            records = json_records.records(path, wanted, [])
+            records = json_records.records(path, options, [])
         elif field or _start_with_a_header(lines, names):
-            records = delimited.records(path, wanted, [])
+            records = delimited.records(path, options, [])
         else:
             return Column(path, [[line.strip()] for line in lines])
 
-    rows = [(place, record) for place, record in fields.unnested(records, wanted) if not isinstance(record, LeftOut)]
+    every_row = list(pairing.unnested(records, options))
+    rows = [(place, record) for place, record in every_row if not isinstance(record, LeftOut)]
     if not rows:
         raise BadInput(f"{path} holds no records. Give one for each example.")
+    left_out = Counter(record.reason for _, record in every_row if isinstance(record, LeftOut))
+    warnings += [f"{path}: examples left out because {reason}: {count:,}." for reason, count in left_out.items()]
     present = list({name: None for _, record in rows for name in record})
     chosen = _choose(present, groups, path, role, field)
     return Column(path, _texts(rows, chosen, path, role, data), chosen, _ids(rows, present))
 
 
-def _records(path: Path, suffix: str, wanted: Wanted, warnings: list[str]) -> Records:
-    if suffix not in WORKBOOKS:
-        return files.FORMATS[suffix](path, wanted, warnings)
-    titles = sheets.with_pairs(path, wanted)
+def _refuse_markup(path: Path) -> None:
+    """Refuses a file whose tags, keys or time codes would be scored as words."""
+    suffix = suffix_of(path)
+    if suffix in _MARKUP:
+        raise BadInput(
+            f"{path} is a {suffix} file, whose markup would be scored as words. Save one text on each line. "
+            "`raybench data PATH --dump` writes a corpus as JSON Lines, which can be scored."
+        )
+    refusal = unsupported.refusal(path, ReadOptions())
+    if refusal and not languages.identify(suffix[1:]):  # test.arb is Arabic
+        raise refusal
+
+
+def _records(path: Path, suffix: str, options: ReadOptions, warnings: list[str]) -> Records:
+    if suffix not in files.WORKBOOKS:
+        return files.FORMATS[suffix](path, options, warnings)
+    titles = sheets.with_pairs(path, options)
     if len(titles) > 1:
         raise BadInput(f"{path} has several sheets to score: {', '.join(titles)}. Save one as a file of its own.")
-    return sheets.records(titles[0], path, wanted, warnings)
+    return sheets.records(titles[0], path, options, warnings)
 
 
 def _are_json_records(lines: list[str], names: list[str]) -> bool:
@@ -106,6 +129,7 @@ def _fitting(present: list[str], names: list[str] | tuple[str, ...]) -> list[str
 
 
 def _choose(present: list[str], groups: list[tuple[str, ...]], path: Path, role: Role, stated: str | None) -> str:
+    """Returns the field that holds the texts: the only one that fits the first group of names that any fits."""
     found = next(filter(None, (_fitting(present, group) for group in groups)), [])
     if stated and not found:
         raise BadInput(f"{path}: {role.option} is an {unknown('field', stated, present)}")
@@ -121,6 +145,7 @@ def _choose(present: list[str], groups: list[tuple[str, ...]], path: Path, role:
 
 
 def _texts(rows: list[tuple[str, Record]], field: str, path: Path, role: Role, data: Data) -> list[list[str]]:
+    """Returns each record's texts in a field. A list is either joined into one text, or is several references."""
     cells = [record.get(field) for _, record in rows]
     name = fields.plain(field)
     if role is SOURCES:
@@ -130,14 +155,14 @@ def _texts(rows: list[tuple[str, Record]], field: str, path: Path, role: Role, d
     elif data.target_lists:
         one_text = data.target_lists != "references"
     else:
-        one_text = name in fields.LISTS_OF_SENTENCES or values.are_words(cells)
+        one_text = name in fields.LISTS_OF_SENTENCES or are_words(cells)
 
     column = []
     for (place, _), cell in zip(rows, cells, strict=True):
         what = f"{path}, {place}: {field!r}"
-        texts = values.texts_of(cell, what)
+        texts = texts_of(cell, what)
         if one_text:
-            texts = [values.joined(texts, what)]
+            texts = [joined(texts, what)]
         if len(texts) > 1 and role is OUTPUTS:
             raise BadInput(
                 f"{what} holds {len(texts)} texts, and an example has one output. Keep one, or if they are its "
@@ -148,16 +173,27 @@ def _texts(rows: list[tuple[str, Record]], field: str, path: Path, role: Role, d
 
 
 def _ids(rows: list[tuple[str, Record]], present: list[str]) -> list[str] | None:
+    """Returns the records' ids, if a field such as `id` has a different value for each."""
     for field in present:
-        ids = [str(record.get(field)) for _, record in rows] if fields.plain(field) in _IDS else []
-        if ids and len(set(ids)) == len(ids):
-            return ids
+        if fields.plain(field) in _IDS:
+            ids = [str(record.get(field)) for _, record in rows]
+            if len(set(ids)) == len(ids):
+                return ids
     return None
 
 
 def in_order_of(column: Column, first: Column) -> Column:
     """Puts a table's records into the order of another's, if the two have the same ids."""
-    if not (column.ids and first.ids) or set(column.ids) != set(first.ids):
+    if not (column.ids and first.ids):
+        return column
+    shared = set(column.ids) & set(first.ids)
+    if len(shared) < max(len(column.ids), len(first.ids)):
+        # Ids that count from 0 and from 1 differ too, and then position is the right match.
+        if [one for one in column.ids if one in shared] != [one for one in first.ids if one in shared]:
+            raise BadInput(
+                f"{column.path} and {first.path} share only {len(shared):,} of their ids, and those are in another "
+                "order. Give both the same ids, or remove the ids to match the records by position."
+            )
         return column
     by_id = dict(zip(column.ids, column.texts, strict=True))
     return column._replace(texts=[by_id[one] for one in first.ids], ids=first.ids)

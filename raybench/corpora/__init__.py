@@ -1,1 +1,1 @@
-"""Text pairs from files and from the built-in grammar, and their splits."""
+"""Reads text pairs from files, the hub and named corpora, and splits them. Start at `reading.read_corpus`."""

@@ -18,7 +18,9 @@ def overlap_of(data: Data) -> Literal["remove", "keep"]:
     return data.overlap or ("keep" if named.look_up(data.name) else "remove")
 
 
-class Stored(NamedTuple):
+class StoredPart(NamedTuple):
+    """A part that has been read, and the split that it belongs to."""
+
     split: Split
     name: str  # of the part
     store: PairStore
@@ -26,10 +28,12 @@ class Stored(NamedTuple):
 
 @dataclass(frozen=True)
 class Corpus:
+    """All the pairs that were read for one `data` section, before any seed cuts or limits them."""
+
     data: Data  # with its name, task, source and target filled in
     directions: list[Direction]
     t5_prefix: str
-    readings: dict[Direction, list[Stored]]
+    readings: dict[Direction, list[StoredPart]]
     splits: dict[Split, Pairs]  # those that the files have
     findings: tuple[str, ...] = ()  # sentences on what is wrong with it, or was left out
 
@@ -43,12 +47,12 @@ class Corpus:
 
     @property
     def left_out(self) -> Counter[str]:
-        """The number of records that gave no pair, by the reason."""
+        """Returns the number of records that gave no pair, for each reason."""
         return self._counted("left_out")
 
     @property
     def changed(self) -> Counter[str]:
-        """The number of pairs whose text isn't as the file has it, by the reason."""
+        """Returns the number of pairs whose text differs from the file's, for each reason."""
         return self._counted("changed")
 
     def _counted(self, fact: str) -> Counter[str]:
@@ -56,7 +60,7 @@ class Corpus:
         return sum((Counter(store.facts[fact]) for store in stores), Counter())
 
     def draw(self, seed: int) -> Dataset:
-        """For training, so every split has pairs."""
+        """Returns the seed's dataset for training, and refuses one with an empty split."""
         if "train" not in self.splits:
             problem = f"{self.name} has no file named train. Set data.splits.train to one of: {self.part_names}."
             raise BadSpec("data", problem)
@@ -74,13 +78,14 @@ class Corpus:
         return dataset
 
     def as_it_is(self, seed: int, *, cut: bool) -> Dataset:
-        """With `cut`, the splits that the files lack come from train, if there is one."""
+        """Returns the seed's dataset, whose splits may be empty. With `cut`, missing splits are cut from train."""
         seeds = dict.fromkeys(SPLITS, seed)
         if self.data.validation_sample == "shared":
             seeds["validation"] = _SHARED_SEED
-        whole, overlapping = self.splits, 0
+        whole = self.splits
         if cut and "train" in whole and len(whole) < len(SPLITS):
             whole = splits.complete(whole, seeds, self._pivot(), self._largest_cuts())
+        overlapping = 0
         if "train" in whole and overlap_of(self.data) == "remove":
             before = len(whole["train"])
             whole = splits.without_overlap(whole)
@@ -100,7 +105,10 @@ class Corpus:
         )
 
     def _largest_cuts(self) -> dict[Split, int]:
-        """Whoever adds a held-out file to train wants more pairs there, so the cut takes back at most half as many."""
+        """Returns the most sources that a cut may take from train, for each split whose file was added to train.
+
+        Whoever adds a held-out file to train wants more pairs there, so the cut takes back at most half as many.
+        """
         parts = [part for part in self.readings.get(self.directions[0], []) if part.split == "train"]
         names = [splits.named_in(part.name.rpartition("/")[2]) or splits.named_in(part.name) for part in parts]
         added = [part for part, named in zip(parts, names, strict=True) if named and "train" not in named]
@@ -112,6 +120,7 @@ class Corpus:
         return {split: most for split in missing if split in replaced}
 
     def _pivot(self) -> str | None:
+        """Returns the language that every direction has on one side."""
         for language in self.directions[0].tags:
             if all(language in direction.tags for direction in self.directions):
                 return language

@@ -1,4 +1,4 @@
-"""Text pairs, split for one seed. These are views of stores, and hold no text themselves."""
+"""A corpus's pairs, split for one seed. These classes are views of stores, and hold no text themselves."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ __all__ = ["SPLITS", "Dataset", "Direction", "Pair", "Pairs", "Split", "View"]
 
 
 class Direction(NamedTuple):
-    """The sides' languages as two-letter codes, where they are known."""
+    """The languages of the source and the target, as ISO 639 codes, where they are known."""
 
     source: str | None = None
     target: str | None = None
@@ -28,7 +28,7 @@ class Direction(NamedTuple):
 
     @property
     def tags(self) -> tuple[str | None, str | None]:
-        """The sides' languages with their variants, such as `en` and `de-CH`."""
+        """Returns the sides' languages with their variants, such as `en` and `de-CH`."""
         source = f"{self.source}-{self.source_variant}" if self.source_variant else self.source
         target = f"{self.target}-{self.target_variant}" if self.target_variant else self.target
         return source, target
@@ -40,7 +40,7 @@ class Direction(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class View:
-    """Some rows of one store."""
+    """Some rows of one store, read in one direction."""
 
     store: PairStore
     rows: Rows
@@ -50,18 +50,21 @@ class View:
         return len(self.rows)
 
     def __iter__(self) -> Iterator[Pair]:
-        pairs, prefix = self.store.read(self.rows), self.direction.prefix
+        pairs = self.store.read(self.rows)
+        prefix = self.direction.prefix
         return (pair._replace(source=prefix + pair.source) for pair in pairs) if prefix else pairs
 
     def column(self, name: str) -> npt.NDArray[Any]:
+        """Returns one column of the store's index, with a value for each row."""
         return np.asarray(self.store.index[name][self.rows])
 
     def where(self, chosen: Any) -> "View":
+        """Returns the rows that a mask, a slice or an array of positions selects."""
         return replace(self, rows=self.rows[chosen])
 
 
 class Pairs(Sequence[Pair]):
-    """Views, one after another. Iterating is fast, and indexing isn't."""
+    """The pairs of several views, one after another. Iterating is fast, and indexing is slow."""
 
     def __init__(self, views: Sequence[View] = ()) -> None:
         self.views = list(views)
@@ -75,27 +78,31 @@ class Pairs(Sequence[Pair]):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return [self[one] for one in range(len(self))[index]]
-        return next(iter(self.take(np.array([range(len(self))[index]]))))
+        position = range(len(self))[index]  # this resolves a negative index, and raises IndexError
+        [pair] = self.take(np.array([position]))
+        return pair
 
     def take(self, positions: Rows) -> "Pairs":
-        """`positions` are in rising order."""
-        views, start = [], 0
+        """Returns the pairs at the positions, which must be in rising order."""
+        views = []
+        start = 0
         for view in self.views:
-            views.append(view.where(positions[(positions >= start) & (positions < start + len(view))] - start))
+            inside = (positions >= start) & (positions < start + len(view))
+            views.append(view.where(positions[inside] - start))
             start += len(view)
         return Pairs(views)
 
     def sample(self, most: int) -> "Pairs":
-        """Evenly spaced."""
+        """Returns at most `most` evenly spaced pairs."""
         return self if len(self) <= most else self.take(np.arange(most) * len(self) // most)
 
     def column(self, name: str) -> npt.NDArray[Any]:
-        """One of the store's index."""
+        """Returns one column of the stores' indexes, with a value for each pair."""
         return np.concatenate([view.column(name) for view in self.views] or [np.zeros(0, np.uint64)])
 
     @cached_property
     def fingerprint(self) -> str:
-        """Depends on the text, and not on where, in which format or in how many files it was stored."""
+        """Returns a digest of the text, whatever its place, its format or its division into files."""
         counts: dict[str, int] = {}
         for view in self.views:
             counts[view.direction.prefix] = counts.get(view.direction.prefix, 0) + len(view)
@@ -105,28 +112,34 @@ class Pairs(Sequence[Pair]):
 
 @dataclass(frozen=True)
 class Dataset:
+    """The train, validation and test pairs that one seed draws from a corpus."""
+
     task: Task
     directions: list[Direction]
-    prefix: str | None  # the user's own, which every pretrained model gets
+    prefix: str | None  # `data.prefix`, which goes before each source of a pretrained model
     t5_prefix: str  # how T5's pretraining named this task. With several directions, the sources start with theirs
     splits: dict[Split, Pairs]
     available: dict[Split, int] = field(default_factory=dict)  # the pairs that each split had before `data.limit`
     cut_from_train: Sequence[Split] = ()
     overlapping: int = 0  # the pairs that were left out of train because their source is held out
-    findings: tuple[str, ...] = ()  # those of the corpus
+    findings: tuple[str, ...] = ()  # the corpus's warnings
     is_stand_in: bool = False  # it has the size of a corpus that isn't downloaded yet, and made-up text
 
     @cached_property
     def fingerprint(self) -> str:
+        """Returns a digest of all that a model sees of the data."""
         languages = [direction.target for direction in self.directions]
         texts = [self.splits[split].fingerprint for split in SPLITS]
         return digest(self.task, languages, self.prefix, self.t5_prefix, texts)
 
     @property
     def whole_corpus(self) -> str:
-        """The sum of all its pairs' hashes, drawn or not, which no order or division into files changes."""
-        indexes = [store.index for store in self.stores]
-        return f"{sum(int((index['source'] ^ (index['target'] >> 1)).sum()) for index in indexes) % 2**64:016x}"
+        """Returns a checksum of all the corpus's pairs, drawn or not. No order or division into files changes it."""
+        total = 0
+        for store in self.stores:
+            index = store.index
+            total += int((index["source"] ^ (index["target"] >> 1)).sum())
+        return f"{total % 2**64:016x}"
 
     @property
     def stores(self) -> set[PairStore]:

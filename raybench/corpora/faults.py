@@ -1,4 +1,4 @@
-"""What is wrong with a corpus that can be read: leaks between its splits, and sides that don't belong together."""
+"""Finds what is wrong with a corpus that could be read: leaks between its splits, and misaligned sides."""
 
 import re
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from raybench.corpora.dataset import Pairs, Split, View
 from raybench.corpora.splits import among
 
 _WINDOW = 100  # pairs
-_FEWEST = 20
+_FEWEST = 20  # pairs, below which a part isn't checked
 
 
 def findings(corpus: Corpus) -> Iterator[str]:
@@ -37,7 +37,8 @@ def leaks(corpus: Corpus) -> Iterator[str]:
         remedy = "data.overlap: remove leaves them out of train"
         compared = [("test", "train", remedy), ("validation", "train", remedy), *compared]
     for held, seen, remedy in compared:
-        own, other = corpus.splits.get(held), corpus.splits.get(seen)
+        own = corpus.splits.get(held)
+        other = corpus.splits.get(seen)
         if not (own and other):
             continue
         same = int(among(pair_hashes(own), pair_hashes(other)).sum())
@@ -51,44 +52,63 @@ def leaks(corpus: Corpus) -> Iterator[str]:
 
 
 def misalignments(corpus: Corpus) -> Iterator[str]:
-    for direction, readings in corpus.readings.items():
-        for _, name, store in readings:
+    """Yields a warning for each part whose targets are copies, or don't belong to their sources."""
+    find_slip = _slip_by_lengths if corpus.data.task == "translation" else _slip_by_words
+    for direction, parts in corpus.readings.items():
+        for _, name, store in parts:
             view = View(store, np.arange(len(store)), direction._replace(prefix=""))
             if len(view) < _FEWEST:
                 continue
-            if (copied := float((view.column("source") == view.column("target")).mean())) > 0.2:
+            copied = float((view.column("source") == view.column("target")).mean())
+            if copied > 0.2:
                 yield f"{name}: {copied:.0%} of the targets are copies of their sources. Check the two sides."
-            find = _lengths_part if corpus.data.task == "translation" else _topics_part
-            if found := find(view):
-                yield f"{name} looks misaligned from about pair {found[0] + 1:,}: {found[1]}. Compare the sides there."
+            slip = find_slip(view)
+            if slip:
+                row, evidence = slip
+                yield f"{name} looks misaligned from about pair {row + 1:,}: {evidence}. Compare the sides there."
 
 
-def _lengths_part(view: View) -> tuple[int, str] | None:
-    """A long sentence has a long translation: their log lengths correlate at about 0.9, and at 0 when shifted."""
-    sources, targets = (np.log(view.column(f"{side}_length"), dtype=np.float32) for side in ("source", "target"))
+def _slip_by_lengths(view: View) -> tuple[int, str] | None:
+    """Returns the row at which translations slip against their sources, and the evidence.
+
+    A long sentence has a long translation: their log lengths correlate at about 0.9, and at 0 when shifted.
+    """
     size = min(_WINDOW, len(view))
-    sources, targets = (side[: len(side) // size * size].reshape(-1, size) for side in (sources, targets))
-    spreads = sources.std(1), targets.std(1)
-    telling = np.minimum(*spreads) > 0.15  # sentences of one length say nothing
+
+    def windows(column: str) -> npt.NDArray[np.float32]:
+        lengths = view.column(column)[: len(view) // size * size]
+        return np.asarray(np.log(lengths, dtype=np.float32).reshape(-1, size))
+
+    sources, targets = windows("source_length"), windows("target_length")
+    source_spread, target_spread = sources.std(1), targets.std(1)
+    informative = np.minimum(source_spread, target_spread) > 0.15  # sentences of one length say nothing
     covariance = (sources * targets).mean(1) - sources.mean(1) * targets.mean(1)
-    loose = telling & (covariance < 0.35 * spreads[0] * spreads[1])
+    uncorrelated = informative & (covariance < 0.35 * source_spread * target_spread)
     # A stretch of noise is normal in a large corpus. A slip lasts to the end, or for long.
-    if loose.any() and (loose[-1] or loose.sum() >= 0.05 * len(loose)):
-        return max(0, int(loose.argmax()) * size - size // 2), "the sides' lengths no longer go together"
+    if uncorrelated[-1] or uncorrelated.sum() >= 0.05 * len(uncorrelated):
+        row = max(0, int(uncorrelated.argmax()) * size - size // 2)
+        return row, "the sides' lengths no longer go together"
     return None
 
 
-def _topics_part(view: View) -> tuple[int, str] | None:
-    """A summary shares more words with its own document than with its neighbours."""
-    for start in dict.fromkeys(np.linspace(0, max(0, len(view) - 40), 5, dtype=int).tolist()):
+def _slip_by_words(view: View) -> tuple[int, str] | None:
+    """Returns a row from which summaries share more words with other documents than their own, and the evidence."""
+    starts = np.linspace(0, max(0, len(view) - 40), 5, dtype=int).tolist()
+    for start in dict.fromkeys(starts):
         pairs = list(view.where(slice(start, start + 40)))
-        documents, summaries = (
-            [set(re.findall(r"\w{4,}", str(pair[side]).lower())) for pair in pairs] for side in (0, 1)
-        )
-        own, *others = (
-            fmean(len(summary & documents[(number + by) % len(pairs)]) for number, summary in enumerate(summaries))
-            for by in (0, -1, 1, 7)
-        )
-        if max(others) > max(own, 0.2):
+        documents = [_long_words(pair.source) for pair in pairs]
+        summaries = [_long_words(pair.target) for pair in pairs]
+        own = _shared_words(summaries, documents, shift=0)
+        others = max(_shared_words(summaries, documents, shift) for shift in (-1, 1, 7))
+        if others > max(own, 0.2):
             return start, "the summaries fit other documents better than their own"
     return None
+
+
+def _long_words(text: str) -> set[str]:
+    return set(re.findall(r"\w{4,}", text.lower()))
+
+
+def _shared_words(summaries: list[set[str]], documents: list[set[str]], shift: int) -> float:
+    """Returns the mean number of words that a summary shares with the document `shift` rows after its own."""
+    return fmean(len(summary & documents[(row + shift) % len(documents)]) for row, summary in enumerate(summaries))

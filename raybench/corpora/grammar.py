@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from functools import cache, partial
 from typing import NamedTuple, TypeVar
 
-from raybench.corpora import fields
+from raybench.corpora import pairing
 from raybench.corpora.dataset import SPLITS, Pair, Split
 from raybench.corpora.parts import Part
 from raybench.digests import digest
@@ -71,27 +71,27 @@ INDEFINITE = [("ein", "eine", "ein"), ("einen", "eine", "ein"), ("einem", "einer
 WEAK_ENDINGS = [("e", "e", "e", "en"), ("en", "e", "e", "en"), ("en", "en", "en", "en")]
 MIXED_ENDINGS = [("er", "e", "es"), ("en", "e", "es"), ("en", "en", "en")]
 
-T = TypeVar("T")
+Choice = TypeVar("Choice")
 
 
-class Dice(random.Random):
-    """Uses `random()` alone, the one method whose stream Python promises never to change."""
+class StableRandom(random.Random):
+    """A random generator that uses `random()` alone, the one method whose stream Python promises never to change."""
 
-    def pick(self, items: Sequence[T]) -> T:
+    def pick(self, items: Sequence[Choice]) -> Choice:
         return items[int(self.random() * len(items))]
 
     def chance(self, probability: float) -> bool:
         return self.random() < probability
 
 
-def _noun_phrase(dice: Dice, case: int, plural: bool) -> Pair:
-    noun = dice.pick(NOUNS)
+def _noun_phrase(rng: StableRandom, case: int, plural: bool) -> Pair:
+    noun = rng.pick(NOUNS)
     form = PLURAL if plural else noun.gender
-    definite = plural or dice.chance(0.6)
+    definite = plural or rng.chance(0.6)
     english = ["the" if definite else "a"]
     german = [(DEFINITE if definite else INDEFINITE)[case][form]]
-    if dice.chance(0.35):
-        adjective, stem = dice.pick(ADJECTIVES)
+    if rng.chance(0.35):
+        adjective, stem = rng.pick(ADJECTIVES)
         english.append(adjective)
         german.append(stem + (WEAK_ENDINGS if definite else MIXED_ENDINGS)[case][form])
     english.append(noun.english_plural if plural else noun.english)
@@ -101,47 +101,54 @@ def _noun_phrase(dice: Dice, case: int, plural: bool) -> Pair:
     return Pair(" ".join(english), " ".join(german))
 
 
-def _sentence(dice: Dice) -> Pair:
-    plural = dice.chance(0.25)
-    verb = dice.pick(VERBS)
-    subject = _noun_phrase(dice, NOMINATIVE, plural)
-    thing = _noun_phrase(dice, verb.case, dice.chance(0.25))
-    if dice.chance(0.25):
-        modal, singular, several = dice.pick(MODALS)
-        english_verb, finite, rest = f"{modal} {verb.english}", several if plural else singular, [verb.german]
+def _sentence(rng: StableRandom) -> Pair:
+    plural = rng.chance(0.25)
+    verb = rng.pick(VERBS)
+    subject = _noun_phrase(rng, NOMINATIVE, plural)
+    thing = _noun_phrase(rng, verb.case, rng.chance(0.25))
+    if rng.chance(0.25):
+        modal, singular, several = rng.pick(MODALS)
+        english_verb = f"{modal} {verb.english}"
+        finite = several if plural else singular
+        rest = [verb.german]
     else:
         english_verb = verb.english if plural else f"{verb.english}s"
-        finite, rest = verb.german if plural else verb.german_singular, []
+        finite = verb.german if plural else verb.german_singular
+        rest = []
 
     english = [subject.source, english_verb, thing.source]
-    order = dice.random()
+    order = rng.random()
     if order < 0.5:
         german = [subject.target, finite, thing.target, *rest]
     elif order < 0.75:
-        adverb, german_adverb = dice.pick(ADVERBS)
-        english, german = [adverb, *english], [german_adverb, finite, subject.target, thing.target, *rest]
+        adverb, german_adverb = rng.pick(ADVERBS)
+        english = [adverb, *english]
+        german = [german_adverb, finite, subject.target, thing.target, *rest]
     else:
-        opening, german_opening = dice.pick(OPENINGS)
-        english, german = [opening, *english], [german_opening, subject.target, thing.target, *rest, finite]
+        opening, german_opening = rng.pick(OPENINGS)
+        english = [opening, *english]
+        german = [german_opening, subject.target, thing.target, *rest, finite]
     source, target = (f"{text[0].upper()}{text[1:]}." for text in map(" ".join, (english, german)))
     return Pair(source, target)
 
 
 def generate() -> dict[Split, list[Pair]]:
-    """Always the same pairs. No sentence appears twice, so the splits are disjoint."""
-    dice = Dice(0)
+    """Returns the same pairs each time. No sentence appears twice, so the splits are disjoint."""
+    rng = StableRandom(0)
     pairs: dict[Pair, None] = {}
     while len(pairs) < sum(SIZES.values()):
-        pairs[_sentence(dice)] = None
+        pairs[_sentence(rng)] = None
     # Short sentences run out first. Without a shuffle, the last split would get the long ones.
-    shuffled = iter(sorted(pairs, key=lambda _: dice.random()))
+    shuffled = iter(sorted(pairs, key=lambda _: rng.random()))
     return {split: [next(shuffled) for _ in range(SIZES[split])] for split in SPLITS}
 
 
 @cache
 def parts() -> list[Part]:
+    """Returns a part for each split."""
+
     def part(split: Split, pairs: list[Pair]) -> Part:
         records = [("", {"en": pair.source, "de": pair.target}) for pair in pairs]
-        return Part(split, [], partial(fields.pairs_of, records, "the synthetic corpus"), digest(pairs))
+        return Part(split, [], partial(pairing.pairs_of, records, "the synthetic corpus"), digest(pairs))
 
     return [part(split, pairs) for split, pairs in generate().items()]

@@ -1,4 +1,4 @@
-"""Datasets of the Hugging Face hub. The `datasets` library fetches their data files, and runs no code of theirs."""
+"""Loads datasets of the Hugging Face hub. `datasets` fetches their data files, and runs none of their code."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -25,14 +25,15 @@ def is_cached(hub: Hub) -> bool:
 
 
 def parts(hub: Hub) -> list[Part]:
+    """Returns a part for each of the dataset's splits, after downloading it if need be."""
     import datasets
 
     try:
         builder = datasets.load_dataset_builder(hub.name, hub.config, revision=hub.revision)
-        # pandas would take "NA" and "null" for gaps.
+        # pandas would take "NA" and "null" for missing values.
         options = {"keep_default_na": False, "na_values": [""]} if builder.name == "csv" else {}
         loaded = datasets.load_dataset(hub.name, hub.config, revision=hub.revision, **options)
-    except Exception as error:  # those of three libraries, with no common base
+    except Exception as error:  # three libraries raise here, and their errors have no common base
         cause = " ".join(str(error).split("\n")[:2]).split("Example of usage")[0].strip().rstrip(".")
         remedy = "Set data.config, or get" if "config" in cause.lower() else "Get"
         raise BadInput(

@@ -1,9 +1,10 @@
-"""Language labels: `de`, `deu`, `ger`, `deu_Latn`, `de_CH`, `German` and `German (de-DE)` are one language.
+"""Identifies language labels: `de`, `deu`, `ger`, `deu_Latn`, `de_CH` and `German (de-DE)` are all German.
 
-langcodes parses the BCP 47 tags. The names are ISO 639's, from pycountry: they are part of a model's prefix.
+langcodes parses the BCP 47 tags. pycountry gives ISO 639's English names, which become part of a model's prefix.
 """
 
 import re
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -18,12 +19,13 @@ _COMMON = {
     **{"cantonese": "yue", "iw": "he", "simplified chinese": "zh-Hans", "traditional chinese": "zh-Hant"},
     **{"brazilian portuguese": "pt-BR", "american english": "en-US", "british english": "en-GB"},
 }
-# Most three-letter words are the code of some rare language. These have no shorter code, and are no ordinary words.
+# Most three-letter words are the code of some rare language. These have no shorter code, and aren't ordinary words.
 _THREE_LETTERS = {"ceb", "ckb", "dsb", "fil", "gsw", "haw", "hsb", "nds", "yue"}
-# In lower case these could be other words, or directions, as from Portuguese to Breton. They hardly ever are.
+# These are taken for locales even in lower case, although `pt-br` could also mean Portuguese to Breton.
 _LOCALES = {"ar-sa", "de-ch", "et-ee", "fr-be", "fr-ca", "fr-ch", "it-ch", "ko-kr", "ms-my", "nl-be", "pt-br"}
 _LOCALES |= {"sl-si", "sv-se", "zh-sg", "zh-tw", "zh-hk", "de-at", "en-au", "en-gb", "en-nz", "es-mx", "pt-pt"}
 _DESCRIBED = {"simplified": "Hans", "traditional": "Hant", "latin": "Latn", "cyrillic": "Cyrl", "latin america": "419"}
+# These words may stand beside a language in the name of a field that holds text, as in `text_de`.
 _FOR_TEXT = {
     *("text", "texts", "txt", "sentence", "sentences", "sent", "segment", "phrase", "phrases", "words", "in"),
     *("source", "src", "target", "tgt", "trg", "input", "output", "original", "translation", "reference"),
@@ -59,16 +61,16 @@ def variant_of(label: str) -> str:
     return "-".join(filter(None, (tag.script, tag.region, *tag.variants))) if tag else ""
 
 
-def script_of(label: str) -> str | None:
-    """Returns the script that a label states, such as `Hant`."""
-    tag = _parse(label)
-    return tag.script if tag else None
+def differ_in_script(labels: Iterable[str]) -> bool:
+    """Tells whether labels are for more than one script, as `zh-Hans` and `zh-TW` are. A bare `zh` fits any."""
+    tags = filter(None, map(_parse, labels))
+    return len({_likely(tag).script for tag in tags if tag.script or tag.region}) > 1
 
 
 @lru_cache(maxsize=4096)
 def _parse(label: str) -> _Tag | None:
     label = label.strip()
-    described = re.fullmatch(r"(.+?) ?\((.+)\)", label)
+    described = re.fullmatch(r"(.+?) ?[(\[](.+)[)\]]", label)
     if described:
         return _parse_described(described[1], described[2])
     label = _COMMON.get(label.lower(), label)
@@ -138,8 +140,9 @@ def _parse_described(name: str, description: str) -> _Tag | None:
     return _with_subtags(outer.language, "-".join(subtags))
 
 
+@lru_cache(maxsize=4096)
 def _likely(tag: _Tag) -> langcodes.Language:
-    """Fills in the likeliest script and region."""
+    """Returns the tag with its likeliest script and region filled in."""
     return langcodes.Language.make(tag.language.code, script=tag.script, territory=tag.region).maximize()
 
 
@@ -168,7 +171,7 @@ def word_in(field: str) -> str | None:
 
 
 def directions_in(name: str) -> list[re.Match[str]]:
-    """Finds each `de-en` or `eng_fra` in a file's name."""
+    """Finds each `de-en` or `eng_fra` in a file's name. A match's groups are the direction and its two codes."""
     found = re.finditer(r"(?<![A-Za-z])(?=(([a-z]{2,3})[_-]([a-z]{2,3}))(?![A-Za-z]))", name)
     return [match for match in found if _is_a_direction(match[2], match[3])]
 

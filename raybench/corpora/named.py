@@ -1,4 +1,4 @@
-"""The corpora that are known by name: where each comes from, and what the spec needn't say."""
+"""The registry of named corpora: where each is downloaded from, and its default sides."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,10 +13,12 @@ Origin = Hub | list[Download] | Callable[[], list[Part]]
 
 
 @dataclass(frozen=True)
-class Named:
+class NamedCorpus:
+    """An entry of the registry."""
+
     about: str
     sides: tuple[str, str]  # the default direction
-    origins: dict[str, Origin]  # by the language that goes with English, in either direction. "" serves every one
+    origins: dict[str, Origin]  # by the language that is paired with English. The key "" serves every direction
     prefer: tuple[str, ...] = ()  # patterns that choose among a local copy's files, where several could be a split
     # The makers' counts of train, validation and test pairs, by origin. They price a corpus before it is downloaded.
     sizes: dict[str, tuple[int, int, int]] = field(default_factory=dict)
@@ -60,56 +62,56 @@ _MULTI30K_SUMS = {
 }
 
 
-def _multi30k(about: str, form: str) -> Named:
+def _multi30k(about: str, form: str) -> NamedCorpus:
     downloads = [
         _github("multi30k/dataset", f"data/task1/{name}", sha256, "a3d2e0d26b56f3846f66a952536ffed4e401d05a")
         for name, sha256 in _MULTI30K_SUMS.items()
         if name.startswith(form)
     ]
     prefer = ("*task1/*", f"*{form}/*", "*test_2016_flickr*")
-    return Named(about, ("de", "en"), {"de": downloads}, prefer, {"de": (29_000, 1014, 1000)})
+    return NamedCorpus(about, ("de", "en"), {"de": downloads}, prefer, {"de": (29_000, 1014, 1000)})
 
 
-CORPORA: dict[str, Named] = {
-    SYNTHETIC: Named("Synthetic sentences from a small grammar. Built in", ("en", "de"), {"de": grammar.parts}),
-    "cnn_dailymail": Named(
+CORPORA: dict[str, NamedCorpus] = {
+    SYNTHETIC: NamedCorpus("Synthetic sentences from a small grammar. Built in", ("en", "de"), {"de": grammar.parts}),
+    "cnn_dailymail": NamedCorpus(
         "News and its highlights (Hermann et al. 2015; See et al. 2017)",
         ("article", "highlights"),
         {"": Hub("abisee/cnn_dailymail", "3.0.0")},
         sizes={"": (287_113, 13_368, 11_490)},
     ),
-    "xsum": Named(
+    "xsum": NamedCorpus(
         "BBC news in one sentence (Narayan et al. 2018)",
         ("document", "summary"),
         {"": Hub("EdinburghNLP/xsum")},
         sizes={"": (204_045, 11_332, 11_334)},
     ),
-    "samsum": Named(
+    "samsum": NamedCorpus(
         "Chats and their summaries (Gliwa et al. 2019)",
         ("dialogue", "summary"),
         {"": [_SAMSUM]},
         sizes={"": (14_732, 818, 819)},
     ),
-    "flores200": Named(
+    "flores200": NamedCorpus(
         "2,009 sentences in 200 languages (NLLB Team et al. 2022)",
         ("en", "de"),
         {"": [_FLORES]},
         sizes={"": (1607, 201, 201)},  # as a seed cuts it
     ),
-    "iwslt2017": Named(
+    "iwslt2017": NamedCorpus(
         "TED talks: English with de, fr or ro (Cettolo et al. 2017)",
         ("en", "de"),
         _IWSLT2017,
         ("*en-??/*",),
         {"de": (206_112, 888, 8079), "fr": (232_825, 890, 8597), "ro": (220_538, 914, 1678)},
     ),
-    "iwslt15": Named(
+    "iwslt15": NamedCorpus(
         "TED talks, tokenized: English with vi (Luong and Manning 2015)",
         ("en", "vi"),
         {"vi": _IWSLT15},
         sizes={"vi": (133_317, 1553, 1268)},
     ),
-    "wmt16": Named(
+    "wmt16": NamedCorpus(
         "4.5 million pairs: English with de (Bojar et al. 2016)",
         ("de", "en"),
         {"de": Hub("wmt/wmt16", "de-en")},
@@ -120,14 +122,15 @@ CORPORA: dict[str, Named] = {
 }
 
 
-def look_up(name: str | None) -> Named | None:
-    """A name may go on after a hyphen, so that `multi30k-de-en` and `multi30k-en-de` can be in one experiment."""
+def look_up(name: str | None) -> NamedCorpus | None:
+    """Returns the corpus of that name, if any. A name may go on after a hyphen, as in `multi30k-en-de`."""
     return CORPORA.get(_key(name))
 
 
 def suffix_of(name: str | None) -> list[str]:
-    """The words that follow a named corpus's own name."""
-    return str(name).lower().removeprefix(key).split("-")[1:] if (key := _key(name)) else []
+    """Returns the words that follow a named corpus's own name, such as `en` and `de`."""
+    key = _key(name)
+    return str(name).lower().removeprefix(key).split("-")[1:] if key else []
 
 
 def _key(name: str | None) -> str:

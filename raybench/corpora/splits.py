@@ -1,4 +1,4 @@
-"""Seeded splits and subsets."""
+"""Cuts splits and draws subsets by seed, and keeps held-out sources out of train."""
 
 import hashlib
 import re
@@ -22,13 +22,13 @@ _WORDS: dict[Split, set[str]] = {
 
 
 def named_in(name: str) -> list[Split]:
-    """The splits whose usual words a file's name has."""
+    """Returns the splits whose usual words appear in a file's name."""
     words = set(re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
     return [split for split in SPLITS if words & _WORDS[split]]
 
 
-def _tickets(numbers: npt.NDArray[Any], seed: int, purpose: str) -> npt.NDArray[np.uint64]:
-    """Orders numbers at random, by SplitMix64's bijection. Unlike a shuffle, it is the same in every NumPy."""
+def _random_keys(numbers: npt.NDArray[Any], seed: int, purpose: str) -> npt.NDArray[np.uint64]:
+    """Returns a pseudorandom sort key for each number, by SplitMix64, which is the same in every NumPy version."""
     salt = np.uint64(int.from_bytes(hashlib.blake2b(f"{seed} {purpose}".encode(), digest_size=8).digest()))
     bits = numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + salt
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
@@ -48,14 +48,16 @@ def complete(
     def sentences(view: View) -> npt.NDArray[Any]:
         return view.column("source" if view.direction.tags[0] == pivot else "target")
 
-    completed, views = dict(splits), splits["train"].views
+    completed = dict(splits)
+    views = splits["train"].views
     count = len(_distinct([sentences(view) for view in views]))
     usual = min(max(1, round(count * HELD_OUT_SHARE)), HELD_OUT_MOST)
     for split in [split for split in SPLITS if split not in splits]:
-        tickets = [_tickets(sentences(view), seeds[split], "cut") for view in views]
-        last = _distinct(tickets)[: min(usual, most.get(split, usual))].max(initial=0)
-        completed[split] = Pairs([view.where(own <= last) for view, own in zip(views, tickets, strict=True)])
-        views = [view.where(own > last) for view, own in zip(views, tickets, strict=True)]
+        keys = [_random_keys(sentences(view), seeds[split], "cut") for view in views]
+        size = min(usual, most.get(split, usual))
+        last = _distinct(keys)[:size].max(initial=0)
+        completed[split] = Pairs([view.where(own <= last) for view, own in zip(views, keys, strict=True)])
+        views = [view.where(own > last) for view, own in zip(views, keys, strict=True)]
     return completed | {"train": Pairs(views)}
 
 
@@ -70,7 +72,8 @@ def among(values: npt.NDArray[Any], others: npt.NDArray[Any]) -> npt.NDArray[np.
     if not len(others):
         return np.zeros(len(values), bool)
     others = np.sort(others)
-    return np.asarray(others[np.searchsorted(others, values).clip(max=len(others) - 1)] == values)
+    positions = np.searchsorted(others, values).clip(max=len(others) - 1)
+    return np.asarray(others[positions] == values)
 
 
 def without_overlap(splits: dict[Split, Pairs]) -> dict[Split, Pairs]:
@@ -85,14 +88,15 @@ def limit(splits: dict[Split, Pairs], limits: Limit, seeds: Mapping[Split, int])
     """Draws each split's subset for each direction, in the corpus's order. A smaller one lies within a larger one."""
     limited = {}
     for split, pairs in splits.items():
-        most, views = getattr(limits, split), []
+        most = getattr(limits, split)
+        views = []
         if limits.characters:
             pairs = Pairs([view.where(_longer_side(view) <= limits.characters) for view in pairs.views])
         for direction in dict.fromkeys(view.direction for view in pairs.views):
             own = Pairs([view for view in pairs.views if view.direction == direction])
             if most is not None and most < len(own):
-                tickets = _tickets(np.arange(len(own)), seeds[split], split)
-                own = own.take(np.sort(np.argpartition(tickets, most)[:most]))
+                keys = _random_keys(np.arange(len(own)), seeds[split], split)
+                own = own.take(np.sort(np.argpartition(keys, most)[:most]))
             views += own.views
         limited[split] = Pairs(views)
     return limited

@@ -1,7 +1,7 @@
-"""Pairs on disk, so that a corpus of any size costs a process little memory.
+"""Keeps pairs on disk, so that a corpus of any size costs a process little memory.
 
-`text` has each pair's sides in UTF-8, with NUL between them. `index` has a fixed-width row for each pair, from which
-splits, fingerprints and checks are computed without reading the text.
+The file `text` has each pair's sides in UTF-8, with NUL between them. The file `index` has a fixed-width row for each
+pair, from which splits, fingerprints and checks are computed without reading the text.
 """
 
 import hashlib
@@ -27,20 +27,26 @@ Split = Literal["train", "validation", "test"]
 SPLITS: tuple[Split, ...] = ("train", "validation", "test")
 Rows = npt.NDArray[np.intp]
 
-KIND = "pairs"  # in the cache
+KIND = "pairs"  # the stores' folder in the cache
 FILES = ("text", "index", "facts.json")
 
-# White space, the marks of split words, hyphens, quotes of every style, and the dot that Turkish's İ leaves.
-_CHANGED_BY_TOKENIZERS = re.compile(r"""@@|@-@|[\s▁￭\-‐–—"'`„“”‚‘’«»‹›\u0307]+""")
+# Tokenizers add, drop or rewrite these: the marks of split words, brackets and the Penn Treebank's names for them,
+# white space, invisible characters, hyphens, quotes of every style, and the dot that Turkish's İ leaves.
+_CHANGED_BY_TOKENIZERS = re.compile(
+    r"""@@|@-@|##|-[lr][rsc]b-|[()\[\]{}\s▁￭\u200b\u00ad\ufeff‐–—"'`„“”‚‘’«»‹›\u0307]+|-"""
+)
 
 _ROW = struct.Struct("<QIQQQIIB")
 _INDEX = np.dtype(
     [
-        *(("start", "<u8"), ("bytes", "<u4")),
-        *(("source", "<u8"), ("target", "<u8")),  # hashes
+        ("start", "<u8"),  # the pair's offset in `text`
+        ("bytes", "<u4"),
+        ("source", "<u8"),  # a hash
+        ("target", "<u8"),  # a hash of all the references
         ("source_letters", "<u8"),  # a hash that ignores letter case and tokenization
-        *(("source_length", "<u4"), ("target_length", "<u4")),  # in characters
-        ("split", "u1"),  # 0, or the number in SPLITS, from 1, of the split that the file's own column names
+        ("source_length", "<u4"),  # in characters
+        ("target_length", "<u4"),
+        ("split", "u1"),  # 1 to 3 if the file's own column says train, validation or test, and otherwise 0
     ]
 )
 
@@ -63,12 +69,14 @@ Reader = Callable[[Facts], Iterable[tuple[Pair, Split | None]]]
 
 @dataclass(frozen=True)
 class PairStore:
+    """The pairs of one part, in the cache. Only its key is pickled, so it is cheap to send to a worker."""
+
     key: str
 
     @classmethod
     def of(cls, origin: Any, read: Reader) -> "PairStore":
-        """`origin` is JSON that determines the pairs. They are read only if the cache doesn't have them."""
-        key = digest(_readers(), origin)
+        """Returns the store for `origin`, which is JSON that determines the pairs. `read` runs unless it is cached."""
+        key = digest(_code_digest(), origin)
         cache.built_once(KIND, key, lambda folder: _write(folder, read))
         return cls(key)
 
@@ -86,7 +94,7 @@ class PairStore:
 
     @property
     def index(self) -> npt.NDArray[Any]:
-        """Mapped anew each time, so that its pages leave the process when the caller is done."""
+        """Maps the index anew each time, so that its pages leave the process when the caller is done."""
         return np.memmap(self.folder / "index", _INDEX, "r") if len(self) else np.zeros(0, _INDEX)
 
     def __len__(self) -> int:
@@ -102,8 +110,8 @@ class PairStore:
 
 
 @lru_cache
-def _readers() -> str:
-    """Another release may read a file otherwise."""
+def _code_digest() -> str:
+    """Returns a digest of this package's code. Every key includes it, since other code may read differently."""
     return digest([path.read_text("utf-8") for path in sorted(Path(__file__).parent.rglob("*.py"))])
 
 
@@ -113,21 +121,23 @@ def _write(folder: Path, read: Reader) -> None:
     with (folder / "text").open("wb") as text, (folder / "index").open("wb") as index:
         for pair, split in read(facts):
             source = _tidy(pair.source)
-            references = [tidied for reference in pair.references if (tidied := _tidy(reference))]
+            references = list(filter(None, map(_tidy, pair.references)))
             if not (source and references):
                 facts["left_out"]["one side is empty"] += 1
                 continue
-            left, right = source.encode(), "\0".join(references).encode()
-            size = text.write(left + b"\0" + right)
-            mark = SPLITS.index(split) + 1 if split else 0
-            hashes = _hash(left), _hash(right), _hash(_letters(source).encode())
-            index.write(_ROW.pack(start, size, *hashes, len(source), len(references[0]), mark))
-            start, count = start + size, count + 1
+            source_bytes = source.encode()
+            target_bytes = "\0".join(references).encode()
+            size = text.write(source_bytes + b"\0" + target_bytes)
+            split_number = SPLITS.index(split) + 1 if split else 0
+            hashes = _hash(source_bytes), _hash(target_bytes), _hash(_letters(source).encode())
+            index.write(_ROW.pack(start, size, *hashes, len(source), len(references[0]), split_number))
+            start += size
+            count += 1
     (folder / "facts.json").write_text(json.dumps(facts | {"pairs": count}), "utf-8")
 
 
 def _tidy(text: str) -> str:
-    """Canonically equal Unicode becomes one text."""
+    """Returns the text trimmed and in NFC, so that canonically equal Unicode is one text."""
     return unicodedata.normalize("NFC", text).replace("\r\n", "\n").replace("\0", "\ufffd").strip()
 
 

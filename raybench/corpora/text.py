@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from raybench.corpora import languages, limits
-from raybench.corpora.parts import Wanted
+from raybench.corpora.parts import ReadOptions
 from raybench.errors import BadInput
 
 COMPRESSED = re.compile(r"\.(gz|bz2|xz|zst)$", re.IGNORECASE)
@@ -65,11 +65,15 @@ class TextFile:
     """
 
     def __init__(
-        self, path: Path, wanted: Wanted | None = None, warnings: list[str] | None = None, longest: int = limits.LINE
+        self,
+        path: Path,
+        options: ReadOptions | None = None,
+        warnings: list[str] | None = None,
+        longest: int = limits.LINE,
     ) -> None:
         self.path = path
         self._longest = longest
-        self._encoding = _encoding_of(path, wanted or Wanted(), warnings)
+        self._encoding = _encoding_of(path, options or ReadOptions(), warnings)
         self._size, line_feeds = self._read_through()
         # CR ends lines only in a file that has no LF. Elsewhere a stray one must not shift the alignment.
         self._newline = "\n" if line_feeds else "\r"
@@ -119,21 +123,21 @@ class TextFile:
         return "\n".join(self)
 
 
-def _encoding_of(path: Path, wanted: Wanted, warnings: list[str] | None) -> str:
+def _encoding_of(path: Path, options: ReadOptions, warnings: list[str] | None) -> str:
     """Returns the encoding to read a file in. Of chardet's guesses, only Windows-1252 is taken, with a warning."""
     import chardet
 
     sample = _non_ascii_lines(path)
     if not sample:
-        return wanted.encoding or "utf-8"
+        return options.encoding or "utf-8"
     detected = (chardet.detect(sample)["encoding"] or "ascii").lower()
-    if detected == "utf-8" and warnings is not None and "utf-8" not in codecs.lookup(wanted.encoding or detected).name:
-        warnings.append(f"{path.name} is valid UTF-8, and was read as that and not as {wanted.encoding}.")
+    if detected == "utf-8" and warnings is not None and "utf-8" not in codecs.lookup(options.encoding or detected).name:
+        warnings.append(f"{path.name} is valid UTF-8, and was read as that and not as {options.encoding}.")
     if detected in _UNICODE:
         return detected
-    if wanted.encoding:
-        return wanted.encoding
-    sides = filter(None, map(languages.of_field, (wanted.source, wanted.target)))
+    if options.encoding:
+        return options.encoding
+    sides = filter(None, map(languages.of_field, (options.source, options.target)))
     can_be_western = all(language.code in _WESTERN for language in sides)
     fits = sample.decode(detected, "replace") == sample.decode("windows-1252", "ignore")
     if warnings is not None and can_be_western and fits and not _UTF8_ACCENT_OR_QUOTE.search(sample):

@@ -8,7 +8,7 @@ import numpy as np
 from raybench.corpora import downloads, grammar, hub, languages, named, reading
 from raybench.corpora.corpus import Corpus
 from raybench.corpora.dataset import SPLITS, Dataset, Direction, Pairs, View
-from raybench.corpora.parts import Wanted
+from raybench.corpora.parts import ReadOptions
 from raybench.errors import BadSpec
 from raybench.spec.data import Data
 
@@ -26,27 +26,32 @@ def stand_in(data: Data) -> Corpus | None:
     """
     if data.hub and not (Path(data.hub).is_dir() or hub.is_cached(hub.Hub(data.hub, data.config, data.revision))):
         raise _unknown_size("hub", data.hub)
-    row = named.look_up(data.name)
-    if data.path or data.hub or row is None:
+    entry = named.look_up(data.name)
+    if data.path or data.hub or entry is None:
         return None
-    keys = {}
-    sides = reading.sides_of(data, row)
+    origin_keys = {}
+    sides = reading.sides_of(data, entry)
     for source, target in sides:
-        spoken, written = (language and language.code for language in map(languages.of_field, (source, target)))
-        keys[Direction(spoken, written)] = reading.origin_key(data, row, Wanted(source, target))
-    if all(_is_here(row.origins[key]) for key in keys.values()):
+        source_code, target_code = (
+            language and language.code for language in map(languages.of_field, (source, target))
+        )
+        origin_keys[Direction(source_code, target_code)] = reading.origin_key(data, entry, ReadOptions(source, target))
+    if all(_is_here(entry.origins[key]) for key in origin_keys.values()):
         return None
-    if data.splits.train or not row.sizes:
+    if data.splits.train or not entry.sizes:
         raise _unknown_size("name", str(data.name))
 
-    store = grammar.parts()[0].stored(Wanted("en", "de"))
-    splits = {
-        split: Pairs([View(store, np.arange(row.sizes[key][index]) % len(store), way) for way, key in keys.items()])
-        for index, split in enumerate(SPLITS)
-    }
-    task = data.task or ("translation" if all(next(iter(keys))[:2]) else "summarization")
+    store = grammar.parts()[0].stored(ReadOptions("en", "de"))
+    splits = {}
+    for index, split in enumerate(SPLITS):
+        sizes = {direction: entry.sizes[key][index] for direction, key in origin_keys.items()}
+        splits[split] = Pairs(
+            [View(store, np.arange(size) % len(store), direction) for direction, size in sizes.items()]
+        )
+    directions = list(origin_keys)
+    task = data.task or ("translation" if directions[0].source and directions[0].target else "summarization")
     filled = {"task": task, "source": data.source or sides[0][0], "target": data.target or sides[0][1]}
-    return _UnseenCorpus(data.model_copy(update=filled), list(keys), "", {}, splits)
+    return _UnseenCorpus(data.model_copy(update=filled), directions, "", {}, splits)
 
 
 def _unknown_size(key: str, name: str) -> BadSpec:

@@ -1,4 +1,4 @@
-"""`raybench data`."""
+"""`raybench data` shows what is read from a corpus, or prints its pairs as JSON Lines."""
 
 import json
 import logging
@@ -10,14 +10,15 @@ import numpy as np
 
 from raybench.cli import naming
 from raybench.corpora.corpus import Corpus
-from raybench.corpora.dataset import SPLITS, Dataset, Pairs
+from raybench.corpora.dataset import SPLITS, Dataset, Pairs, Split
 from raybench.engine import data_checks, spec_checks
 from raybench.errors import BadSpec
 from raybench.report import text
 from raybench.spec import loading, overrides
 from raybench.spec.experiment import ExperimentSpec
 
-_LINE_ENDS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # to many tools
+# Many tools end a line at these characters, so a dump escapes them.
+_LINE_ENDS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 log = logging.getLogger(__name__)
 
@@ -42,33 +43,30 @@ def command(arguments: Namespace) -> None:
 
 
 def _dump(corpus: Corpus, dataset: Dataset) -> Iterator[str]:
-    """In the files' own order, and without the prefix that several directions give their sources."""
+    """Yields a line of JSON for each pair, in the files' own order, and without its direction's prefix."""
     for direction, readings in corpus.readings.items():
         for _, _, store in readings:
-            homes = np.full(len(store), -1, np.int8)
+            split_numbers = np.full(len(store), -1, np.int8)  # a row that is in no split keeps its -1
             for number, split in enumerate(SPLITS):
                 for view in dataset.splits[split].views:
                     if (view.store, view.direction) == (store, direction):
-                        homes[view.rows] = number
-            rows = np.flatnonzero(homes >= 0)
-            for number, pair in zip(homes[rows], store.read(rows), strict=True):
+                        split_numbers[view.rows] = number
+            rows = np.flatnonzero(split_numbers >= 0)
+            for number, pair in zip(split_numbers[rows], store.read(rows), strict=True):
                 record: dict[str, object] = {"split": SPLITS[number], "source": pair.source, "target": pair.target}
-                record |= {"references": pair.references} if pair.others else {}
-                record |= {"direction": str(direction)} if corpus.directions[1:] else {}
+                if pair.others:
+                    record["references"] = pair.references
+                if len(corpus.directions) > 1:
+                    record["direction"] = str(direction)
                 yield json.dumps(record, ensure_ascii=False).translate(_LINE_ENDS)
 
 
 def _describe(corpus: Corpus, dataset: Dataset, seed: int) -> str:
+    """Returns the corpus's files, its splits' sizes and lengths, and sample pairs."""
     data = corpus.data
     sides = [side if isinstance(side, str) else ", ".join(side or []) for side in (data.source, data.target)]
-    shared = "validation" if data.validation_sample == "shared" else None
     rows = [
-        [
-            split,
-            "the files" if split in corpus.splits else "train" if split == shared else f"train, by seed {seed}",
-            f"{len(pairs):,}",
-            *_lengths(pairs),
-        ]
+        [split, _origin(corpus, split, seed), f"{len(pairs):,}", *_lengths(pairs)]
         for split, pairs in dataset.splits.items()
         if pairs
     ]
@@ -82,23 +80,36 @@ def _describe(corpus: Corpus, dataset: Dataset, seed: int) -> str:
         parts[-1] += "\nNo file is named train. To train on one, set data.splits.train."
     for split, pairs in dataset.splits.items():
         bare = Pairs([replace(view, direction=view.direction._replace(prefix="")) for view in pairs.views])
-        for pair in bare.sample(max(2, len(corpus.directions)) if split == "train" else 1):
+        count = max(2, len(corpus.directions)) if split == "train" else 1
+        for pair in bare.sample(count):
             lines = [("source", pair.source), *(("target", reference) for reference in pair.references[:3])]
             parts.append("\n".join(f"{split} {side}: {_shortened(line)}" for side, line in lines))
     return "\n\n".join(parts) + "\n"
 
 
+def _origin(corpus: Corpus, split: Split, seed: int) -> str:
+    """Says where a split's pairs come from."""
+    if split in corpus.splits:
+        return "the files"
+    if split == "validation" and corpus.data.validation_sample == "shared":
+        return "train"
+    return f"train, by seed {seed}"
+
+
 def _files(corpus: Corpus) -> str:
+    """Returns a table with a row for each part that was read."""
     rows = []
-    for direction, readings in corpus.readings.items():
-        for split, name, store in readings:
-            whole = all(reading.split == "train" for reading in readings)
+    for direction, parts in corpus.readings.items():
+        has_splits = any(part.split != "train" for part in parts)
+        for split, name, store in parts:
             left_out = sum(store.facts["left_out"].values())
-            counts = len(store) + left_out, left_out
-            rows.append([str(direction), name, "" if whole else split, *(f"{count:,}" for count in counts)])
-    first = 0 if corpus.directions[1:] else 1
+            rows.append(
+                [str(direction), name, split if has_splits else "", f"{len(store) + left_out:,}", f"{left_out:,}"]
+            )
     header = ["direction", "file", "split", "pairs", "left out"]
-    return text.table(header[first:], [row[first:] for row in rows], left=3 - first)
+    if len(corpus.directions) > 1:
+        return text.table(header, rows, left=3)
+    return text.table(header[1:], [row[1:] for row in rows], left=2)
 
 
 def _lengths(pairs: Pairs) -> list[str]:
@@ -107,12 +118,13 @@ def _lengths(pairs: Pairs) -> list[str]:
 
 
 def _shortened(line: str) -> str:
-    """On one line, and with nothing that a terminal would obey."""
-    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in line[:200])
-    return shown + ("…" if line[200:] else "")
+    """Returns the first 200 characters on one line, with control characters escaped so that no terminal obeys them."""
+    shown = "".join(character if character.isprintable() else repr(character)[1:-1] for character in line[:200])
+    return f"{shown}…" if len(line) > 200 else shown
 
 
 def _check_with_model(spec: ExperimentSpec, name: str, dataset: Dataset) -> None:
+    """Warns of the texts that the spec's model would cut, or can't spell."""
     from raybench.models.registry import create
 
     model_name = getattr(spec.model, "pretrained", "the LSTM")

@@ -1,4 +1,4 @@
-"""`raybench init`."""
+"""`raybench init` writes an annotated spec for a corpus."""
 
 import json
 import math
@@ -12,6 +12,7 @@ from typing import Any
 
 from raybench.cli import naming
 from raybench.corpora.corpus import Corpus
+from raybench.corpora.dataset import Split
 from raybench.engine import spec_checks
 from raybench.errors import BadInput
 from raybench.metrics.registry import USUAL
@@ -19,7 +20,8 @@ from raybench.spec import loading, overrides, yaml
 from raybench.spec.data import SYNTHETIC
 from raybench.spec.experiment import ExperimentSpec
 
-HELD_OUT = {"validation": 200, "test": 1000}
+# A new spec limits its held-out pairs and its steps to these, so that a first run is short.
+HELD_OUT: dict[Split, int] = {"validation": 200, "test": 1000}
 MOST_STEPS = 900
 
 _TEMPLATE = Template("""\
@@ -54,8 +56,11 @@ resources: {device: auto, slots: auto, disk: 20GB}   # trials side by side, and 
 def command(arguments: Namespace) -> None:
     arguments.corpus = arguments.corpus or SYNTHETIC
     changes = overrides.parse(arguments.set)
-    if other := next((key for key in changes if key.split(".")[0] not in ("data", "model")), None):
-        raise BadInput(f"--set {other}: init takes keys of data and model. Edit the others in the file that it writes.")
+    for key in changes:
+        if key.split(".")[0] not in ("data", "model"):
+            raise BadInput(
+                f"--set {key}: init takes keys of data and model. Edit the others in the spec that it writes."
+            )
     with loading.opened({"data": naming.data_section(arguments), "model": {"family": "t5"}}, changes) as spec:
         [corpus] = spec_checks.read_corpora(spec)
         sizes = {split: len(pairs) for split, pairs in corpus.draw(spec.seeds[0]).splits.items()}
@@ -68,49 +73,56 @@ def command(arguments: Namespace) -> None:
         raise BadInput(f"can't write {path}: {error.strerror}. Give another --out.") from None
     shown = shlex.quote(str(path))
     print(f"Wrote {shown}. Next:")
-    for command, purpose in {
-        "data {}": "what is read",
-        "run {} --dry-run": "what it costs",
-        "run {}": "run it",
-    }.items():
-        print(f"  raybench {command.format(shown):<{len(shown) + 16}} # {purpose}")
+    next_steps = {f"data {shown}": "what is read", f"run {shown} --dry-run": "what it costs", f"run {shown}": "run it"}
+    for step, purpose in next_steps.items():
+        print(f"  raybench {step:<{len(shown) + 16}} # {purpose}")
 
 
-def _annotated(spec: ExperimentSpec, corpus: Corpus, sizes: dict[Any, int], folder: Path) -> str:
-    data = corpus.data.model_dump(
-        mode="json", exclude_defaults=True, exclude={"name"} if spec.data[0].name is None else None
-    )
-    if corpus.data.path:
-        data["path"] = os.path.relpath(corpus.data.path, folder)
-    directions = len(corpus.directions)
-    limit = {split: most // directions for split, most in HELD_OUT.items() if sizes[split] > most} | data.pop(
-        "limit", {}
-    )
-    lines = [f"  {key}: {_flow(value)}" for key, value in data.items()]
-    lines += [f"  limit: {_flow(limit)}   # drawn by the seed. Every trial is scored on validation"] if limit else []
-
-    lstm = spec.model.family == "lstm"
-    batch_size = 64 if lstm else 16
-    epoch = math.ceil(sizes["train"] / batch_size)
-    steps = max(9, min(MOST_STEPS * (3 if lstm else 1), epoch * (10 if lstm else 3)) // 9 * 9)
-    keys = ("family", "units", "layers", "pretrained", *spec.model.model_fields_set)
+def _annotated(spec: ExperimentSpec, corpus: Corpus, sizes: dict[Split, int], folder: Path) -> str:
+    """Returns the spec's text. `sizes` has each split's number of pairs, and `folder` is where the spec will lie."""
+    if spec.model.family == "lstm":
+        batch_size = 64
+        epochs = 10
+        most_steps = 3 * MOST_STEPS
+        model_note = "Trained from scratch. To fine-tune instead: {family: t5}"
+    else:
+        batch_size = 16
+        epochs = 3
+        most_steps = MOST_STEPS
+        model_note = "Any Hugging Face seq2seq model, by name or folder. To train from scratch instead: {family: lstm}"
+    steps_per_epoch = math.ceil(sizes["train"] / batch_size)
+    steps = min(most_steps, epochs * steps_per_epoch)
+    steps = max(9, steps // 9 * 9)  # a multiple of the template's train.evals
+    model_keys = {"family", "units", "layers", "pretrained", *spec.model.model_fields_set}
     return _TEMPLATE.substitute(
         name=_flow(corpus.name),
         counts=", ".join(f"{count:,} {split}" for split, count in sizes.items()) + " pairs. Paths start at this file.",
-        data="\n".join(lines),
-        model=_flow(spec.model.model_dump(mode="json", include=set(keys))),
-        model_note="Trained from scratch. To fine-tune instead: {family: t5}"
-        if lstm
-        else "Any Hugging Face seq2seq model, by name or folder. To train from scratch instead: {family: lstm}",
+        data=_data_section(spec, corpus, sizes, folder),
+        model=_flow(spec.model.model_dump(mode="json", include=model_keys)),
+        model_note=model_note,
         steps=f"{steps:<19}",
-        epochs=f"{steps / epoch:.2g} epochs",
+        epochs=f"{steps / steps_per_epoch:.2g} epochs",
         batch_size=batch_size,
         metrics=_flow(USUAL[str(corpus.data.task)]),
     )
 
 
+def _data_section(spec: ExperimentSpec, corpus: Corpus, sizes: dict[Split, int], folder: Path) -> str:
+    data = corpus.data.model_dump(mode="json", exclude_defaults=True)
+    if spec.data[0].name is None:
+        del data["name"]
+    if corpus.data.path:
+        data["path"] = os.path.relpath(corpus.data.path, folder)
+    limit = {split: most // len(corpus.directions) for split, most in HELD_OUT.items() if sizes[split] > most}
+    limit |= data.pop("limit", {})
+    lines = [f"  {key}: {_flow(value)}" for key, value in data.items()]
+    if limit:
+        lines.append(f"  limit: {_flow(limit)}   # random subsets. Every trial is scored on the same validation pairs")
+    return "\n".join(lines)
+
+
 def _flow(value: Any) -> str:
-    """YAML on one line. Text is quoted unless it would be read back as it is."""
+    """Returns a value as YAML on one line. A string is quoted unless it would be read back unchanged."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key}: {_flow(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):

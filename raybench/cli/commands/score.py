@@ -1,4 +1,4 @@
-"""`raybench score`."""
+"""`raybench score` scores a file of outputs against files of references."""
 
 import json
 import logging
@@ -26,7 +26,7 @@ def command(arguments: Namespace) -> None:
         metric_checks.check_names(spec.metrics or [])
         chosen = list(map(metric_checks.expand, spec.metrics or []))
         if not chosen:
-            raise BadInput("name a metric or more, as in --metrics bleu,chrf.")
+            raise BadInput("name at least one metric, as in --metrics bleu,chrf.")
         if any(metric.name == metrics.LOSS for metric in chosen):
             raise BadInput("the loss needs a model. Use `raybench evaluate`, or take it out of --metrics.")
         texts = _texts(arguments, spec.data[0])
@@ -38,9 +38,10 @@ def command(arguments: Namespace) -> None:
 
 
 def _texts(arguments: Namespace, data: Data) -> Texts:
+    """Reads and aligns the files that the arguments name."""
     stated = arguments.target or data.language or data.target
     if stated and not languages.identify(str(stated)):
-        raise BadInput(f"--target {stated}: this is no language. Give a code such as de.")
+        raise BadInput(f"--target {stated}: this is not a language. Give a code such as de.")
     label = str(stated) if stated else _language_in_name(arguments.ref[0])
 
     warnings: list[str] = []
@@ -54,8 +55,11 @@ def _texts(arguments: Namespace, data: Data) -> Texts:
     if arguments.src:
         columns.append(scored_files.read(arguments.src, SOURCES, arguments.src_field, None, data, warnings))
 
-    texts, sets = _aligned(columns), len(reference_sets)
-    references = [list(filter(None, chain(*row))) or [""] for row in zip(*texts[:sets], strict=True)]
+    texts = _aligned(columns)
+    set_count = len(reference_sets)
+    references = []
+    for example in zip(*texts[:set_count], strict=True):
+        references.append([text for text in chain(*example) if text] or [""])
     blank = references.count([""])
     if blank:
         warnings.append(f"{blank:,} of the {len(references):,} references are empty.")
@@ -63,7 +67,7 @@ def _texts(arguments: Namespace, data: Data) -> Texts:
         log.warning(warning)
     language = languages.identify(label) if label else languages.of_field(reference_sets[0].field)
     sources = [row[0] for row in texts[-1]] if arguments.src else None
-    return Texts([row[0] for row in texts[sets]], references, language.code if language else None, sources)
+    return Texts([row[0] for row in texts[set_count]], references, language.code if language else None, sources)
 
 
 def _language_in_name(path: Path) -> str | None:
@@ -104,7 +108,7 @@ def _aligned(columns: list[Column]) -> list[list[list[str]]]:
     if not any(map(any, first.texts)):
         raise BadInput(f"{first.path} is empty. Give one reference on each line.")
     columns = [scored_files.in_order_of(column, first) for column in columns]
-    # An editor's blank lines at the end are no examples. An empty output beside a reference is one.
+    # An editor's blank lines at the end aren't examples. An empty output beside a reference is one.
     count = max(number for column in columns for number, row in enumerate(column.texts, 1) if any(row))
     if any(len(column.texts) < count for column in columns):
         other = next(column for column in columns if len(column.texts) != len(first.texts))
@@ -116,9 +120,11 @@ def _aligned(columns: list[Column]) -> list[list[list[str]]]:
 
 
 def print_scores(scores: dict[str, Score], as_json: bool) -> None:
+    """Prints each score with its signature. With `as_json`, prints the values as JSON, and logs the signatures."""
     if as_json:
         print(json.dumps({name: one.value for name, one in scores.items()}, indent=2))
+    show = log.info if as_json else print
     width = max(map(len, scores))
     for name, one in scores.items():
         digits = 2 if name in metrics.METRICS and metrics.METRICS[name].scale == 100 else 4
-        (log.info if as_json else print)(f"{name:<{width}} {one.value:7.{digits}f}  {one.signature}")
+        show(f"{name:<{width}} {one.value:7.{digits}f}  {one.signature}")

@@ -1,1 +1,1 @@
-"""A reader for each kind of file. None holds a corpus in memory, unless its format forces that."""
+"""Has a reader for each kind of file. None holds a corpus in memory, unless its format forces that."""

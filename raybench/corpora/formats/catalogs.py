@@ -13,7 +13,7 @@ from raybench.corpora.formats import entries, file_names, markup, units
 from raybench.corpora.formats.entries import CatalogEntry
 from raybench.corpora.formats.file_names import FileSide
 from raybench.corpora.formats.units import TranslationUnit, has_language
-from raybench.corpora.parts import Marked, Part, Wanted
+from raybench.corpora.parts import PairsWithSplits, Part, ReadOptions
 from raybench.corpora.store import Facts
 from raybench.corpora.text import suffix_of
 from raybench.errors import BadInput
@@ -33,16 +33,16 @@ def is_a_catalog(path: Path) -> bool:
     return suffix_of(path) in SUFFIXES or (suffix_of(path) == ".xml" and markup.root_name(path) == "xliff")
 
 
-def find(files: Mapping[str, Path], wanted: Wanted) -> list[Part]:
+def find(files: Mapping[str, Path], options: ReadOptions) -> list[Part]:
     """Returns a part for each file or two, without those that are named for other languages."""
     groups: dict[str, list[NamedFile]] = {}
     others = []
-    asked = [side for side in (wanted.source, wanted.target) if side]
+    asked = [side for side in (options.source, options.target) if side]
     for name, path in files.items():
         sides = [_named_side(name, path, side) for side in asked]
         found = [side for side in sides if side]
         if len(found) == 1:
-            group = groups.setdefault(file_names.name_of(found[0].exact_blank), [])
+            group = groups.setdefault(file_names.name_of(found[0].exact_around), [])
             group.append(NamedFile(name, path, found[0].word))
         elif found:
             groups[name] = [NamedFile(name, path)]
@@ -53,24 +53,25 @@ def find(files: Mapping[str, Path], wanted: Wanted) -> list[Part]:
         if not (differ_in_language and _languages_in(file.name)):
             # If the name is in use, this is only the template, as messages.xlf is beside messages.de.xlf.
             groups.setdefault(file.name, [file])
-    chosen = [_one_for_each_side(group, wanted) for group in groups.values()]
+    chosen = [_one_for_each_side(group, options) for group in groups.values()]
     if any(len(group) > 1 for group in chosen) and not any(_same_language(side, "en") for side in asked):
         # The originals are in a third language, so a file without its other side gives no pairs.
         chosen = [group for group in chosen if len(group) > 1 or not group[0].language]
     return list(map(_part, chosen))
 
 
-def are_two_sides(one: Path, other: Path, wanted: Wanted) -> bool:
+def are_two_sides(one: Path, other: Path, options: ReadOptions) -> bool:
     """Tells whether one file is named for the source and the other for the target, and their names are else alike."""
     for first, second in ((one, other), (other, one)):
-        source = _named_side(first.name, first, wanted.source or "?")
-        target = _named_side(second.name, second, wanted.target or "?")
-        if source and target and source.exact_blank == target.exact_blank:
+        source = _named_side(first.name, first, options.source or "?")
+        target = _named_side(second.name, second, options.target or "?")
+        if source and target and source.exact_around == target.exact_around:
             return True
     return False
 
 
 def _named_side(name: str, path: Path, side: str) -> FileSide | None:
+    """Returns what a file's name says of the side, if it names that side."""
     found = [file for own in file_names.sides_of({name: path}, side, "").values() for file in own]
     return max(found, key=lambda file: len(file.word), default=None)
 
@@ -79,9 +80,9 @@ def _languages_in(name: str) -> tuple[str, ...]:
     return tuple(word for word in languages.WORD.findall(name) if languages.identify(word))
 
 
-def _one_for_each_side(group: list[NamedFile], wanted: Wanted) -> list[NamedFile]:
+def _one_for_each_side(group: list[NamedFile], options: ReadOptions) -> list[NamedFile]:
     chosen = []
-    for side in filter(None, (wanted.source, wanted.target)):
+    for side in filter(None, (options.source, options.target)):
         found = [file for file in group if languages.matches(file.language, side)]
         found = [file for file in found if file.language == side] or found
         if len(found) > 1:
@@ -91,28 +92,29 @@ def _one_for_each_side(group: list[NamedFile], wanted: Wanted) -> list[NamedFile
 
 
 def _part(group: list[NamedFile]) -> Part:
-    def read(wanted: Wanted, facts: Facts) -> Marked:
-        read_units = partial(_joined if len(group) > 1 else _bilingual, group, wanted, facts)
-        return units.pairs_of(read_units, " with ".join(str(file.path) for file in group), wanted, facts)
+    def read(options: ReadOptions, facts: Facts) -> PairsWithSplits:
+        read_units = partial(_joined if len(group) > 1 else _bilingual, group, options, facts)
+        return units.pairs_of(read_units, " with ".join(str(file.path) for file in group), options, facts)
 
     content = " ".join(file.language for file in group)
     return Part(" with ".join(file.name for file in group), [file.path for file in group], read, content)
 
 
-def _entries(path: Path, wanted: Wanted, facts: Facts) -> Iterator[CatalogEntry]:
+def _entries(path: Path, options: ReadOptions, facts: Facts) -> Iterator[CatalogEntry]:
     read = entries.of_po if suffix_of(path) == ".po" else entries.of_xliff
-    return read(path, wanted, facts["warnings"])
+    return read(path, options, facts["warnings"])
 
 
 def _has_keys(found: list[CatalogEntry]) -> bool:
-    """Tells whether the originals are a program's keys, and no text."""
+    """Tells whether the originals are a program's keys, and not text."""
     originals = [entry.original.text for entry in found if entry.original.text != entry.translation.text]
     return sum(bool(_KEY.fullmatch(text[:200])) for text in originals) > len(found) / 2
 
 
-def _bilingual(group: list[NamedFile], wanted: Wanted, facts: Facts) -> Iterator[TranslationUnit]:
+def _bilingual(group: list[NamedFile], options: ReadOptions, facts: Facts) -> Iterator[TranslationUnit]:
+    """Yields the units of one file that has both the originals and their translations."""
     [(_, path, named)] = group
-    found = _entries(path, wanted, facts)
+    found = _entries(path, options, facts)
     head = list(islice(found, 1000))
     if _has_keys(head):
         raise BadInput(
@@ -120,22 +122,22 @@ def _bilingual(group: list[NamedFile], wanted: Wanted, facts: Facts) -> Iterator
             f"language's file beside it, as en{path.suffix} is beside de{path.suffix}, and name both languages."
         )
     for entry in chain(head, found):
-        original, translated = _languages(entry, named, path, wanted)
+        original, translated = _languages(entry, named, path, options)
         texts = [entry.original._replace(language=original), entry.translation._replace(language=translated)]
         yield TranslationUnit(texts, original, entry.left_out)
 
 
-def _languages(entry: CatalogEntry, named: str, path: Path, wanted: Wanted) -> tuple[str, str]:
+def _languages(entry: CatalogEntry, named: str, path: Path, options: ReadOptions) -> tuple[str, str]:
     """Returns the languages of the original and the translation: as the file says, or else its name, or the spec."""
     original, translated = entry.original.language, entry.translation.language
     if named and not _same_language(original, named):
         _check_name(translated, named, path)
         translated = translated or named
-    if not translated and wanted.one_of_several:
+    if not translated and options.one_of_several:
         raise BadInput(f"{path} doesn't say which language it translates into. Name it as in de{path.suffix}.")
-    backwards = has_language(original, wanted.target or "?") or has_language(translated, wanted.source or "?")
-    first, second = (wanted.target, wanted.source) if backwards else (wanted.source, wanted.target)
-    if not first or wanted.one_of_several:
+    backwards = has_language(original, options.target or "?") or has_language(translated, options.source or "?")
+    first, second = (options.target, options.source) if backwards else (options.source, options.target)
+    if not first or options.one_of_several:
         first = "en"  # This is gettext's convention.
     return original or first, translated or second or "target"
 
@@ -150,16 +152,18 @@ def _check_name(stated: str, named: str, path: Path) -> None:
         raise BadInput(f"{path} is named for {named}, and says that it translates into {stated}. Correct one of them.")
 
 
-def _joined(group: list[NamedFile], wanted: Wanted, facts: Facts) -> Iterator[TranslationUnit]:
+def _joined(group: list[NamedFile], options: ReadOptions, facts: Facts) -> Iterator[TranslationUnit]:
     """Matches the two files' entries by their originals and contexts."""
     catalogs = []
     for _, path, language in group:
-        found = list(_entries(path, wanted, facts))
-        for entry in found[:1]:
-            _check_name(entry.translation.language, language, path)
+        found = list(_entries(path, options, facts))
+        if found:
+            _check_name(found[0].translation.language, language, path)
         catalogs.append((language, _by_key(found), _is_the_original(found, language)))
-    for key, any_entry in {key: entry for _, catalog, _ in catalogs for key, entry in catalog.items()}.items():
-        texts, reason = [], None
+    every_entry = {key: entry for _, catalog, _ in catalogs for key, entry in catalog.items()}
+    for key, any_entry in every_entry.items():
+        texts = []
+        reason = None
         for language, catalog, is_the_original in catalogs:
             own = catalog.get(key)
             text = own.translation if own and not own.left_out else any_entry.original
@@ -170,6 +174,7 @@ def _joined(group: list[NamedFile], wanted: Wanted, facts: Facts) -> Iterator[Tr
 
 
 def _by_key(found: list[CatalogEntry]) -> dict[tuple[str, str, int], CatalogEntry]:
+    """Returns the entries by their original, their context, and which repeat of those two they are."""
     seen: Counter[tuple[str, str]] = Counter()
     catalog = {}
     for entry in found:

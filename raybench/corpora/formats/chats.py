@@ -1,4 +1,4 @@
-"""Chats, as OpenAI's, TRL's and ShareGPT's files have them. Each question with its answer is one pair."""
+"""Reads chats in the formats of OpenAI, TRL and ShareGPT. Each question with its answer is one pair."""
 
 import re
 from collections.abc import Iterator
@@ -18,11 +18,11 @@ _ROLES = {
 class _Message(NamedTuple):
     role: str  # system, user, assistant, or "" for a tool
     text: str
-    fault: str  # why an exchange with this message is no pair of texts, if it isn't
+    fault: str  # why an exchange with this message gives no pair, or "" if it does
 
 
 def is_chat(value: Any) -> bool:
-    return is_list_of_records(value) and any(map(_role, value))
+    return is_list_of_records(value) and any(_role(message) for message in value if message)
 
 
 def exchanges(record: Record) -> Iterator[Record]:
@@ -40,7 +40,7 @@ def exchanges(record: Record) -> Iterator[Record]:
 
 
 def _completed(record: Record) -> Record:
-    """Only the completion is a target. Earlier exchanges in the prompt are examples for a large model."""
+    """Returns the last exchange of a prompt and its completion. Earlier exchanges in the prompt are only examples."""
     messages: list[_Message] = []
     for field, role in (("prompt", "user"), ("completion", "assistant")):
         value: Any = record.get(field)
@@ -76,7 +76,7 @@ def _exchanges(messages: list[_Message]) -> Iterator[Record]:
 
 
 def _asked_language(system: str) -> Record:
-    """The language of "Translate into German", so that a chat in another direction is noticed."""
+    """Returns a field with the language of "Translate into German", so that another direction is noticed."""
     names = re.findall(r"\b(?:in)?to ([A-Z][a-z]{3,})\b", system)
     found = {name for name in names if languages.identify(name)}
     return {"system.target_language": found.pop()} if len(found) == 1 else {}

@@ -1,6 +1,6 @@
-"""Parquet, and the Arrow files of the `datasets` library.
+"""Reads Parquet, and the Arrow files of the `datasets` library.
 
-Both can store a text once and use it many times, so a file is measured before its texts are spelled out.
+Both formats can store a text once and use it many times, so a file is measured before its texts are unpacked.
 """
 
 from collections.abc import Iterator
@@ -11,16 +11,17 @@ import numpy as np
 import numpy.typing as npt
 
 from raybench.corpora import limits
-from raybench.corpora.parts import Wanted
+from raybench.corpora.parts import ReadOptions
 from raybench.corpora.records import Records, flatten
 from raybench.errors import BadInput, first_line
 
-_MOST_ROWS = 1000  # that are unpacked at once
-_MOST_BYTES = 50_000_000  # likewise
+# So much is unpacked at once.
+_MOST_ROWS = 1000
+_MOST_BYTES = 50_000_000
 _FRAMES = (0xFD2FB528, 0x184D2204)  # the first bytes of what Zstandard and LZ4 have compressed
 
 
-def records(path: Path, wanted: Wanted, warnings: list[str]) -> Records:
+def records(path: Path, options: ReadOptions, warnings: list[str]) -> Records:
     import pyarrow
 
     number = unpacked = 0
@@ -45,6 +46,7 @@ def _rows_at_once(longest: int) -> int:
 
 
 def _parquet_batches(file: IO[bytes], path: Path) -> Iterator[Any]:
+    """Yields the file's batches, after checking each column of each row group against the limits."""
     from pyarrow import parquet
 
     table = parquet.ParquetFile(file, pre_buffer=False, buffer_size=2**20)
@@ -92,7 +94,7 @@ def _stated_sizes(file: IO[bytes]) -> int:
 
 
 def _measure(table: Any, path: Path) -> tuple[int, int]:
-    """Returns the bytes of all its texts and of the longest, as they will be once they are spelled out."""
+    """Returns the bytes of all its texts and of the longest, as they will be once they are unpacked."""
     total = longest = 0
     for name, column in zip(table.column_names, table.columns, strict=True):
         for chunk in getattr(column, "chunks", [column]):
@@ -104,7 +106,7 @@ def _measure(table: Any, path: Path) -> tuple[int, int]:
 
 
 def _lengths(array: Any) -> Iterator[npt.NDArray[Any]]:
-    """Gives the bytes of each text, for each field within the array."""
+    """Yields the bytes of each text, for each field within the array."""
     from pyarrow import compute, types
 
     kind = array.type

@@ -12,8 +12,8 @@ import polib
 
 from raybench.corpora.formats import markup
 from raybench.corpora.formats.inline_codes import plain_text
-from raybench.corpora.formats.units import Segment
-from raybench.corpora.parts import Wanted
+from raybench.corpora.formats.units import LanguageText
+from raybench.corpora.parts import ReadOptions
 from raybench.corpora.text import TextFile, first_bytes
 from raybench.errors import BadInput
 
@@ -21,13 +21,13 @@ NOT_TRANSLATED = "it is not translated yet"
 
 
 class CatalogEntry(NamedTuple):
-    original: Segment
-    translation: Segment
+    original: LanguageText
+    translation: LanguageText
     left_out: str | None = None  # The reason for which it gives no pair.
     context: str = ""  # It tells entries with the same original apart.
 
 
-def of_xliff(path: Path, wanted: Wanted, warnings: list[str]) -> Iterator[CatalogEntry]:
+def of_xliff(path: Path, options: ReadOptions, warnings: list[str]) -> Iterator[CatalogEntry]:
     """Yields an entry for each segment. The suggestions in `alt-trans` and `matches` are never read."""
     for unit, ancestors in markup.elements(path, ("trans-unit", "unit")):
         stated = {key: value for element in (*ancestors, unit) for key, value in element.attrib.items()}
@@ -36,8 +36,8 @@ def of_xliff(path: Path, wanted: Wanted, warnings: list[str]) -> Iterator[Catalo
             source_language = stated.get("source-language") or stated.get("srcLang", "")
             target_language = stated.get("target-language") or stated.get("trgLang") or target.get(markup.XML_LANG, "")
             with markup.parsing(path):
-                original = Segment(source_language, *plain_text(source, original_data))
-                translation = Segment(target_language, *plain_text(target, original_data))
+                original = LanguageText(source_language, *plain_text(source, original_data))
+                translation = LanguageText(target_language, *plain_text(target, original_data))
             is_a_copy = state == "initial" and translation.text == original.text
             if stated.get("translate") == "no":
                 yield CatalogEntry(original, translation, "it is marked as not to be translated")
@@ -71,9 +71,9 @@ def _sentences(text: Element) -> dict[str, Element]:
     return {mark.get("mid", ""): mark for mark in text.iterfind(".//{*}mrk[@mtype='seg']")}
 
 
-def of_po(path: Path, wanted: Wanted, warnings: list[str]) -> Iterator[CatalogEntry]:
+def of_po(path: Path, options: ReadOptions, warnings: list[str]) -> Iterator[CatalogEntry]:
     """Yields an entry for each message, and one for each form of a message with a plural."""
-    catalog = _parse_po(path, _po_text(path, wanted, warnings))
+    catalog = _parse_po(path, _po_text(path, options, warnings))
     source_language = catalog.metadata.get("X-Source-Language", "")
     language = catalog.metadata.get("Language", "").partition("@")[0]
     singular, plural = _plural_forms(catalog.metadata.get("Plural-Forms", ""))
@@ -94,19 +94,21 @@ def of_po(path: Path, wanted: Wanted, warnings: list[str]) -> Iterator[CatalogEn
             elif form not in ("singular", "plural"):
                 reason = "it is a further plural form, with no source of its own"
             context = f"{message.msgctxt} {form} {bool(message.obsolete)}"
-            yield CatalogEntry(Segment(source_language, original), Segment(language, translation), reason, context)
+            yield CatalogEntry(
+                LanguageText(source_language, original), LanguageText(language, translation), reason, context
+            )
 
 
-def _po_text(path: Path, wanted: Wanted, warnings: list[str]) -> str:
+def _po_text(path: Path, options: ReadOptions, warnings: list[str]) -> str:
     """Returns the file's text. The header's charset counts as data.encoding would, so UTF-8 overrules a stale one."""
     charset = polib.detect_encoding(first_bytes(path, 2**16).decode("latin-1"))
-    if not wanted.encoding and charset.lower() != "utf-8":
-        wanted = wanted._replace(encoding=charset)
-    return TextFile(path, wanted, warnings).whole()
+    if not options.encoding and charset.lower() != "utf-8":
+        options = options._replace(encoding=charset)
+    return TextFile(path, options, warnings).whole()
 
 
 def _parse_po(path: Path, text: str) -> polib.POFile:
-    remedy = "this is not valid PO. Mend it there: `msgfmt --check` tells how."
+    remedy = "this is not valid PO. `msgfmt --check` says what to fix."
     for number, line in enumerate(map(str.strip, text.split("\n")), 1):
         # polib would drop the last letter of a string that isn't closed.
         if line.startswith(("msg", '"')) and not re.fullmatch(r'[^"]*"(?:[^"\\]|\\.)*+"', line):
@@ -123,7 +125,7 @@ def _parse_po(path: Path, text: str) -> polib.POFile:
 
 
 def _plural_forms(header: str) -> tuple[int, int]:
-    """Returns the numbers of the forms for one thing and for five. In Arabic, for one, the first form is for none."""
+    """Returns the numbers of the forms for one thing and for five. They vary: Arabic's first form is for zero."""
     try:
         form_for = gettext.c2py(header.partition("plural=")[2].partition(";")[0])
         return form_for(1), form_for(5)

@@ -20,7 +20,7 @@ _WORDS = (
     r"(?<![^\W_])ref(erence)?(?=[A-Z](?![^\W_]))",  # The ref of refA.
 )
 
-Blank = tuple[str, str]  # A name, before and after the word that gives its side.
+NameAround = tuple[str, str]  # A name, before and after the word that gives its side.
 
 
 class FileSide(NamedTuple):
@@ -28,30 +28,33 @@ class FileSide(NamedTuple):
 
     word: str
     path: Path
-    exact_blank: Blank  # This one still has the marks.
+    exact_around: NameAround  # The name around the word, with any `src`, `ref` or number still in it.
     is_source: bool  # It is marked `src`.
     number: str  # It is empty unless the file is one of several references.
 
 
-class Match(NamedTuple):
+class FileMatch(NamedTuple):
+    """A source file with its files of references, and the name of the part that they make."""
+
     name: str
     source: FileSide
     references: list[FileSide]
     unread: list[FileSide]  # These are further files of the source, when numbered references are read backwards.
 
 
-def sides_of(files: Mapping[str, Path], wanted: str | None, side: str) -> dict[Blank, list[FileSide]]:
+def sides_of(files: Mapping[str, Path], wanted: str | None, side: str) -> dict[NameAround, list[FileSide]]:
     """Returns the files with a word in their name that is the wanted side, or a usual name for it."""
-    found: dict[Blank, list[FileSide]] = {}
+    found: dict[NameAround, list[FileSide]] = {}
     for name, path in files.items():
         name = COMPRESSED.sub("", name)
         for start, end in _spans(name):
             word = name[start:end]
             if word != wanted and languages.directions_in(word):
                 continue
-            if languages.matches(word, wanted) if wanted else word.lower() in fields.USUAL[side]:
-                blank, file = _without_marks(word, path, name[:start], name[end:])
-                found.setdefault(blank, []).append(file)
+            is_the_side = languages.matches(word, wanted) if wanted else word.lower() in fields.USUAL[side]
+            if is_the_side:
+                around, file = _without_marks(word, path, name[:start], name[end:])
+                found.setdefault(around, []).append(file)
     return found
 
 
@@ -64,10 +67,12 @@ def _spans(name: str) -> list[tuple[int, int]]:
     return [span for span in sorted(spans) if not any(span[0] in direction for direction in directions)]
 
 
-def _without_marks(word: str, path: Path, before: str, after: str) -> tuple[Blank, FileSide]:
+def _without_marks(word: str, path: Path, before: str, after: str) -> tuple[NameAround, FileSide]:
+    """Returns what is left of a name without its side, its `src` or `ref` and its number, and the file's details."""
     numbered = re.match(_NUMBER, after)
     number = numbered["number"] if numbered else ""
-    name = f"{before}\0{after[numbered.end() :] if numbered else after}"
+    rest = after[numbered.end() :] if numbered else after
+    name = f"{before}\0{rest}"  # NUL holds the word's place
     role = _ROLE.search(name, name.rfind("/") + 1)
     if role:
         number = number or role["number"] or ""
@@ -90,40 +95,43 @@ def _closest(found: list[FileSide], wanted: str | None) -> list[FileSide]:
     return best
 
 
-def matches(files: Mapping[str, Path], source: str | None, target: str | None, *, any_ref: bool) -> Iterator[Match]:
-    """With `any_ref`, a file such as `test.ref0` is the target of a source that has no other."""
+def matches(files: Mapping[str, Path], source: str | None, target: str | None, *, any_ref: bool) -> Iterator[FileMatch]:
+    """Yields each source file with its references. With `any_ref`, a file such as `test.ref0` may be the target."""
     targets = sides_of(files, target, "target")
     if any_ref:
         targets = sides_of(files, "reference", "") | sides_of(files, "ref", "") | targets
-    for blank, sources in sides_of(files, source, "source").items():
-        if blank in targets:
-            yield from _matches(blank, _closest(sources, source), _closest(targets[blank], target))
+    for around, sources in sides_of(files, source, "source").items():
+        if around in targets:
+            yield from _matches(around, _closest(sources, source), _closest(targets[around], target))
 
 
-def _matches(blank: Blank, sources: list[FileSide], targets: list[FileSide]) -> Iterator[Match]:
+def _matches(around: NameAround, sources: list[FileSide], targets: list[FileSide]) -> Iterator[FileMatch]:
     sources = sorted(sources, key=_order)
     references: dict[FileSide, list[FileSide]] = {}
     for target in sorted([file for file in targets if not file.is_source] or targets, key=_order):
-        twins = [file for file in sources if file.exact_blank == target.exact_blank]
+        twins = [file for file in sources if file.exact_around == target.exact_around]
         # In train.en.1 beside train.de.1 the number is a shard's, and must be the same.
         others = [file for file in sources if not (file.number and target.number)]
         marked = [file for file in others if file.is_source]
-        for source in (marked or twins or others)[:1]:
-            if source.path != target.path:
-                references.setdefault(source, []).append(target)
+        fitting = marked or twins or others
+        if fitting and fitting[0].path != target.path:
+            references.setdefault(fitting[0], []).append(target)
     for source, own in references.items():
-        same = source.exact_blank == own[0].exact_blank
+        same = source.exact_around == own[0].exact_around
         unread = [file for file in sources if file.number and file not in references]
-        yield Match(name_of(source.exact_blank if same else blank), source, own, [] if same else unread)
+        yield FileMatch(name_of(source.exact_around if same else around), source, own, [] if same else unread)
 
 
 def _order(file: FileSide) -> tuple[int, str]:
-    """Puts no number before 2, and 2 before 10."""
+    """Returns a sort key that puts a file with no number first, and 2 before 10."""
     return len(file.number), file.number
 
 
-def name_of(blank: Blank) -> str:
-    """`train.tok.` and `.txt` make `train.tok`."""
-    before, after = blank[0].rstrip("._-"), re.sub(r"(?i)\.txt$", "", blank[1])
-    name = (before + (after.lstrip("._-/") if before[-1:] in ("", "/") else after)).strip("/")
-    return "/".join(dict.fromkeys(name.split("/"))) or "corpus"  # FLORES's dev/eng_Latn.dev is just dev
+def name_of(around: NameAround) -> str:
+    """Returns a part's name from what its files' names share: `train.tok.` and `.txt` make `train.tok`."""
+    before = around[0].rstrip("._-")
+    after = re.sub(r"(?i)\.txt$", "", around[1])
+    if not before or before.endswith("/"):
+        after = after.lstrip("._-/")
+    pieces = (before + after).strip("/").split("/")
+    return "/".join(dict.fromkeys(pieces)) or "corpus"  # FLORES's dev/eng_Latn.dev is just dev

@@ -37,6 +37,7 @@ def plain_text(segment: Element, original_data: Mapping[str, str] | None = None)
 
 
 def _pieces(parent: Element, original_data: Mapping[str, str]) -> Iterator[str]:
+    """Yields an element's text in pieces, with a mark or a placeholder for each inline code."""
     yield parent.text or ""
     for child in parent:
         name = child.tag.rpartition("}")[2]
@@ -75,15 +76,18 @@ def _mark_of(names: list[str]) -> str | None:
 
 
 def _stated_mark(code: Element) -> str | None:
+    """Returns the mark for the type that a code's attributes give, if that is known."""
     return _mark_of([code.attrib[key] for key in ("ctype", "subType", "type") if key in code.attrib][:1])
 
 
 def _paired(code: Element, native: str) -> str:
+    """Returns the mark for a code that opens or closes a span."""
     names = _TAG.findall(native) or re.findall(r"\\([a-z]+)", native)
     return _mark_of(names) or _stated_mark(code) or _UNKNOWN_STYLE
 
 
 def _standalone(code: Element, native: str) -> str:
+    """Returns what stands in for a code with no span: a mark, or the placeholder's own text."""
     if re.fullmatch(r"(\s|\\[nrt~])+", html.unescape(native)):
         return f" {_BREAK}"  # It stays a space even before punctuation, as French needs.
     if _stated_mark(code) == _BREAK:

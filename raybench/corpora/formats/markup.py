@@ -11,23 +11,24 @@ from xml.etree.ElementTree import Element
 from defusedxml import DefusedXmlException, ElementTree
 
 from raybench.corpora.formats.inline_codes import plain_text
-from raybench.corpora.formats.units import Segment
+from raybench.corpora.formats.units import LanguageText
 from raybench.corpora.text import TextFile, blocks, first_bytes, open_decompressed
 from raybench.errors import BadInput
 
 XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"
 
-Tag = tuple[str, dict[str, str], Segment]  # An element's name, its attributes and its text.
+Tag = tuple[str, dict[str, str], LanguageText]  # An element's name, its attributes and its text.
 
 
 @contextmanager
 def parsing(path: Path) -> Iterator[None]:
+    """Turns the XML parser's errors into `BadInput`."""
     try:
         yield
     except DefusedXmlException:
         raise BadInput(f"{path} declares XML entities, which are never expanded. Write their text out.") from None
     except (ElementTree.ParseError, ValueError, LookupError, RecursionError) as error:
-        raise BadInput(f"{path} is not well-formed XML: {error}. Mend it there.") from None
+        raise BadInput(f"{path} is not well-formed XML: {error}. Fix it there.") from None
 
 
 def name_of(element: Element) -> str:
@@ -57,9 +58,9 @@ def elements(path: Path, names: Collection[str]) -> Iterator[tuple[Element, list
                 ancestors[-1].remove(element)
 
 
-def segments(file: TextFile) -> dict[str, list[Segment]]:
+def segments(file: TextFile) -> dict[str, list[LanguageText]]:
     """Returns the texts by document and number. A segment has one for each translator, whom `sysid` names."""
-    found: dict[str, list[Segment]] = {}
+    found: dict[str, list[LanguageText]] = {}
     seen: Counter[tuple[str, str]] = Counter()
     document = translator = ""
     for name, attributes, text in _sgml(file) if ".sgm" in file.path.name.lower() else _xml(file):
@@ -83,19 +84,20 @@ def segments(file: TextFile) -> dict[str, list[Segment]]:
 
 def _xml(file: TextFile) -> Iterator[Tag]:
     # The makers' files leave some ampersands bare.
-    mended = re.sub(r"(?s)(<!\[CDATA\[.*?]]>)|&(?!#?\w+;)", lambda match: match[1] or "&amp;", file.whole())
+    escaped = re.sub(r"(?s)(<!\[CDATA\[.*?]]>)|&(?!#?\w+;)", lambda match: match[1] or "&amp;", file.whole())
     with parsing(file.path):
-        for element in ElementTree.parse(io.StringIO(mended.lstrip())).iter():
+        for element in ElementTree.parse(io.StringIO(escaped.lstrip())).iter():
             name = name_of(element)
-            yield name, element.attrib, Segment("", *plain_text(element)) if name == "seg" else Segment("", "")
+            text = LanguageText("", *plain_text(element)) if name == "seg" else LanguageText("", "")
+            yield name, element.attrib, text
 
 
 def _sgml(file: TextFile) -> Iterator[Tag]:
-    """It is no XML: a segment's text stands as it is, and its end tag may be missing."""
+    """Yields the tags of WMT's SGML. Unlike in XML, a segment's text isn't escaped, and its end tag may be missing."""
     _, *pieces = re.split(r"(?i)<(doc|seg)((?:\s[^<>]*)?)>", file.whole())
     for name, attributes, rest in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=True):
         found = re.findall(r"""(\w+)\s*=\s*("[^"]*"|'[^']*'|\S+)""", attributes)
         text, *after_end_tag = re.split(r"(?i)</seg>", rest)
         if not after_end_tag:
             text = re.split(r"(?im)^\s*</?(?:p|hl|h1|doc|srcset|refset)>", text)[0]
-        yield name.lower(), {key.lower(): value.strip("\"'") for key, value in found}, Segment("", text)
+        yield name.lower(), {key.lower(): value.strip("\"'") for key, value in found}, LanguageText("", text)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from raybench.corpora.formats import markup, units
 from raybench.corpora.formats.inline_codes import plain_text
-from raybench.corpora.formats.units import Segment, TranslationUnit
+from raybench.corpora.formats.units import LanguageText, TranslationUnit
 from raybench.corpora.parts import Part
 from raybench.corpora.text import suffix_of
 
@@ -39,7 +39,7 @@ def _tmx_units(path: Path) -> Iterator[TranslationUnit]:
             continue
         with markup.parsing(path):
             texts = [
-                Segment(variant.get(markup.XML_LANG) or variant.get("lang", ""), *plain_text(segment))
+                LanguageText(variant.get(markup.XML_LANG) or variant.get("lang", ""), *plain_text(segment))
                 for variant in element.iterfind("{*}tuv")
                 for segment in variant.iterfind("{*}seg")
             ]
@@ -50,14 +50,14 @@ def _wmt_units(path: Path) -> Iterator[TranslationUnit]:
     """Matches each document's source and references by their segments' ids. Systems' outputs are never read."""
     for document, _ in markup.elements(path, ("doc",)):
         originals = document.findall("{*}src")
-        texts: dict[tuple[str, int], list[Segment]] = {}
+        texts: dict[tuple[str, int], list[LanguageText]] = {}
         for version in originals + document.findall("{*}ref"):
             seen: Counter[str] = Counter()
             for segment in version.iterfind(".//{*}seg"):
                 number = segment.get("id", "")
                 seen[number] += 1
                 with markup.parsing(path):
-                    text = Segment(version.get("lang", ""), *plain_text(segment))
+                    text = LanguageText(version.get("lang", ""), *plain_text(segment))
                 texts.setdefault((number, seen[number]), []).append(text)
         for own in texts.values():
             yield TranslationUnit(own, originals[0].get("lang", "") if originals else "")

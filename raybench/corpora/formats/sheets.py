@@ -1,4 +1,4 @@
-"""Excel workbooks."""
+"""Reads Excel workbooks with openpyxl."""
 
 import datetime
 import re
@@ -13,11 +13,11 @@ from typing import Any
 
 from raybench.corpora import limits, splits
 from raybench.corpora.formats import grid
-from raybench.corpora.parts import Wanted
+from raybench.corpora.parts import ReadOptions
 from raybench.corpora.records import Changed, LeftOut, Records
 from raybench.errors import BadInput, first_line
 
-_FEWEST_ROWS = 3  # a sheet with fewer is a note, and no table
+_FEWEST_ROWS = 3  # a sheet with fewer is a note, and not a table
 _SIMPLE_FORMAT = re.compile(r"(?P<thousands>#,##)?0(?:\.(?P<decimals>0+))?(?:\\?(?P<space> )?(?P<percent>%))?")
 
 
@@ -47,28 +47,29 @@ def _workbook(path: Path) -> Iterator[Any]:
         raise BadInput(f"{path} can't be read as a workbook: {cause}. Save it again as .xlsx or .csv.") from None
 
 
-def with_pairs(path: Path, wanted: Wanted) -> list[str]:
-    """The sheets whose header names both sides, or whose title names a split. Failing those, any with a table."""
+def with_pairs(path: Path, options: ReadOptions) -> list[str]:
+    """Returns the titles of the sheets with a header or a split's name or, if none has a header, with any table."""
     with _workbook(path) as book:
-        return _with_pairs(book, path, wanted)
+        return _with_pairs(book, path, options)
 
 
-def _with_pairs(book: Any, path: Path, wanted: Wanted) -> list[str]:
+def _with_pairs(book: Any, path: Path, options: ReadOptions) -> list[str]:
     heads = {}
     for sheet in book:
         rows = (row for row in _rows(sheet, path) if grid.filled(row[1]))
         heads[sheet.title] = list(islice(rows, grid.HEAD))
-    headed = [title for title, head in heads.items() if grid.header_at(head, wanted) is not None]
+    headed = [title for title, head in heads.items() if grid.header_at(head, options) is not None]
     tables = [title for title, head in heads.items() if any(grid.filled(cells) > 1 for _, cells in head)]
-    named = [title for title in tables if title in headed or splits.named_in(title)] if headed else tables
-    return named or headed or list(heads)[:1]
+    if not headed:
+        return tables or list(heads)[:1]
+    return [title for title in tables if title in headed or splits.named_in(title)] or headed
 
 
-def records(title: str, path: Path, wanted: Wanted, warnings: list[str]) -> Records:
+def records(title: str, path: Path, options: ReadOptions, warnings: list[str]) -> Records:
     with _workbook(path) as book:
         origin = f"{path}, sheet {title}"
-        yield from grid.records_of(_rows(book[title], path), origin, wanted, warnings, separated=False)
-        read = _with_pairs(book, path, wanted)
+        yield from grid.records_of(_rows(book[title], path), origin, options, warnings, separated=False)
+        read = _with_pairs(book, path, options)
         if title == read[0]:  # so that they are counted once
             for sheet in book:
                 if sheet.title not in read:
@@ -76,6 +77,7 @@ def records(title: str, path: Path, wanted: Wanted, warnings: list[str]) -> Reco
 
 
 def _passed_over(sheet: Any, path: Path) -> Records:
+    """Counts the rows of a sheet that isn't read."""
     places = [place for place, cells in _rows(sheet, path) if grid.filled(cells) > 1]
     if len(places) >= _FEWEST_ROWS:
         for place in places:
@@ -93,6 +95,7 @@ def _rows(sheet: Any, path: Path) -> Iterator[grid.GridRow]:
 
 
 def _text(cell: Any) -> Any:
+    """Returns a cell's text, a `NoText`, or None for an empty cell."""
     from openpyxl.utils.escape import unescape
 
     value = cell.value

@@ -1,4 +1,4 @@
-"""A file for each article: CNN/DailyMail's `.story` and XSum's `.summary`, with their makers' lists of splits."""
+"""Reads corpora with a file for each article: CNN/DailyMail's `.story` and XSum's `.summary` files."""
 
 import hashlib
 import json
@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from raybench.corpora import limits
-from raybench.corpora.parts import Marked, Part, Wanted
+from raybench.corpora.parts import PairsWithSplits, Part, ReadOptions
 from raybench.corpora.store import Facts, Pair
 from raybench.corpora.text import TextFile
 from raybench.errors import BadInput
@@ -17,21 +17,27 @@ _ENDS = (".", "!", "?", "'", "`", '"', "’", "”", ")")
 
 
 def find(files: Mapping[str, Path]) -> list[Part]:
+    """Returns a part for each of the makers' lists of splits or, without those, one part with every article."""
     articles = {path.stem: path for path in files.values() if path.suffix in (".story", ".summary")}
+    if not articles:
+        return []
     lists: dict[str, list[str]] = {}
-    for path in files.values() if articles else []:
-        if match := re.fullmatch(r"all_(train|val|test)\.txt", path.name):
-            lists[match[1]] = [hashlib.sha1(url).hexdigest() for url in path.read_bytes().split()]
+    for path in files.values():
+        url_list = re.fullmatch(r"all_(train|val|test)\.txt", path.name)
+        if url_list:
+            lists[url_list[1]] = [hashlib.sha1(url).hexdigest() for url in path.read_bytes().split()]
         elif re.fullmatch(r"XSum-.*SPLIT.*\.json", path.name):
             lists |= _xsum_lists(path)
     if not lists and len(articles) <= len(files) / 2:
         return []  # as train.summary, beside train.document
-    parts: list[Part] = []
-    unlisted = len(articles.keys() - {one for ids in lists.values() for one in ids}) if lists else 0
-    for name, ids in (lists or {"articles": sorted(articles)}).items():
-        if paths := [articles[one] for one in ids if one in articles]:
-            counts = len(ids), 0 if parts else unlisted  # The first part reports those that are in none.
-            parts.append(Part(name, paths, partial(_read, paths, *counts), str(counts)))
+    lists = lists or {"articles": sorted(articles)}
+    unlisted = len(articles.keys() - {one for ids in lists.values() for one in ids})
+    parts = []
+    for name, ids in lists.items():
+        paths = [articles[one] for one in ids if one in articles]
+        if paths:
+            parts.append(Part(name, paths, partial(_read, paths, len(ids), unlisted), f"{len(ids)} {unlisted}"))
+            unlisted = 0  # only the first part reports them
     return parts
 
 
@@ -40,11 +46,11 @@ def _xsum_lists(path: Path) -> dict[str, list[str]]:
         lists = json.loads(TextFile(path, longest=limits.DOCUMENT).whole())
         return {split: list(map(str, ids)) for split, ids in lists.items()}
     except (ValueError, AttributeError, TypeError):
-        raise BadInput(f"{path} is no JSON object with a list of ids for each split. Get it again.") from None
+        raise BadInput(f"{path} is not a JSON object with a list of ids for each split. Get it again.") from None
 
 
-def _read(paths: list[Path], listed: int, unlisted: int, wanted: Wanted, facts: Facts) -> Marked:
-    wanted.refuse_references()
+def _read(paths: list[Path], listed: int, unlisted: int, options: ReadOptions, facts: Facts) -> PairsWithSplits:
+    options.refuse_references()
     are_stories = paths[0].suffix == ".story"
     facts["source"], facts["target"] = ("article", "highlights") if are_stories else ("document", "summary")
     if listed > len(paths):
@@ -52,13 +58,14 @@ def _read(paths: list[Path], listed: int, unlisted: int, wanted: Wanted, facts: 
     if unlisted:
         facts["left_out"]["its article is in no split's list"] += unlisted
     for path in paths:
-        text = TextFile(path, wanted, facts["warnings"]).whole()
+        text = TextFile(path, options, facts["warnings"]).whole()
         limits.check_text(len(text), str(path))
-        yield _story(text, facts) if are_stories else _summary(path, text), None
+        pair = _story(text, facts) if are_stories else _summary(path, text)
+        yield pair, None
 
 
 def _story(text: str, facts: Facts) -> Pair:
-    """As in version 3.0.0 (See, Liu and Manning 2017), where a line that lacks its full stop is given one."""
+    """Returns a story's pair as in version 3.0.0 (See et al. 2017), which ends every line with a full stop."""
     pieces = [_lines(piece) for piece in re.split(r"(?m)^\s*@highlight\s*$", text)]
     if not all(line.endswith(_ENDS) for lines in pieces for line in lines):
         facts["changed"]["a line with no full stop was given one, as in CNN/DailyMail 3.0.0"] += 1
@@ -71,7 +78,7 @@ def _summary(path: Path, text: str) -> Pair:
     sections = dict(zip(pieces[::2], pieces[1::2], strict=True))
     summary = sections.get("FIRST-SENTENCE", sections.get("INTRODUCTION"))
     if summary is None or "RESTBODY" not in sections:
-        raise BadInput(f"{path} lacks XSum's FIRST-SENTENCE or RESTBODY section. Mend it, or move it away.")
+        raise BadInput(f"{path} lacks XSum's FIRST-SENTENCE or RESTBODY section. Fix it, or move it away.")
     return Pair("\n".join(_lines(sections["RESTBODY"])), summary)
 
 
