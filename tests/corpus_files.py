@@ -1,5 +1,8 @@
 """Small corpora for the tests, and ways to write and read them."""
 
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
 from raybench.corpora.dataset import Pair
 from raybench.corpora.reading import read_corpus
 from raybench.spec.data import Data
@@ -34,3 +37,25 @@ def write_files(folder, files):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
     return folder
+
+
+def served_once(path, monkeypatch):
+    """Returns a URL on loopback from which the file can be downloaded once."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(path.read_bytes())
+
+        def log_message(self, *arguments):
+            pass
+
+    def serve():
+        with server:
+            server.handle_request()
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    server = HTTPServer(("127.0.0.1", 0), Handler)
+    threading.Thread(target=serve, daemon=True).start()
+    return f"http://127.0.0.1:{server.server_port}/{path.name}"

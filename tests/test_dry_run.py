@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from corpus_files import served_once
 from helpers import TINY, command, run_in_process
 
 from raybench.corpora.downloads import Download
@@ -58,7 +59,7 @@ def test_a_folder_from_another_machine_is_compared_without_its_corpus(dry_run, m
         for language, text in (("en", "the dog sees {} {} birds"), ("de", "der Hund sieht {} {} Vögel")):
             path = tmp_path / f"{split}.{language}"
             path.write_text("".join(text.format(number, split) + "\n" for number in range(12)), "utf-8")
-            origin.append(Download(path.as_uri()))
+            origin.append(Download(served_once(path, monkeypatch)))
     monkeypatch.setitem(CORPORA, "multi30k", replace(CORPORA["multi30k"], origins={"de": origin}))
     changes = SMALL | {"data": {"name": "multi30k"}, "modes": "default"}
     changes.pop("data.limit")

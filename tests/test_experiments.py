@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from corpus_files import sizes
+from corpus_files import served_once
 from helpers import command
 
 from raybench.corpora import unseen
@@ -138,7 +139,7 @@ def test_the_studys_corpora_from_their_files_are_as_their_stand_ins_said(script,
 
 def test_what_is_on_disk_gets_no_stand_in(monkeypatch, tmp_path):
     (tmp_path / "corpus.7z").write_text("any")
-    origin = [Download((tmp_path / "corpus.7z").as_uri())]
+    origin = [Download(served_once(tmp_path / "corpus.7z", monkeypatch))]
     monkeypatch.setitem(CORPORA, "samsum", replace(CORPORA["samsum"], origins={"": origin}))
     assert unseen.stand_in(Data(name="samsum")) and not unseen.stand_in(Data(name="samsum", path=tmp_path))
     fetch(origin)

@@ -58,6 +58,7 @@ SYSTEM = message("system", "Translate into German.")
 SHAPES = {
     "messages": [{"messages": [SYSTEM, *exchange(*row)], "source": "web"} for row in ROWS],
     "one chat with two turns": [{"messages": [*exchange(*ROWS[0]), *exchange(*ROWS[1])]}],
+    "roles as typed": [{"messages": [message(" User ", s), message("ASSISTANT", t)]} for s, t in ROWS],
     "bare lists of messages": [exchange(*row) for row in ROWS],
     "parts": [{"messages": exchange(*([{"type": "text", "text": text}] for text in row))} for row in ROWS],
     "sharegpt": [{"conversations": [{"from": "human", "value": s}, {"from": "gpt", "value": t}]} for s, t in ROWS],
@@ -108,6 +109,12 @@ def test_what_a_chat_loses_is_counted(tmp_path):
     }
     with pytest.raises(BadInput, match=r"line 1: .* is 'German', and the spec says fr"):
         read(tmp_path, target="fr")
+
+
+def test_an_unknown_speaker_is_the_reason_even_at_the_start_of_a_chat(tmp_path):
+    chats = [exchange(*ROWS[0]), [message("customer", "Hi."), message("assistant", "Hallo.")]]
+    facts = facts_of(write_files(tmp_path, {"a.jsonl": lines({"messages": chat} for chat in chats)}))
+    assert facts["left_out"] == {"it has a tool's or a third speaker's message": 1}
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 
 
 class Download(NamedTuple):
+    """A file's address, and its checksum where that is known."""
+
     url: str
     sha256: str | None = None
 

@@ -10,6 +10,8 @@ from raybench.errors import BadInput
 
 
 class Hub(NamedTuple):
+    """A dataset on the hub. Its name has the form `owner/name`."""
+
     name: str
     config: str | None = None
     revision: str | None = None

@@ -38,6 +38,8 @@ WORD = re.compile(rf"[A-Za-z]{{2,3}}(?:{_SCRIPT}{_REGION}|{_SCRIPT}|{_REGION})(?
 
 
 class Language(NamedTuple):
+    """A language's ISO 639 code and English name, without a script or region."""
+
     code: str  # two letters, if the language has them
     name: str
 

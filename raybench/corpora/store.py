@@ -30,11 +30,10 @@ Rows = npt.NDArray[np.intp]
 KIND = "pairs"  # the stores' folder in the cache
 FILES = ("text", "index", "facts.json")
 
-# Tokenizers add, drop or rewrite these: the marks of split words, brackets and the Penn Treebank's names for them,
-# white space, invisible characters, hyphens, quotes of every style, and the dot that Turkish's İ leaves.
-_CHANGED_BY_TOKENIZERS = re.compile(
-    r"""@@|@-@|##|-[lr][rsc]b-|[()\[\]{}\s▁￭\u200b\u00ad\ufeff‐–—"'`„“”‚‘’«»‹›\u0307]+|-"""
-)
+# Tokenizers add, drop or rewrite these. The marks are those of split words, and the Penn Treebank's brackets.
+_TOKENIZER_MARKS = re.compile(r"@-?@|##|-[lr][rsc]b-")
+_ASCII_SEPARATORS = b" \t\n\r\f\v-\"'`()[]{}"
+_OTHER_SEPARATORS = re.compile(r"[▁￭‐–—„“”‚‘’«»‹›\x85\xad\u200b\u2028\u2029\ufeff]")
 
 _ROW = struct.Struct("<QIQQQIIB")
 _INDEX = np.dtype(
@@ -52,6 +51,8 @@ _INDEX = np.dtype(
 
 
 class Pair(NamedTuple):
+    """One example: a source and its target, with any further references."""
+
     source: str
     target: str
     others: tuple[str, ...] = ()  # further references, which are scored against and never trained on
@@ -129,7 +130,7 @@ def _write(folder: Path, read: Reader) -> None:
             target_bytes = "\0".join(references).encode()
             size = text.write(source_bytes + b"\0" + target_bytes)
             split_number = SPLITS.index(split) + 1 if split else 0
-            hashes = _hash(source_bytes), _hash(target_bytes), _hash(_letters(source).encode())
+            hashes = _hash(source_bytes), _hash(target_bytes), _hash(_letters(source))
             index.write(_ROW.pack(start, size, *hashes, len(source), len(references[0]), split_number))
             start += size
             count += 1
@@ -141,10 +142,18 @@ def _tidy(text: str) -> str:
     return unicodedata.normalize("NFC", text).replace("\r\n", "\n").replace("\0", "\ufffd").strip()
 
 
-def _letters(text: str) -> str:
-    """Returns what is left of a text whether or not it was recased, or went through Moses, BPE or SentencePiece."""
-    folded = unicodedata.normalize("NFKC", html.unescape(text)).upper().casefold()  # by way of I, for Turkish's ı
-    return _CHANGED_BY_TOKENIZERS.sub("", folded) or text
+def _letters(text: str) -> bytes:
+    """Returns what is left of a text whether or not it was recased, or went through Moses, BPE or SentencePiece.
+
+    This runs on every source of a corpus, so each regular expression runs only where it can match.
+    """
+    folded = unicodedata.normalize("NFKC", html.unescape(text)).casefold()
+    if not folded.isascii():
+        folded = folded.replace("ı", "i").replace("\u0307", "")  # Turkish's I may be ı, and its İ leaves a dot
+        folded = _OTHER_SEPARATORS.sub("", folded)
+    if "@" in folded or "##" in folded or "b-" in folded:
+        folded = _TOKENIZER_MARKS.sub("", folded)
+    return folded.encode().translate(None, _ASCII_SEPARATORS) or text.encode()
 
 
 def _hash(text: bytes) -> int:

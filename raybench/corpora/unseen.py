@@ -14,6 +14,8 @@ from raybench.spec.data import Data
 
 
 class _UnseenCorpus(Corpus):
+    """A corpus with a published corpus's sizes, and synthetic text."""
+
     def draw(self, seed: int) -> Dataset:
         as_published = replace(self, data=self.data.model_copy(update={"overlap": "keep"}))  # its pairs repeat
         return replace(Corpus.draw(as_published, seed), is_stand_in=True)

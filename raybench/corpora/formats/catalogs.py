@@ -24,6 +24,8 @@ _KEY = re.compile(r"(?a)\w+([.:/-]\w+)+|\w*(_|[a-z][A-Z]|[A-Za-z]\d)\w*")  # As 
 
 
 class NamedFile(NamedTuple):
+    """An XLIFF or PO file, with what its name says."""
+
     name: str  # This is its path below the corpus's.
     path: Path
     language: str = ""  # It is the one wanted language that the name gives, if there is one.

@@ -56,7 +56,8 @@ def _exchanges(messages: list[_Message]) -> Iterator[Record]:
     spoken = [message for message in messages if message.role != "system"]
     turns = [list(turn) for _, turn in groupby(spoken, key=lambda message: message.role == "user")]
     if not turns or turns[0][0].role != "user":
-        yield LeftOut("an answer has no user's message before it")
+        fault = turns[0][0].fault if turns else ""
+        yield LeftOut(fault or "an answer has no user's message before it")
         turns = turns[1:]
     for number in range(0, len(turns), 2):
         question = turns[number]
@@ -83,7 +84,7 @@ def _asked_language(system: str) -> Record:
 
 
 def _role(message: Record) -> str:
-    return _ROLES.get(str(message.get("role") or message.get("from")).lower(), "")
+    return _ROLES.get(str(message.get("role") or message.get("from")).strip().lower(), "")
 
 
 def _message(message: Record) -> _Message:

@@ -21,6 +21,8 @@ NOT_TRANSLATED = "it is not translated yet"
 
 
 class CatalogEntry(NamedTuple):
+    """An original text with its translation."""
+
     original: LanguageText
     translation: LanguageText
     left_out: str | None = None  # The reason for which it gives no pair.
