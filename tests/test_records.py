@@ -9,10 +9,11 @@ import pytest
 from corpus_files import pairs_in, read, write_files
 from pyarrow import feather, parquet
 
+from raybench.cli import scored_files
 from raybench.corpora import limits
-from raybench.corpora.columns import read_column
 from raybench.corpora.dataset import Pair
 from raybench.errors import BadInput
+from raybench.spec.data import Data
 
 ROWS = [("The kettle is hot.", "Der Kessel ist heiß."), ("Shut the gate.", "Schließ das Tor.")]
 PAIRS = [Pair(*row) for row in ROWS]
@@ -57,6 +58,7 @@ SYSTEM = message("system", "Translate into German.")
 SHAPES = {
     "messages": [{"messages": [SYSTEM, *exchange(*row)], "source": "web"} for row in ROWS],
     "one chat with two turns": [{"messages": [*exchange(*ROWS[0]), *exchange(*ROWS[1])]}],
+    "roles as typed": [{"messages": [message(" User ", s), message("ASSISTANT", t)]} for s, t in ROWS],
     "bare lists of messages": [exchange(*row) for row in ROWS],
     "parts": [{"messages": exchange(*([{"type": "text", "text": text}] for text in row))} for row in ROWS],
     "sharegpt": [{"conversations": [{"from": "human", "value": s}, {"from": "gpt", "value": t}]} for s, t in ROWS],
@@ -66,6 +68,7 @@ SHAPES = {
         for s, t in ROWS
     ],
     "nested": [{"id": n, "talk": [{"no": 0, "en_sentence": s, "de_sentence": t}]} for n, (s, t) in enumerate(ROWS)],
+    "nested with a null": [{"pairs": [None, {"en": s, "de": t}]} for s, t in ROWS],
     "nested twice": [{"id": n, "pages": [{"lines": [{"en": s, "de": t}]}]} for n, (s, t) in enumerate(ROWS)],
     "nested below languages": [{"source": "en", "target": "de", "pairs": [{"src": s, "tgt": t}]} for s, t in ROWS],
     "documents by name": [{f"d{n}": [{"en": s, "de": t}] for n, (s, t) in enumerate(ROWS)}],
@@ -108,6 +111,12 @@ def test_what_a_chat_loses_is_counted(tmp_path):
         read(tmp_path, target="fr")
 
 
+def test_an_unknown_speaker_is_the_reason_even_at_the_start_of_a_chat(tmp_path):
+    chats = [exchange(*ROWS[0]), [message("customer", "Hi."), message("assistant", "Hallo.")]]
+    facts = facts_of(write_files(tmp_path, {"a.jsonl": lines({"messages": chat} for chat in chats)}))
+    assert facts["left_out"] == {"it has a tool's or a third speaker's message": 1}
+
+
 @pytest.mark.parametrize(
     ("source", "references"),
     [
@@ -133,6 +142,33 @@ def test_pairs_above_a_false_header_are_no_title(above, tmp_path):
     with pytest.raises(BadInput, match=r"rows above it may be pairs.*data.columns"):
         read(tmp_path)
     assert len(pairs_in(tmp_path, columns="en,de")) == len(above) + 3
+
+
+@pytest.mark.parametrize(
+    "rows", [[ROWS[0], ("English", "German")], [("Take two pills.", "Nimm 2 Pillen."), ("Source", "Target")]]
+)
+def test_two_sentences_are_never_a_title(rows, tmp_path):
+    with pytest.raises(BadInput, match="rows above it may be pairs"):
+        read(write_files(tmp_path, {"a.tsv": tsv([*rows, *ROWS])}))
+
+
+def test_pairs_nested_in_a_pair_are_counted(tmp_path):
+    record = {"en": "Notes", "de": "Notizen", "examples": [{"en": s, "de": t} for s, t in ROWS]}
+    facts = facts_of(write_files(tmp_path, {"a.jsonl": lines([record] * 2)}))
+    assert (facts["pairs"], facts["left_out"]) == (2, {"it is nested in a record that holds a pair itself": 4})
+
+
+def test_a_json_document_of_columns_may_have_other_keys(tmp_path):
+    sources, targets = zip(*ROWS, strict=True)
+    document = {"name": "kitchen", "authors": ["Ann"], "en": sources, "de": targets}
+    assert pairs_in(write_files(tmp_path, {"a.json": json.dumps(document)})) == PAIRS
+    with pytest.raises(BadInput, match="unequal lengths: 2 in 'en' and 1 in 'de'"):
+        read(write_files(tmp_path, {"a.json": json.dumps(document | {"de": targets[:1]})}))
+
+
+def test_a_column_is_found_by_its_canonically_equal_name(tmp_path):
+    write_files(tmp_path, {"a.tsv": tsv([("Quelle", "U\u0308bersetzung"), *ROWS])})
+    assert pairs_in(tmp_path, source="Quelle", target="\u00dcbersetzung") == PAIRS
 
 
 def test_a_pair_below_the_header_is_no_second_header(tmp_path):
@@ -210,5 +246,5 @@ SCORED = {
 @pytest.mark.parametrize("name", SCORED)
 def test_one_column_keeps_its_empty_records(name, tmp_path):
     write_files(tmp_path, {name: SCORED[name]})
-    column = read_column(tmp_path / name, ["output", "target"], remedy="Name it.", warnings=[])
-    assert column == [[text] for text in OUTPUTS]
+    column = scored_files.read(tmp_path / name, scored_files.OUTPUTS, None, None, Data(name="text"), warnings=[])
+    assert column.texts == [[text] for text in OUTPUTS]

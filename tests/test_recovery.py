@@ -286,7 +286,7 @@ def test_of_two_runs_on_one_copy_the_slower_stops(reference, tmp_path):
     for copy in (second, first):
         run_in_process(copy.folder.root, SPEC)
         copy.update()
-    assert second.rival is None and "another run writes to the bucket/study" in str(first.rival)
+    assert second.conflict is None and "another run writes to the bucket/study" in str(first.conflict)
     assert (tmp_path / "storage/study/journal.jsonl").read_bytes() == second.folder.journal.read_bytes()
 
 

@@ -71,7 +71,7 @@ def run(
 
         on_plan(plan)
         if storage:
-            stack.enter_context(storage.kept_level())
+            stack.enter_context(storage.syncing())
         stack.enter_context(writer.following(folder, tracking_uri))
         stack.push(lambda error_type, *_: _write_tables_and_report(journal, error_type))
         if not _train(plan, journal, executor, machine, layout, storage, deadline, on_progress):
@@ -96,8 +96,8 @@ def _train(
     def on_change(scheduler: JobScheduler) -> None:
         nonlocal tables_written_at
         progress.update(scheduler)
-        if storage and storage.rival:
-            raise storage.rival
+        if storage and storage.conflict:
+            raise storage.conflict
         if time.monotonic() - tables_written_at > TABLES_EVERY_SECONDS:
             write_tables(journal)
             tables_written_at = time.monotonic()

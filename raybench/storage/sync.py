@@ -29,7 +29,7 @@ class StorageSync:
         self.folder = folder
         self.store = storage.below(folder.root.name)
         self.label = f"{label.partition('?')[0].rstrip('/')}/{folder.root.name}"
-        self.rival: RaybenchError | None = None  # the error to raise, once another run is found to write there too
+        self.conflict: RaybenchError | None = None  # the error to raise, once another run is found to write there too
         self._journal = folder.journal.name
         self._journal_sizes: set[int | None] = set()  # the copy has one of these, if only this run writes to it
         self._sent: dict[str, tuple[int, int]] = {}  # by name: the size and mtime of each file as it was sent
@@ -102,7 +102,7 @@ class StorageSync:
         """
         size = self.store.size(self._journal)
         if size not in self._journal_sizes:
-            self.rival = RaybenchError(f"another run writes to {self.label}. Stop one, or give --out another name.")
+            self.conflict = RaybenchError(f"another run writes to {self.label}. Stop one, or give --out another name.")
             return
         journal = _whole_lines(self.folder.journal)
         if size is not None:
@@ -126,14 +126,14 @@ class StorageSync:
             self._sent[name] = changed[name]
 
     @contextmanager
-    def kept_level(self) -> Iterator[None]:
+    def syncing(self) -> Iterator[None]:
         """Syncs the copy from a thread during the block, and once more at its end. An outage only causes a warning."""
         ending = threading.Event()
 
         def sync_repeatedly() -> None:
             in_sync = True
             last = False
-            while not (last or self.rival):
+            while not (last or self.conflict):
                 last = ending.wait(EVERY_SECONDS)
                 try:
                     self.update()

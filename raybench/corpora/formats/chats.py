@@ -1,4 +1,4 @@
-"""Chats, as OpenAI's, TRL's and ShareGPT's files have them. Each question with its answer is one pair."""
+"""Reads chats in the formats of OpenAI, TRL and ShareGPT. Each question with its answer is one pair."""
 
 import re
 from collections.abc import Iterator
@@ -18,11 +18,11 @@ _ROLES = {
 class _Message(NamedTuple):
     role: str  # system, user, assistant, or "" for a tool
     text: str
-    fault: str  # why an exchange with this message is no pair of texts, if it isn't
+    fault: str  # why an exchange with this message gives no pair, or "" if it does
 
 
 def is_chat(value: Any) -> bool:
-    return is_list_of_records(value) and any(map(_role, value))
+    return is_list_of_records(value) and any(_role(message) for message in value if message)
 
 
 def exchanges(record: Record) -> Iterator[Record]:
@@ -40,7 +40,7 @@ def exchanges(record: Record) -> Iterator[Record]:
 
 
 def _completed(record: Record) -> Record:
-    """Only the completion is a target. Earlier exchanges in the prompt are examples for a large model."""
+    """Returns the last exchange of a prompt and its completion. Earlier exchanges in the prompt are only examples."""
     messages: list[_Message] = []
     for field, role in (("prompt", "user"), ("completion", "assistant")):
         value: Any = record.get(field)
@@ -56,7 +56,8 @@ def _exchanges(messages: list[_Message]) -> Iterator[Record]:
     spoken = [message for message in messages if message.role != "system"]
     turns = [list(turn) for _, turn in groupby(spoken, key=lambda message: message.role == "user")]
     if not turns or turns[0][0].role != "user":
-        yield LeftOut("an answer has no user's message before it")
+        fault = turns[0][0].fault if turns else ""
+        yield LeftOut(fault or "an answer has no user's message before it")
         turns = turns[1:]
     for number in range(0, len(turns), 2):
         question = turns[number]
@@ -76,14 +77,14 @@ def _exchanges(messages: list[_Message]) -> Iterator[Record]:
 
 
 def _asked_language(system: str) -> Record:
-    """The language of "Translate into German", so that a chat in another direction is noticed."""
+    """Returns a field with the language of "Translate into German", so that another direction is noticed."""
     names = re.findall(r"\b(?:in)?to ([A-Z][a-z]{3,})\b", system)
     found = {name for name in names if languages.identify(name)}
     return {"system.target_language": found.pop()} if len(found) == 1 else {}
 
 
 def _role(message: Record) -> str:
-    return _ROLES.get(str(message.get("role") or message.get("from")).lower(), "")
+    return _ROLES.get(str(message.get("role") or message.get("from")).strip().lower(), "")
 
 
 def _message(message: Record) -> _Message:
