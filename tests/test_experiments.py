@@ -5,8 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from corpus_files import sizes
-from corpus_files import served_once
+from corpus_files import served_once, sizes
 from helpers import command
 
 from raybench.corpora import unseen
