@@ -40,6 +40,10 @@ class BadSpec(BadInput):
         return f"{self.key}: {self.problem}" if self.key else self.problem
 
 
+class AllHeldOut(BadSpec):
+    """Every training source also stands in validation or test, so that leaving those out leaves nothing."""
+
+
 class NewerFormat(BadInput):
     """A stored file or MLflow run that a newer release of raybench has written."""
 

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from raybench.corpora import named, splits
 from raybench.corpora.dataset import SPLITS, Dataset, Direction, Pairs, Split
 from raybench.corpora.store import PairStore
-from raybench.errors import BadSpec
+from raybench.errors import AllHeldOut, BadSpec
 from raybench.spec.data import Data
 
 _SHARED_SEED = 1  # draws the validation pairs that all seeds share
@@ -66,7 +66,7 @@ class Corpus:
             raise BadSpec("data", problem)
         dataset = self.as_it_is(seed, cut=True)
         if dataset.overlapping and not dataset.available["train"]:
-            raise BadSpec(
+            raise AllHeldOut(
                 "data",
                 f"every training source of {self.name} also stands in validation or test, which leaves nothing to "
                 "train on. Give other pairs or, to score a model on what it was trained on, set data.overlap: keep.",

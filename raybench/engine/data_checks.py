@@ -81,6 +81,16 @@ def warn(name: str, warnings: Iterable[str]) -> None:
         log.warning("%s: %s", name, warning)
 
 
+def sizes(dataset: Dataset) -> str:
+    """Says how many pairs each split has, and of how many where it is a subset."""
+    counts = []
+    for split, pairs in dataset.splits.items():
+        available = dataset.available[split]
+        of_all = f" of the {available:,}" if len(pairs) < available else ""
+        counts.append(f"{len(pairs):,}{of_all} {split}")
+    return f"{', '.join(counts)} pairs."
+
+
 def overlap(dataset: Dataset) -> Iterator[str]:
     """Yields a warning if training pairs were left out because their source is held out."""
     if dataset.overlapping:

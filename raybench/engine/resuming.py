@@ -107,4 +107,4 @@ def check_resumable(plan: Plan, results: FolderIndex) -> None:
 def _corrections(data: Mapping[str, DataSummary], results: FolderIndex) -> Iterator[str]:
     for stored in _stored_spec(results).data:
         if stored.name in data:
-            yield from data[stored.name].corrections
+            yield from data[str(stored.name)].corrections

@@ -8,9 +8,9 @@ from typing import Any
 
 from raybench.engine import data_checks
 from raybench.engine import machine as machines
-from raybench.engine.plan import prepare, recipe_for
+from raybench.engine.plan import CheckedSpec, prepare, recipe_for
 from raybench.engine.preflight import check_optimizer
-from raybench.errors import BadInput, unknown
+from raybench.errors import AllHeldOut, BadInput, unknown
 from raybench.results import rows
 from raybench.results.index import FolderIndex
 from raybench.spec import loading, stored
@@ -52,10 +52,11 @@ def _train(
 ) -> rows.Final:
     with loading.opened(source, overrides) as spec:
         spec = _without_hang_limit(spec)
-        spec, datasets, (optimizer, *_) = prepare(_narrowed(spec, trial))
+        spec, datasets, (optimizer, *_) = _prepared(_narrowed(spec, trial))
         [dataset] = datasets.values()
         [seed] = spec.seeds
         name = str(spec.data[0].name)
+        log.info("%s: %s", name, data_checks.sizes(dataset))
         data_checks.warn(name, data_checks.overlap(dataset))
         machine = machines.this_machine(spec.resources)
         device = machines.device_for(spec.resources, machine)
@@ -95,6 +96,17 @@ def _train(
         model_and_data, recipe, until=until, on_step=lambda step: on_step(step, until), on_evaluation=on_evaluation
     )
     return final
+
+
+def _prepared(spec: ExperimentSpec) -> CheckedSpec:
+    """Lets a corpus be its own test set, as when one checks that a model can learn a few pairs by heart."""
+    try:
+        return prepare(spec)
+    except AllHeldOut:
+        [data] = spec.data
+        if data.overlap:
+            raise
+        return prepare(spec.model_copy(update={"data": [data.model_copy(update={"overlap": "keep"})]}))
 
 
 def _without_hang_limit(spec: ExperimentSpec) -> ExperimentSpec:
