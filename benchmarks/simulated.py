@@ -73,7 +73,7 @@ def simulated_rows(document: Mapping[str, Any], law: Law = usual_law) -> Iterato
         [str(data.name) for data in spec.data],
         [],
     )
-    for seed, name in product(spec.seeds, names):
+    for seed, name in product(spec.search_seeds, names):
         cells.append(Cell.untrained(name, seed))
         for optimizer, mode in product(entries, spec.modes):
             cells += [

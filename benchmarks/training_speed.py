@@ -31,7 +31,7 @@ def trial(source: str, settings: list[str], seconds: float, together: Barrier) -
         ("cuda" if accelerators.count("cuda") else "cpu") if kind == "auto" else kind, spec.resources
     )
     dataset = next(iter(datasets.values()))
-    recipe = recipe_for(spec, dataset, optimizers[0], spec.seeds[0])
+    recipe = recipe_for(spec, dataset, optimizers[0], spec.search_seeds[0])
     training = Trainer(ModelAndData(recipe.model, dataset, accelerator), recipe)
     training.train(WARM_UP_STEPS)
     accelerator.synchronize()

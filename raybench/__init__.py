@@ -10,12 +10,14 @@ if TYPE_CHECKING:
     from raybench.cli import main
     from raybench.cli.analysing import analyse
     from raybench.errors import BadInput, RaybenchError, TimeUp
+    from raybench.report.answer import Answer
     from raybench.spec.variants import POULOS_2024, SMOKE, Variant
 
 __version__ = "0.1.0"
 __all__ = [
     "POULOS_2024",
     "SMOKE",
+    "Answer",
     "BadInput",
     "Experiment",
     "RaybenchError",
@@ -32,6 +34,7 @@ __all__ = [
 _MODULE_OF = {
     "POULOS_2024": "raybench.spec.variants",
     "SMOKE": "raybench.spec.variants",
+    "Answer": "raybench.report.answer",
     "BadInput": "raybench.errors",
     "Experiment": "raybench.api.experiment",
     "RaybenchError": "raybench.errors",

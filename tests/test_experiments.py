@@ -146,7 +146,7 @@ def test_what_is_on_disk_gets_no_stand_in(monkeypatch, tmp_path):
 
 
 def test_a_dry_run_downloads_no_corpus_and_no_metric(tiny_t5, monkeypatch, tmp_path):
-    for name in ("corpora.downloads.fetch", "corpora.hub.parts", "execution.scoring.score"):
+    for name in ("corpora.downloads.fetch", "corpora.hub.parts", "engine.metric_checks.score"):
         monkeypatch.setattr(f"raybench.{name}", lambda *_: pytest.fail("it would download"))
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path)
     sets = [f"model.pretrained={tiny_t5}", "optimizers=sgd", "strategies=random", "modes=basic", "seeds=1"]

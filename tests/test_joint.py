@@ -171,7 +171,7 @@ def test_the_script_runs_the_study_as_published(monkeypatch):
     assert (space["lr"].scale, space["lr"].bounds) == ("linear", (1e-4, 0.1))
     trials = play(searches[0].strategy, searches[0].problem, noise).study.trials
     assert [trial.step for trial in trials if not trial.in_sweep] == [6000] * 8 + [12000] * 4 + [24000] * 2
-    assert trials[-1].sweeps
+    assert trials[-1].in_sweep
 
 
 @pytest.mark.parametrize("preset", ["nmt-iwslt15", "nmt-wmt", "nmt-multi30k"])

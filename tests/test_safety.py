@@ -215,7 +215,7 @@ def test_a_model_runs_no_code(file, changes, expected, tiny_t5, trap, tmp_path, 
         ({"model": {"family": "os:getcwd"}}, "is damaged"),
         ({"model": {"family": "t5", "tokenizer": {"trust_remote_code": "1"}}}, "is damaged"),
         ({"directions": 1}, "is damaged"),
-        ({"format": 2}, "has format 2, and this raybench reads up to 1"),
+        ({"format": 3}, "has format 3, and this raybench reads up to 2"),
     ],
 )
 def test_a_saved_models_card_is_checked(changes, expected, folder, monkeypatch):

@@ -87,4 +87,4 @@ def test_which_subword_corpora_now_score_differently(target, correction, tmp_pat
     data = {"path": str(tmp_path / "pairs.tsv"), "task": "translation"}
     spec = loading.load(TINY, {"data": data, "model.vocabulary": "subwords", "generate.max_new_tokens": None})
     [summary] = make_plan(prepare(spec)).data.values()
-    assert [correction in text for text in summary.corrections] == ([True] if correction else [])
+    assert correction in " ".join(summary.corrections) if correction else not summary.corrections

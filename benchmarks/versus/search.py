@@ -88,7 +88,7 @@ def _peer(setting: Setting, spec: ExperimentSpec, trials: int, folder: Path, log
     """Also gives the seconds of its whole search. It is handed its tokens."""
     from raybench.training.batches import batch_at
 
-    [seed], steps, examples = spec.seeds, spec.train.steps or 0, work.tokenized(spec)
+    [seed], steps, examples = spec.search_seeds, spec.train.steps or 0, work.tokenized(spec)
     validation = sorted(examples["validation"], key=lambda example: len(example.source))
     stream = Problem(spec.optimizers[0].space, seed, [steps], 0)
     task = {

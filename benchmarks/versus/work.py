@@ -83,7 +83,9 @@ def open_bench(spec: ExperimentSpec, setting: Setting) -> tuple["ModelAndData", 
     spec, datasets, optimizers = prepare(spec)
     [dataset] = datasets.values()
     accelerator = open_accelerator("cuda" if setting.gpu else "cpu", spec.resources)
-    return ModelAndData(spec.model, dataset, accelerator), recipe_for(spec, dataset, optimizers[0], spec.seeds[0])
+    return ModelAndData(spec.model, dataset, accelerator), recipe_for(
+        spec, dataset, optimizers[0], spec.search_seeds[0]
+    )
 
 
 def tokenized(spec: ExperimentSpec) -> dict[str, list["Example"]]:

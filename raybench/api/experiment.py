@@ -54,7 +54,7 @@ def _recipe_without_data(spec: ExperimentSpec, optimizer: OptimizerEntry) -> Rec
         model=spec.model,
         optimizer=optimizer.row,
         hyperparameters=optimizer.untuned,
-        seed=spec.seeds[0],
+        seed=spec.search_seeds[0],
         train=spec.train,
         steps=steps,
         length=steps,

@@ -4,7 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from raybench.errors import BadInput
+from raybench.report.answer import Answer, answer_for
+from raybench.report.evidence import Evidence
 from raybench.report.summary import summary
+from raybench.report.verdicts import scopes
 from raybench.results import index
 from raybench.results.rows import Evaluation, Failure, Final, SearchRecord, TrialRecord
 
@@ -19,6 +22,19 @@ class Results:
     def path(self) -> Path:
         """The results folder."""
         return self._records.folder.root
+
+    @property
+    def answer(self) -> Answer | None:
+        """What to use, with which settings, and whether that is decided. It is None until a search has a model."""
+        evidence = Evidence(self._records)
+        *_, widest_scope = scopes(evidence)
+        return answer_for(evidence, widest_scope)
+
+    @property
+    def answers(self) -> dict[str, Answer | None]:
+        """The answer on each dataset."""
+        evidence = Evidence(self._records)
+        return {dataset: answer_for(evidence, dataset) for dataset in evidence.datasets}
 
     @property
     def searches(self) -> list[SearchRecord]:

@@ -6,9 +6,9 @@ from typing import Any
 
 from raybench.api.results import Results, load_results
 from raybench.cli import display
+from raybench.engine import run as engine
 from raybench.engine.progress import Progress
 from raybench.engine.retries import check_has_winner
-from raybench.engine.run import run as run_experiment
 from raybench.spec.loading import SpecSource
 
 
@@ -33,6 +33,6 @@ def run(
             if progress:
                 show(now.share, display.describe(now))
 
-        results = run_experiment(spec, out, overrides=overrides, callbacks=callbacks, on_progress=on_progress)
+        results = engine.run(spec, out, overrides=overrides, callbacks=callbacks, on_progress=on_progress)
     check_has_winner(results)
     return load_results(results.folder.root)

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from raybench.redaction import redact
-from raybench.report.text import number
+from raybench.report.text import duration, listed, number
 
 if TYPE_CHECKING:
     from raybench.engine.progress import Progress as RunProgress
@@ -90,18 +90,17 @@ def progress_bar(*, live: bool = True) -> Iterator[Callable[[float, str], None]]
 
 def describe(progress: "RunProgress") -> str:
     parts = [f"{progress.searches_done}/{progress.searches} searches"]
-    if progress.best:
+    if progress.racing:
+        parts = [
+            f"seed {seeds} of at most {progress.max_seeds}, in the race: {listed(arms, 3)}"
+            for seeds, arms in progress.racing.values()
+        ]
+    elif progress.best:
         values = " / ".join(number(value, progress.objective) for value in progress.best.values())
         parts.append(f"best {progress.objective} {values}")
     if progress.seconds_left is not None:
-        parts.append(f"about {duration(progress.seconds_left)} left")
+        parts.append(f"about {duration(progress.seconds_left)} left{' in this round' if progress.racing else ''}")
     return ", ".join(parts)
-
-
-def duration(seconds: float) -> str:
-    if seconds < 90:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 90 * 60 else f"{seconds / 3600:.1f} h"
 
 
 def size(count: float) -> str:

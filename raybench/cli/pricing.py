@@ -8,13 +8,14 @@ from typing import Any
 from raybench.cli.display import size
 from raybench.engine import machine as machines
 from raybench.engine import opening
-from raybench.engine.cost import costs, disk_needed
+from raybench.engine.cost import costs, disk_needed, race_steps
 from raybench.engine.executor import cluster_for
 from raybench.engine.plan import Plan, SearchPlan, make_plan, prepare
 from raybench.engine.resuming import as_begun, check_resumable
 from raybench.report.text import table
 from raybench.results.index import FolderIndex
 from raybench.spec import loading
+from raybench.spec.experiment import MIN_RACE_SEEDS
 from raybench.spec.space import OPTIMIZER, Space, counts_for, plain
 from raybench.tracking.writer import choose_uri
 
@@ -56,10 +57,10 @@ def _with_recorded_directions(plan: Plan, results: FolderIndex) -> Plan:
 def _searches(plan: Plan) -> str:
     """Describes each dataset, and tabulates the first seed's searches."""
     spec = plan.spec
-    first = [cost for cost in costs(plan) if cost.planned.cell.seed == spec.seeds[0]]
+    first = [cost for cost in costs(plan) if cost.planned.cell.seed == spec.search_seeds[0]]
     lines = []
     for data in spec.data:
-        splits = plan.datasets[str(data.name), spec.seeds[0]].splits
+        splits = plan.datasets[str(data.name), spec.search_seeds[0]].splits
         recipe = next(cost.planned.recipe for cost in first if cost.planned.cell.dataset == data.name)
         lines.append(
             f"{data.name}: {len(splits['train']):,} pairs to train on, {len(splits['validation']):,} for validation "
@@ -96,18 +97,27 @@ def _lengths_by_batch_size(planned: SearchPlan) -> Iterator[int]:
 
 
 def cost_of(plan: Plan) -> str:
-    """Returns two lines, on the searches and on their steps."""
+    """Returns a few lines on the searches, their steps, and the race that follows them."""
     searches = costs(plan)
-    seeds = plan.spec.seeds
+    seeds = plan.spec.search_seeds
     charged = sum(cost.planned.problem.budget for cost in searches)
     finals = sum(cost.planned.problem.full for cost in searches)
     swept = sum(cost.planned.sweep_steps for cost in searches)
     sweeps = f", {swept:,} for sweeps" if swept else ""
     trials = sum(cost.trials for cost in searches)
-    return (
-        f"Searches:  {len(searches)} over the seeds {', '.join(map(str, seeds))}, with about {trials:,} trials in all\n"
-        f"Steps:     at most {charged:,} for searches{sweeps} and {finals:,} for finals. What is shared runs once"
-    )
+    lines = [
+        f"Searches:  {len(searches)} over the seeds {', '.join(map(str, seeds))}, with about {trials:,} trials in all",
+        f"Steps:     at most {charged:,} for searches{sweeps} and {finals:,} for finals. What is shared runs once",
+    ]
+    least, most = race_steps(plan)
+    if most:
+        tuning = charged + swept + finals
+        lines += [
+            f"Race:      their winners then train on {MIN_RACE_SEEDS} to {plan.spec.search.max_seeds} fresh seeds, "
+            f"for at least {least:,} and at most {most:,} steps",
+            f"In all:    from {tuning + least:,} to {tuning + most:,} steps",
+        ]
+    return "\n".join(lines)
 
 
 def _space(space: Space) -> str:

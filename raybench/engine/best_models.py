@@ -1,4 +1,4 @@
-"""Keeps each dataset's best model, with a spec that trains it again."""
+"""Keeps the model that each dataset's answer names, with a spec that trains it again."""
 
 import json
 import logging
@@ -13,7 +13,9 @@ from typing import Any
 
 from raybench.engine.plan import Plan, SearchPlan
 from raybench.errors import RaybenchError, is_disk_full
-from raybench.results.folder import write_atomically
+from raybench.report.evidence import Evidence
+from raybench.report.standing import best_model_of, chosen_model
+from raybench.results.folder import ORIGIN, read_origin, write_atomically
 from raybench.results.index import FolderIndex
 from raybench.results.rows import SearchRecord
 from raybench.spec.experiment import ExperimentSpec, TrackingConfig
@@ -22,51 +24,96 @@ from raybench.spec.recipe import Recipe
 from raybench.spec.report import ReportConfig
 from raybench.spec.space import OPTIMIZER
 from raybench.storage.stores import Directory, FileStore
-from raybench.storage.sync import ORIGIN
 from raybench.training.jobs import model_name
+
+RUNNERS_UP = 2  # how many arms' models wait in the store, beside the leader's
 
 log = logging.getLogger(__name__)
 
 
 class BestModels:
-    """Every final saves its model beside the checkpoints. Once it is in the journal, the model is kept or deleted."""
+    """Every final saves its model beside the checkpoints. The one that the answer names is moved into `models/`.
+
+    The answer may change with each seed, so the models of the next few arms wait in the store until the run ends. If
+    the choice falls on yet another, the scheduler trains it again.
+    """
 
     def __init__(self, plan: Plan, results: FolderIndex, store: FileStore) -> None:
         self._spec = plan.spec
         self._results = results
         self._folder = results.folder
         self._store = store
-        self._searches = {planned.cell: planned for planned in plan.searches}
+        self._searches = {planned.cell: planned for planned in plan.searches} | plan.race_templates
+        self._datasets = [str(data.name) for data in plan.spec.data]
+        self._stored: set[str] = set()  # the finals whose models are in the store
         self._unreadable: Counter[str] = Counter()  # failed attempts to keep a model, by final
-        for data in plan.spec.data:
-            self._finish_swap(str(data.name))
+        for dataset in self._datasets:
+            self._finish_swap(dataset)
+        self._write_best_spec()
 
     def missing(self) -> Iterator[tuple[SearchPlan, Recipe]]:
-        """Yields each dataset's best search and its winner's recipe, unless that model is already kept."""
-        for data in self._spec.data:
-            best = self._results.best(str(data.name))
-            if best is None:
-                continue
-            search, final = best
-            if not _has_model(self._folder.models / str(data.name), final.key):
-                planned = self._searches[search.cell]
-                yield planned, planned.recipe_of(search.params)
+        """Yields the search and the recipe of each dataset's chosen model, unless that is already kept."""
+        evidence = Evidence(self._results)
+        for dataset in self._datasets:
+            chosen = chosen_model(evidence, dataset)
+            if chosen and not self._is_kept(dataset, chosen[1].key):
+                planned = self._searches[chosen[0].cell]
+                yield planned, planned.recipe_of(chosen[0].params)
 
-    def keep_if_best(self, final: str) -> None:
-        """Keeps a final's model if it is its dataset's best, and deletes the stored archive either way."""
+    def _is_kept(self, dataset: str, final: str) -> bool:
+        """A folder of format 1 chose its model by another rule. That one stays, until more is trained there."""
+        origin = read_origin(self._folder.models / dataset)
+        is_as_released = self._results.first_format == 1 and not any(
+            other.by_pair for other in self._results.finals.values()
+        )
+        is_wanted = origin.get("final") == final or (is_as_released and origin.get("final") in self._results.finals)
+        return is_wanted and _has_whole_weights(self._folder.models / dataset, origin)
+
+    def update(self, *new_finals: str) -> None:
+        """Keeps each chosen model that is in the store, and deletes those that are unlikely to be chosen any more."""
+        self._stored.update(new_finals)
+        if not self._stored:
+            return
         for planned, recipe in list(self.missing()):
-            if recipe.final == final:
-                try:
-                    self._keep(planned, recipe)
-                except (OSError, zipfile.BadZipFile) as error:
-                    self._unreadable[final] += 1
-                    if is_disk_full(error):
-                        raise
-                    if self._unreadable[final] > 1:
-                        raise RaybenchError(f"can't keep the best model: {error}. The same command resumes.") from None
-                    log.warning("The best model so far could not be kept, and is trained again: %s.", error)
+            if recipe.final in self._stored:
+                self._try_to_keep(planned, recipe)
+        for final in self._stored - set(self._contenders()):
+            self._delete(final)
+
+    def _try_to_keep(self, planned: SearchPlan, recipe: Recipe) -> None:
+        try:
+            self._keep(planned, recipe)
+        except (OSError, zipfile.BadZipFile) as error:
+            self._unreadable[recipe.final] += 1
+            if is_disk_full(error):
+                raise
+            if self._unreadable[recipe.final] > 1:
+                raise RaybenchError(f"can't keep the best model: {error}. The same command resumes.") from None
+            log.warning("The best model so far could not be kept, and is trained again: %s.", error)
+            self._delete(recipe.final)
+
+    def _delete(self, final: str) -> None:
+        self._stored.discard(final)
         with suppress(OSError):
             self._store.delete(model_name(final))
+
+    def _contenders(self) -> Iterator[str]:
+        """Yields the best final of each of the arms whose best finals lead."""
+        evidence = Evidence(self._results)
+        for dataset in self._datasets:
+            finals = {}
+            for arm in evidence.arms_of(dataset):
+                best = best_model_of(evidence, dataset, arm)
+                if best:
+                    finals[best[1].key] = -evidence.sign * best[1].validation[evidence.metric]
+            yield from sorted(finals, key=finals.__getitem__)[: 1 + RUNNERS_UP]
+
+    def _write_best_spec(self) -> None:
+        """Gives a folder that lacks best.yaml the spec of its first dataset's model."""
+        source = self._folder.models / self._datasets[0] / "spec.yaml"
+        best = self._folder.best_spec
+        if source.is_file() and not best.exists():
+            write_atomically(best, source.read_bytes())
 
     def _swap_paths(self, dataset: str) -> tuple[Path, Path, Path]:
         """Returns the folders of the kept model, of its replacement, and of the model that is being replaced."""
@@ -91,11 +138,14 @@ class BestModels:
             with path.open("rb") as file:
                 os.fsync(file.fileno())
 
+        if planned.cell.dataset == self._datasets[0]:
+            self._folder.best_spec.unlink(missing_ok=True)
         kept.parent.mkdir(exist_ok=True)
         if kept.exists():
             kept.rename(old)
         new.rename(kept)
         self._finish_swap(planned.cell.dataset)
+        self._write_best_spec()
 
     def _finish_swap(self, dataset: str) -> None:
         """Deletes the replaced model, and moves the user's own files from it to the new one.
@@ -106,7 +156,7 @@ class BestModels:
         if old.exists() and not kept.exists():
             old.rename(kept)
         elif old.exists():
-            our_files = _read_origin(old).get("files", {})
+            our_files = read_origin(old).get("files", {})
             for path in [path for path in old.iterdir() if path.name != ORIGIN]:
                 if path.name not in our_files:
                     name = f"{path.name}.earlier" if (kept / path.name).exists() else path.name
@@ -149,16 +199,7 @@ class BestModels:
         )
 
 
-def _has_model(model: Path, final: str) -> bool:
-    """Returns whether the folder holds this final's model, with complete weights. The user may edit its other files."""
-    origin = _read_origin(model)
-    stored = Directory(model)
+def _has_whole_weights(model: Path, origin: dict[str, Any]) -> bool:
+    """Checks only the weights, since the user may edit a model's other files."""
     weights = {name: size for name, size in origin.get("files", {}).items() if name.endswith(".safetensors")}
-    return origin.get("final") == final and all(stored.size(name) == size for name, size in weights.items())
-
-
-def _read_origin(model: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads((model / ORIGIN).read_text("utf-8")))
-    except (OSError, ValueError):
-        return {}
+    return all(Directory(model).size(name) == size for name, size in weights.items())

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
+from raybench.engine.best_models import RUNNERS_UP
 from raybench.engine.plan import Plan, SearchPlan
 from raybench.search.search import Search
 from raybench.search.study import Trial
+from raybench.spec.experiment import MIN_RACE_SEEDS
 
 _SIMULATIONS = 5
 _FILES_BESIDE_WEIGHTS = 100_000  # bytes, for a model's settings. Its vocabularies are counted as a share
@@ -70,6 +72,15 @@ def _simulate(planned: SearchPlan, seed: int) -> tuple[int, int]:
     return sum(not trial.in_sweep for trial in trials), most_checkpoints
 
 
+def race_steps(plan: Plan) -> tuple[int, int]:
+    """Returns the least and the most steps of `seeds: auto`: the first round alone, and all rivals to the last seed."""
+    rivals = [search for search in plan.searches if search.strategy]
+    if not plan.spec.races or len(rivals) == len(plan.spec.data):
+        return 0, 0
+    steps_a_seed = sum(search.problem.full for search in rivals)
+    return MIN_RACE_SEEDS * steps_a_seed, plan.spec.search.max_seeds * steps_a_seed
+
+
 class DiskUse(NamedTuple):
     """The most bytes that a run holds at once."""
 
@@ -85,10 +96,11 @@ def disk_needed(plan: Plan, slots: int) -> DiskUse:
     checkpoints = _paused_bytes(plan, jobs) + slots * 2 * of_final
 
     saved = [int(weights * (1 + _VOCABULARY_SHARE)) + _FILES_BESIDE_WEIGHTS for weights in plan.model_bytes.values()]
+    # Each dataset has its kept model, and in the store those of its leader and runners-up.
     being_packed = slots  # in the temporary folder
     waiting_to_be_judged = jobs
     being_unpacked = 1  # beside the model that it replaces
-    models = sum(saved) + (being_packed + waiting_to_be_judged + being_unpacked) * max(saved)
+    models = (2 + RUNNERS_UP) * sum(saved) + (being_packed + waiting_to_be_judged + being_unpacked) * max(saved)
     return DiskUse(min(checkpoints, plan.spec.resources.disk), models)
 
 

@@ -30,8 +30,9 @@ def before_training(
     from raybench.training.tokens import Examples
 
     summaries = {}
+    seeds = [*spec.search_seeds, *spec.race_seeds]
     for name in dict.fromkeys(name for name, _ in datasets):
-        dataset = datasets[name, spec.seeds[0]]
+        dataset = datasets[name, spec.search_seeds[0]]
         model = create(spec.model, dataset, weights=False)
         found = [*overlap(dataset), *misfits(model, dataset)]
         warn(name, found)
@@ -45,7 +46,7 @@ def before_training(
                 for split, pairs in dataset.splits.items()
             },
             findings=[*dataset.findings, *found],
-            validation={seed: datasets[name, seed].splits["validation"].fingerprint for seed in spec.seeds},
+            validation={seed: datasets[name, seed].splits["validation"].fingerprint for seed in seeds},
             corrections=list(dict.fromkeys(_corrections(spec, dataset, model, whole=tokenize))),
         )
     return summaries

@@ -151,7 +151,7 @@ def evaluate(where: str, document: dict[str, Any], overrides: Mapping[str, Any])
         metric_checks.check_names(spec.metrics or [])
         [corpus] = spec_checks.read_corpora(spec, to_score=True, prefixed=card is None)
         metrics = metric_checks.settle(spec.metrics, "loss", [corpus])
-        dataset = _test_set(corpus, spec.seeds[0])
+        dataset = _test_set(corpus, spec.search_seeds[0])
         if card and "test" not in corpus.splits:
             log.warning(
                 "%s has no splits, so all of it is scored, with any pairs that the model trained on.", corpus.name

@@ -43,7 +43,7 @@ def inspect_models(
     models = list({model.model_dump_json(): model for model in models}.values())  # each once
 
     for (name, seed), dataset in datasets.items():
-        if seed == spec.seeds[0]:
+        if seed == spec.search_seeds[0]:
             found.sizes[name] = max(size(model, dataset) for model in models)
             for model in models:
                 if weights and model.weights_name and model.weights_name not in found.fingerprints:

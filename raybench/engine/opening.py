@@ -93,6 +93,7 @@ def _start_row(plan: Plan, layout: SlotLayout) -> Start:
         workers=layout.workers,
         threads=layout.threads,
         data=plan.data,
+        optimizer_states=plan.optimizer_states,
     )
 
 

@@ -55,6 +55,12 @@ class SearchPlan:
     sweep_steps: int = 0  # spent after the budget, on the sweep of the winner's learning rate
     choices: dict[str, Recipe] = field(default_factory=dict)  # in a joint search, each optimizer's recipe
     decodings_differ: bool = False  # some search of the experiment may decode one of its trainings in another way
+    in_race: bool = False  # it trains an earlier search's winner on a fresh seed
+
+    @property
+    def is_one_training(self) -> bool:
+        """Whether it has one trial, which must win, so that its final can answer that trial too."""
+        return self.in_race or self.cell.mode == "default"
 
     def recipe_of(self, params: Params) -> Recipe:
         """Returns the recipe of a full-length trial with these values."""
@@ -85,6 +91,8 @@ class Plan:
     fingerprints: dict[str, str]  # see `_fingerprints`
     searches: list[SearchPlan]
     data: dict[str, DataSummary]  # by dataset
+    optimizer_states: dict[str, float]  # by name: the size of its state, as a multiple of the weights'
+    race_templates: dict[Cell, SearchPlan]  # a whole search for each seed that a race may come to. None of them is run
 
 
 def prepare(spec: ExperimentSpec, *, download: bool = True) -> CheckedSpec:
@@ -94,11 +102,12 @@ def prepare(spec: ExperimentSpec, *, download: bool = True) -> CheckedSpec:
     """
     optimizers = spaces.optimizer_entries(spec)
     spec, corpora = spec_checks.settle(spec, download=download)
-    datasets = {(corpus.name, seed): corpus.draw(seed) for seed in spec.seeds for corpus in corpora}
+    seeds = [*spec.search_seeds, *spec.race_seeds]
+    datasets = {(corpus.name, seed): corpus.draw(seed) for seed in seeds for corpus in corpora}
     dataset = next(iter(datasets.values()))
     caveats: list[str] = []
     for optimizer in optimizers:
-        caveats += preflight.check_sections(optimizer, recipe_for(spec, dataset, optimizer, spec.seeds[0]))
+        caveats += preflight.check_sections(optimizer, recipe_for(spec, dataset, optimizer, spec.search_seeds[0]))
     for caveat in dict.fromkeys(caveats):
         log.warning(caveat)
     spaces.check_decoding(spec, optimizers)
@@ -137,11 +146,14 @@ def make_plan(prepared: CheckedSpec, *, weights: bool = True) -> Plan:
             candidates.append(_OptimizerRecipe(optimizer, recipe, checkpoint_bytes))
         for group, mode in _groups(spec, candidates):
             searches += _searches(spec, name, group, mode)
+    race_templates = {search.cell: search for search in searches if search.cell.seed not in spec.search_seeds}
+    searches = [search for search in searches if search.cell not in race_templates]
     for caveat in dict.fromkeys(_caveats(prepared, searches)):
         log.warning(caveat)
 
     fingerprints = _fingerprints(prepared, real_datasets, models)
-    return Plan(spec, datasets, optimizers, models.sizes, fingerprints, searches, summaries)
+    states = {optimizer.entry.name: size for optimizer, size in zip(optimizers, state_sizes, strict=True)}
+    return Plan(spec, datasets, optimizers, models.sizes, fingerprints, searches, summaries, states, race_templates)
 
 
 def _fingerprints(
@@ -156,7 +168,7 @@ def _fingerprints(
     spec = prepared.spec
     found = {f"data {name}, seed {seed}": dataset.fingerprint for (name, seed), dataset in real_datasets.items()}
     for (name, seed), dataset in real_datasets.items():
-        if seed == spec.seeds[0]:
+        if seed == spec.search_seeds[0]:
             found[f"text of data {name}"] = dataset.whole_corpus
     languages = {direction.target for dataset in prepared.datasets.values() for direction in dataset.directions}
     for metric in spec.metrics or []:
@@ -273,7 +285,7 @@ def _caveats(prepared: CheckedSpec, searches: list[SearchPlan]) -> Iterator[str]
         caveat = STRATEGIES[cell.strategy].caveat(planned.problem) if cell.strategy in STRATEGIES else None
         if caveat:
             yield caveat
-        if cell.seed != spec.seeds[0]:
+        if cell.seed != spec.search_seeds[0]:
             continue
         for name in sorted(full_batch & {cell.optimizer, *planned.choices}):
             batches = len(prepared.datasets[cell.dataset, cell.seed].splits["train"]) / spec.train.batch_size

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from raybench.engine.best_models import BestModels
 from raybench.engine.checkpoint_cache import CheckpointCache
 from raybench.engine.plan import Plan, SearchPlan
+from raybench.engine.race import Race
 from raybench.engine.retries import RetryPolicy
 from raybench.engine.search_runner import KeyedRecipe, SearchRunner
 from raybench.errors import RaybenchError
@@ -47,6 +48,9 @@ class JobScheduler:
         self.journal = journal
         self.checkpoints = CheckpointCache(store or Directory(journal.folder.checkpoints), plan.spec.resources.disk)
         self.running: dict[str, RunningJob] = {}  # by training key, since a training has one job at a time
+        self.race = Race(plan, journal)
+        self.waiting: deque[SearchPlan] = deque()
+        self.active: list[SearchRunner] = []
         self.has_stepped = False  # whether any job has taken a step since this start
         self._on_change = on_change
         self._best_models = BestModels(plan, journal, self.checkpoints.store)
@@ -54,13 +58,30 @@ class JobScheduler:
         self._prefetched: Job | None = None
         self._warned_of_disk = False
 
-        # All searches that had begun resume at once, or one would drop the checkpoints that another needs.
-        self.waiting = deque(search for search in plan.searches if search.cell not in journal.begun)
-        self.active = [SearchRunner(search, journal) for search in plan.searches if search.cell in journal.begun]
+        self._resume_searches()
         self._advance(self.active, *self.checkpoints.keys)
         self.checkpoints.trim(self._loss_at)
-        for final in self.checkpoints.saved_models:
-            self._best_models.keep_if_best(final)
+        self._best_models.update(*self.checkpoints.saved_models)
+
+    def _resume_searches(self) -> None:
+        """Resumes all searches that had begun at once, or one would drop the checkpoints that another needs."""
+        searches = self.plan.searches
+        while searches:
+            for search in searches:
+                if search.cell in self.journal.begun or self.journal.search(search.cell):
+                    runner = SearchRunner(search, self.journal)
+                    runner.advance()
+                    if not runner.finished:
+                        self.active.append(runner)
+                else:
+                    self.waiting.append(search)
+            searches = self._next_rounds()
+
+    def _next_rounds(self) -> list[SearchPlan]:
+        if not self.plan.spec.races:
+            return []
+        unfinished = [*self.waiting, *(runner.plan for runner in self.active)]
+        return self.race.next_rounds(busy={search.cell.dataset for search in unfinished})
 
     @property
     def finished(self) -> bool:
@@ -90,11 +111,14 @@ class JobScheduler:
             found = None if runner.finished else self._job_for(runner)
             if found:
                 return found
-        missing = None if self.running else self._missing_model()
+        if self.running:
+            return None
+        self._best_models.update()  # the choice may have changed by a search that needed no training
+        missing = self._missing_model()
         return self._final_job(*missing) if missing else None
 
     def _missing_model(self) -> tuple[SearchPlan, Recipe] | None:
-        """Returns the search and recipe of a best model that was deleted by hand, or lost."""
+        """Returns the search and recipe of a chosen model that was deleted by hand, lost, or not expected to win."""
         for search, recipe in self._best_models.missing():
             if recipe.final not in self.journal.failed:
                 return search, recipe
@@ -104,8 +128,7 @@ class JobScheduler:
         for trial, keyed in runner.wanted.items():
             if keyed.training not in self.running:
                 label = self._announce(runner.plan, trial, keyed)
-                # The one trial of mode `default` must win, so its final answers it too.
-                if runner.plan.cell.mode == "default" and keyed.recipe.final not in self.journal.failed:
+                if runner.plan.is_one_training and keyed.recipe.final not in self.journal.failed:
                     return self._final_job(runner.plan, keyed.recipe, label)
                 return self._segment_job(runner, trial, keyed, label)
         final = runner.final()
@@ -183,7 +206,7 @@ class JobScheduler:
             self.checkpoints.confirm(running.key)
         self._advance(self.active, training, running.key)
         if update.final:
-            self._best_models.keep_if_best(update.final.key)
+            self._best_models.update(update.final.key)
 
         if update.halt:
             raise RaybenchError(f"the run stopped: {update.halt}. The same command resumes it.")
@@ -205,7 +228,9 @@ class JobScheduler:
         keys = set(changed_keys)
         for runner in runners:
             keys |= runner.advance(changed_keys)
-        self.active = [runner for runner in self.active if not runner.finished]
+        if any(runner.finished for runner in runners):
+            self.active = [runner for runner in self.active if not runner.finished]
+            self.waiting += self._next_rounds()
         for key in keys - {running.key for running in self.running.values()}:
             steps = self.checkpoints.steps(key)
             if not steps or self._is_decodable(key):

@@ -75,7 +75,7 @@ class SearchRunner:
     def needs_checkpoint(self, key: str) -> bool:
         """Returns whether this search may still go on from the checkpoint of a training or a final."""
         finals = [self.final()]
-        if self.plan.cell.mode == "default":
+        if self.plan.is_one_training:
             finals += [keyed.recipe for keyed in self.wanted.values()]
         return self.has_open_trial(key) or any(final and key == final.final for final in finals)
 
@@ -158,7 +158,7 @@ class SearchRunner:
             decoding=keyed.decoding,
             params=keyed.recipe.hyperparameters | trial.params,
             length=keyed.recipe.length,
-            stage="sweep" if trial.in_sweep else "search",
+            stage="race" if self.plan.in_race else "sweep" if trial.in_sweep else "search",
             status=trial.status,
             steps=self._steps_before(failure, trial, keyed) if failure else keyed.scale.own_step(trial.step),
             objective=None if trial.broken else journal.objective_of(trial.loss),

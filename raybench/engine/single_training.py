@@ -54,7 +54,7 @@ def _train(
         spec = _without_hang_limit(spec)
         spec, datasets, (optimizer, *_) = _prepared(_narrowed(spec, trial))
         [dataset] = datasets.values()
-        [seed] = spec.seeds
+        [seed] = spec.search_seeds
         name = str(spec.data[0].name)
         log.info("%s: %s", name, data_checks.sizes(dataset))
         data_checks.warn(name, data_checks.overlap(dataset))
@@ -117,7 +117,7 @@ def _without_hang_limit(spec: ExperimentSpec) -> ExperimentSpec:
 def _narrowed(spec: ExperimentSpec, trial: rows.TrialRecord | None) -> ExperimentSpec:
     """Keeps one corpus and seed. For a trial it keeps one optimizer too, so that no other's code is loaded."""
     if trial is None:
-        return spec.model_copy(update={"data": spec.data[:1], "seeds": spec.seeds[:1]})
+        return spec.model_copy(update={"data": spec.data[:1], "seeds": spec.search_seeds[:1]})
     of_sections = {key: values for key, values in spec.search.space.items() if "." in key}
     narrowed = {
         "data": [data for data in spec.data if data.name == trial.cell.dataset],

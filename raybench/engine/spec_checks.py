@@ -47,6 +47,8 @@ def check_names(spec: ExperimentSpec) -> None:
 
     for index, strategy in enumerate(spec.strategies):
         check(f"strategies.{index}", "strategy", strategy, STRATEGIES)
+    if spec.races and spec.report.intervals == "once":
+        raise BadSpec("report.intervals", "`seeds: auto` reads them after every seed. Use anytime, or list the seeds.")
     check("train.schedule", "schedule", spec.train.schedule, SCHEDULES)
     metric_checks.check_names(spec.metrics or [], spec.search.objective)
     spec.report.check(_possible_metrics(spec), spec.modes, spec.strategies)

@@ -117,5 +117,10 @@ def score_by_direction(metric: Metric, groups: Mapping[str, Texts]) -> Score:
     def examples() -> Sequence[float]:
         return [value for part in parts for value in part()]
 
+    def pseudo_values() -> Sequence[float]:
+        by_direction = (one.pseudo_values or one.examples for one in scores.values())
+        return [value for part in by_direction if part for value in part()]
+
     value = statistics.fmean(one.value for one in scores.values())
-    return Score(value, f"mean:{','.join(scores)}|{signatures}", examples if parts else None)
+    signature = f"mean:{','.join(scores)}|{signatures}"
+    return Score(value, signature, examples, pseudo_values) if parts else Score(value, signature)

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from itertools import zip_longest
 from typing import Any
 
+import numpy as np
 from sacrebleu.metrics.bleu import BLEU
 from sacrebleu.metrics.chrf import CHRF
 from sacrebleu.metrics.ter import TER
@@ -73,4 +74,16 @@ def _score(metric: Any, texts: Texts, for_sentences: Any = None) -> Score:
     value = metric.corpus_score(texts.outputs, list(zip_longest(*texts.references))).score
     sentence_score = (for_sentences or metric).sentence_score
     pairs = list(zip(texts.outputs, texts.references, strict=True))
-    return Score(value, str(metric.get_signature()), lambda: [sentence_score(*pair).score for pair in pairs])
+    return Score(
+        value,
+        str(metric.get_signature()),
+        lambda: [sentence_score(*pair).score for pair in pairs],
+        lambda: _pseudo_values(metric, texts, value),
+    )
+
+
+def _pseudo_values(metric: Any, texts: Texts, value: float) -> list[float]:
+    """Scores the corpus without each example in turn, through the two methods that sacreBLEU's own bootstrap uses."""
+    counts = np.array(metric._extract_corpus_statistics(texts.outputs, list(zip_longest(*texts.references))))
+    without = [metric._compute_score_from_stats(rest).score for rest in (counts.sum(axis=0) - counts).tolist()]
+    return [len(counts) * value - (len(counts) - 1) * score for score in without]

@@ -36,6 +36,8 @@ class Score(NamedTuple):
     signature: str
     # Each example's own score, computed only when it is asked for.
     examples: Callable[[], Sequence[float]] | None = None
+    # Where the value is not the mean of those: each example's jackknife pseudo-value, which says how far it moves it.
+    pseudo_values: Callable[[], Sequence[float]] | None = None
 
 
 def by_sentence(text: str) -> str:

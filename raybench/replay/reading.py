@@ -14,6 +14,7 @@ from pydantic import ConfigDict, Field, PositiveInt, ValidationError, model_vali
 from raybench.corpora.text import TextFile
 from raybench.errors import BadInput
 from raybench.params import Params
+from raybench.report.evidence import Evidence
 from raybench.results.folder import JOURNAL
 from raybench.results.index import FolderIndex
 from raybench.results.rows import TrialRecord
@@ -82,6 +83,9 @@ def _task(name: str, trials: list[TrialRecord], results: FolderIndex, caveat: st
     without_gaps = [curve for curve in curves if curve.steps and curve.steps == steps[: len(curve.steps)]]
     if len(without_gaps) < len(curves):
         caveat += f" Curves with gaps are left out: {len(curves) - len(without_gaps)}."
+    subset = Evidence(results).subset(trials[0].cell.dataset) if trials else ""
+    if subset:
+        caveat += f" They are on {subset}."
     return CurveSet(name, results.start.objective, results.start.maximize, without_gaps, caveat.strip(), survivors)
 
 

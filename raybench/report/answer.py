@@ -1,27 +1,71 @@
-"""Writes the answer in plain sentences. Validation scores name the leaders, and test scores say how sure that is."""
+"""The answer: what to use, how sure that is, and what it cost. Validation alone chooses."""
 
+import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from statistics import fmean
 
 from raybench.params import Params
-from raybench.report.evidence import BASELINE, Arm, Evidence, distinct
+from raybench.report import questions
+from raybench.report.evidence import Arm, Evidence, distinct
 from raybench.report.formats import entry_text, spread
 from raybench.report.ranks import rankings
-from raybench.report.statistics import MAX_SEEDS
-from raybench.report.text import counted, hyperparameter, listed
+from raybench.report.standing import Standing, best_model_of, standing
+from raybench.report.text import counted, duration, hyperparameter, listed
 from raybench.report.verdicts import Comparison, scopes
-from raybench.results.rows import UNTRAINED
-from raybench.results.selection import best_of
+from raybench.results.rows import UNTRAINED, Final, SearchRecord
 from raybench.spec.protocol import notice
 from raybench.spec.space import OPTIMIZER
 
-_VERDICT_PHRASES = {
-    "better": "better than",
-    "equivalent": "equivalent to",
-    "worse": "worse than",
-    "undecided": "undecided against",
-    None: "without a verdict against",
-}
+
+@dataclass(frozen=True)
+class Answer:
+    """What to use, and whether that is decided. docs/report.md describes each field."""
+
+    dataset: str | None  # None for the answer over several, which has no one model
+    choice: str  # the optimizer
+    mode: str
+    strategy: str
+    settings: Params
+    decided: bool
+    seeds: int
+    rivals_left: tuple[str, ...]
+    most_lost: float
+    metric: str
+    score: float | None  # on test, of the one model that has `settings` and is saved
+    lines: tuple[str, str, str]  # what to use, how sure that is, and what it cost
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines)
+
+
+def answer_for(evidence: Evidence, scope: str) -> Answer | None:
+    """Returns the answer on one dataset, or over all. It is None if no search has given a model."""
+    if scope not in evidence.datasets:
+        return _answer_over_datasets(evidence)
+    now = standing(evidence, scope)
+    if now is None:
+        return None
+    search, final = _model_of(evidence, scope, now)
+    settings = dict(search.params)
+    optimizer = str(settings.pop(OPTIMIZER, now.choice.optimizer))
+    what = (
+        f"Use {_describe_choice(evidence, now.choice, optimizer, settings)}. {_model_scores(evidence, search, final)}"
+    )
+    return Answer(
+        dataset=scope,
+        choice=optimizer,
+        mode=now.choice.mode,
+        strategy=now.choice.strategy,
+        settings=settings,
+        decided=now.decided,
+        seeds=now.seeds,
+        rivals_left=tuple(map(evidence.name, now.left)),
+        most_lost=now.most_lost,
+        metric=evidence.metric,
+        score=final.test[evidence.metric],
+        lines=(what, _how_sure(evidence, scope, now), _cost(evidence, [scope])),
+    )
 
 
 def opening(evidence: Evidence, comparisons: list[Comparison]) -> list[str]:
@@ -33,81 +77,40 @@ def opening(evidence: Evidence, comparisons: list[Comparison]) -> list[str]:
     planned = [cell for cell in evidence.start.cells if cell.optimizer != UNTRAINED]
     waiting = sum(evidence.records.search(cell) is None for cell in planned)
     if waiting:
+        what = "searches and race trainings" if evidence.records.rounds else "searches"
         paragraphs.append(
-            f"This experiment is not finished: {waiting} of its {len(planned)} searches have no result yet."
+            f"This experiment is not finished: {waiting} of its {len(planned)} {what} have no result yet."
         )
     *narrower_scopes, widest_scope = scopes(evidence)
-    paragraphs += answer(evidence, widest_scope, comparisons)
-    paragraphs += [f"{dataset}: {_recommendation(evidence, dataset, brief=True)}" for dataset in narrower_scopes]
+    paragraphs += paragraphs_for(evidence, widest_scope, comparisons)
+    for dataset in narrower_scopes:
+        answer = answer_for(evidence, dataset)
+        text = " ".join(answer.lines[:2]) if answer else _no_recommendation(evidence, dataset)
+        paragraphs.append(f"{dataset}: {text}")
     return paragraphs
 
 
-def answer(evidence: Evidence, scope: str, comparisons: list[Comparison]) -> list[str]:
-    """Returns the answer for one scope: the recommendation, and then a paragraph for each question."""
-    datasets = scopes(evidence)[scope]
-    comparisons = [comparison for comparison in comparisons if comparison.scope == scope]
-    recommendation = _recommendation(evidence, scope) if len(datasets) == 1 else _overall_recommendation(evidence)
-    has_model = any(evidence.finals(dataset, arm) for dataset in datasets for arm in evidence.arms)
-    if not has_model or not comparisons:
-        return [recommendation]
-    if not any(comparison.verdict for comparison in comparisons):
-        return [recommendation, *_too_few_seeds(evidence, comparisons)]
-
-    def about(question: str) -> list[Comparison]:
-        return [comparison for comparison in comparisons if comparison.question == question]
-
-    if len(datasets) > 1:
-        recommendation += " The verdicts that follow are on the mean over the datasets."
-    return [
-        recommendation,
-        *_which_optimizer(evidence, datasets, about("optimizer")),
-        *_how_much_tuning(about("mode")),
-        *_which_strategy(evidence, datasets, about("strategy")),
-    ]
+def paragraphs_for(evidence: Evidence, scope: str, comparisons: list[Comparison]) -> list[str]:
+    """Returns one scope's answer in its three lines, and then what bears on it."""
+    answer = answer_for(evidence, scope)
+    if scope not in evidence.datasets:
+        if answer is None:
+            return ["Nothing leads overall yet: no dataset has a finished seed that gave a model."]
+        return [*answer.lines, *([] if evidence.is_raced() else questions.by_question(evidence, scope, comparisons))]
+    now = standing(evidence, scope)
+    if answer is None or now is None:
+        return [_no_recommendation(evidence, scope)]
+    if evidence.is_raced(scope):
+        verdicts = questions.after_race(evidence, scope, now.choice, comparisons)
+    else:
+        verdicts = questions.by_question(evidence, scope, comparisons)
+    return [*answer.lines, *_about_the_model(evidence, scope, now), *verdicts]
 
 
-def _too_few_seeds(evidence: Evidence, comparisons: list[Comparison]) -> Iterator[str]:
-    cause = "One seed gives no verdict" if len(evidence.seeds) == 1 else "No pair has results on two seeds"
-    yield f"{cause}, so nothing says which differences are chance. Three seeds or more are best."
-    identical = distinct(" with ".join(comparison.sides) for comparison in comparisons if comparison.always_identical)
-    if identical:
-        yield f"These chose the same configuration: {listed(identical, 4)}."
-
-
-def _recommendation(evidence: Evidence, dataset: str, *, brief: bool = False) -> str:
-    """Says which arm leads on the dataset, with its best seed's hyperparameters and its test score."""
-    arm = evidence.leading_arm(dataset)
-    if arm is None:
-        return _no_recommendation(evidence, dataset)
-    searches = evidence.searches(dataset, arm)
-    finals = evidence.finals(dataset, arm)
-    seeds = list(evidence.scores(dataset, arm, split="validation"))
-    best = best_of([(searches[seed], finals[seed]) for seed in seeds], evidence.records.starts, evidence.metric)
-    assert best is not None  # the leader has a model
-    best_search, best_final = best
-    params = dict(best_search.params)
-    chosen_optimizer = params.pop(OPTIMIZER, None)
-    choice = _describe_arm(evidence, arm, chosen_optimizer)
-    scores = _describe_test_score(evidence, dataset, arm)
-
-    if brief:
-        tuned = {key: params[key] for key in evidence.space(arm.optimizer, arm.mode) if key in params}
-        if tuned:
-            choice += f" ({_describe_params(tuned)})"
-        return f"use {choice}. Test {scores}."
-
-    other_metrics = [metric for metric in evidence.start.metrics if metric != evidence.metric]
-    if other_metrics:
-        metric = other_metrics[0]
-        trained = _mean_score(evidence, dataset, arm, metric)
-        untrained = _mean_score(evidence, dataset, BASELINE, metric)
-        scores += f"; its {metric} is {trained}, against {untrained} untrained"
-    settings = _describe_params(params)
-    if len(seeds) > 1 and arm.mode != "default":
-        settings += f" (the best of {len(seeds)} seeds' winners)"
-    if best_final.best_step is not None and best_final.best_step < best_final.curve[-1].step:
-        settings += f", stopped at step {best_final.best_step:,} of {best_final.curve[-1].step:,}"
-    return f"Use {choice}. It leads on validation, with {settings}. Its test {scores}."
+def _model_of(evidence: Evidence, dataset: str, now: Standing) -> tuple[SearchRecord, Final]:
+    model = best_model_of(evidence, dataset, now.choice)
+    assert model is not None  # or the arm would not have been chosen
+    return model
 
 
 def _no_recommendation(evidence: Evidence, dataset: str) -> str:
@@ -120,137 +123,151 @@ def _no_recommendation(evidence: Evidence, dataset: str) -> str:
     return "Nothing can be recommended yet: no search has given a model."
 
 
-def _overall_recommendation(evidence: Evidence) -> str:
-    """Says which arm leads over all datasets. It goes by average rank, since their scores differ in scale."""
-    options = {str(arm): [arm] for arm in evidence.arms}
-    by_dataset = rankings(evidence, options, "validation")
+def _answer_over_datasets(evidence: Evidence) -> Answer | None:
+    """Goes by average rank, since the datasets' scores differ in scale. It is decided if all are, on one arm."""
+    by_dataset = rankings(evidence, {str(arm): [arm] for arm in evidence.arms}, "validation")
     if not by_dataset:
-        return "No dataset has a seed on which every search has finished and one gave a model, so none leads overall."
+        return None
 
     def average_rank(arm: Arm) -> float:
         return fmean(ranking.mean_ranks[str(arm)] for ranking in by_dataset.values())
 
-    leader = min(evidence.arms, key=average_rank)
+    standings = [now for now in (standing(evidence, dataset) for dataset in evidence.datasets) if now]
+    choice = min(evidence.arms, key=lambda arm: (average_rank(arm), evidence.expense(evidence.datasets[0], arm)))
+    choices = {now.choice for now in standings}
+    if len(choices) == 1 and len(standings) == len(evidence.datasets):
+        [choice] = choices
     datasets = f"{len(evidence.datasets)} datasets"
     if len(by_dataset) < len(evidence.datasets):
         datasets = f"{len(by_dataset)} of the {datasets}"
-    return (
-        f"Over {datasets}, use {_describe_arm(evidence, leader)}. On validation its average rank is "
-        f"{average_rank(leader):.1f} of {len(options)}."
+    what = (
+        f"Over {datasets}, use {_describe_choice(evidence, choice, choice.optimizer, {})}. On validation its average "
+        f"rank is {average_rank(choice):.1f} of {len(evidence.arms)}."
+    )
+    agreeing = sum(now.decided and now.choice == choice for now in standings)
+    decided = agreeing == len(evidence.datasets)
+    how_sure = "Decided on every dataset." if decided else f"It is the decided choice on {agreeing} of them."
+    rivals = distinct(arm for now in standings for arm in (now.choice, *now.left) if arm != choice)
+    return Answer(
+        dataset=None,
+        choice=choice.optimizer,
+        mode=choice.mode,
+        strategy=choice.strategy,
+        settings={},
+        decided=decided,
+        seeds=min((now.seeds for now in standings), default=0),
+        rivals_left=tuple(map(evidence.name, rivals)),
+        most_lost=0.0 if decided else math.inf,
+        metric=evidence.metric,
+        score=None,
+        lines=(what, f"{how_sure} Each dataset's settings are given below.", _cost(evidence, evidence.datasets)),
     )
 
 
-def _describe_arm(evidence: Evidence, arm: Arm, chosen_optimizer: object = None) -> str:
-    """Names the optimizer and how it was tuned. `chosen_optimizer` is the one that a joint search picked."""
+def _describe_choice(evidence: Evidence, arm: Arm, optimizer: str, settings: Params) -> str:
+    """Names the optimizer, how it was tuned, and those of `settings` that were. A joint search picked `optimizer`."""
     if arm.mode == "default":
-        return f"{arm.optimizer}, untuned"
-    tuned = "its learning rate" if arm.mode == "basic" else "everything"
+        learning_rate = f" (lr {hyperparameter(settings['lr'])})" if "lr" in settings else ""
+        return f"{optimizer}, untuned{learning_rate}"
     method = arm.strategy
-    if any(search.swept for dataset in evidence.datasets for search in evidence.searches(dataset, arm).values()):
+    tuning = evidence.tuning
+    if any(search.swept for dataset in tuning.datasets for search in tuning.searches(dataset, arm).values()):
         method += " and the learning-rate sweep"
-    return f"{chosen_optimizer or arm.optimizer}, with {tuned} tuned by {method}"
+    keys = [key for key in evidence.space(arm.optimizer, arm.mode) if key in settings]
+    values = ", ".join(f"{key} {hyperparameter(settings[key])}" for key in keys)
+    tuned = "its learning rate" if arm.mode == "basic" else "everything"
+    return f"{optimizer}, with {tuned} tuned by {method}" + (f": {values}" if values else "")
 
 
-def _describe_params(params: Params) -> str:
-    return ", ".join(f"{key} {hyperparameter(value)}" for key, value in params.items())
+def _model_scores(evidence: Evidence, search: SearchRecord, final: Final) -> str:
+    """Gives the test scores of the one saved model, in the primary metric and the next, beside the untrained ones."""
+    baseline = evidence.records.search(search.cell.untrained(search.cell.dataset, search.cell.seed))
+    untrained = evidence.records.final_of(baseline) if baseline else None
+    metrics = [metric for metric in distinct([evidence.metric, *evidence.start.metrics]) if metric in final.test][:2]
+    scores = listed([f"{metric} {final.test[metric]:{evidence.score_format(metric)}}" for metric in metrics])
+    if untrained is None or not all(metric in untrained.test for metric in metrics):
+        return f"Its model has test {scores}."
+    before = listed([format(untrained.test[metric], evidence.score_format(metric)) for metric in metrics])
+    return f"Its model has test {scores}, against {before} untrained."
 
 
-def _describe_test_score(evidence: Evidence, dataset: str, arm: Arm) -> str:
-    """Returns a phrase such as `loss is 1.300 ± 0.020, a gain of 3.800 on the untrained model`."""
-    metric = evidence.metric
-    phrase = f"{metric} is {_mean_score(evidence, dataset, arm, metric)}"
-    gains = evidence.gains(dataset, arm)
-    if gains:
-        gain = fmean(gains)
-        change = "a gain" if gain >= 0 else "a setback"
-        phrase += f", {change} of {abs(gain):{evidence.score_format(metric)}} on the untrained model"
-    return phrase
+def _how_sure(evidence: Evidence, dataset: str, now: Standing) -> str:
+    is_raced = evidence.is_raced(dataset)
+    grounds = counted(now.seeds, "fresh seed" if is_raced else "seed")
+    pairs = evidence.pairs_in(dataset, now.split)
+    if pairs:
+        grounds += f" and {counted(pairs, f'{now.split} pair')}"
+    if len(evidence.arms_of(dataset)) == 1:
+        return f"It had no rival with a model, so there was nothing to decide. It was scored on {grounds}."
+
+    if now.decided:
+        subject = "with these tuned settings, it" if is_raced else "it"
+        claim = f"{subject} beats every rival in {evidence.metric}, or is within {evidence.margin:g} of it"
+        if not now.equivalent:
+            return f"Decided on {grounds}: {claim}."
+        is_cheaper = all(
+            evidence.expense(dataset, now.choice) < evidence.expense(dataset, arm) for arm in now.equivalent
+        )
+        price = "is the cheaper" if is_cheaper else "costs no more"
+        return f"Decided on {grounds}: {claim}. It is equivalent to {_names(evidence, now.equivalent)}, and {price}."
+
+    races = evidence.start.spec["seeds"] == "auto"
+    if races and not is_raced:
+        return "Undecided: the race on fresh seeds has not finished its first round."
+    if len(evidence.tuning.seeds) == 1 and not is_raced:
+        return f"Undecided on {grounds}. One seed gives no verdict, and `seeds: auto` adds as many as it takes."
+    sentences = [f"Undecided on {grounds}: {_names(evidence, now.left)} may be better."]
+    if math.isfinite(now.most_lost):
+        most_lost = format(now.most_lost, evidence.score_format(evidence.metric))
+        sentences.append(f"A wrong pick among these loses at most {most_lost} in {evidence.metric}.")
+    if now.lack_pairs:
+        sentences.append(f"The {now.split} pairs are too few to tell it from {_names(evidence, now.lack_pairs)}.")
+    elif not is_raced:
+        sentences.append("Add seeds, or set `seeds: auto`.")
+    elif now.seeds >= evidence.start.spec["search"]["max_seeds"]:
+        sentences.append("To race on, raise search.max_seeds.")
+    return " ".join(sentences)
 
 
-def _mean_score(evidence: Evidence, dataset: str, arm: Arm, metric: str) -> str:
-    return entry_text(spread(evidence.scores(dataset, arm, metric).values(), evidence.score_format(metric)))
+def _names(evidence: Evidence, arms: tuple[Arm, ...]) -> str:
+    return listed([evidence.name(arm) for arm in arms], 8)
 
 
-def _which_optimizer(evidence: Evidence, datasets: list[str], comparisons: list[Comparison]) -> Iterator[str]:
-    options = {
-        optimizer: [(dataset, evidence.arm(optimizer)) for dataset in datasets]
-        for optimizer in evidence.optimizers_in(evidence.mode)
-    }
-    leader = evidence.leader(options)
-    if comparisons and leader:
-        tuning = "untuned" if evidence.mode == "default" else f"in mode {evidence.mode}, with {evidence.strategy}"
-        verdicts = _leader_against_the_rest(leader, comparisons)
-        yield f"Optimizer ({tuning}): {leader} leads on validation. On test it is {verdicts}."
+def _cost(evidence: Evidence, datasets: list[str]) -> str:
+    """Counts what was charged, in full trainings, which is the same on any machine. What was shared ran only once."""
+    trials = [trial for trial in evidence.records.trials if trial.cell.dataset in datasets]
+
+    def trainings(in_race: bool) -> float:
+        chosen = (trial for trial in trials if (trial.stage == "race") == in_race)
+        return sum(trial.charged / evidence.start.grids[trial.cell.dataset][-1] for trial in chosen)
+
+    def full_trainings(count: float) -> str:
+        return counted(round(count), "full training")
+
+    steps = f"{sum(trial.charged for trial in trials):,} steps"
+    if trainings(in_race=True):
+        spent = f"{full_trainings(trainings(in_race=False))} to tune and {trainings(in_race=True):,.0f} to race"
+    else:
+        spent = full_trainings(trainings(in_race=False))
+    seconds = sum(job.ended - job.started for job in evidence.records.work)
+    if not seconds or len(datasets) < len(evidence.datasets):
+        return f"It cost {spent}, or {steps}."
+    return f"It cost {spent}, or {steps}. All the work took {duration(seconds)} of one slot."
 
 
-def _how_much_tuning(comparisons: list[Comparison]) -> Iterator[str]:
-    """Yields a sentence for each pair of modes, with each optimizer's verdict."""
-    by_modes: dict[tuple[str, str], list[tuple[str, Comparison]]] = {}
-    for comparison in comparisons:
-        [(a, b)] = comparison.contrast.pairs
-        by_modes.setdefault((a.mode, b.mode), []).append((a.optimizer, comparison))
-    for (more_tuned, less_tuned), by_optimizer in by_modes.items():
-        clauses = [f"{phrase} {less_tuned} for {names}" for phrase, names in _group_by_verdict(by_optimizer)]
-        tuned = "the learning rate" if more_tuned == "basic" else "everything"
-        yield f"Tuning {tuned}: {more_tuned} is {'; '.join(clauses)}."
-
-
-def _which_strategy(evidence: Evidence, datasets: list[str], comparisons: list[Comparison]) -> Iterator[str]:
-    options = {
-        strategy: [(dataset, arm) for dataset in datasets for arm in evidence.strategy_arms(strategy)]
-        for strategy in evidence.strategies
-    }
-    leader = evidence.leader(options)
-    if not comparisons or not leader:
-        return
-    scores: list[float] = []
-    steps: list[int] = []
-    for dataset, arm in options[leader]:
-        scores += evidence.scores(dataset, arm).values()
-        steps += [search.charged for search in evidence.searches(dataset, arm).values()]
-    score = format(fmean(scores), evidence.score_format(evidence.metric))
-    verdicts = _leader_against_the_rest(leader, comparisons)
-    yield (
-        f"Strategy (in mode {comparisons[0].contrast.at}): {leader} leads on validation, and reaches test "
-        f"{evidence.metric} {score} for {fmean(steps):,.0f} steps a search. It is {verdicts}."
-    )
-
-
-def _leader_against_the_rest(leader: str, comparisons: list[Comparison]) -> str:
-    """Returns a phrase such as `better than sgd; equivalent to adamw and nadam`."""
-    by_opponent = []
-    for comparison in comparisons:
-        a, b = comparison.sides
-        if a == leader:
-            by_opponent.append((b, comparison))
-        elif b == leader:
-            by_opponent.append((a, comparison.mirrored()))
-    return "; ".join(f"{phrase} {names}" for phrase, names in _group_by_verdict(by_opponent))
-
-
-def _group_by_verdict(named: list[tuple[str, Comparison]]) -> Iterator[tuple[str, str]]:
-    """Yields each verdict's phrase, and the names that have that verdict, each with its remarks in brackets."""
-    for verdict, phrase in _VERDICT_PHRASES.items():
-        names = []
-        is_seed_count_explained = False
-        for name, comparison in named:
-            if comparison.verdict == verdict:
-                remarks = _remarks(comparison, brief=is_seed_count_explained)
-                names.append(f"{name} ({remarks})" if remarks else name)
-                if comparison.more_seeds:
-                    is_seed_count_explained = True
-        if names:
-            yield phrase, listed(names)
-
-
-def _remarks(comparison: Comparison, *, brief: bool) -> str:
-    """Returns what qualifies a verdict. With `brief`, the number of seeds that would decide it is not explained."""
-    remarks = comparison.caveats
-    if comparison.always_identical:
-        remarks.insert(0, "the same configuration was chosen")
-    more = comparison.more_seeds
-    if more:
-        remarks.append(f"about {more}" if brief else f"about {counted(more, 'more seed')} would decide")
-    elif comparison.verdict == "undecided" and not comparison.always_identical and not any(comparison.without_model):
-        remarks.append(f"not even {MAX_SEEDS:,} seeds would decide")
-    return "; ".join(remarks)
+def _about_the_model(evidence: Evidence, dataset: str, now: Standing) -> Iterator[str]:
+    """Says which of the choice's models is the saved one, and what another seed can expect."""
+    search, final = _model_of(evidence, dataset, now)
+    sentences = []
+    scores = evidence.scores(dataset, now.choice)
+    if len(scores) > 1:
+        mean = entry_text(spread(scores.values(), evidence.score_format(evidence.metric)))
+        seeds = f"{len(scores)} fresh seeds" if evidence.is_raced(dataset) else f"{len(scores)} seeds"
+        if now.choice.mode != "default" and not evidence.is_raced(dataset):
+            seeds += ", each with its own winner"
+        sentences.append(f"That model is seed {search.cell.seed}'s, the best on validation.")
+        sentences.append(f"Over {seeds}, test {evidence.metric} is {mean}.")
+    if final.best_step is not None and final.best_step < final.curve[-1].step:
+        sentences.append(f"The model was stopped at step {final.best_step:,} of {final.curve[-1].step:,}.")
+    if sentences:
+        yield " ".join(sentences)

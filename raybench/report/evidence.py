@@ -1,7 +1,8 @@
 """`Evidence`: an experiment's journal, arranged for comparisons by dataset, arm and seed."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from statistics import fmean
 from typing import NamedTuple, TypeVar, get_args
 
@@ -52,18 +53,29 @@ class Evidence:
 
     `metric` is the primary metric, on which the verdicts and the recommendation rest. Optimizers are compared in
     `mode`, as searched by `strategy`. `settings` replaces the `report` section of the experiment's spec.
+
+    Once a dataset's race has finished a round, its searches and scores are those of the finished rounds alone, which
+    are free of the winner's curse. `tuning` has the searches that came before.
     """
 
-    def __init__(self, records: JournalIndex, settings: ReportConfig | None = None) -> None:
+    def __init__(self, records: JournalIndex, settings: ReportConfig | None = None, *, races: bool = True) -> None:
         self.records = records
         self.start = records.start
+        entrants = {entrant.cell for each in records.rounds for entrant in each.entrants}
+        whole_searches = [cell for cell in self.start.cells if cell not in entrants]
+        raced = _finished_rounds(records) if races else []
+        self._raced_datasets = {cell.dataset for cell in raced}
+        cells = [cell for cell in whole_searches if cell.dataset not in self._raced_datasets] + raced
         self._cells: dict[tuple[str, Arm], list[Cell]] = defaultdict(list)
-        for cell in self.start.cells:
+        for cell in cells:
             self._cells[cell.dataset, Arm.of(cell)].append(cell)
+        self._cells_of_all_stages: dict[tuple[str, Arm], list[Cell]] = defaultdict(list)
+        for cell in self.start.cells:
+            self._cells_of_all_stages[cell.dataset, Arm.of(cell)].append(cell)
 
-        self.datasets = distinct(dataset for dataset, _ in self._cells)
-        self.seeds = distinct(cell.seed for cell in self.start.cells)
-        arms = distinct(arm for _, arm in self._cells if arm != BASELINE)
+        self.datasets = distinct(cell.dataset for cell in whole_searches)
+        self.seeds = distinct(cell.seed for cell in cells)
+        arms = distinct(Arm.of(cell) for cell in whole_searches if Arm.of(cell) != BASELINE)
         self.optimizers = distinct(arm.optimizer for arm in arms)
         self.modes = [mode for mode in get_args(Mode) if any(arm.mode == mode for arm in arms)]
         self.strategies = distinct(arm.strategy for arm in arms if arm.mode != "default")
@@ -77,6 +89,16 @@ class Evidence:
         self.strategy = self.settings.strategy or next(iter(self.strategies), "none")
         default_margin = LOSS_MARGIN if self.metric == LOSS else SCORE_MARGIN * self.scale(self.metric)
         self.margin = self.settings.margin or default_margin
+        self.reading = "anytime" if records.rounds else self.settings.intervals
+
+    @cached_property
+    def tuning(self) -> "Evidence":
+        """The evidence of the whole searches, without any race."""
+        return Evidence(self.records, self.settings, races=False) if self._raced_datasets else self
+
+    def is_raced(self, dataset: str | None = None) -> bool:
+        """Returns whether the scores on this dataset, or on any, are those of a race."""
+        return dataset in self._raced_datasets if dataset else bool(self._raced_datasets)
 
     # What the experiment planned
 
@@ -84,6 +106,15 @@ class Evidence:
         """Returns the optimizer's arm with the report's strategy, in the given mode or else in the report's."""
         mode = mode or self.mode
         return Arm(optimizer, mode, "none" if mode == "default" else self.strategy)
+
+    def name(self, arm: Arm) -> str:
+        """Returns the arm's name, without the parts that all arms share."""
+        parts = [arm.optimizer]
+        if len(self.modes) > 1:
+            parts.append(arm.mode)
+        if len(self.strategies) > 1 and arm.mode != "default":
+            parts.append(arm.strategy)
+        return " ".join(parts)
 
     def arms_of(self, dataset: str) -> list[Arm]:
         return [arm for arm in self.arms if self.cells(dataset, arm)]
@@ -144,6 +175,12 @@ class Evidence:
         finals = {seed: self.records.final_of(search) for seed, search in self.searches(dataset, arm).items()}
         return {seed: final for seed, final in finals.items() if final and final.test}
 
+    def models(self, dataset: str, arm: Arm) -> list[tuple[SearchRecord, Final]]:
+        """Returns all the arm's tested finals: of its searches, and of every round of a race, finished or not."""
+        searches = filter(None, map(self.records.search, self._cells_of_all_stages.get((dataset, arm), [])))
+        finals = [(search, self.records.final_of(search)) for search in searches]
+        return [(search, final) for search, final in finals if final and self.metric in final.test]
+
     def seeds_without_model(self, dataset: str, arm: Arm) -> set[int]:
         """Returns the seeds whose search finished without a tested model."""
         return self.searches(dataset, arm).keys() - self.finals(dataset, arm).keys()
@@ -160,6 +197,39 @@ class Evidence:
         trained = self.scores(dataset, arm)
         return [self.sign * (score - untrained[seed]) for seed, score in trained.items() if seed in untrained]
 
+    def differences_by_pair(
+        self, dataset: str, pairs_of_arms: Sequence[tuple[Arm, Arm]], seeds: Sequence[int], split: str
+    ) -> list[float]:
+        """Returns a − b for each block of text pairs, as the mean over these seeds and pairs of arms.
+
+        It is empty unless all seeds were scored on the same pairs, and every final has its scores by pair.
+        """
+        rows = []
+        fingerprints = set()
+        for a, b in pairs_of_arms:
+            finals = self.finals(dataset, a), self.finals(dataset, b)
+            for seed in seeds:
+                first, second = (by_seed[seed].by_pair.get(split) for by_seed in finals)
+                if not (first and second and self.metric in first.blocks and self.metric in second.blocks):
+                    return []
+                fingerprints.add(first.fingerprint)
+                rows.append([x - y for x, y in zip(first.blocks[self.metric], second.blocks[self.metric], strict=True)])
+        return [fmean(column) for column in zip(*rows, strict=True)] if len(fingerprints) == 1 else []
+
+    def pairs_in(self, dataset: str, split: str) -> int | None:
+        """Returns the number of text pairs in a split. A journal of format 1 doesn't have it."""
+        summary = self.start.data.get(dataset)
+        return summary.splits[split].used if summary else None
+
+    def expense(self, dataset: str, arm: Arm) -> tuple[int, float, float]:
+        """Returns a key that sorts the cheaper arm first: by less tuning, a smaller state, and a shorter search.
+
+        Seconds would make the choice depend on the machine.
+        """
+        state = max(self.start.optimizer_states.get(name, 0) for name in [arm.optimizer, *arm.optimizer.split("+")])
+        charged = [search.charged + search.swept for search in self.tuning.searches(dataset, arm).values()]
+        return self.modes.index(arm.mode), round(state, 1), fmean(charged or [0])
+
     def trials(self, dataset: str, arms: Iterable[Arm]) -> list[TrialRecord]:
         """Returns the finished trials of these arms, over all seeds."""
         return [trial for arm in arms for cell in self.cells(dataset, arm) for trial in self.records.trials_of(cell)]
@@ -168,10 +238,6 @@ class Evidence:
     def has_sweeps(self) -> bool:
         """Whether a learning-rate sweep followed any search."""
         return any(search.swept for search in self.records.searches)
-
-    def leading_arm(self, dataset: str) -> Arm | None:
-        """Returns the dataset's best arm on validation, or None if no arm has a model."""
-        return self.leader({arm: [(dataset, arm)] for arm in self.arms_of(dataset)})
 
     def leader(self, options: Mapping[T, list[tuple[str, Arm]]]) -> T | None:
         """Returns the option with the best mean on validation. A tie goes to the earlier option.
@@ -280,6 +346,18 @@ class Evidence:
     def data_findings(self) -> list[str]:
         """Returns what the checks of each corpus found before training, as sentences."""
         return [f"{name}: {finding}" for name, summary in self.start.data.items() for finding in summary.findings]
+
+
+def _finished_rounds(records: JournalIndex) -> list[Cell]:
+    """Returns the entrants of each dataset's rounds, up to the first round that lacks a result."""
+    cells = []
+    unfinished = set()
+    for each in records.rounds:
+        if not all(records.search(entrant.cell) for entrant in each.entrants):
+            unfinished.add(each.dataset)
+        if each.dataset not in unfinished:
+            cells += [entrant.cell for entrant in each.entrants]
+    return distinct(cells)
 
 
 def _union(ranges: list[Range]) -> Range:

@@ -312,4 +312,4 @@ def _draw(evidence: Evidence, comparisons: Sequence[Comparison], names: Sequence
                 shown = [comparison for comparison in comparisons if comparison.question in _FOR_EACH_SCOPE[name]]
                 yield from differences(evidence, scope, shown, name)
             elif scope in evidence.datasets:
-                yield from _FOR_EACH_DATASET[name](evidence, scope)
+                yield from _FOR_EACH_DATASET[name](evidence if name == "curves" else evidence.tuning, scope)

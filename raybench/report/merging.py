@@ -56,6 +56,9 @@ def _differences(first: JournalIndex, second: JournalIndex) -> Iterator[str]:
     """Yields a phrase for each difference between two experiments that makes their scores incomparable."""
     in_spec = list(disagreements(loading.load(first.start.spec), loading.load(second.start.spec)))
     yield from in_spec
+    if "auto" in (first.start.spec["seeds"], second.start.spec["seeds"]) and first.id != second.id:
+        for dataset in first.start.grids.keys() & second.start.grids.keys():
+            yield f"`seeds: auto` races the rivals on {dataset} against one another, so they must share one folder"
 
     first_fingerprints = _fingerprints(first)
     second_fingerprints = _fingerprints(second)
@@ -83,6 +86,6 @@ def _merge_starts(starts: list[Start]) -> Start:
         "cells": distinct(cell for start in starts for cell in start.cells),
         "random_start": max(start.random_start for start in starts),
     }
-    for field in ("measures", "spaces", "sweeps", "grids", "data"):
+    for field in ("measures", "spaces", "sweeps", "grids", "data", "optimizer_states"):
         merged[field] = {name: value for start in starts for name, value in getattr(start, field).items()}
     return starts[0].model_copy(update=merged)

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jinja2
 
-from raybench.report.answer import answer, opening
+from raybench.report.answer import opening, paragraphs_for
 from raybench.report.evidence import BASELINE, Evidence, distinct
 from raybench.report.formats import Table, entry_text
+from raybench.report.standing import standing
 from raybench.report.verdicts import Comparison
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ def page(
     def section(dataset: str | None) -> dict[str, Any]:
         return {
             "title": dataset or overall_title,
-            "answer": answer(evidence, dataset, comparisons) if dataset and has_several_datasets else [],
+            "answer": paragraphs_for(evidence, dataset, comparisons) if dataset and has_several_datasets else [],
             "subset": evidence.subset(dataset) if dataset else "",
             "tables": [table for table in tables if table.dataset == dataset],
             "plots": [plot for plot in plots if plot.dataset == dataset],
@@ -83,9 +84,10 @@ def _samples(evidence: Evidence, dataset: str) -> list[Sample]:
 
     They are all from one seed, since seeds may have different test splits.
     """
-    leader = evidence.leading_arm(dataset)
-    if leader is None:
+    now = standing(evidence, dataset)
+    if now is None:
         return []
+    leader = now.choice
     seed = next(iter(evidence.finals(dataset, leader)))
     optimizers_arms = [evidence.arm(optimizer) for optimizer in evidence.optimizers_in(evidence.mode)]
     predictions_of = {}

@@ -173,7 +173,7 @@ def _agrees(evidence: Evidence, comparison: Comparison, expected: set[str]) -> b
     gain = comparison.interval if evidence.sign > 0 else -comparison.interval
     if comparison.verdict == "undecided":
         # "No better" is one-sided: it holds once a gain beyond the margin is ruled out.
-        is_interval_valid = not any(comparison.without_model) and not comparison.always_identical
+        is_interval_valid = not (any(comparison.without_model) or comparison.always_identical or comparison.lacks_pairs)
         if expected == _NO_BETTER and is_interval_valid and gain.high < evidence.margin:
             return True
         return None

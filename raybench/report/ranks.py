@@ -30,13 +30,19 @@ def rankings(evidence: Evidence, options: Mapping[str, list[Arm]], split: str = 
             scores = [evidence.scores(dataset, arm, split=split) for arm in arms]
             for seed in evidence.seeds:
                 losses = [-evidence.sign * by_seed[seed] if seed in by_seed else math.inf for by_seed in scores]
-                if min(losses) < math.inf and all(seed in evidence.searches(dataset, arm) for arm in arms):
+                if min(losses) < math.inf and all(_has_ended(evidence, dataset, arm, seed) for arm in arms):
                     rank_lists.append(average_ranks(losses))
                     ranked_seeds.add(seed)
         if rank_lists:
             mean_ranks = {name: fmean(ranks[index] for ranks in rank_lists) for index, name in enumerate(options)}
             by_dataset[dataset] = Ranking(mean_ranks, len(ranked_seeds))
     return by_dataset
+
+
+def _has_ended(evidence: Evidence, dataset: str, arm: Arm, seed: int) -> bool:
+    """An arm whose search had no winner is not in its dataset's race, and is last on each of the race's seeds."""
+    is_out_of_race = evidence.is_raced(dataset) and not evidence.cells(dataset, arm)
+    return is_out_of_race or seed in evidence.searches(dataset, arm)
 
 
 def optimizers(evidence: Evidence) -> Table:
@@ -50,6 +56,7 @@ def optimizers(evidence: Evidence) -> Table:
 
 def strategies(evidence: Evidence) -> Table:
     """Builds the table of each strategy's average rank."""
+    evidence = evidence.tuning
     options = {strategy: evidence.strategy_arms(strategy) for strategy in evidence.strategies}
     return _table(evidence, "strategy", options, f"for each optimizer in mode {evidence.tuned_mode}")
 

@@ -3,16 +3,19 @@
 import math
 from bisect import bisect_left
 from collections.abc import Sequence
-from statistics import fmean, stdev
+from statistics import NormalDist, fmean
 from typing import Literal, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
 Verdict = Literal["better", "worse", "equivalent", "undecided"]
+Reading = Literal["anytime", "once"]  # whether intervals may be read after every seed, or at a number fixed beforehand
 
 CONFIDENCE = 0.95
 MAX_SEEDS = 1000  # `more_seeds` looks no further
+BOOTSTRAP_SAMPLES = 2000
+_LARGEST_LEVEL = 0.008
 
 
 class Interval(NamedTuple):
@@ -26,23 +29,76 @@ class Interval(NamedTuple):
         return Interval(-self.mean, -self.high, -self.low)
 
 
-def paired_interval(differences: Sequence[float], family: int = 1) -> Interval:
-    """Returns Student's t interval for the mean of two or more paired differences.
+def level(seeds: int, reading: Reading = "anytime") -> float:
+    """Returns the two-sided significance level of the interval at this number of seeds.
 
-    `family` is the number of comparisons in the question. With Bonferroni's correction, all their intervals hold at
-    once, however they depend on one another. Each pair has its own variance, so a noisy optimizer doesn't blur the
-    others. A bootstrap would be far too narrow at three seeds, and a sign or permutation test could never decide with
-    fewer than six.
+    For `anytime`, it was set by simulation so that, on normal differences, the chance that any interval of the whole
+    endless sequence misses is under 5%. It is highest from 8 to 12 seeds, where most close races end, and then falls
+    fast enough for the errors of all later readings to add up to little.
     """
-    return _interval(fmean(differences), stdev(differences), len(differences), family)
+    if reading == "once":
+        return 1 - CONFIDENCE
+    return _LARGEST_LEVEL * min(seeds / 8, 1, (12 / seeds) ** 2)
 
 
-def _interval(mean: float, deviation: float, seeds: int, family: int) -> Interval:
+def paired_interval(differences: Sequence[float], family: int = 1, reading: Reading = "anytime") -> Interval:
+    """Returns Student's t interval for the mean of two or more paired differences, widened on a skewed side.
+
+    `family` is the number of comparisons that must hold at once, by Bonferroni's correction. Each pair has its own
+    variance, so a noisy optimizer doesn't blur the others. A bootstrap would be far too narrow at three seeds, and a
+    sign or permutation test could never decide with fewer than nine.
+    """
+    return _interval(_Moments.of(differences), len(differences), family, reading)
+
+
+class _Moments(NamedTuple):
+    mean: float
+    deviation: float
+    skewness: float
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "_Moments":
+        count = len(values)
+        mean = fmean(values)
+        spread = math.sqrt(fmean([(value - mean) ** 2 for value in values]))
+        skewness = fmean([((value - mean) / spread) ** 3 for value in values]) if spread else 0.0
+        return cls(mean, spread * math.sqrt(count / (count - 1)), skewness)
+
+
+def _interval(moments: _Moments, seeds: int, family: int, reading: Reading) -> Interval:
+    quantile = 1 - level(seeds, reading) / (2 * family)
+    t = _t_quantile(seeds - 1, quantile)
+    # The first term of the Cornish-Fisher expansion of the t statistic (Johnson 1978). It only ever widens a side.
+    z = NormalDist().inv_cdf(quantile)
+    shift = moments.skewness * (2 * z**2 + 1) / (6 * math.sqrt(seeds))
+    error = moments.deviation / math.sqrt(seeds)
+    mean = moments.mean
+    return Interval(mean, mean - error * (t + max(-shift, 0)), mean + error * (t + max(shift, 0)))
+
+
+def _t_quantile(degrees_of_freedom: int, quantile: float) -> float:
     from scipy.special import stdtrit  # SciPy is slow to import, and a report on one seed has no intervals
 
-    t_quantile = stdtrit(seeds - 1, 1 - (1 - CONFIDENCE) / (2 * family))
-    half_width = float(t_quantile * deviation / math.sqrt(seeds))
-    return Interval(mean, mean - half_width, mean + half_width)
+    return float(stdtrit(degrees_of_freedom, quantile))
+
+
+def bootstrap_interval(gap: float, groups: Sequence[Sequence[float]]) -> Interval:
+    """Returns the 95% interval of a gap that is a mean over datasets, by a paired bootstrap over their text pairs.
+
+    A group has one dataset's differences, one for each pair or block of pairs. An empty group adds no uncertainty. The
+    percentiles are Hesterberg's (2015) expanded ones, since plain ones are too narrow for few pairs.
+    """
+    sizes = [len(group) for group in groups if group]
+    if 1 in sizes:
+        return Interval(gap, -math.inf, math.inf)
+    random = np.random.default_rng(0)
+    errors = np.zeros(BOOTSTRAP_SAMPLES)
+    for group in filter(None, groups):
+        errors += random.choice(group, (BOOTSTRAP_SAMPLES, len(group))).mean(axis=1) - fmean(group)
+    fewest = min(sizes)
+    tail = NormalDist().cdf(math.sqrt(fewest / (fewest - 1)) * _t_quantile(fewest - 1, (1 - CONFIDENCE) / 2))
+    low, high = np.quantile(errors / len(groups), [tail, 1 - tail])
+    return Interval(gap, gap + float(low), gap + float(high))
 
 
 def judge(gain: Interval, margin: float) -> Verdict:
@@ -59,16 +115,17 @@ def judge(gain: Interval, margin: float) -> Verdict:
     return "undecided"
 
 
-def more_seeds(differences: Sequence[float], margin: float, family: int = 1) -> int | None:
-    """Returns how many more seeds would bring a verdict, if the mean and the deviation stayed as they are.
+def more_seeds(
+    differences: Sequence[float], margin: float, family: int = 1, reading: Reading = "anytime"
+) -> int | None:
+    """Returns how many more seeds would bring a verdict, if the differences' mean and shape stayed as they are.
 
     Returns None if even `MAX_SEEDS` in all would not.
     """
-    mean = fmean(differences)
-    deviation = stdev(differences)
+    moments = _Moments.of(differences)
 
     def decides(seeds: int) -> bool:
-        return judge(_interval(mean, deviation, seeds, family), margin) != "undecided"
+        return judge(_interval(moments, seeds, family, reading), margin) != "undecided"
 
     totals = range(len(differences), MAX_SEEDS + 1)
     more = bisect_left(totals, True, key=decides)

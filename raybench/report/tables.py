@@ -20,12 +20,13 @@ from raybench.spec.space import OPTIMIZER
 def scores(evidence: Evidence, dataset: str) -> Table:
     """Builds the table of test scores for each optimizer and mode, under the report's strategy."""
     rows: list[list[Entry]] = []
-    for arm in [BASELINE, *evidence.compared_arms(dataset)]:
+    for arm in [BASELINE, *evidence.tuning.compared_arms(dataset)]:
         optimizer, mode, _ = _label(arm)
         rows.append([optimizer, mode, _seeds_entry(evidence, dataset, arm), *_test_scores(evidence, dataset, arm)])
     note = (
         f"Scores are on the test split: {MEAN_AND_DEVIATION}.{_searched_by(evidence)} "
         "The seeds column counts the seeds that gave a model, out of those planned."
+        f"{_raced(evidence, dataset)}"
     )
     metrics = evidence.start.metrics
     header = ["optimizer", "mode", "seeds", *metrics]
@@ -35,12 +36,13 @@ def scores(evidence: Evidence, dataset: str) -> Table:
 def searches(evidence: Evidence, dataset: str) -> Table:
     """Builds the table of test scores and steps for every optimizer, mode and strategy."""
     rows: list[list[Entry]] = []
-    for arm in [BASELINE, *evidence.arms_of(dataset)]:
+    for arm in [BASELINE, *evidence.tuning.arms_of(dataset)]:
         seeds = _seeds_entry(evidence, dataset, arm)
-        steps = _steps_entry(evidence.searches(dataset, arm).values())
+        steps = _steps_entry(evidence.tuning.searches(dataset, arm).values())
         rows.append([*_label(arm), seeds, steps, *_test_scores(evidence, dataset, arm)])
     charged_to = "a search, and to its sweep" if evidence.has_sweeps else "a search"
     note = f"Scores are on the test split: {MEAN_AND_DEVIATION}. Steps are those charged to {charged_to}."
+    note += _raced(evidence, dataset)
     metrics = evidence.start.metrics
     header = ["optimizer", "mode", "strategy", "seeds", "steps", *metrics]
     return evidence.table("searches", dataset, "Every search", header, rows, note, metrics)
@@ -52,6 +54,8 @@ def _label(arm: Arm) -> tuple[str, str, str]:
 
 def _seeds_entry(evidence: Evidence, dataset: str, arm: Arm) -> Entry:
     """Returns the number of seeds with a model, or a phrase such as `3 of 4: no winner in 1` if some have none."""
+    if not evidence.cells(dataset, arm):  # its search gave it no place in the race
+        evidence = evidence.tuning
     tested = len(evidence.finals(dataset, arm))
     planned = len(evidence.cells(dataset, arm))
     if tested == planned:
@@ -78,6 +82,12 @@ def _test_scores(evidence: Evidence, dataset: str, arm: Arm) -> list[Entry]:
         spread(evidence.scores(dataset, arm, metric).values(), evidence.score_format(metric))
         for metric in evidence.start.metrics
     ]
+
+
+def _raced(evidence: Evidence, dataset: str) -> str:
+    if not evidence.is_raced(dataset):
+        return ""
+    return " Each row is one tuned setting on fresh seeds. A row with fewer seeds was retired from the race."
 
 
 def _searched_by(evidence: Evidence) -> str:
@@ -250,7 +260,10 @@ def cost(evidence: Evidence, dataset: str) -> Table:
 def steps_spent(evidence: Evidence) -> str:
     """Totals the experiment's steps in a sentence. More are charged than trained, since searches share trainings."""
     records = evidence.records
-    totals = [f"{sum(search.charged for search in records.searches):,} steps charged to searches"]
+    raced = sum(trial.charged for trial in records.trials if trial.stage == "race")
+    totals = [f"{sum(search.charged for search in records.searches) - raced:,} steps charged to searches"]
+    if raced:
+        totals.append(f"{raced:,} to the race")
     if evidence.has_sweeps:
         totals.append(f"{sum(search.swept for search in records.searches):,} to sweeps")
     totals += [
@@ -280,10 +293,11 @@ def verdicts(evidence: Evidence, scope: str, comparisons: Iterable[Comparison], 
                     comparison.note,
                 ]
             )
+    reading = "that may be read after every seed" if evidence.reading == "anytime" else "for a fixed number of seeds"
     better = "higher" if evidence.sign > 0 else "lower"
     note = (
         f"The mean of a − b in test {evidence.metric} over the seeds that both have, where {better} is better. "
-        f"Low and high are Student's {CONFIDENCE:.0%} interval, with Bonferroni's correction within each question. "
+        f"Low and high are a {CONFIDENCE:.0%} interval {reading}, with Bonferroni's correction within each question. "
         f"Equivalent means within ±{evidence.margin:g}. More seeds is about how many more would decide. "
         "One seed gives no verdict."
     )
@@ -305,6 +319,7 @@ _FOR_EACH_DATASET: dict[str, Callable[[Evidence, str], Table]] = {
     "cost": cost,
     "splits": splits,
 }
+_OF_TUNING = ("hyperparameters", "strategies", "rounds", "sweep", "cost")  # these leave a race out
 _FOR_EACH_SCOPE: dict[str, Sequence[str]] = {  # the questions that each table of verdicts shows
     "verdicts": QUESTIONS,
     **{f"{question}_verdicts": [question] for question in QUESTIONS},
@@ -326,6 +341,6 @@ def build(evidence: Evidence, comparisons: Sequence[Comparison], names: Sequence
                 shown = [comparison for comparison in comparisons if comparison.question in _FOR_EACH_SCOPE[name]]
                 tables.append(verdicts(evidence, scope, shown, name))
             elif name in _FOR_EACH_DATASET and scope in evidence.datasets:
-                tables.append(_FOR_EACH_DATASET[name](evidence, scope))
+                tables.append(_FOR_EACH_DATASET[name](evidence.tuning if name in _OF_TUNING else evidence, scope))
     tables += [_FOR_THE_EXPERIMENT[name](evidence) for name in names if name in _FOR_THE_EXPERIMENT]
     return [table for table in tables if table.rows]

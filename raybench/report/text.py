@@ -25,6 +25,13 @@ def counted(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
+def duration(seconds: float) -> str:
+    """Formats a time in seconds, minutes or hours."""
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 90 * 60 else f"{seconds / 3600:.1f} h"
+
+
 def listed(names: Sequence[str], most: int | None = None) -> str:
     """Joins names as in `a, b and c`. With `most=2`, a longer list becomes `a, b and 3 more`."""
     if most and len(names) > most + 1:

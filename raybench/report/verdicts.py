@@ -9,8 +9,8 @@ from itertools import combinations, pairwise
 from statistics import fmean
 from typing import NamedTuple
 
-from raybench.report.evidence import Arm, Evidence
-from raybench.report.statistics import Interval, Verdict, judge, more_seeds, paired_interval
+from raybench.report.evidence import Arm, Evidence, distinct
+from raybench.report.statistics import Interval, Verdict, bootstrap_interval, judge, more_seeds, paired_interval
 from raybench.report.text import listed
 from raybench.results.rows import SearchRecord
 
@@ -41,6 +41,7 @@ class Comparison:
     search_pairs: int = 0  # how many pairs of searches were compared
     identical_pairs: int = 0  # how many of those pairs chose the same configuration
     without_model: tuple[int, int] = (0, 0)  # how many searches of each side gave no model
+    lacks_pairs: bool = False  # the seeds agree, but the test pairs are too few for their verdict
     left_out: tuple[str, ...] = ()  # the scope's datasets on which the two sides have no seed in common
     contrary: tuple[tuple[str, Verdict], ...] = ()  # the datasets whose own verdict the mean over datasets hides
 
@@ -80,6 +81,8 @@ class Comparison:
         for side, count in zip(self.sides, self.without_model, strict=True):
             if count:
                 caveats.append(f"{side} gave no model in {count}")
+        if self.lacks_pairs:
+            caveats.append("the seeds agree, but the test pairs are too few to tell")
         if self.left_out:
             caveats.append(f"not counting {listed(self.left_out)}")
         for verdict in ("better", "worse"):
@@ -144,6 +147,8 @@ def _mode_contrasts(evidence: Evidence) -> Iterator[Contrast]:
 
 
 def _strategy_contrasts(evidence: Evidence) -> Iterator[Contrast]:
+    if evidence.is_raced():  # a race repeats one search's winner, which says nothing of the strategy's luck
+        return
     for a, b in combinations(evidence.strategies, 2):
         arms_a = evidence.strategy_arms(a)
         arms_b = evidence.strategy_arms(b)
@@ -202,11 +207,11 @@ def _compare(evidence: Evidence, question: str, scope: str, contrast: Contrast, 
         return comparison
 
     differences = [fmean(by_seed[seed] for by_seed in differences_of.values()) for seed in seeds]
-    interval = paired_interval(differences, family)
+    interval = paired_interval(differences, family, evidence.reading)
     verdict = judge(interval if evidence.sign > 0 else -interval, evidence.margin)
     more = None
     if verdict == "undecided" and no_model_a == no_model_b:
-        more = more_seeds(differences, evidence.margin, family)
+        more = more_seeds(differences, evidence.margin, family, evidence.reading)
     # A side that gave no model on some seeds looks too good on the rest, so it can only be found worse.
     if no_model_a - no_model_b and verdict != "worse":
         verdict = "undecided"
@@ -215,7 +220,28 @@ def _compare(evidence: Evidence, question: str, scope: str, contrast: Contrast, 
     # Searches that ran different trials may have chosen the same winners by luck, and might not on other seeds.
     if comparison.always_identical and any(_tried(evidence, a) != _tried(evidence, b) for a, b in search_pairs):
         verdict = "undecided"
-    return replace(comparison, interval=interval, verdict=verdict, more_seeds=more)
+    lacks_pairs = verdict != "undecided" and not _holds_over_pairs(
+        evidence, list(differences_of), seeds, interval, verdict
+    )
+    if lacks_pairs:
+        verdict = "undecided"
+    return replace(comparison, interval=interval, verdict=verdict, more_seeds=more, lacks_pairs=lacks_pairs)
+
+
+def _holds_over_pairs(
+    evidence: Evidence, matchups: list[_Matchup], seeds: list[int], interval: Interval, verdict: Verdict
+) -> bool:
+    """Returns whether a paired bootstrap over the test pairs bears the verdict out, where the seeds share them."""
+    groups = []
+    for dataset in distinct(matchup.dataset for matchup in matchups):
+        pairs_of_arms = [(a, b) for name, a, b in matchups if name == dataset]
+        groups.append(evidence.differences_by_pair(dataset, pairs_of_arms, seeds, "test"))
+    if not any(groups):
+        return True
+    over_pairs = bootstrap_interval(interval.mean, groups)
+    if verdict == "equivalent":
+        return judge(over_pairs, evidence.margin) == "equivalent"
+    return over_pairs.low > 0 or over_pairs.high < 0
 
 
 def _tried(evidence: Evidence, search: SearchRecord) -> set[tuple[str, str, int]]:

@@ -9,6 +9,7 @@ from raybench.errors import reason_in
 from raybench.optimizers.registry import OPTIMIZERS
 from raybench.report.bounds import winners_at_bounds
 from raybench.report.evidence import Evidence, distinct
+from raybench.report.standing import chosen_model
 from raybench.report.text import counted, hyperparameter, listed
 from raybench.report.tuning import unpruned
 from raybench.results.rows import Cell
@@ -27,25 +28,27 @@ MIN_CURVES_FOR_EARLY_STOPPING = 10  # with fewer full curves, nothing is said of
 def warnings(evidence: Evidence) -> list[str]:
     """Returns the warnings about the whole experiment, and then those about each dataset."""
     sentences = [
-        *_missing_results(evidence),
-        *_short_tpe(evidence),
+        *_missing_results(evidence.tuning),
+        *_short_tpe(evidence.tuning),
         *_full_batch_optimizers(evidence),
         *_mixed_setups(evidence),
         *_failed_finals(evidence),
     ]
-    dataset_checks = [
-        _no_model,
-        _no_gain,
-        _diverged_and_failed_trials,
-        _bad_outputs,
-        winners_at_bounds,
-        _unsafe_early_stopping,
-        _won_by_sweep,
+    dataset_checks = [  # each with the evidence that it is about
+        (_no_model, evidence.tuning),
+        (_diverged_in_race, evidence),
+        (_no_gain, evidence),
+        (_diverged_and_failed_trials, evidence.tuning),
+        (_bad_outputs, evidence),
+        (winners_at_bounds, evidence.tuning),
+        (_unsafe_early_stopping, evidence.tuning),
+        (_won_by_sweep, evidence.tuning),
+        (_another_model_is_saved, evidence),
     ]
     for dataset in evidence.datasets:
         prefix = f"{dataset}: " if len(evidence.datasets) > 1 else ""
-        for check in dataset_checks:
-            sentences += [prefix + sentence for sentence in check(evidence, dataset)]
+        for check, subject in dataset_checks:
+            sentences += [prefix + sentence for sentence in check(subject, dataset)]
     return sentences
 
 
@@ -140,6 +143,22 @@ def _arms_without_model(evidence: Evidence, dataset: str, *, had_winner: bool) -
         if seeds:
             phrases.append(f"{arm} (seed {', '.join(seeds)})")
     return listed(phrases, 4)
+
+
+def _diverged_in_race(evidence: Evidence, dataset: str) -> Iterator[str]:
+    arms = _arms_without_model(evidence, dataset, had_winner=False) if evidence.is_raced(dataset) else ""
+    if arms:
+        yield f"Tuned settings diverged or failed on fresh seeds: {arms}. Such a seed counts as the untrained model."
+
+
+def _another_model_is_saved(evidence: Evidence, dataset: str) -> Iterator[str]:
+    saved = evidence.records.saved_model(dataset)
+    chosen = chosen_model(evidence, dataset)
+    if saved and chosen and saved != chosen[1].key:
+        yield (
+            "The model in models/, and its spec, are not those of this answer. They are replaced when the run goes on "
+            "to its end with these report keys, or for a folder of release 0.1.0, when it trains anything more."
+        )
 
 
 def _no_gain(evidence: Evidence, dataset: str) -> Iterator[str]:

@@ -1,11 +1,13 @@
 """Names the files of a results folder, and guards what is written to it."""
 
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 import psutil
 from filelock import FileLock, Timeout
@@ -14,6 +16,7 @@ from raybench.errors import BadInput
 from raybench.results.rows import ROW
 
 JOURNAL = "journal.jsonl"
+ORIGIN = "origin.json"  # in a saved model: where it came from. It is written last, so it marks the model as whole
 _HEADER = b'{"kind":"journal","format":'  # how a journal of any format starts
 
 
@@ -27,6 +30,7 @@ class ResultsFolder:
         self.journal = self.root / JOURNAL
         self.trials = self.root / "trials.csv"
         self.results = self.root / "results.csv"
+        self.best_spec = self.root / "best.yaml"
         self.mlflow = self.root / "mlflow.db"
         self.artifacts = self.root / "mlartifacts"
         self.models = self.root / "models"
@@ -94,6 +98,14 @@ class ResultsFolder:
             found = re.fullmatch(r"\..+\.(\d{1,9})\.partial", path.name)
             if found and not psutil.pid_exists(int(found[1])):
                 path.unlink(missing_ok=True)
+
+
+def read_origin(model: Path) -> dict[str, Any]:
+    """Returns what a saved model's origin file says, or nothing if it is missing or damaged."""
+    try:
+        return dict(json.loads((model / ORIGIN).read_text("utf-8")))
+    except (OSError, ValueError, TypeError):
+        return {}
 
 
 def check_local(location: str | Path) -> None:

@@ -10,16 +10,16 @@ from typing import Any, Self
 
 from raybench.errors import BadInput
 from raybench.results import journal
-from raybench.results.folder import ResultsFolder
+from raybench.results.folder import ResultsFolder, read_origin
 from raybench.results.rows import (
     FORMAT,
-    UNTRAINED,
     Cell,
     Evaluation,
     Failure,
     Final,
     Header,
     Prediction,
+    Round,
     Row,
     SearchRecord,
     Setup,
@@ -28,7 +28,6 @@ from raybench.results.rows import (
     Underway,
     Work,
 )
-from raybench.results.selection import best_of
 
 SAMPLES = 5
 
@@ -40,6 +39,7 @@ class JournalIndex:
         self.id = ""
         self.first_format = FORMAT  # of the release that began the journal
         self.starts: list[Start] = []
+        self.rounds: list[Round] = []  # of the races, since the last start. `start.cells` includes their entrants
         self.finals: dict[str, Final] = {}
         self.work: list[Work] = []
         self.setups: list[Setup] = []
@@ -61,12 +61,17 @@ class JournalIndex:
             case Start():
                 self.starts.append(row)
                 self.first_format = min(self.first_format, row.format)
+                self.rounds = []
                 self.underway.clear()
                 self._forget_failures()
                 if len(self.starts) == 1:  # trials come before it only if an earlier start's line was deleted
                     for trials in self._trials.values():
                         for trial in trials.values():
                             self._update_leader(trial)
+            case Round() if self.starts:
+                self.rounds.append(row)
+                cells = [*self.start.cells, *(entrant.cell for entrant in row.entrants)]
+                self.starts[-1] = self.start.model_copy(update={"cells": list(dict.fromkeys(cells))})
             case Underway():
                 self.underway[row.training] = row
                 self.begun.add(row.cell)
@@ -107,6 +112,7 @@ class JournalIndex:
     def absorb(self, other: "JournalIndex") -> None:
         """Adds another experiment's findings. Where both have a search, the one that went further is kept."""
         self.starts += other.starts
+        self.rounds += other.rounds
         self.work += other.work
         self.setups += other.setups
         self.finals = other.finals | self.finals
@@ -176,6 +182,10 @@ class JournalIndex:
         """Returns the evaluations that belong to a trial, sorted by step."""
         return [e for e in self.evaluations(trial.training) if e.is_on_curve(trial.decoding, trial.steps)]
 
+    def saved_model(self, dataset: str) -> str | None:
+        """Returns the key of the final whose model is in `models/`, if that is known."""
+        return None
+
     def loss_to_minimize(self, objective: float) -> float:
         """Returns the objective, signed so that lower is better."""
         return -objective if self.start.maximize else objective
@@ -183,16 +193,6 @@ class JournalIndex:
     def objective_of(self, loss: float) -> float:
         """Undoes `loss_to_minimize`."""
         return -loss if self.start.maximize else loss
-
-    def best(self, dataset: str) -> tuple[SearchRecord, Final] | None:
-        """Returns the dataset's best search and its final, judged on validation. A tie goes to the earlier search."""
-        tested = []
-        for search in self.searches:
-            if search.cell.dataset == dataset and search.cell.optimizer != UNTRAINED:
-                final = self.final_of(search)
-                if final and final.test:
-                    tested.append((search, final))
-        return best_of(tested, self.starts, self.start.objective)
 
 
 class FolderIndex(JournalIndex):
@@ -249,6 +249,9 @@ class FolderIndex(JournalIndex):
     @property
     def bytes_read(self) -> int:
         return self._reader.offset
+
+    def saved_model(self, dataset: str) -> str | None:
+        return read_origin(self.folder.models / Path(dataset).name).get("final")
 
     def samples(self, final: str) -> list[Prediction]:
         try:

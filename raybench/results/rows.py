@@ -100,6 +100,7 @@ class Start(_Row):
     workers: int
     threads: int
     data: dict[str, DataSummary] = Field(default_factory=dict)  # by dataset. Format 1 has none
+    optimizer_states: dict[str, float] = Field(default_factory=dict)  # their sizes, as multiples of the weights'
 
     @model_validator(mode="before")
     @classmethod
@@ -115,6 +116,21 @@ class Start(_Row):
     @property
     def maximize(self) -> bool:
         return self.measures[self.objective].maximize
+
+
+class Entrant(_Row):
+    """One training of a race: an arm's tuned settings on a fresh seed, or that seed's untrained model."""
+
+    cell: Cell
+    params: Params
+
+
+class Round(_Row):
+    """Adds a round of `seeds: auto` to the plan. A resumed run writes its rounds again, as it does its start."""
+
+    kind: Literal["round"] = "round"
+    dataset: str
+    entrants: list[Entrant]
 
 
 class Evaluation(_Row):
@@ -137,6 +153,14 @@ class Evaluation(_Row):
         return self.decoding == decoding and (0 < self.step == end or (0 < self.step < end and self.on_grid))
 
 
+class PairScores(_Row):
+    """How a final's scores on one split are spread over its text pairs."""
+
+    fingerprint: str  # of the pairs
+    pairs: int
+    blocks: dict[str, list[float]]  # by metric: a value for each block of pairs, which varies as its share does
+
+
 class Final(_Row):
     """A training with every metric, tested at its best evaluation. It has no test if it diverged."""
 
@@ -152,6 +176,7 @@ class Final(_Row):
     hyperparameters: Params = Field(default_factory=dict)  # read back from the optimizer object
     target_tokens_per_second: float = 0.0
     validation_tokens: int | None = None  # the target tokens over which the validation loss is a mean
+    by_pair: dict[str, PairScores] = Field(default_factory=dict)  # by split. Format 1 has none
 
 
 class Prediction(_Row):
@@ -182,7 +207,7 @@ class TrialRecord(_Row):
     decoding: str
     params: Params
     length: int
-    stage: Literal["search", "sweep"] = "search"
+    stage: Literal["search", "sweep", "race"] = "search"
     status: Status
     steps: int
     objective: float | None
@@ -271,7 +296,7 @@ class Failure(_Row):
 
 
 Row = Annotated[
-    Header | Start | Evaluation | Final | TrialRecord | SearchRecord | Underway | Work | Setup | Failure,
+    Header | Start | Round | Evaluation | Final | TrialRecord | SearchRecord | Underway | Work | Setup | Failure,
     Field(discriminator="kind"),
 ]
 ROW: TypeAdapter[Row] = TypeAdapter(Row)

@@ -25,6 +25,11 @@ def untuned(study: Study) -> AwaitedTrials:
     yield from _train_all(study, [{}])
 
 
+def given(study: Study, params: Params) -> AwaitedTrials:
+    """Trains one configuration, once."""
+    yield from _train_all(study, [params])
+
+
 def grid(study: Study) -> AwaitedTrials:
     """Cuts each range into equal cells on its scale, and trains every combination of their centres."""
     problem = study.problem

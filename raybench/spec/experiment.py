@@ -1,7 +1,7 @@
 """The spec of an experiment. docs/spec.md says what each key means."""
 
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -11,6 +11,7 @@ from pydantic import (
     NonNegativeFloat,
     NonNegativeInt,
     PositiveInt,
+    TypeAdapter,
     ValidationError,
     field_serializer,
     field_validator,
@@ -29,6 +30,12 @@ from raybench.spec.space import Range, Space
 from raybench.spec.validation_errors import explain
 
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
+_SEED_LIST: TypeAdapter[list[int]] = TypeAdapter(Annotated[Many[Seed], Field(min_length=1)])
+
+# With `seeds: auto`, every search runs on one seed, and their winners race on others.
+TUNING_SEED = 1
+FIRST_RACE_SEED = 101
+MIN_RACE_SEEDS = 3
 
 METRIC_PATH_OPTIONS = ("model", "evaluate")  # the options of a metric that may name a local file or folder
 
@@ -136,6 +143,7 @@ class SearchConfig(Section):
     sweep: Sweep | None = None
     joint: bool = False
     test_trials: bool = False
+    max_seeds: int = Field(20, ge=MIN_RACE_SEEDS, le=200)
 
 
 class TrackingConfig(Section):
@@ -155,7 +163,7 @@ class ExperimentSpec(Section):
     optimizers: Many[Annotated[Optimizer, BeforeValidator(_named)]] = Field([Optimizer(name="adam")], min_length=1)
     modes: Many[Mode] = Field(["basic"], min_length=1)
     strategies: Many[str] = Field(["asha"], min_length=1)
-    seeds: Many[Seed] = Field([1], min_length=1)
+    seeds: list[int] | Literal["auto"] = Field([1])
     train: TrainConfig = TrainConfig()
     search: SearchConfig = SearchConfig()
     metrics: Many[Annotated[Metric, BeforeValidator(_named)]] | None = None
@@ -175,6 +183,29 @@ class ExperimentSpec(Section):
         except ValidationError as error:
             raise explain(error, ExperimentSpec) from None
         limits.check_amounts(self)
+
+    @property
+    def races(self) -> bool:
+        return self.seeds == "auto"
+
+    @property
+    def search_seeds(self) -> list[int]:
+        """The seeds on which whole searches run."""
+        return [TUNING_SEED] if self.seeds == "auto" else self.seeds
+
+    @property
+    def race_seeds(self) -> list[int]:
+        """The seeds that a race may come to, in order."""
+        return list(range(FIRST_RACE_SEED, FIRST_RACE_SEED + self.search.max_seeds)) if self.races else []
+
+    @field_validator("seeds", mode="plain")
+    @classmethod
+    def _auto_or_list(cls, value: Any) -> Any:
+        if value in ("auto", ["auto"]):
+            return "auto"
+        if isinstance(value, str) and value.isalpha():
+            raise ValueError(f"write auto, or whole numbers such as [1, 10, 100], not {value!r}")
+        return _SEED_LIST.validate_python(value)
 
     @field_validator("optimizers", "modes", "strategies", "seeds", "metrics")
     @classmethod

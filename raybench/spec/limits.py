@@ -75,7 +75,7 @@ def check_amounts(spec: "ExperimentSpec") -> None:
         if amount > most:
             raise BadSpec(key, f"this is past the limit of {most:,}. Give fewer.")
     per_optimizer = sum(1 if mode == "default" else len(spec.strategies) for mode in spec.modes)
-    searches = len(spec.data) * len(spec.optimizers) * per_optimizer * len(spec.seeds)
+    searches = len(spec.data) * len(spec.optimizers) * per_optimizer * len(spec.search_seeds)
     if searches > SEARCHES:
         raise BadSpec(
             "",

@@ -16,6 +16,7 @@ class ReportConfig(Section):
     margin: float | None = Field(None, gt=0)
     mode: Mode | None = None
     strategy: str | None = None
+    intervals: Literal["anytime", "once"] = "anytime"
     study: Literal["auto", "poulos_2024", "none"] = "auto"
 
     def check(self, metrics: Sequence[str], modes: Sequence[str], strategies: Sequence[str]) -> None:

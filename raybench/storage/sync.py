@@ -7,12 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from raybench.errors import BadSpec, RaybenchError
-from raybench.results.folder import ResultsFolder
+from raybench.results.folder import ORIGIN, ResultsFolder
 from raybench.storage.stores import Directory, FileStore
 
 EVERY_SECONDS = 20
 STOP_SECONDS = 5  # the longest wait for the last sync after Ctrl-C
-ORIGIN = "origin.json"  # a saved model that lacks it is incomplete
 
 _KEY = "resources.storage"
 
@@ -89,7 +88,7 @@ class StorageSync:
         folder = self.folder
         found = {}
         trees = (path for tree in (folder.outputs, folder.models, folder.report) for path in tree.rglob("*"))
-        for path in (folder.spec, folder.trials, folder.results, *trees):
+        for path in (folder.spec, folder.best_spec, folder.trials, folder.results, *trees):
             if path.is_file() and not path.name.startswith("."):
                 stat = path.stat()
                 found[path.relative_to(folder.root).as_posix()] = stat.st_size, stat.st_mtime_ns

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from raybench.digests import digest
 from raybench.results.index import FolderIndex
-from raybench.results.rows import Cell, Evaluation, Final, SearchRecord, TrialRecord, Underway
+from raybench.results.rows import Cell, Evaluation, Final, Round, SearchRecord, TrialRecord, Underway
 from raybench.spec.protocol import notice
 from raybench.tracking import database, names, run_content
 from raybench.tracking.embedded import EmbeddedStore
@@ -59,13 +59,17 @@ class Mirror:
         # These are the queues of work, as ordered sets: the numbers of ended trials, and trainings with new points.
         self._pending: dict[Cell, dict[int, None]] = defaultdict(dict)
         self._growing = dict.fromkeys(index.underway)
-        for cell in index.start.cells:
-            trials = index.trials_of(cell)
-            if (trials or index.search(cell)) and not self._search_is_synced(cell):
-                self._pending[cell] = dict.fromkeys(trial.number for trial in trials)
-        self._begun_earlier = {*self._pending, *index.begun}  # these may have children even if their parent is gone
+        self._begun_earlier = set(index.begun)  # these may have children even if their parent is gone
+        self._queue_unsynced(index.start.cells)
         self._artifact_error: Exception | None = None
         self.runs_written = 0
+
+    def _queue_unsynced(self, cells: Iterable[Cell]) -> None:
+        for cell in cells:
+            trials = self._index.trials_of(cell)
+            if (trials or self._index.search(cell)) and not self._search_is_synced(cell):
+                self._pending[cell] = dict.fromkeys(trial.number for trial in trials)
+                self._begun_earlier.add(cell)
 
     @property
     def runs_left(self) -> int:
@@ -79,6 +83,8 @@ class Mirror:
                 self._pending[row.cell][row.number] = None
             elif isinstance(row, SearchRecord):
                 self._pending.setdefault(row.cell, {})
+            elif isinstance(row, Round):  # a resumed race brings back the searches that it had
+                self._queue_unsynced(entrant.cell for entrant in row.entrants)
             elif isinstance(row, Underway | Evaluation):
                 self._growing[row.training] = None
         self._overview.copy_journal()

@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 
+from raybench.corpora.dataset import Split
 from raybench.metrics.registry import curve_metrics, maximizes
 from raybench.metrics.texts import Score
 from raybench.results.rows import Evaluation, Final, Prediction
 from raybench.spec.recipe import Recipe
 from raybench.training.model_and_data import DecodedText, ModelAndData
+from raybench.training.pair_scores import pair_scores
 from raybench.training.trainer import Trainer
 
 
@@ -68,22 +70,26 @@ class FinalTrainer:
         return self._test()
 
     def _test(self) -> tuple[Final, list[Prediction]]:
-        """Loads the best weights, and scores test, and validation with the metrics that the curve left out."""
+        """Loads the best weights, and scores both splits with every metric."""
         trainer = self.trainer
         recipe = self.recipe
         best = self._best
         for parameter, weight in zip(trainer.parameters, self._best_weights, strict=True):
             parameter.detach().copy_(weight)
         deferred_metrics = [metric for metric in recipe.metrics if metric not in curve_metrics(recipe)]
-        deferred, _ = self.loaded.score("validation", deferred_metrics, recipe.generate)
+        is_trained = recipe.length > 0  # no verdict is on the untrained model, so it needs no scores by pair
+        validation, _ = self.loaded.score(
+            "validation", recipe.metrics if is_trained else deferred_metrics, recipe.generate
+        )
         test, texts = self.loaded.score("test", recipe.metrics, recipe.generate)
         outputs = outputs_of(self.loaded, test, texts)
+        by_split: dict[Split, dict[str, Score]] = {"validation": validation, "test": test} if is_trained else {}
         seconds = sum(evaluation.train_seconds for evaluation in self._curve)
         final = Final(
             key=recipe.final,
             curve=self._curve,
             best_step=best.step,
-            validation=best.scores | {name: score.value for name, score in deferred.items()},
+            validation=best.scores | {metric.name: validation[metric.name].value for metric in deferred_metrics},
             test={name: score.value for name, score in test.items()},
             signatures={name: score.signature for name, score in test.items()},
             empty_share=sum(not output.output for output in outputs) / len(outputs) if outputs else None,
@@ -91,6 +97,7 @@ class FinalTrainer:
             hyperparameters=trainer.read_hyperparameters() if trainer.step else {},
             target_tokens_per_second=trainer.tokens / seconds if seconds else 0.0,
             validation_tokens=self.loaded.target_tokens("validation"),
+            by_pair={split: pair_scores(self.loaded, split, scores) for split, scores in by_split.items()},
         )
         return final, outputs
 

@@ -84,6 +84,16 @@ class ModelAndData:
         total = self._evaluation_limit.run(lambda: self._summed_loss(examples, self._largest_scored_shape(split)))
         return sum(self.accelerator.all_gather(total)) / count_target_tokens(examples)
 
+    @torch.no_grad()
+    def summed_losses(self, split: Split, parts: Sequence[slice]) -> list[tuple[float, int]]:
+        """Returns the summed loss and the target tokens of each part of the split. Every rank must call it."""
+        self.model.eval()
+        examples = self.with_loss_padding(self.examples[split])
+        largest = self._largest_scored_shape(split)
+        own = self._evaluation_limit.run(lambda: [self._summed_loss(examples[part], largest) for part in parts])
+        totals = map(sum, zip(*self.accelerator.all_gather(own), strict=True))
+        return [(total, count_target_tokens(examples[part])) for total, part in zip(totals, parts, strict=True)]
+
     def target_tokens(self, split: Split) -> int:
         """Counts the tokens over which the split's loss is a mean."""
         return count_target_tokens(self.with_loss_padding(self.examples[split]))

@@ -33,13 +33,13 @@ def command(arguments: Namespace) -> None:
         source = {"data": naming.data_section(arguments), "model": {"family": families.DEFAULT_PRETRAINED}}
     with loading.opened(source, changes) as spec:
         for corpus in spec_checks.read_corpora(spec, prefixed=not arguments.dump):
-            dataset = corpus.as_it_is(spec.seeds[0], cut=True)
+            dataset = corpus.as_it_is(spec.search_seeds[0], cut=True)
             data_checks.warn(corpus.name, data_checks.overlap(dataset))
             if arguments.dump:
                 for line in _dump(corpus, dataset):
                     print(line)
             else:
-                print(_describe(corpus, dataset, spec.seeds[0]), flush=True)
+                print(_describe(corpus, dataset, spec.search_seeds[0]), flush=True)
                 _check_with_model(spec, corpus.name, dataset)
 
 

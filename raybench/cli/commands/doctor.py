@@ -3,11 +3,10 @@
 from argparse import Namespace
 from collections.abc import Iterator
 
-from raybench.cli.display import duration
 from raybench.engine.doctor.diagnosis import CheckGroup, examine
 from raybench.engine.doctor.estimate import Estimate
 from raybench.errors import RaybenchError
-from raybench.report.text import counted, table
+from raybench.report.text import counted, duration, table
 from raybench.spec import overrides
 
 # What the estimate calls each kind of work, apart from training steps.

@@ -39,7 +39,7 @@ model: $model
 optimizers: [adamw, adafactor, sgdm]
 modes: [default, basic]      # default tunes nothing, and basic the learning rate. Add full to tune everything
 strategies: [asha]           # how a search spends its budget. List several to compare them
-seeds: [1, 10, 100]          # with fewer than three, no difference can be told from chance
+seeds: auto                  # tunes once, then races the winners on fresh seeds until the answer is decided
 
 train:
   steps: $steps # $epochs
@@ -47,6 +47,7 @@ train:
   evals: 9                   # evaluations in a training. A search may stop a trial at one
 search:
   budget: 5                  # full trainings for each search
+  max_seeds: 20              # the race ends here, decided or not
   objective: loss            # on validation. It may be any metric
 metrics: $metrics
 
@@ -65,7 +66,7 @@ def command(arguments: Namespace) -> None:
     source = {"data": naming.data_section(arguments), "model": {"family": families.DEFAULT_PRETRAINED}}
     with loading.opened(source, changes) as spec:
         [corpus] = spec_checks.read_corpora(spec)
-        sizes = {split: len(pairs) for split, pairs in corpus.draw(spec.seeds[0]).splits.items()}
+        sizes = {split: len(pairs) for split, pairs in corpus.draw(spec.search_seeds[0]).splits.items()}
     path = arguments.out or Path(f"{corpus.name}.yaml")
     content = _annotated(spec, corpus, sizes, path.absolute().parent)
     try:

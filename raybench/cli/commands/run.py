@@ -59,6 +59,8 @@ def _what_next(results: FolderIndex) -> str:
     for model in sorted(folder.models.glob("*")):
         label = "Best model" if len(results.start.grids) == 1 else f"Best for {model.name}"
         lines[label] = shown(model)
+    if folder.best_spec.exists() and len(results.start.grids) == 1:
+        lines["Train it again"] = f"{program} train {shown(folder.best_spec)}"
     if any(cell.dataset == SYNTHETIC for cell in results.start.cells):
         lines["T5 on your files"] = OWN_FILES.replace("raybench", program)
     return "\n".join(f"{label + ':':<17} {value}" for label, value in lines.items())

@@ -38,7 +38,7 @@ def command(arguments: Namespace) -> None:
             if first_step_time is None:
                 first_step_time = time.monotonic()
             seconds_per_step = (time.monotonic() - first_step_time) / max(1, step - 1)
-            time_left = display.duration(seconds_per_step * (last_step - step))
+            time_left = text.duration(seconds_per_step * (last_step - step))
             show(step / last_step, f"step {step}/{last_step}, about {time_left} left")
 
         if arguments.trial:

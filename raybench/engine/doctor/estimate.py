@@ -47,7 +47,7 @@ def _recipes(plan: Plan) -> dict[str, list[Recipe]]:
     spaces = {optimizer.row: optimizer.whole_space for optimizer in plan.optimizers}
     found: dict[str, dict[str, Recipe]] = {}
     for planned in plan.searches:
-        if planned.strategy and planned.cell.seed == plan.spec.seeds[0]:
+        if planned.strategy and planned.cell.seed == plan.spec.search_seeds[0]:
             for recipe in planned.choices.values() or [planned.recipe]:
                 unset = [key for key, value in recipe.hyperparameters.items() if value is None]
                 values = {key: space.at(0.5) for key, space in spaces[recipe.optimizer].items() if key in unset}

@@ -166,7 +166,7 @@ def _losses_before_and_after(accelerator: "Accelerator") -> tuple[float, float]:
     spec, datasets, optimizers = prepare(loading.load(_SMALL_SPEC))
     dataset = next(iter(datasets.values()))
     loaded = ModelAndData(spec.model, dataset, accelerator)
-    trainer = Trainer(loaded, recipe_for(spec, dataset, optimizers[0], spec.seeds[0]))
+    trainer = Trainer(loaded, recipe_for(spec, dataset, optimizers[0], spec.search_seeds[0]))
     before = loaded.loss("validation")
     trainer.train(_STEPS)
     return before, loaded.loss("validation")

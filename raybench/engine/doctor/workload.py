@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from raybench.engine.plan import Plan, SearchPlan
 from raybench.search.problem import quantile
 from raybench.search.search import Search
+from raybench.spec.experiment import MIN_RACE_SEEDS
 from raybench.spec.recipe import Recipe
 
 
@@ -34,8 +35,12 @@ def workload(plan: Plan, *, shared: bool) -> Counter[WorkUnit]:
     work: Counter[WorkUnit] = Counter()
     longest: dict[object, tuple[str, _PlannedTraining]] = {}
     for index, planned in enumerate(plan.searches):
-        if planned.cell.seed == plan.spec.seeds[0]:
-            for number, training in enumerate(_trainings(planned)):
+        if planned.cell.seed == plan.spec.search_seeds[0]:
+            trainings = list(_trainings(planned))
+            if plan.spec.races:  # its first round, which is the least that it takes
+                final = trainings[-1]
+                trainings += [final._replace(key=f"{final.key}/{seed}") for seed in range(MIN_RACE_SEEDS)]
+            for number, training in enumerate(trainings):
                 key = training.key if shared else (index, number)
                 if key not in longest or training.steps > longest[key][1].steps:
                     longest[key] = planned.cell.dataset, training
@@ -44,7 +49,7 @@ def workload(plan: Plan, *, shared: bool) -> Counter[WorkUnit]:
         work[WorkUnit("metrics" if training.final else "objective", dataset)] += training.evaluations
         if training.final:
             work[WorkUnit("test", dataset)] += 1
-    return Counter({unit: count * len(plan.spec.seeds) for unit, count in work.items() if count})
+    return Counter({unit: count * len(plan.spec.search_seeds) for unit, count in work.items() if count})
 
 
 def _trainings(planned: SearchPlan) -> Iterator[_PlannedTraining]:
