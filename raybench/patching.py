@@ -1,5 +1,6 @@
 """Changes settings, mostly Ray's, for the duration of a `with` block."""
 
+import gc
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -18,6 +19,17 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+
+
+@contextmanager
+def fewer_collections() -> Iterator[None]:
+    """Runs the garbage collector seldom. It takes a fifth of the time of importing torch and Ray, and frees nothing."""
+    before = gc.get_threshold()
+    gc.set_threshold(100_000, *before[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from raybench.errors import BadSpec
 from raybench.executors.base import JobSource, RunContext
 from raybench.executors.layout import Machine, SlotLayout
 from raybench.executors.ray.discovery import find_cluster
+from raybench.patching import fewer_collections
 from raybench.results.folder import ResultsFolder
 from raybench.spec.resources import Resources
 
@@ -69,7 +70,8 @@ class Executor(ExitStack):
         )
 
     def _ray_executor(self, address: str | None) -> "RayExecutor":
-        from raybench.executors.ray.executor import RayExecutor  # Ray takes seconds to import
+        with fewer_collections():
+            from raybench.executors.ray.executor import RayExecutor  # Ray takes seconds to import
 
         executor = RayExecutor(address, self._callbacks, self._secret_uris)
         self.enter_context(executor.connected())

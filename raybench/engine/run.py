@@ -19,6 +19,7 @@ from raybench.engine.scheduler import JobScheduler
 from raybench.errors import RaybenchError, TimeUp, is_disk_full
 from raybench.executors.base import RunContext
 from raybench.executors.layout import Machine, SlotLayout
+from raybench.patching import fewer_collections
 from raybench.results.csv_files import write_tables
 from raybench.results.folder import ResultsFolder
 from raybench.results.index import FolderIndex, Journal
@@ -44,7 +45,8 @@ def run(
     """Returns the finished experiment's results. `callbacks` are Ray Tune's."""
     started = time.monotonic()
     with ExitStack() as stack:
-        with loading.opened(source, overrides) as spec:  # a mistake found in this block is given its file and line
+        # A mistake that is found in this block is given its file and line.
+        with fewer_collections(), loading.opened(source, overrides) as spec:
             resources = spec.resources
             deadline = started + (resources.time_limit or math.inf)
             folder = folder_for(spec, out)

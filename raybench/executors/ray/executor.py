@@ -12,6 +12,7 @@ from raybench.executors.layout import Machine
 from raybench.executors.ray import cluster, discovery, logs, nodes
 from raybench.executors.ray.pool import WorkerPool
 from raybench.executors.ray.slots import RayOwner
+from raybench.patching import fewer_collections
 
 
 class RayExecutor:
@@ -52,8 +53,6 @@ class RayExecutor:
 
         The files that Tune's callbacks write are kept below `tune_folder`.
         """
-        from raybench.executors.ray.tuner import run_tuner
-
         self._log.write_to(log_file)
         with ExitStack() as stack:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="raybench-ray-")))
@@ -64,6 +63,8 @@ class RayExecutor:
                 stack.enter_context(cluster.started(node))
             pool = WorkerPool(source, context, self._log.startup, wanted_slots)
             stack.enter_context(pool.running(self._owner, scratch))
+            with fewer_collections():
+                from raybench.executors.ray.tuner import run_tuner  # Tune loads while the workers start
             folders = _new_folders(tune_folder if self._callbacks else scratch / "tune")
             while not pool.finished:
                 if pool.for_tune:

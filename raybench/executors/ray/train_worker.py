@@ -17,6 +17,7 @@ from raybench.executors.layout import SlotLayout
 from raybench.executors.ray.broker import WorkerDismissed
 from raybench.executors.ray.file_transfer import FileClient
 from raybench.optimizers.registry import OWN
+from raybench.patching import fewer_collections
 from raybench.results.folder import JOURNAL
 from raybench.spec.resources import Resources
 from raybench.storage.inputs import FetchedInputs, InputFiles, Inputs
@@ -73,10 +74,13 @@ def _run_jobs(broker: Any, slot: int, config: WorkerConfig) -> None:
     runtime = ray.get_runtime_context()
     group = ray.get(broker.register.remote(slot, runtime.current_actor)) if rank == 0 else None
 
-    import torch
+    with fewer_collections():
+        import torch
 
-    from raybench.training.accelerators import open_accelerator
-    from raybench.training.worker import Worker
+        from raybench.training.accelerators import open_accelerator
+        from raybench.training.worker import Worker
+
+        torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports torch's compiler, which takes as long again
 
     os.environ["PYTHONBREAKPOINT"] = "0"  # at a forgotten one, Ray would wait for a debugger that nobody knows of
     OWN.update(ray.cloudpickle.loads(config.own_optimizers))
