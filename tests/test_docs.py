@@ -85,7 +85,7 @@ def test_each_study_is_a_valid_spec(path):
 
 
 def test_the_optimizer_in_the_manual_trains(tmp_path):
-    [code], [text] = (re.findall(rf"```{kind}\n(.*?)```", PAGES["extending.md"], re.S) for kind in ("python", "yaml"))
+    code, text = (re.findall(rf"```{kind}\n(.*?)```", PAGES["extending.md"], re.S)[0] for kind in ("python", "yaml"))
     (tmp_path / "signum.py").write_text(code)
     (tmp_path / "spec.yaml").write_text(text.replace("signum.py", str(tmp_path / "signum.py")))
     untrained, _, signum = run_in_process(tmp_path / "out", yaml.read(tmp_path / "spec.yaml")[0]).searches

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from helpers import command, model_and_recipe
-from teams import UNEVEN, in_team, outcome
+from process_groups import UNEVEN, in_process_group, outcome
 from torch import distributed
 
 from raybench.engine.doctor import node_checks
@@ -237,7 +237,7 @@ def test_two_workers_give_the_training_of_one(backend, tiny_t5, tmp_path):
     if backend == "nccl" and torch.cuda.device_count() < 2:
         pytest.skip("NCCL needs a card for each worker")
     models = [LSTM | {"dropout": 0}, {"family": "t5", "pretrained": str(tiny_t5), "dropout": 0}]
-    first, second = in_team(tmp_path, member, 2, models, backend=backend)
+    first, second = in_process_group(tmp_path, member, 2, models, backend=backend)
     torch.testing.assert_close(first, member(0, 1, models), rtol=1e-4, atol=1e-5)
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 

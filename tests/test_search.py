@@ -3,7 +3,9 @@
 import itertools
 import math
 import random
+import re
 import statistics
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,9 +16,10 @@ from scipy import stats
 
 from raybench.search import grid, halving
 from raybench.search.problem import Problem
-from raybench.search.registry import STRATEGIES
+from raybench.search.registry import STRATEGIES, StrategyInfo
 from raybench.search.samplers import random_start
 from raybench.search.search import EarlyEnd, Search
+from raybench.search.study import AwaitedTrials, Study
 from raybench.spec.experiment import Sweep
 from raybench.spec.space import Range, linear, log
 
@@ -118,17 +121,37 @@ def test_each_strategy_is_of_the_kinds_that_the_report_takes_it_for(name):
         play(name, problem(9), lambda params, step, sign=sign: sign * params["beta"]).study.trials for sign in (1, -1)
     )
     learns = any(one.params != other.params for one, other in zip(low, high, strict=False))
-    stops = any(trial.status == "pruned" for trial in low)
+    paid_for = []  # the number of each trial that is trained, in order
+    search = Search(STRATEGIES[name].strategy, problem(9))
+    search.advance(lambda trial: paid_for.append(trial.number) or noise(trial.params, trial.stops[0]))
     info = STRATEGIES[name]
-    assert (info.prunes, info.learns) == (stops, learns and not info.draws_at_random)
+    assert {"prunes": info.prunes, "learns": info.learns, "revisits": info.revisits} == {
+        "prunes": any(trial.status == "pruned" for trial in low),
+        "learns": learns and not info.draws_at_random,
+        "revisits": paid_for != sorted(paid_for),
+    }
 
 
-def test_searches_with_one_seed_draw_from_one_stream():
-    stream = [params for params, *_ in story(play("random", problem(9)))]
-    for name, count in (
-        (name, 9 if entry.draws_at_random else 3) for name, entry in STRATEGIES.items() if name != "grid"
-    ):
-        assert [params for params, *_ in story(play(name, problem(9)))][:count] == stream[:count]
+@pytest.mark.parametrize("name", [name for name in STRATEGIES if name != "grid"])
+def test_searches_with_one_seed_draw_from_one_stream(name):
+    count = 9 if STRATEGIES[name].draws_at_random else 3
+    drawn = [params for params, *_ in story(play(name, problem(9)))][:count]
+    assert drawn == [problem(9).draw(number) for number in range(len(drawn))]
+
+
+def test_the_strategy_of_the_developers_page_keeps_the_contract(monkeypatch):
+    page = (Path(__file__).parents[1] / "docs/development.md").read_text("utf-8")
+    names = {"Study": Study, "AwaitedTrials": AwaitedTrials}
+    exec(re.findall(r"```python\n(.*?)```", page, re.S)[0], names)
+    monkeypatch.setitem(STRATEGIES, "until_worse", StrategyInfo("", names["until_worse"]))
+    test_contract("until_worse")
+    test_a_tie_goes_to_the_earlier_trial("until_worse")
+    test_each_strategy_is_of_the_kinds_that_the_report_takes_it_for("until_worse")
+    test_searches_with_one_seed_draw_from_one_stream("until_worse")
+
+
+def test_a_draw_depends_on_its_seed_and_key_alone():
+    stream = [problem(9).draw(number) for number in range(9)]
     assert [problem(1, space={"lr": SPACE["lr"]}).draw(n)["lr"] for n in range(9)] == [p["lr"] for p in stream]
     assert problem(1, seed=2).draw(0) not in stream
 

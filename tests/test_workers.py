@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from helpers import CPU, model_and_recipe
-from teams import UNEVEN, in_team, outcome
+from process_groups import UNEVEN, in_process_group, outcome
 
 from raybench.errors import BadSpec
 from raybench.spec.resources import Resources
@@ -62,7 +62,9 @@ def member(rank, models):
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory, tiny_t5):
     """Rank 1 alone runs out of memory."""
-    return in_team(tmp_path_factory.mktemp("team"), member, [LSTM, {"family": "t5", "pretrained": str(tiny_t5)}])
+    return in_process_group(
+        tmp_path_factory.mktemp("ranks"), member, [LSTM, {"family": "t5", "pretrained": str(tiny_t5)}]
+    )
 
 
 def test_two_workers_give_the_training_of_one(ranks, model):

@@ -82,7 +82,8 @@ class Study:
     def train(self, trial: Trial, stops: Sequence[int], should_continue: Callable[[Trial], bool] | None = None) -> None:
         """Orders training up to each of these steps in turn. At all but the last, `should_continue` may prune it."""
         cost = stops[-1] - trial.charged
-        assert trial.status is None and not trial.stops, "only a trial that is at rest can be trained further"
+        assert trial.status is None, f"trial {trial.number} is {trial.status}, and can't be trained further"
+        assert not trial.stops, f"trial {trial.number} is still being trained: wait for it first"
         assert 0 < cost <= self.remaining, f"this order costs {cost} steps, and {self.remaining} remain"
         self._charge(trial, cost)
         trial.stops = list(stops)
@@ -97,7 +98,7 @@ class Study:
             self._charge(trial, trial.step - trial.charged)
 
     def prune(self, *trials: Trial) -> None:
-        """Ends trials that are at rest, which frees their checkpoints. Any that are left open end with the search."""
+        """Ends paused trials, which frees their checkpoints. Any that are left open end with the search."""
         for trial in trials:
             trial.status = trial.status or "pruned"
         self.orders += trials

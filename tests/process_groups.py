@@ -16,14 +16,14 @@ UNEVEN = {
 }
 
 
-def in_team(folder, work, *arguments, workers=2, backend="gloo"):
+def in_process_group(folder, work, *arguments, workers=2, backend="gloo"):
     """What `work(rank, *arguments)` returns in each process."""
     start = "spawn" if torch.cuda.is_available() else "fork"  # forking saves the imports, but CUDA doesn't survive it
-    multiprocessing.start_processes(_member, (workers, backend, folder, work, arguments), workers, start_method=start)
+    multiprocessing.start_processes(_run_rank, (workers, backend, folder, work, arguments), workers, start_method=start)
     return [pickle.loads((folder / f"rank{rank}").read_bytes()) for rank in range(workers)]
 
 
-def _member(rank, workers, backend, folder, work, arguments):
+def _run_rank(rank, workers, backend, folder, work, arguments):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     if torch.cuda.is_available():
