@@ -1,4 +1,4 @@
-"""Is tuning the rate enough? Five optimizers in three modes, with a small LSTM on the synthetic corpus.
+"""Is tuning the learning rate enough? Five optimizers in three modes, with a small LSTM on the synthetic corpus.
 
 python experiments/modes_synthetic.py --dry-run
 """
@@ -13,6 +13,8 @@ if __name__ == "__main__":
             "optimizers": ["sgd", "sgdm", "adam", "adamw", "nadam"],
             "modes": ["default", "basic", "full"],
             "strategies": ["asha"],
+            "seeds": [1, 10, 100],
+            "train.steps": 144,
             "search.budget": 10,
         },
     )

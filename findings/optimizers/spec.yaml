@@ -5,7 +5,7 @@ model: {family: lstm, units: 64, layers: 1, encoder: uni, attention: scaled_luon
 optimizers: [sgd, sgdm, adam, adamw, nadam]
 modes: [default, basic, full]
 strategies: [tpe_asha]
-seeds: [1, 10, 100, 1000]
+seeds: auto
 train: {steps: 360, batch_size: 32, evals: 9}
 search: {budget: 8}
 metrics: [bleu_tokenized]

@@ -41,7 +41,8 @@ def joined(address: str) -> Iterator[None]:
 @contextmanager
 def started(node: Node) -> Iterator[None]:
     """Starts a Ray with these resources, which ends with the block."""
-    quiet = quiet_environment()
+    # Workers that start ahead of need lack the job's environment, and `ray.init` waits for ever for one that dies.
+    quiet = quiet_environment() | {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
     if node.tpus and os.environ.get("PJRT_DEVICE") == "CPU":  # simulated chips, of which no cloud has metadata
         quiet |= {"TPU_NAME": "local", "TPU_WORKER_ID": "0", "TPU_SKIP_MDS_QUERY": "1"}
         quiet |= {"TPU_ACCELERATOR_TYPE": "v4-8", "TPU_TOPOLOGY": "2x2x1"}

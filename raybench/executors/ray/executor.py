@@ -12,7 +12,7 @@ from raybench.executors.layout import Machine
 from raybench.executors.ray import cluster, discovery, logs, nodes
 from raybench.executors.ray.pool import WorkerPool
 from raybench.executors.ray.slots import RayOwner
-from raybench.patching import fewer_collections
+from raybench.executors.ray.tuner import run_tuner
 
 
 class RayExecutor:
@@ -63,8 +63,6 @@ class RayExecutor:
                 stack.enter_context(cluster.started(node))
             pool = WorkerPool(source, context, self._log.startup, wanted_slots)
             stack.enter_context(pool.running(self._owner, scratch))
-            with fewer_collections():
-                from raybench.executors.ray.tuner import run_tuner  # Tune loads while the workers start
             folders = _new_folders(tune_folder if self._callbacks else scratch / "tune")
             while not pool.finished:
                 if pool.for_tune:
