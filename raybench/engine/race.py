@@ -46,10 +46,9 @@ class Race:
             return MIN_RACE_SEEDS, tuned if len(tuned) > 1 else []
         seeds, _ = self.running[dataset]
         now = standing(evidence, dataset)
-        if now is None or now.decided or seeds == self._plan.spec.search.max_seeds:
+        if now is None or seeds == self._plan.spec.search.max_seeds:
             return seeds, []
-        # A rival that was retired behind an earlier leader comes back, if it isn't shown to be behind this one.
-        return seeds + 1, [now.choice, *now.left]
+        return seeds + 1, list(now.in_next_round)
 
     def _settings(self, dataset: str, arm: Arm) -> Params | None:
         """Returns the values with which the arm's search won, or None if it has no winner."""

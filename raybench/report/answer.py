@@ -197,19 +197,18 @@ def _how_sure(evidence: Evidence, dataset: str, now: Standing) -> str:
     pairs = evidence.pairs_in(dataset, now.split)
     if pairs:
         grounds += f" and {counted(pairs, f'{now.split} pair')}"
-    if len(evidence.arms_of(dataset)) == 1:
+    if not now.rivals:
         return f"It had no rival with a model, so there was nothing to decide. It was scored on {grounds}."
 
     if now.decided:
         subject = "with these tuned settings, it" if is_raced else "it"
         claim = f"{subject} beats every rival in {evidence.metric}, or is within {evidence.margin:g} of it"
-        if not now.equivalent:
+        equivalent = now.equivalent
+        if not equivalent:
             return f"Decided on {grounds}: {claim}."
-        is_cheaper = all(
-            evidence.expense(dataset, now.choice) < evidence.expense(dataset, arm) for arm in now.equivalent
-        )
+        is_cheaper = all(evidence.expense(dataset, now.choice) < evidence.expense(dataset, arm) for arm in equivalent)
         price = "is the cheaper" if is_cheaper else "costs no more"
-        return f"Decided on {grounds}: {claim}. It is equivalent to {_names(evidence, now.equivalent)}, and {price}."
+        return f"Decided on {grounds}: {claim}. It is equivalent to {_names(evidence, equivalent)}, and {price}."
 
     races = evidence.start.spec["seeds"] == "auto"
     if races and not is_raced:
@@ -220,11 +219,13 @@ def _how_sure(evidence: Evidence, dataset: str, now: Standing) -> str:
     if math.isfinite(now.most_lost):
         most_lost = format(now.most_lost, evidence.score_format(evidence.metric))
         sentences.append(f"A wrong pick among these loses at most {most_lost} in {evidence.metric}.")
-    if now.lack_pairs:
-        sentences.append(f"The {now.split} pairs are too few to tell it from {_names(evidence, now.lack_pairs)}.")
-    elif not is_raced:
+    lack_pairs = now.lack_pairs
+    if lack_pairs:
+        sentences.append(f"The {now.split} pairs are too few to tell it from {_names(evidence, lack_pairs)}.")
+    lacks_seeds = lack_pairs != now.left
+    if lacks_seeds and not is_raced:
         sentences.append("Add seeds, or set `seeds: auto`.")
-    elif now.seeds >= evidence.start.spec["search"]["max_seeds"]:
+    elif lacks_seeds and now.seeds >= evidence.start.spec["search"]["max_seeds"]:
         sentences.append("To race on, raise search.max_seeds.")
     return " ".join(sentences)
 

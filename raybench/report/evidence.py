@@ -216,6 +216,18 @@ class Evidence:
                 rows.append([x - y for x, y in zip(first.blocks[self.metric], second.blocks[self.metric], strict=True)])
         return [fmean(column) for column in zip(*rows, strict=True)] if len(fingerprints) == 1 else []
 
+    def agree_by_luck(self, pairs: Sequence[tuple[SearchRecord, SearchRecord]]) -> bool:
+        """Returns whether every pair of searches has one winner, although they did not all run the same trials.
+
+        Their differences are then all 0, and might not be on other seeds.
+        """
+        has_one_winner = all(a.final == b.final for a, b in pairs)
+        return has_one_winner and any(self._tried(a) != self._tried(b) for a, b in pairs)
+
+    def _tried(self, search: SearchRecord) -> set[tuple[str, str, int]]:
+        """Returns the configurations that a search trained, each with its number of steps."""
+        return {(trial.training, trial.decoding, trial.steps) for trial in self.records.trials_of(search.cell)}
+
     def pairs_in(self, dataset: str, split: str) -> int | None:
         """Returns the number of text pairs in a split. A journal of format 1 doesn't have it."""
         summary = self.start.data.get(dataset)
@@ -279,11 +291,11 @@ class Evidence:
         return 1 if self.start.measures[self.metric].maximize else -1
 
     def scale(self, metric: str) -> int:
-        """Returns 100 for a score out of 100, and 1 otherwise. A user's own metric is judged by its scores."""
+        """Returns 100 for a score out of 100, and 1 otherwise. A user's own metric is judged on validation."""
         declared = self.start.measures[metric].scale
         if declared:
             return declared
-        exceeds_one = any(abs(final.test.get(metric, 0)) > 1 for final in self.records.finals.values())
+        exceeds_one = any(abs(final.validation.get(metric, 0)) > 1 for final in self.records.finals.values())
         return 100 if exceeds_one else 1
 
     def score_format(self, metric: str, extra_digits: int = 0) -> str:

@@ -6,7 +6,7 @@ pass its comparison with the best one, so this claim needs no correction for the
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from functools import cached_property
 from itertools import permutations
 from statistics import fmean
 
@@ -16,46 +16,64 @@ from raybench.results.rows import Final, SearchRecord
 from raybench.results.selection import best_of
 
 
-@dataclass(frozen=True)
 class Standing:
-    """The state of the main claim on one dataset."""
+    """The state of the main claim on one dataset. `choice` and `leader` come from validation alone."""
 
-    choice: Arm  # on validation alone
-    split: str  # on which the claim is tested: validation in a race, and otherwise test
-    seeds: int  # that the choice has run
-    left: tuple[Arm, ...]  # the rivals that may still be better than the choice by more than the margin
-    equivalent: tuple[Arm, ...]  # the rivals that are shown to be as good, and are no cheaper
-    lack_pairs: tuple[Arm, ...]  # those of `left` on which the seeds agree, while the text pairs are too few
-    most_lost: float  # by a wrong pick among the choice and `left`, in the metric's units. It may be infinite
+    def __init__(self, evidence: Evidence, dataset: str, choice: Arm, leader: Arm) -> None:
+        self.choice = choice
+        self.seeds = len(evidence.searches(dataset, choice))
+        self.rivals = tuple(arm for arm in _contenders(evidence, dataset) if arm != choice)
+        # Whole searches have chosen their winners on validation, so only test can say how sure they are. A race has
+        # fresh seeds, and must know when to stop without a look at test.
+        self.split = "validation" if evidence.is_raced(dataset) else "test"
+        self._evidence = evidence
+        self._dataset = dataset
+        self._leader = leader
+        self._bounds = _Bounds(evidence, dataset, self.split)
+        self._family = _family(choice, leader, len(self.rivals))
+
+    @cached_property
+    def left(self) -> tuple[Arm, ...]:
+        """The rivals that may still be better than the choice by more than the margin."""
+        return tuple(rival for rival in self.rivals if not self._bounds.holds(self.choice, rival, self._family))
 
     @property
     def decided(self) -> bool:
         return not self.left
 
+    @property
+    def in_next_round(self) -> tuple[Arm, ...]:
+        """Who a race goes on with. A rival that was retired comes back if it isn't shown to be behind this choice."""
+        return () if self.decided else (self.choice, *self.left)
+
+    @property
+    def equivalent(self) -> tuple[Arm, ...]:
+        """The rivals that are as good as the choice, and no cheaper."""
+        expense = self._evidence.expense(self._dataset, self.choice)
+        no_cheaper = [rival for rival in self.rivals if self._evidence.expense(self._dataset, rival) >= expense]
+        return tuple(
+            rival
+            for rival in no_cheaper
+            if rival == self._leader or self._bounds.holds(rival, self.choice, self._family)
+        )
+
+    @property
+    def lack_pairs(self) -> tuple[Arm, ...]:
+        """Those of `left` on which the seeds agree, while the text pairs are too few."""
+        limit = -self._evidence.margin
+        return tuple(rival for rival in self.left if self._bounds.by_seeds(self.choice, rival, self._family) > limit)
+
+    @cached_property
+    def most_lost(self) -> float:
+        """The most that a wrong pick among the choice and `left` loses, in the metric's units. It may be infinite."""
+        losses = (-self._bounds.least_gain(*pair) for pair in permutations([self.choice, *self.left], 2))
+        return max(losses, default=0.0)
+
 
 def standing(evidence: Evidence, dataset: str) -> Standing | None:
     """Returns None if no arm has a model yet."""
     choice_and_leader = _choose(evidence, dataset)
-    if choice_and_leader is None:
-        return None
-    choice, leader = choice_and_leader
-    # Whole searches have chosen their winners on validation, so only test can say how sure they are. A race has fresh
-    # seeds, and must know when to stop without a look at test.
-    split = "validation" if evidence.is_raced(dataset) else "test"
-    bounds = _Bounds(evidence, dataset, split)
-    family = _family(evidence, dataset, choice, leader)
-    rivals = [arm for arm in evidence.arms_of(dataset) if arm != choice]
-    left = [rival for rival in rivals if not bounds.holds(choice, rival, family)]
-    no_cheaper = [arm for arm in rivals if evidence.expense(dataset, arm) >= evidence.expense(dataset, choice)]
-    return Standing(
-        choice,
-        split,
-        seeds=len(evidence.searches(dataset, choice)),
-        left=tuple(left),
-        equivalent=tuple(rival for rival in no_cheaper if rival == leader or bounds.holds(rival, choice, family)),
-        lack_pairs=tuple(rival for rival in left if bounds.by_seeds(choice, rival, family) > -evidence.margin),
-        most_lost=max((-bounds.least_gain(*pair) for pair in permutations([choice, *left], 2)), default=0.0),
-    )
+    return Standing(evidence, dataset, *choice_and_leader) if choice_and_leader else None
 
 
 def chosen_model(evidence: Evidence, dataset: str) -> tuple[SearchRecord, Final] | None:
@@ -69,29 +87,39 @@ def best_model_of(evidence: Evidence, dataset: str, arm: Arm) -> tuple[SearchRec
     return best_of(evidence.models(dataset, arm), evidence.records.starts, evidence.metric)
 
 
+def _contenders(evidence: Evidence, dataset: str) -> list[Arm]:
+    """Returns the arms that have a model, or may still get one."""
+    return [
+        arm
+        for arm in evidence.arms_of(dataset)
+        if len(evidence.seeds_without_model(dataset, arm)) < len(evidence.cells(dataset, arm))
+    ]
+
+
 def _choose(evidence: Evidence, dataset: str) -> tuple[Arm, Arm] | None:
     """Returns the choice and the leader. The choice is the cheapest arm that is shown to be as good as any."""
-    arms = sorted(evidence.arms_of(dataset), key=lambda arm: evidence.expense(dataset, arm))
+    expenses = {arm: evidence.expense(dataset, arm) for arm in _contenders(evidence, dataset)}
+    arms = sorted(expenses, key=expenses.__getitem__)
     running = arms
     if evidence.is_raced(dataset):
-        most_seeds = max(len(evidence.searches(dataset, arm)) for arm in arms)
-        running = [arm for arm in arms if len(evidence.searches(dataset, arm)) == most_seeds]
+        seeds = {arm: len(evidence.searches(dataset, arm)) for arm in arms}
+        running = [arm for arm in arms if seeds[arm] == max(seeds.values())]
     leader = evidence.leader({arm: [(dataset, arm)] for arm in running})  # a tie goes to the first, and so the cheaper
     if leader is None:
         return None
     bounds = _Bounds(evidence, dataset, "validation")
     for arm in arms:
-        if evidence.expense(dataset, arm) >= evidence.expense(dataset, leader):
+        if expenses[arm] >= expenses[leader]:
             break
-        family = _family(evidence, dataset, arm, leader)
+        family = _family(arm, leader, len(arms) - 1)
         if all(bounds.holds(arm, rival, family) for rival in [leader, *arms] if rival != arm):
             return arm, leader
     return leader, leader
 
 
-def _family(evidence: Evidence, dataset: str, arm: Arm, leader: Arm) -> int:
+def _family(arm: Arm, leader: Arm, rivals: int) -> int:
     """There is one leader, but every other arm gets its chance to be shown as good. So those need the correction."""
-    return 1 if arm == leader else len(evidence.arms_of(dataset)) - 1
+    return 1 if arm == leader else rivals
 
 
 class _Bounds:
@@ -101,6 +129,7 @@ class _Bounds:
         self._evidence = evidence
         self._dataset = dataset
         self._split = split
+        self._scores_by_arm: dict[Arm, dict[int, float]] = {}
 
     def holds(self, arm: Arm, rival: Arm, family: int) -> bool:
         """Returns whether the arm is shown to beat the rival, or to be within the margin of it."""
@@ -119,16 +148,26 @@ class _Bounds:
         """
         ours = self._scores(arm)
         theirs = self._scores(rival)
+        if self._agree_by_luck(arm, rival):
+            return -math.inf
         arm_failed = self._evidence.seeds_without_model(self._dataset, arm)
         rival_failed = self._evidence.seeds_without_model(self._dataset, rival)
         bound = -math.inf if arm_failed & theirs.keys() else self._low(ours, theirs, family)
         if ours and (arm_failed or rival_failed):
             untrained = self._scores(BASELINE)
-            ours |= {seed: score for seed, score in untrained.items() if seed in arm_failed}
-            theirs |= {seed: score for seed, score in untrained.items() if seed in rival_failed}
+            ours = ours | {seed: score for seed, score in untrained.items() if seed in arm_failed}
+            theirs = theirs | {seed: score for seed, score in untrained.items() if seed in rival_failed}
             if arm_failed <= ours.keys():
                 bound = max(bound, self._low(ours, theirs, family))
         return bound
+
+    def _agree_by_luck(self, arm: Arm, rival: Arm) -> bool:
+        gains = _gains(self._scores(arm), self._scores(rival))
+        if any(gains.values()):
+            return False
+        ours = self._evidence.searches(self._dataset, arm)
+        theirs = self._evidence.searches(self._dataset, rival)
+        return self._evidence.agree_by_luck([(ours[seed], theirs[seed]) for seed in gains])
 
     def _by_pairs(self, arm: Arm, rival: Arm) -> float:
         """Covers the luck of the text pairs, where all seeds are scored on the same ones."""
@@ -141,8 +180,11 @@ class _Bounds:
 
     def _scores(self, arm: Arm) -> dict[int, float]:
         """Returns the scores by seed, signed so that higher is better."""
-        scores = self._evidence.scores(self._dataset, arm, split=self._split)
-        return {seed: self._evidence.sign * score for seed, score in scores.items()}
+        if arm not in self._scores_by_arm:
+            scores = self._evidence.scores(self._dataset, arm, split=self._split)
+            sign = self._evidence.sign
+            self._scores_by_arm[arm] = {seed: sign * score for seed, score in scores.items()}
+        return self._scores_by_arm[arm]
 
     def _low(self, ours: Mapping[int, float], theirs: Mapping[int, float], family: int) -> float:
         gains = list(_gains(ours, theirs).values())

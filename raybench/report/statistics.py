@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Sequence
+from functools import cache
 from statistics import NormalDist, fmean
 from typing import Literal, NamedTuple
 
@@ -15,6 +16,7 @@ Reading = Literal["anytime", "once"]  # whether intervals may be read after ever
 CONFIDENCE = 0.95
 MAX_SEEDS = 1000  # `more_seeds` looks no further
 BOOTSTRAP_SAMPLES = 2000
+MIN_PAIRS = 6  # five text pairs all favour the same side in 6% of studies of two equals
 _LARGEST_LEVEL = 0.008
 
 
@@ -42,8 +44,9 @@ def level(seeds: int, reading: Reading = "anytime") -> float:
 
 
 def paired_interval(differences: Sequence[float], family: int = 1, reading: Reading = "anytime") -> Interval:
-    """Returns Student's t interval for the mean of two or more paired differences, widened on a skewed side.
+    """Returns Student's t interval for the mean of two or more paired differences.
 
+    For `anytime`, it is widened on the side to which the differences are skewed. For `once`, it is the textbook's.
     `family` is the number of comparisons that must hold at once, by Bonferroni's correction. Each pair has its own
     variance, so a noisy optimizer doesn't blur the others. A bootstrap would be far too narrow at three seeds, and a
     sign or permutation test could never decide with fewer than nine.
@@ -68,14 +71,17 @@ class _Moments(NamedTuple):
 def _interval(moments: _Moments, seeds: int, family: int, reading: Reading) -> Interval:
     quantile = 1 - level(seeds, reading) / (2 * family)
     t = _t_quantile(seeds - 1, quantile)
-    # The first term of the Cornish-Fisher expansion of the t statistic (Johnson 1978). It only ever widens a side.
-    z = NormalDist().inv_cdf(quantile)
-    shift = moments.skewness * (2 * z**2 + 1) / (6 * math.sqrt(seeds))
+    shift = 0.0
+    if reading == "anytime":
+        # The first term of the Cornish-Fisher expansion of the t statistic (Johnson 1978). It only ever widens a side.
+        z = NormalDist().inv_cdf(quantile)
+        shift = moments.skewness * (2 * z**2 + 1) / (6 * math.sqrt(seeds))
     error = moments.deviation / math.sqrt(seeds)
     mean = moments.mean
     return Interval(mean, mean - error * (t + max(-shift, 0)), mean + error * (t + max(shift, 0)))
 
 
+@cache
 def _t_quantile(degrees_of_freedom: int, quantile: float) -> float:
     from scipy.special import stdtrit  # SciPy is slow to import, and a report on one seed has no intervals
 
@@ -85,20 +91,27 @@ def _t_quantile(degrees_of_freedom: int, quantile: float) -> float:
 def bootstrap_interval(gap: float, groups: Sequence[Sequence[float]]) -> Interval:
     """Returns the 95% interval of a gap that is a mean over datasets, by a paired bootstrap over their text pairs.
 
-    A group has one dataset's differences, one for each pair or block of pairs. An empty group adds no uncertainty. The
-    percentiles are Hesterberg's (2015) expanded ones, since plain ones are too narrow for few pairs.
+    A group has one dataset's differences, one for each pair or block of pairs. An empty group adds no uncertainty.
+    Each side reaches to the percentile or to Student's t on the bootstrap's standard error, whichever is farther.
+    Percentiles alone are too narrow for few pairs, and end at 0 if a single pair holds all of the gap.
     """
-    sizes = [len(group) for group in groups if group]
-    if 1 in sizes:
+    fewest = min(len(group) for group in groups if group)
+    if fewest < MIN_PAIRS:
         return Interval(gap, -math.inf, math.inf)
-    random = np.random.default_rng(0)
     errors = np.zeros(BOOTSTRAP_SAMPLES)
-    for group in filter(None, groups):
-        errors += random.choice(group, (BOOTSTRAP_SAMPLES, len(group))).mean(axis=1) - fmean(group)
-    fewest = min(sizes)
-    tail = NormalDist().cdf(math.sqrt(fewest / (fewest - 1)) * _t_quantile(fewest - 1, (1 - CONFIDENCE) / 2))
-    low, high = np.quantile(errors / len(groups), [tail, 1 - tail])
-    return Interval(gap, gap + float(low), gap + float(high))
+    for index, group in enumerate(filter(None, groups)):
+        errors += _resampling_weights(len(group), index) @ group - fmean(group)
+    errors /= len(groups)
+    tail = (1 - CONFIDENCE) / 2
+    low, high = map(float, np.quantile(errors, [tail, 1 - tail]))
+    width = _t_quantile(fewest - 1, 1 - tail) * float(errors.std()) * math.sqrt(fewest / (fewest - 1))
+    return Interval(gap, gap + min(low, -width), gap + max(high, width))
+
+
+@cache
+def _resampling_weights(size: int, seed: int) -> npt.NDArray[np.float64]:
+    """Returns each of `size` values' share in each resample, with the shape (`BOOTSTRAP_SAMPLES`, `size`)."""
+    return np.random.default_rng(seed).multinomial(size, [1 / size] * size, BOOTSTRAP_SAMPLES) / size
 
 
 def judge(gain: Interval, margin: float) -> Verdict:

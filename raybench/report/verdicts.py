@@ -12,7 +12,6 @@ from typing import NamedTuple
 from raybench.report.evidence import Arm, Evidence, distinct
 from raybench.report.statistics import Interval, Verdict, bootstrap_interval, judge, more_seeds, paired_interval
 from raybench.report.text import listed
-from raybench.results.rows import SearchRecord
 
 QUESTIONS = ("optimizer", "mode", "strategy")
 _OPPOSITE: dict[Verdict | None, Verdict] = {"better": "worse", "worse": "better"}
@@ -217,8 +216,7 @@ def _compare(evidence: Evidence, question: str, scope: str, contrast: Contrast, 
         verdict = "undecided"
     if no_model_b - no_model_a and verdict != "better":
         verdict = "undecided"
-    # Searches that ran different trials may have chosen the same winners by luck, and might not on other seeds.
-    if comparison.always_identical and any(_tried(evidence, a) != _tried(evidence, b) for a, b in search_pairs):
+    if evidence.agree_by_luck(search_pairs):
         verdict = "undecided"
     lacks_pairs = verdict != "undecided" and not _holds_over_pairs(
         evidence, list(differences_of), seeds, interval, verdict
@@ -242,11 +240,6 @@ def _holds_over_pairs(
     if verdict == "equivalent":
         return judge(over_pairs, evidence.margin) == "equivalent"
     return over_pairs.low > 0 or over_pairs.high < 0
-
-
-def _tried(evidence: Evidence, search: SearchRecord) -> set[tuple[str, str, int]]:
-    """Returns the configurations that a search trained, each with its number of steps."""
-    return {(trial.training, trial.decoding, trial.steps) for trial in evidence.records.trials_of(search.cell)}
 
 
 def _differences_by_seed(evidence: Evidence, matchup: _Matchup) -> dict[int, float]:
