@@ -16,6 +16,8 @@ from raybench.engine.progress import ProgressTracker
 from raybench.engine.resuming import as_begun
 from raybench.engine.scheduler import JobScheduler
 from raybench.executors.layout import SlotLayout
+from raybench.report.evidence import Evidence
+from raybench.report.standing import chosen_model
 from raybench.results.csv_files import write_tables
 from raybench.results.folder import ResultsFolder
 from raybench.spec import loading
@@ -124,6 +126,11 @@ def run_in_process(out, overrides, *, lanes=1, order=0, stop_after=None, watch=l
         scheduler.close()
         write_tables(journal)
     return journal
+
+
+def chosen(results, dataset="synthetic-en-de"):
+    """The search and the final of the model that the answer names."""
+    return chosen_model(Evidence(results), dataset)
 
 
 def read_csv(path, without=()):

@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
-from helpers import TINY, command, run_in_process
+from helpers import TINY, chosen, command, run_in_process
 
 from raybench.results.folder import ResultsFolder
 from raybench.spec import yaml
@@ -118,7 +118,7 @@ def test_an_unknown_trial_gets_the_nearest(results):
 
 
 def test_generate_gives_the_finals_outputs_line_for_line(results, monkeypatch):
-    _, final = results.best("synthetic-en-de")
+    _, final = chosen(results)
     rows = [json.loads(line) for line in (results.folder.outputs / f"{final.key}.jsonl").read_text().splitlines()]
     monkeypatch.setattr("sys.stdin", io.StringIO("\n" + "\n".join(row["source"] for row in rows)))
     outcome = command("generate", results.folder.models / "synthetic-en-de")
@@ -130,7 +130,7 @@ def test_report_writes_what_it_prints(results):
     answer = outcome.out.splitlines()[0]
     assert answer.startswith("Use adam") and answer in (results.folder.report / "summary.md").read_text()
     assert "| untrained" in outcome.out
-    sample = results.samples(results.best("synthetic-en-de")[1].key)[0]
+    sample = results.samples(chosen(results)[1].key)[0]
     assert sample.references[0] in (results.folder.report / "index.html").read_text()
 
 

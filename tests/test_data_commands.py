@@ -5,7 +5,7 @@ import json
 
 import pytest
 from corpus_files import PAIRS, write_aligned, write_files
-from helpers import command, run_in_process
+from helpers import chosen, command, run_in_process
 
 from raybench.engine.plan import prepare
 from raybench.spec import loading
@@ -52,7 +52,7 @@ def two_ways(tmp_path_factory):
     overrides = {"data.source": "en,de", "data.target": "de,en", "modes": "default", "metrics": "chrf"}
     overrides |= {"optimizers": {"name": "adam", "fixed": {"lr": 0.05}}, "train.steps": 60, "train.evals": 1}
     results = run_in_process(tmp_path_factory.mktemp("two-ways"), overrides)
-    final = results.best("synthetic-en-de")[1]
+    final = chosen(results)[1]
     outputs = (results.folder.outputs / f"{final.key}.jsonl").read_text("utf-8")
     return results.folder.models / "synthetic-en-de", final, outputs
 

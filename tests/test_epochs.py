@@ -5,7 +5,7 @@ import math
 from collections import Counter
 
 import pytest
-from helpers import TINY, command, model_and_recipe, read_csv, run_in_process
+from helpers import TINY, chosen, command, model_and_recipe, read_csv, run_in_process
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -86,7 +86,7 @@ def test_slots_and_kills_change_nothing(results, tmp_path):
 
 
 def test_the_best_models_spec_and_a_trials_id_train_them_again(results):
-    _, best = results.best("synthetic-en-de")
+    _, best = chosen(results)
     outcome = command("train", results.folder.models / "synthetic-en-de/spec.yaml", "--json")
     assert json.loads(outcome.out)["test"] == best.test
     trial = next(trial for trial in results.trials if trial.status == "pruned" and epoch_of(trial) > NOMINAL)
@@ -103,7 +103,8 @@ def test_the_report_and_replay_count_as_the_budget_does(results):
         if search.cell.strategy == "successive_halving":
             assert spent[-1] == search.charged
     [task] = read_tasks(results.folder.root)
-    assert len({curve.params["train.batch_size"] for curve in task.curves}) > 2 and not task.caveat
+    assert len({curve.params["train.batch_size"] for curve in task.curves}) > 2
+    assert task.caveat.startswith("They are on 36 of")  # and nothing is said of gaps or of bias
     assert all(curve.steps == list(range(1, NOMINAL + 1)) for curve in task.curves)
 
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import command, model_and_recipe, read_csv, run_in_process
+from helpers import chosen, command, model_and_recipe, read_csv, run_in_process
 
 from raybench.errors import BadInput, RaybenchError
 from raybench.report.summary import summary
@@ -168,7 +168,7 @@ def test_a_newer_journal_is_refused(copy):
 
 
 def test_the_best_models_spec_trains_it_again(reference):
-    _, best = reference.best("synthetic-en-de")
+    _, best = chosen(reference)
     assert best.validation["loss"] == min(f.validation["loss"] for f in reference.finals.values() if f.test)
     outcome = command("train", reference.folder.models / "synthetic-en-de/spec.yaml", "--json")
     assert json.loads(outcome.out)["test"] == best.test

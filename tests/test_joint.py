@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import TINY, command, model_and_recipe, run_in_process
+from helpers import TINY, chosen, command, model_and_recipe, run_in_process
 from scipy.stats import chisquare
 from test_search import noise, play, story
 
@@ -123,7 +123,7 @@ def test_the_sweep_is_the_winning_optimizers_and_the_winner_can_be_trained_again
     for search in study.searches[1:]:
         swept = [trial.params for trial in study.trials_of(search.cell) if trial.stage == "sweep"]
         assert [params["lr"] for params in swept] == {"sgd": [0.5, 1], "adam": [0.02, 0.03]}[search.params["optimizer"]]
-    search, final = study.best("synthetic-en-de")
+    search, final = chosen(study)
     again = command("train", study.folder.models / "synthetic-en-de/spec.yaml", "--json")
     assert str(final.test["loss"]) in again.out
     for name in ("sgd", "adam"):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import safetensors.torch
-from helpers import Killed, command, read_csv, run_in_process
+from helpers import Killed, chosen, command, read_csv, run_in_process
 
 from raybench.errors import BadInput, BadSpec, RaybenchError
 from raybench.results.folder import ResultsFolder
@@ -150,7 +150,7 @@ def test_a_metric_without_a_curve_is_taken_at_the_best_step(tmp_path):
         metric = {"name": "gap", "evaluate": str(Path(__file__).parent / "length_gap"), "curve": curve}
         results = run_in_process(tmp_path / str(curve), {"modes": "default", "metrics": [metric]})
         assert command("report", results.folder.root).status == 0
-        return results.best("synthetic-en-de")[1]
+        return chosen(results)[1]
 
     along, at_last = final(True), final(False)
     assert (at_last.validation, at_last.test) == (along.validation, along.test)
@@ -199,7 +199,7 @@ def test_a_model_that_was_saved_but_not_yet_judged_is_not_trained_again(referenc
 
 
 def test_the_users_own_files_survive_a_better_model_and_the_end_of_the_run(tmp_path):
-    first = run_in_process(tmp_path, {"modes": "default"}).best("synthetic-en-de")
+    first = chosen(run_in_process(tmp_path, {"modes": "default"}))
     own = [
         tmp_path / MODEL / "notes.txt",
         tmp_path / "checkpoints/mine-1.safetensors",
@@ -208,7 +208,7 @@ def test_the_users_own_files_survive_a_better_model_and_the_end_of_the_run(tmp_p
     for path in own:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("mine")
-    best = run_in_process(tmp_path, {"modes": ["default", "basic"]}).best("synthetic-en-de")
+    best = chosen(run_in_process(tmp_path, {"modes": ["default", "basic"]}))
     assert json.loads((tmp_path / MODEL / "origin.json").read_text())["final"] == best[1].key != first[1].key
     assert [path.read_text() for path in own] == ["mine"] * 3
 

@@ -12,14 +12,15 @@ from scipy import stats
 from simulated import UNTRAINED_LOSS, simulated_rows, usual_law
 
 from raybench.report import canvas, formats, poulos_2024, ranks, rounds, tables, tuning
-from raybench.report.answer import opening
+from raybench.report.answer import answer_for, opening
 from raybench.report.evidence import Evidence
 from raybench.report.merging import merge
 from raybench.report.spending import finishers
 from raybench.report.verdicts import verdicts
 from raybench.report.warnings import warnings
 from raybench.results.index import JournalIndex
-from raybench.results.rows import Cell, Final, SearchRecord
+from raybench.results.rows import Cell, Final, PairScores, SearchRecord
+from raybench.spec.report import ReportConfig
 
 DATA = "synthetic-en-de"
 SPEC = {
@@ -62,6 +63,8 @@ def usual():
 
 
 def test_each_question_is_a_family_of_paired_tests(usual):
+    usual = Evidence(usual.records, ReportConfig(intervals="once"))
+
     def expected(a, b, family):
         return pytest.approx((fmean(a - b), *stats.ttest_rel(a, b).confidence_interval(1 - 0.05 / family)))
 
@@ -82,7 +85,8 @@ def test_better_follows_the_metrics_direction(metric, sign):
 
 
 def test_the_verdict_over_datasets_pairs_each_seeds_mean():
-    evidence = evidence_of(ONE | {"data": [{"name": "a"}, {"name": "b"}], "optimizers": ["sgd", "adam"]})
+    spec = ONE | {"data": [{"name": "a"}, {"name": "b"}], "optimizers": ["sgd", "adam"]}
+    evidence = evidence_of(spec | {"report": {"intervals": "once"}})
     sgd, adam = (
         np.mean([scores_of(evidence, o, "basic", "random", dataset=d) for d in "ab"], 0) for o in ("sgd", "adam")
     )
@@ -107,11 +111,11 @@ def test_validation_names_the_leader_whatever_test_says():
     for final in evidence.finals(DATA, evidence.arm("sgd")).values():
         final.test["loss"] -= 1
     best = min(evidence.searches(DATA, evidence.arm("adam")).values(), key=lambda search: search.objective)
-    gain = UNTRAINED_LOSS + 0.1 - scores_of(evidence, "adam", "basic", "random").mean()
+    loss = evidence.records.final_of(best).test["loss"]
     assert said(evidence).startswith("Use adam") and "On test it is worse than sgd" in said(evidence)
-    assert f"lr {best.params['lr']:.3g}," in said(evidence) and f"a gain of {gain:.3f} on the untrained" in said(
-        evidence
-    )
+    assert f"lr {best.params['lr']:.3g}. Its model has test loss {loss:.3f} and" in said(evidence)
+    assert f"against {UNTRAINED_LOSS + 0.1:.3f} and" in said(evidence)
+    assert "Undecided on 4 seeds: sgd may be better." in said(evidence)
 
 
 def test_one_seed_gives_a_leader_and_no_verdict():
@@ -133,8 +137,50 @@ def test_an_optimizer_cannot_win_on_the_seeds_that_it_survived():
 
 def test_searches_that_agreed_by_luck_are_not_found_equivalent():
     spec = ONE | {"strategies": ["random", "successive_halving"]}
-    comparison = found(evidence_of(spec, lambda *_: 1.0), "random", "successive_halving")  # a tie goes to trial 0
+    evidence = evidence_of(spec, lambda *_: 1.0)  # a tie goes to trial 0
+    comparison = found(evidence, "random", "successive_halving")
     assert (comparison.verdict, comparison.note) == ("undecided", "same configuration in 4 of 4")
+    assert not answer_for(evidence, DATA).decided
+
+
+def test_the_most_that_a_wrong_pick_loses_is_the_far_end_of_the_interval():
+    def law(cell, params, share):
+        return 2.0 if cell.optimizer == "sgd" else {1: 1.5, 2: 2.2, 3: 1.9, 4: 1.7}[cell.seed]
+
+    spec = ONE | {"optimizers": ["sgd", "adam"], "modes": ["default"], "report": {"intervals": "once"}}
+    answer = answer_for(evidence_of(spec, law), DATA)
+    assert (answer.choice, answer.decided, answer.rivals_left) == ("adam", False, ("sgd",))
+    assert answer.most_lost == pytest.approx(stats.ttest_rel([2] * 4, [1.5, 2.2, 1.9, 1.7]).confidence_interval().high)
+
+
+@pytest.mark.parametrize(
+    ("gains", "fingerprint", "is_better"),
+    [
+        ([0.9, 1.1] * 6, "shared", True),
+        ([12.0] + [0.0] * 11, "shared", False),  # all of the gap is one pair's
+        ([0.9, 1.1] * 2, "shared", False),  # four pairs all fall to one side in an eighth of studies
+        ([12.0] + [0.0] * 11, None, True),  # each seed drew its own pairs, so the seeds cover their luck
+    ],
+)
+def test_a_gap_on_a_few_shared_test_pairs_is_not_called_better(gains, fingerprint, is_better):
+    def law(cell, params, share):
+        return 1 + (cell.optimizer == "sgd") * (1 + 1e-3 * cell.seed)
+
+    evidence = evidence_of(ONE | {"optimizers": ["adam", "sgd"], "modes": ["default"]}, law)
+    for optimizer, losses in {"adam": [0] * len(gains), "sgd": gains}.items():
+        for seed, final in evidence.finals(DATA, evidence.arm(optimizer)).items():
+            blocks = {"loss": losses}
+            final.by_pair["test"] = PairScores(fingerprint=fingerprint or str(seed), pairs=len(gains), blocks=blocks)
+    assert found(evidence, "adam", "sgd").verdict == ("better" if is_better else "undecided")
+    assert answer_for(evidence, DATA).decided == is_better
+    assert ("The test pairs are too few to tell it from sgd." in said(evidence)) != is_better
+
+
+def test_the_margin_of_ones_own_metric_does_not_depend_on_test():
+    evidence = evidence_of(ONE | {"metrics": ["loss", "own"], "report": {"metric": "own"}})
+    for final in evidence.records.finals.values():
+        final.test["own"] += 50
+    assert Evidence(evidence.records).margin == evidence.margin == 0.005
 
 
 def test_more_seeds_are_not_promised_where_a_lost_seed_bars_the_verdict():
@@ -167,7 +213,7 @@ def test_a_winner_that_peaked_early_is_shown_at_both_steps():
     evidence.records.finals[final.key] = final.model_copy(update={"best_step": 3, "validation": {"loss": 0.5}})
     [row] = rows(tables.strategies(evidence, DATA))
     assert (row["objective mean"], row["validation loss mean"]) == ("2.0", "0.5")
-    assert ", stopped at step 3 of 9. " in said(evidence)
+    assert "The model was stopped at step 3 of 9." in said(evidence)
 
 
 def test_a_search_merged_without_the_primary_metric_is_not_ranked_last():
@@ -354,7 +400,7 @@ def test_the_optimizer_studys_claims(losses, expected):
 )
 def test_a_tie_is_ruled_out_only_beyond_the_margin_and_borne_out_only_for_those_tried(gap, expected):
     def law(cell, params, share):
-        return 1 + (gap + 0.002 * (-1) ** cell.seed) * (cell.optimizer == "adam")
+        return 1 + (gap + 0.0008 * (-1) ** cell.seed) * (cell.optimizer == "adam")
 
     evidence = evidence_of(STUDY | {"optimizers": ["adam", "adamw"], "modes": ["basic"]}, law)
     assert found(evidence, "adam", "adamw", "samsum").verdict == ("equivalent" if gap < 0.005 else "worse")

@@ -17,7 +17,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from helpers import command, read_csv, run_in_process
+from helpers import chosen, command, read_csv, run_in_process
 from markdown_it import MarkdownIt
 from simulated import simulate
 
@@ -207,8 +207,8 @@ def test_a_joint_search_is_one_rival_whose_trials_name_their_optimizers(tmp_path
     results = run_in_process(
         tmp_path, spec | {"search": search | {"sweep": sweep}, "train.steps": 4, "metrics": "loss"}
     )
-    chosen = results.best("synthetic-en-de")[0].params["optimizer"]
-    assert command("report", tmp_path).out.startswith(f"Use {chosen}, with everything tuned")
+    optimizer = chosen(results)[0].params["optimizer"]
+    assert command("report", tmp_path).out.startswith(f"Use {optimizer}, with everything tuned")
     table = read_csv(one(tmp_path, "report/tables/rounds*.csv"))
     trials = [t for t in results.trials if (t.cell.strategy, t.stage) == ("restart_halving", "search")]
     assert [(row["optimizer"], float(row["test loss"])) for row in table] == [

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import TINY, command, read_csv, run_in_process
+from helpers import TINY, chosen, command, read_csv, run_in_process
 from tracked import assert_synced, mirror, runs_of
 
 from raybench.engine.plan import make_plan, prepare
@@ -26,7 +26,7 @@ def test_a_stored_folder_reports_generates_and_resumes(kept, tmp_path, monkeypat
 
     assert "This experiment is not finished" in command("report", folder.root).out
     assert "This experiment is not finished" in (folder.report / "index.html").read_text("utf-8")
-    samples = before.samples(before.best("synthetic-en-de")[1].key)
+    samples = before.samples(chosen(before)[1].key)
     monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(sample.source for sample in samples)))
     outputs = command("generate", folder.models / "synthetic-en-de").out
     assert outputs.splitlines() == [sample.output for sample in samples] and outputs.strip()

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import TINY, read_csv, run_in_process
+from helpers import TINY, chosen, read_csv, run_in_process
 from loopback import cluster_on_loopback, free_port
 from own_optimizer import write_signum
 from processes import can_mount, mlflow_runs, rows, running, wait_for
@@ -128,7 +128,7 @@ def test_a_new_head_resumes_from_s3_with_a_model_and_an_optimizer_that_only_the_
         assert sum(work.trained for work in after.work) <= sum(work.trained for work in local.work)
         assert [trial.steps for trial in after.trials] == [trial.steps for trial in local.trials]
         assert [t.objective for t in after.trials] == pytest.approx([t.objective for t in local.trials], rel=1e-3)
-        assert after.best("synthetic-en-de")[1].test == pytest.approx(local.best("synthetic-en-de")[1].test, rel=1e-3)
+        assert chosen(after)[1].test == pytest.approx(chosen(local)[1].test, rel=1e-3)
         assert sum(run.data.tags["kind"] == "trial" for run in mlflow_runs(after.folder.root)) == len(after.trials)
 
         sizes = copy.sizes()
