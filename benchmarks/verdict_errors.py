@@ -123,7 +123,7 @@ def worth_reading(scores: Scores, margin: float, family: int = 1) -> list[int]:
 @cache
 def _quantiles(readings: int, family: int) -> Scores:
     seeds = np.arange(2, readings + 2)
-    return np.asarray(stats.t.isf([level(count) / (2 * family) for count in seeds], seeds - 1))
+    return np.asarray(stats.t.isf([level(int(count)) / (2 * family) for count in seeds], seeds - 1))
 
 
 class Decision(NamedTuple):
