@@ -10,14 +10,25 @@ from raybench.results.folder import write_atomically
 from raybench.results.index import FolderIndex
 from raybench.results.rows import UNTRAINED, Cell, Final, SearchRecord, TrialRecord
 
+HeaderAndRows = tuple[Sequence[str], Iterable[Sequence[object]]]
+
 
 def write_tables(results: FolderIndex) -> None:
     """Rewrites both files from the index."""
+    write_csv(results.folder.trials, *trial_rows(results))
+    write_csv(results.folder.results, *result_rows(results))
+
+
+def trial_rows(results: FolderIndex) -> HeaderAndRows:
+    """Returns what trials.csv holds, before it is turned into text."""
     columns = ["trial", "status", "steps", "objective", "params", "seconds", "stage", "reason", "steps_charged"]
-    write_csv(results.folder.trials, [*Cell._fields, *columns], map(_trial_row, results.trials))
+    return [*Cell._fields, *columns], map(_trial_row, results.trials)
+
+
+def result_rows(results: FolderIndex) -> HeaderAndRows:
+    """Returns what results.csv holds, before it is turned into text."""
     metrics = results.start.metrics
-    write_csv(
-        results.folder.results,
+    return (
         [
             *Cell._fields,
             *("steps_charged", "objective", "params"),

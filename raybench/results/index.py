@@ -147,6 +147,10 @@ class JournalIndex:
         return [trial for cell in self.start.cells for trial in self.trials_of(cell)]
 
     @property
+    def earlier_trials(self) -> list[TrialRecord]:
+        return []
+
+    @property
     def failures(self) -> list[Failure]:
         """The failures since the last start."""
         return list(self.failed.values())
