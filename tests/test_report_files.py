@@ -84,6 +84,7 @@ def one(folder, pattern):
 def test_every_table_and_figure_is_written(hostile):
     kinds = {(path.parent.name, path.stem.split("-")[0].split("_cmd")[0], path.suffix) for path in hostile.glob("*/*")}
     table_names = "scores hyperparameters strategies rounds searches cost verdicts optimizer_ranks strategy_ranks"
+    table_names += " time_to_target"
     figure_names = "training_loss validation_loss validation_ best_so_far learning_rate expected_best importance"
     figure_names += " differences"
     assert kinds == {

@@ -1,7 +1,7 @@
 """`raybench.load_results` and `raybench.Results`: the public view of a results folder."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from raybench.errors import BadInput
 from raybench.report.answer import Answer, answer_for
@@ -10,6 +10,9 @@ from raybench.report.summary import summary
 from raybench.report.verdicts import scopes
 from raybench.results import index
 from raybench.results.rows import Evaluation, Failure, Final, SearchRecord, TrialRecord
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 class Results:
@@ -50,6 +53,12 @@ class Results:
     def failures(self) -> list[Failure]:
         """The jobs that have failed since the run was last started."""
         return self._records.failures
+
+    def table(self, name: str) -> "pd.DataFrame":
+        """Returns `results`, `trials`, `curves` or `verdicts`. All but the last have a column per hyperparameter."""
+        from raybench.report.frames import data_frame  # pandas is slow to import
+
+        return data_frame(self._records, name)
 
     def final_of(self, search: SearchRecord) -> Final | None:
         """Returns the search's winner as scored with every metric and on the test split, or None if it has none."""

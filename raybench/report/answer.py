@@ -7,6 +7,7 @@ from statistics import fmean
 
 from raybench.params import Params
 from raybench.report import questions
+from raybench.report.caveats import caveats
 from raybench.report.evidence import Arm, Evidence, distinct
 from raybench.report.formats import entry_text, spread
 from raybench.report.ranks import rankings
@@ -93,10 +94,12 @@ def opening(evidence: Evidence, comparisons: list[Comparison]) -> list[str]:
 def paragraphs_for(evidence: Evidence, scope: str, comparisons: list[Comparison]) -> list[str]:
     """Returns one scope's answer in its three lines, and then what bears on it."""
     answer = answer_for(evidence, scope)
+    against = list(caveats(evidence, scope))
     if scope not in evidence.datasets:
         if answer is None:
             return ["Nothing leads overall yet: no dataset has a finished seed that gave a model."]
-        return [*answer.lines, *([] if evidence.is_raced() else questions.by_question(evidence, scope, comparisons))]
+        by_question = [] if evidence.is_raced() else questions.by_question(evidence, scope, comparisons)
+        return [*answer.lines, *by_question, *against]
     now = standing(evidence, scope)
     if answer is None or now is None:
         return [_no_recommendation(evidence, scope)]
@@ -104,7 +107,7 @@ def paragraphs_for(evidence: Evidence, scope: str, comparisons: list[Comparison]
         verdicts = questions.after_race(evidence, scope, now.choice, comparisons)
     else:
         verdicts = questions.by_question(evidence, scope, comparisons)
-    return [*answer.lines, *_about_the_model(evidence, scope, now), *verdicts]
+    return [*answer.lines, *_about_the_model(evidence, scope, now), *verdicts, *against]
 
 
 def _model_of(evidence: Evidence, dataset: str, now: Standing) -> tuple[SearchRecord, Final]:

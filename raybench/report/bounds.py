@@ -3,9 +3,11 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from decimal import ROUND_DOWN, Context
 from typing import NamedTuple
 
 from raybench.report.evidence import Evidence
+from raybench.report.known_trials import KnownTrials
 from raybench.results.rows import TrialRecord
 from raybench.spec.space import Range, log
 
@@ -29,14 +31,18 @@ def winners_at_bounds(evidence: Evidence, dataset: str) -> Iterator[str]:
     """Yields a warning for each range that has many of its distinct winners at one end.
 
     For the learning rate, half of them are enough. For any other hyperparameter it takes more than half.
+    A winner doesn't count if any of the study's trials shows that training gets worse or diverges beyond it.
     """
-    for tuned, ends in _winners_ends(evidence, dataset).items():
+    known = {optimizer: KnownTrials(evidence, dataset, optimizer) for optimizer in evidence.start.spaces}
+    for tuned, ends in _winners_ends(evidence, dataset, known).items():
         optimizer, stage, key = tuned
         end = max(("upper", "lower"), key=ends.count)
         count = ends.count(end)
         is_frequent = 2 * count >= len(ends) if key == "lr" else 2 * count > len(ends)
         searched = _range_of(evidence, tuned)
         suggested = _extended_bounds(searched, key, end) if is_frequent else None
+        if suggested and key == "lr":
+            suggested = _short_of_divergence(searched, suggested, end, known[optimizer].diverges_from())
         if suggested:
             winners = "the winner" if len(ends) == 1 else f"{count} of {len(ends)} distinct winners"
             verb = "lie" if count > 1 else "lies"
@@ -44,11 +50,12 @@ def winners_at_bounds(evidence: Evidence, dataset: str) -> Iterator[str]:
             low, high = suggested
             yield (
                 f"{optimizer}: {winners} {verb} at or near the {end} bound of {key}'s {range_name}, {searched}. "
-                f"Try {key}: {{{searched.scale}: [{low:g}, {high:g}]}}."
+                f"Try {key}: {{{searched.scale}: [{low:g}, {high:g}]}}. "
+                "The same folder takes the new range, and trains only what is new."
             )
 
 
-def _winners_ends(evidence: Evidence, dataset: str) -> dict[_Tuned, list[str | None]]:
+def _winners_ends(evidence: Evidence, dataset: str, known: dict[str, KnownTrials]) -> dict[_Tuned, list[str | None]]:
     """Returns for each numeric range the end at which each distinct winner lies: `upper`, `lower` or None."""
     ends: dict[_Tuned, dict[str, str | None]] = defaultdict(dict)  # the inner key is the winner's training
     for winner, peers in _winners(evidence, dataset):
@@ -57,7 +64,9 @@ def _winners_ends(evidence: Evidence, dataset: str) -> dict[_Tuned, list[str | N
             searched = _range_of(evidence, tuned)
             # Several searches may share a winner. It is at an end if it is so in any of them.
             if searched.scale != "choice" and key in winner.params and not ends[tuned].get(winner.training):
-                ends[tuned][winner.training] = _end_of(searched, key, winner, peers)
+                end = _end_of(searched, key, winner, peers)
+                is_open = end and not _is_worse_beyond(known[winner.optimizer], winner, searched, key, end)
+                ends[tuned][winner.training] = end if is_open else None
     return {tuned: list(by_training.values()) for tuned, by_training in ends.items()}
 
 
@@ -99,6 +108,25 @@ def _end_of(searched: Range, key: str, winner: TrialRecord, peers: list[TrialRec
     if distance <= LEARNING_RATE_EDGE or (distance <= UNTRIED_EDGE and is_outermost and len(peers) > 1):
         return end
     return None
+
+
+def _is_worse_beyond(known: KnownTrials, winner: TrialRecord, searched: Range, key: str, end: str) -> bool:
+    """Looks only as far as a wider range would reach. A bad trial further off leaves room for a better one."""
+    extended = _extended_bounds(searched, key, end)
+    side = 1 if end == "upper" else 0
+    return extended is not None and known.is_worse_beyond(winner, key, searched.bounds[side], extended[side])
+
+
+def _short_of_divergence(
+    searched: Range, suggested: tuple[float, float], end: str, diverges_from: float | None
+) -> tuple[float, float] | None:
+    """Ends a suggested range at the learning rate that diverges. Returns None if that leaves nothing new to try."""
+    low, high = suggested
+    if diverges_from is None or diverges_from >= high:
+        return suggested
+    high = float(Context(prec=2, rounding=ROUND_DOWN).create_decimal(repr(diverges_from)))
+    must_exceed = searched.bounds[1] if end == "upper" else low
+    return (low, high) if high > must_exceed else None
 
 
 def _position(searched: Range, trial: TrialRecord, key: str) -> float:

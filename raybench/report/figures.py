@@ -15,12 +15,13 @@ from raybench.report import canvas, tuning
 from raybench.report.canvas import LineStyle, Plot
 from raybench.report.evidence import Arm, Evidence, distinct
 from raybench.report.formats import one_line
+from raybench.report.known_trials import all_trials
 from raybench.report.spending import finishers
+from raybench.report.tables import RACE_LEAVES_OPEN
+from raybench.report.text import counted
 from raybench.report.verdicts import QUESTIONS, Comparison, scopes
 from raybench.results.rows import Evaluation, TrialRecord
 from raybench.search.curves import common_curve
-
-_BAND_NOTE = "Lines are means over seeds, and bands ± one sample standard deviation."
 
 
 class _SeedCurves(NamedTuple):
@@ -40,6 +41,12 @@ def _legend(evidence: Evidence) -> dict[str, LineStyle]:
     return {name: styles[name] for name in evidence.optimizers}
 
 
+def _band_note(evidence: Evidence) -> str:
+    if len(evidence.seeds) == 1:
+        return f"This is from seed {evidence.seeds[0]}."
+    return "Lines are means over seeds, and bands ± one sample standard deviation."
+
+
 def _tuned_modes(evidence: Evidence) -> list[str]:
     return [mode for mode in evidence.modes if mode != "default"]
 
@@ -54,13 +61,17 @@ def curves(evidence: Evidence, dataset: str) -> Iterator[Plot]:
     arms = [arm for arm in evidence.compared_arms(dataset) if evidence.finals(dataset, arm)]
     modes = [mode for mode in evidence.modes if any(arm.mode == mode for arm in arms)]
     searched_by = f", as searched by {evidence.strategy}" if evidence.strategies else ""
-    note = f"The finals of each mode{searched_by}. {_BAND_NOTE}"
+    note = f"The finals of each mode{searched_by}. {_band_note(evidence)}"
+    titles = modes
+    if evidence.is_raced(dataset):
+        titles = [f"{mode} ({_seed_counts(evidence, dataset, arms, mode)})" for mode in modes]
+        note += " The seeds are the race's, of which a setting that was retired earlier has fewer."
     for metric in [None, *evidence.start.metrics]:
         lines = {arm: _final_curves(evidence, dataset, arm, metric) for arm in arms}
         if not any(lines.values()):
             continue
         label = f"validation {metric}" if metric else "training loss"
-        figure, all_axes = canvas.panels(modes, "steps", label, _legend(evidence))
+        figure, all_axes = canvas.panels(titles, "steps", label, _legend(evidence))
         for arm, line in lines.items():
             if line:
                 canvas.band(all_axes[modes.index(arm.mode)], line.x, line.y, _styles(evidence)[arm.optimizer])
@@ -68,6 +79,13 @@ def curves(evidence: Evidence, dataset: str) -> Iterator[Plot]:
             canvas.use_log_y_if_wide(all_axes)
         title = f"{label[0].upper()}{label[1:]} against steps"
         yield canvas.render(figure, label.replace(" ", "_"), dataset, title, note)
+
+
+def _seed_counts(evidence: Evidence, dataset: str, arms: list[Arm], mode: str) -> str:
+    """Says how many seeds the lines of one mode have, as in `5 seeds` or `3 to 8 seeds`."""
+    counts = [len(evidence.finals(dataset, arm)) for arm in arms if arm.mode == mode]
+    most = counted(max(counts), "seed")
+    return most if min(counts) == max(counts) else f"{min(counts)} to {most}"
 
 
 def _final_curves(evidence: Evidence, dataset: str, arm: Arm, metric: str | None) -> _SeedCurves | None:
@@ -118,7 +136,7 @@ def best_so_far(evidence: Evidence, dataset: str) -> Iterator[Plot]:
     note = (
         "The best full-length trial so far, against the compute charged. A line starts once every seed with a "
         "winner has one, which for a halving strategy can be at its very end. Each panel has its own scale. "
-        f"{_BAND_NOTE}"
+        f"{_band_note(evidence)}"
     )
     yield canvas.render(figure, "best_so_far", dataset, "Best so far against compute", note)
 
@@ -148,8 +166,9 @@ def _best_so_far_curves(evidence: Evidence, dataset: str, arm: Arm) -> _SeedCurv
 def learning_rate(evidence: Evidence, dataset: str) -> Iterator[Plot]:
     """Draws each full-length trial's objective against its learning rate, with a panel for each mode and the sweep."""
     by_panel: dict[str, list[TrialRecord]] = {}
-    for trial in evidence.trials(dataset, (arm for arm in evidence.arms if arm.mode != "default")):
-        if trial.status in ("completed", "diverged") and isinstance(trial.params.get("lr"), float):
+    for trial in all_trials(evidence, dataset):
+        has_tuned_rate = trial.cell.mode != "default" and isinstance(trial.params.get("lr"), float)
+        if has_tuned_rate and trial.status in ("completed", "diverged") and trial.optimizer in evidence.start.spaces:
             title = "sweep" if trial.stage == "sweep" else trial.cell.mode
             by_panel.setdefault(title, []).append(trial)
     if all(trial.objective is None for trials in by_panel.values() for trial in trials):
@@ -174,6 +193,10 @@ def learning_rate(evidence: Evidence, dataset: str) -> Iterator[Plot]:
         "Each point is a trial that reached full length, from any seed or strategy. Early stopping leaves out bad "
         "learning rates. A cross along the top is a trial that diverged."
     )
+    if evidence.records.rounds:
+        note += " A column of points is one setting on the race's fresh seeds."
+    if evidence.records.earlier_trials:
+        note += " The trials of this folder's earlier ranges and budgets are shown too."
     yield canvas.render(figure, "learning_rate", dataset, "Score against learning rate", note)
 
 
@@ -187,7 +210,7 @@ def _scatter(axes: Axes, trials: list[TrialRecord], marker: LineStyle) -> None:
     axes.plot(*_points(trials), alpha=0.7, markeredgewidth=0, **marker)
     swept = [trial for trial in trials if trial.stage == "sweep"]
     for _, one_sweep in groupby(swept, lambda trial: trial.cell):
-        axes.plot(*_points(one_sweep), color=colour, linewidth=0.7, alpha=0.7)
+        axes.plot(*_points(sorted(one_sweep, key=_learning_rate_of)), color=colour, linewidth=0.7, alpha=0.7)
     diverged_at = distinct(_learning_rate_of(trial) for trial in trials if trial.objective is None)
     if diverged_at:
         transform = axes.get_xaxis_transform()  # x is a learning rate, and y goes from 0 to 1 up the panel
@@ -220,7 +243,7 @@ def expected_best(evidence: Evidence, dataset: str) -> Iterator[Plot]:
     _scale_objective_axis(evidence, all_axes)
     note = (
         "The best score to expect from this many trials. It uses only the strategy random, which prunes no trial. "
-        f"A trial that diverged counts as the untrained model. {_BAND_NOTE}"
+        f"A trial that diverged counts as the untrained model. {_band_note(evidence)}"
     )
     yield canvas.render(figure, "expected_best", dataset, "Expected best score against the number of trials", note)
 
@@ -276,6 +299,8 @@ def differences(evidence: Evidence, scope: str, comparisons: Sequence[Comparison
     all_axes[-1].set_xlabel(one_line(f"difference in test {evidence.metric} (the first is better to the {direction})"))
     note = f"Paired by seed, with corrected 95% intervals. The grey band is the margin, ±{evidence.margin:g}."
     dataset = scope if scope in evidence.datasets else None
+    if evidence.is_raced(dataset):
+        note += f" {RACE_LEAVES_OPEN}"
     yield canvas.render(figure, name, dataset, "Paired differences", note)
 
 

@@ -1,16 +1,42 @@
 """Summarises the report, for a terminal and for summary.md: the answer, the warnings and the main tables."""
 
+from typing import NamedTuple
+
 from raybench.report import formats, ranks, tables
-from raybench.report.answer import opening
+from raybench.report.answer import answer_for, opening
 from raybench.report.evidence import Evidence
 from raybench.report.formats import Table, escape_markdown, one_line
-from raybench.report.verdicts import Comparison, verdicts
+from raybench.report.verdicts import Comparison, scopes, verdicts
 from raybench.report.warnings import warnings
 from raybench.results.index import JournalIndex
 
 # A terminal gets about this much, so that the answer stays in sight.
 MAX_ROWS = 20
 MAX_WARNINGS = 8
+
+
+class Blocks(NamedTuple):
+    """Paragraphs, in three groups that are shown apart."""
+
+    notices: list[str]  # such as that the experiment is not finished
+    answer: list[str]  # its three lines, or why there are none
+    details: list[str]
+
+
+def in_blocks(evidence: Evidence, scope: str, paragraphs: list[str]) -> Blocks:
+    """Splits the paragraphs around the three lines of the scope's answer."""
+    answer = answer_for(evidence, scope)
+    if answer is None:
+        return Blocks([], paragraphs, [])
+    first = paragraphs.index(answer.lines[0])
+    end = first + len(answer.lines)
+    return Blocks(paragraphs[:first], paragraphs[first:end], paragraphs[end:])
+
+
+def opening_blocks(evidence: Evidence, comparisons: list[Comparison]) -> Blocks:
+    """Returns the paragraphs that open the report, split around the answer on all that it covers."""
+    *_, widest_scope = scopes(evidence)
+    return in_blocks(evidence, widest_scope, opening(evidence, comparisons))
 
 
 def summary(records: JournalIndex) -> str:
@@ -21,7 +47,7 @@ def summary(records: JournalIndex) -> str:
 
 def for_terminal(evidence: Evidence, comparisons: list[Comparison], warning_texts: list[str]) -> str:
     """Returns the answer, the first few warnings and the scores, as plain text."""
-    blocks = ["\n".join(map(one_line, opening(evidence, comparisons)))]
+    blocks = ["\n".join(map(one_line, block)) for block in opening_blocks(evidence, comparisons) if block]
     if len(warning_texts) > MAX_WARNINGS:
         shown = warning_texts[: MAX_WARNINGS - 1]
         warning_texts = [*shown, f"{len(warning_texts) - len(shown)} more are in the report."]
@@ -52,7 +78,7 @@ def markdown(
     for heading, items in {"Warnings": warning_texts, "Found in the data": evidence.data_findings()}.items():
         if items:
             blocks += [f"## {heading}", "\n".join(f"- {escape_markdown(item)}" for item in items)]
-    main_tables = {"claims", "scores", "strategies"}
+    main_tables = {"claims", "scores", "race", "time_to_target", "strategies"}
     if len(evidence.datasets) > 1:
         main_tables.add("optimizer_ranks")
     blocks.append("## Tables")

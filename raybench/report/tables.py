@@ -6,15 +6,18 @@ from statistics import fmean
 from typing import NamedTuple
 
 from raybench.params import Value
-from raybench.report import poulos_2024, ranks, rounds
-from raybench.report.evidence import BASELINE, Arm, Evidence
+from raybench.report import poulos_2024, ranks, rounds, time_to_target
+from raybench.report.evidence import BASELINE, Arm, Evidence, distinct
 from raybench.report.formats import MEAN_AND_DEVIATION, Entry, Number, Table, mean, number, spread
 from raybench.report.spending import finishers
+from raybench.report.standing import Standing, standing
 from raybench.report.statistics import CONFIDENCE
 from raybench.report.text import hyperparameter_format
 from raybench.report.verdicts import QUESTIONS, Comparison, scopes
 from raybench.results.rows import UNTRAINED, SearchRecord
 from raybench.spec.space import OPTIMIZER
+
+RACE_LEAVES_OPEN = "The race runs only the seeds that its choice needs, on validation, so these may stay undecided."
 
 
 def scores(evidence: Evidence, dataset: str) -> Table:
@@ -87,7 +90,36 @@ def _test_scores(evidence: Evidence, dataset: str, arm: Arm) -> list[Entry]:
 def _raced(evidence: Evidence, dataset: str) -> str:
     if not evidence.is_raced(dataset):
         return ""
-    return " Each row is one tuned setting on fresh seeds. A row with fewer seeds was retired from the race."
+    return " Each row is one setting on fresh seeds. A row with fewer seeds was retired earlier in the race."
+
+
+def race(evidence: Evidence, dataset: str) -> Table:
+    """Builds the table of where each arm stands in the race, by the validation scores that decide it."""
+    now = standing(evidence, dataset) if evidence.is_raced(dataset) else None
+    rows: list[list[Entry]] = []
+    if now:
+        format_spec = evidence.score_format(evidence.metric)
+        own = evidence.scores(dataset, now.choice, split="validation")
+        for arm in distinct([now.choice, *now.left, *now.equivalent, *evidence.arms_of(dataset)]):
+            theirs = evidence.scores(dataset, arm, split="validation")
+            gaps = [score - own[seed] for seed, score in theirs.items() if seed in own and arm != now.choice]
+            entries = [spread(theirs.values(), format_spec), mean(gaps, f"+{format_spec}")]
+            rows.append([*arm, _seeds_entry(evidence, dataset, arm), *entries, _place_in_race(now, arm)])
+    note = (
+        f"Scores are on the validation split, which decides the race: {MEAN_AND_DEVIATION}. The gap is a row's score "
+        "less the choice's, on the seeds that both have. A rival is retired once the choice is shown to beat it, or to "
+        f"be within {evidence.margin:g} of it. It is equivalent if the reverse is shown too."
+    )
+    header = ["optimizer", "mode", "strategy", "seeds", f"validation {evidence.metric}", "gap", "standing"]
+    return evidence.table("race", dataset, "The race", header, rows, note, [evidence.metric])
+
+
+def _place_in_race(now: Standing, arm: Arm) -> str:
+    if arm == now.choice:
+        return "the choice"
+    if arm in now.left:
+        return "may be better"
+    return "equivalent" if arm in now.equivalent else "retired"
 
 
 def _searched_by(evidence: Evidence) -> str:
@@ -160,8 +192,12 @@ def strategies(evidence: Evidence, dataset: str) -> Table:
         "count. Steps to winner is what a search had spent when it finished its best trial. Seconds count training "
         "and evaluation, also where they were shared with other searches. "
         f"The objective is the winner's validation {objective} at its last step. The "
-        "other two scores are from its best checkpoint, and the recommendation follows the one on validation."
+        "other two scores are from its best checkpoint"
     )
+    if evidence.records.rounds:
+        note += ". All are from the searches before the race."
+    else:
+        note += ", and the recommendation follows the one on validation."
     if evidence.has_sweeps:
         note += " Those two are from after the learning-rate sweep, and the other columns from before it."
     header = ["mode", "strategy", "optimizers", "seeds", "trials", "steps", "steps to winner", "seconds"]
@@ -251,9 +287,11 @@ def cost(evidence: Evidence, dataset: str) -> Table:
     note = (
         f"The values are means over the seeds that have finished. A search's seconds are {MEAN_AND_DEVIATION}, and "
         "include training that it shared with other searches. The final columns are in seconds too, and a final is "
-        "not charged to its search. "
-        f"The whole experiment: {steps_spent(evidence)}"
+        "not charged to its search."
     )
+    if evidence.records.rounds:
+        note += " The rows leave the race out."
+    note += f" The whole experiment: {steps_spent(evidence)}"
     return evidence.table("cost", dataset, "Cost in steps and seconds", header, rows, note)
 
 
@@ -277,6 +315,8 @@ def steps_spent(evidence: Evidence) -> str:
 def verdicts(evidence: Evidence, scope: str, comparisons: Iterable[Comparison], name: str = "verdicts") -> Table:
     """Builds the table of a scope's comparisons, without those that have no results yet."""
     format_spec = "+" + evidence.score_format(evidence.metric, extra_digits=1)
+    dataset = scope if scope in evidence.datasets else None
+    is_raced = evidence.is_raced(dataset)  # then nobody can add the seeds that an open verdict would need
     rows: list[list[Entry]] = []
     for comparison in comparisons:
         if comparison.scope == scope and (comparison.seeds or any(comparison.without_model)):
@@ -289,7 +329,7 @@ def verdicts(evidence: Evidence, scope: str, comparisons: Iterable[Comparison], 
                     comparison.seeds,
                     *(number(value, format_spec) for value in interval),
                     comparison.verdict,
-                    comparison.more_seeds,
+                    *([] if is_raced else [comparison.more_seeds]),
                     comparison.note,
                 ]
             )
@@ -298,11 +338,14 @@ def verdicts(evidence: Evidence, scope: str, comparisons: Iterable[Comparison], 
     note = (
         f"The mean of a − b in test {evidence.metric} over the seeds that both have, where {better} is better. "
         f"Low and high are a {CONFIDENCE:.0%} interval {reading}, with Bonferroni's correction within each question. "
-        f"Equivalent means within ±{evidence.margin:g}. More seeds is about how many more would decide. "
-        "One seed gives no verdict."
+        f"Equivalent means within ±{evidence.margin:g}. "
     )
     header = ["question", "a", "b", "at", "seeds", "difference", "low", "high", "verdict", "more seeds", "note"]
-    dataset = scope if scope in evidence.datasets else None
+    if is_raced:
+        header.remove("more seeds")
+        note += f"{RACE_LEAVES_OPEN} To settle every pair, list the seeds."
+    else:
+        note += "More seeds is about how many more would decide. One seed gives no verdict."
     title = "Verdicts" if dataset else "Verdicts on the mean over all datasets"
     return evidence.table(name, dataset, title, header, rows, note, [evidence.metric])
 
@@ -310,6 +353,8 @@ def verdicts(evidence: Evidence, scope: str, comparisons: Iterable[Comparison], 
 # The tables by name. docs/report.md lists these names, and `raybench.analyse` takes them.
 _FOR_EACH_DATASET: dict[str, Callable[[Evidence, str], Table]] = {
     "scores": scores,
+    "race": race,
+    "time_to_target": time_to_target.table,
     "hyperparameters": hyperparameters,
     "strategies": strategies,
     "rounds": rounds.rounds,

@@ -6,13 +6,14 @@ from itertools import product
 from statistics import fmean
 
 from raybench.errors import reason_in
+from raybench.metrics.registry import LOSS
 from raybench.optimizers.registry import OPTIMIZERS
 from raybench.report.bounds import winners_at_bounds
-from raybench.report.evidence import Evidence, distinct
-from raybench.report.standing import chosen_model
+from raybench.report.evidence import Arm, Evidence, distinct
+from raybench.report.standing import chosen_model, standing
 from raybench.report.text import counted, hyperparameter, listed
 from raybench.report.tuning import unpruned
-from raybench.results.rows import Cell
+from raybench.results.rows import Cell, TrialRecord
 from raybench.search.curves import CurveSet, curve_of
 from raybench.search.problem import Problem
 from raybench.search.registry import LEARNERS
@@ -36,7 +37,7 @@ def warnings(evidence: Evidence) -> list[str]:
     ]
     dataset_checks = [  # each with the evidence that it is about
         (_no_model, evidence.tuning),
-        (_diverged_in_race, evidence),
+        (_no_model_in_race, evidence),
         (_no_gain, evidence),
         (_diverged_and_failed_trials, evidence.tuning),
         (_bad_outputs, evidence),
@@ -145,10 +146,26 @@ def _arms_without_model(evidence: Evidence, dataset: str, *, had_winner: bool) -
     return listed(phrases, 4)
 
 
-def _diverged_in_race(evidence: Evidence, dataset: str) -> Iterator[str]:
-    arms = _arms_without_model(evidence, dataset, had_winner=False) if evidence.is_raced(dataset) else ""
-    if arms:
-        yield f"Tuned settings diverged or failed on fresh seeds: {arms}. Such a seed counts as the untrained model."
+def _no_model_in_race(evidence: Evidence, dataset: str) -> Iterator[str]:
+    """Covers the retired rivals too, since a seed without a model may be what retired them."""
+    if not evidence.is_raced(dataset):
+        return
+    trials = evidence.trials(dataset, evidence.arms)
+    diverged = []
+    for arm in evidence.arms_of(dataset):
+        seeds = [str(trial.cell.seed) for trial in trials if Arm.of(trial.cell) == arm and trial.status == "diverged"]
+        if seeds:
+            diverged.append(f"{arm} (seed {', '.join(seeds)})")
+    if diverged:
+        yield (
+            f"These settings diverged on fresh seeds: {listed(diverged, 4)}. Such a seed counts as the untrained "
+            "model. Give them lower learning rates."
+        )
+    for optimizer in distinct(trial.optimizer for trial in trials):
+        yield from _failed_trials(optimizer, [each for each in trials if each.optimizer == optimizer], "race training")
+    no_final = _arms_without_model(evidence, dataset, had_winner=True)
+    if no_final:
+        yield f"A race's final failed or diverged for {no_final}. Repeat the run's command to retry a failed one."
 
 
 def _another_model_is_saved(evidence: Evidence, dataset: str) -> Iterator[str]:
@@ -161,9 +178,15 @@ def _another_model_is_saved(evidence: Evidence, dataset: str) -> Iterator[str]:
         )
 
 
+def _contenders(evidence: Evidence, dataset: str) -> list[Arm]:
+    """Returns the arms that one might still use: in a race, the choice and the rivals that are left."""
+    now = standing(evidence, dataset) if evidence.is_raced(dataset) else None
+    return [now.choice, *now.left] if now else evidence.arms_of(dataset)
+
+
 def _no_gain(evidence: Evidence, dataset: str) -> Iterator[str]:
     arms = []
-    for arm in evidence.arms_of(dataset):
+    for arm in _contenders(evidence, dataset):
         gains = evidence.gains(dataset, arm)
         if gains and fmean(gains) <= evidence.margin:
             arms.append(str(arm))
@@ -185,21 +208,27 @@ def _diverged_and_failed_trials(evidence: Evidence, dataset: str) -> Iterator[st
             lowest = min((value for value in values if isinstance(value, float)), default=None)
             advice = "" if lowest is None else f", from lr {hyperparameter(lowest)} up. Give it lower learning rates"
             yield f"{optimizer}: {len(diverged)} of {counted(len(trials), 'trial')} diverged{advice}."
+        yield from _failed_trials(optimizer, trials, "trial")
 
-        reasons = Counter(trial.reason for trial in trials if trial.status == "failed").most_common()
-        for reason, count in reasons[:MAX_REASONS]:
-            because = f": {_shortened(reason)}" if reason else ""
-            yield f"{optimizer}: {counted(count, 'trial')} failed{because}. Repeat the run's command to retry them."
-        others = sum(count for _, count in reasons[MAX_REASONS:])
-        if others:
-            yield f"{optimizer}: {counted(others, 'more trial')} failed for other reasons. trials.csv has each reason."
+
+def _failed_trials(optimizer: str, trials: list[TrialRecord], noun: str) -> Iterator[str]:
+    reasons = Counter(trial.reason for trial in trials if trial.status == "failed").most_common()
+    for reason, count in reasons[:MAX_REASONS]:
+        because = f": {_shortened(reason)}" if reason else ""
+        yield f"{optimizer}: {counted(count, noun)} failed{because}. Repeat the run's command to retry them."
+    others = sum(count for _, count in reasons[MAX_REASONS:])
+    if others:
+        yield f"{optimizer}: {counted(others, f'more {noun}')} failed for other reasons. trials.csv has each reason."
 
 
 def _bad_outputs(evidence: Evidence, dataset: str) -> Iterator[str]:
-    empty = _arms_with_high_share(evidence, dataset, "empty_share")
+    contenders = _contenders(evidence, dataset)
+    empty = _arms_with_high_share(evidence, dataset, contenders, "empty_share")
     if empty:
-        yield f"Test outputs are empty: {empty}. Such a model has learned next to nothing."
-    capped = _arms_with_high_share(evidence, dataset, "capped_share")
+        yield f"Test outputs are empty: {empty}. Such a model has learned next to nothing: train it for longer."
+    # The length limit lowers the scores of the text, and by those it may be what retired a rival.
+    arms = contenders if evidence.metric == LOSS else evidence.arms_of(dataset)
+    capped = _arms_with_high_share(evidence, dataset, arms, "capped_share")
     if capped:
         yield (
             f"Test outputs are capped at the length limit: {capped}. "
@@ -207,10 +236,10 @@ def _bad_outputs(evidence: Evidence, dataset: str) -> Iterator[str]:
         )
 
 
-def _arms_with_high_share(evidence: Evidence, dataset: str, field: str) -> str:
+def _arms_with_high_share(evidence: Evidence, dataset: str, arms: list[Arm], field: str) -> str:
     """Lists the arms whose finals have a high mean in this field, worst first, as in `40% for sgd default`."""
     shares = {}
-    for arm in evidence.arms_of(dataset):
+    for arm in arms:
         finals = evidence.finals(dataset, arm).values()
         if finals:
             shares[arm] = fmean(getattr(final, field) or 0 for final in finals)

@@ -11,7 +11,7 @@ from raybench.report.formats import Table
 from raybench.report.page import page
 from raybench.report.verdicts import Comparison, verdicts
 from raybench.report.warnings import warnings
-from raybench.results.csv_files import csv_text
+from raybench.results.csv_files import HeaderAndRows, csv_text
 from raybench.results.report_files import write_files
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 # The report's tables and figures, in order. Each group of tables is built for every dataset before the next group.
 _TABLE_GROUPS = [
     ["optimizer_ranks", "strategy_ranks", "claims"],
-    ["scores", "verdicts"],
+    ["scores", "race", "time_to_target", "verdicts"],
     ["hyperparameters", "strategies", "rounds", "sweep", "published", "searches", "cost", "splits"],
 ]
 _FIGURES = ["differences", "curves", "best_so_far", "learning_rate", "expected_best", "importance"]
@@ -35,7 +35,7 @@ def write_report(evidence: Evidence, folder: Path, *, figures: bool = True) -> s
 
     files = files_of(all_tables, plots)
     files["tables/all.tex"] = formats.latex_document(Path(name).name for name in files if name.endswith(".tex"))
-    files["verdicts.csv"] = _verdicts_csv(evidence, comparisons)
+    files["verdicts.csv"] = csv_text(*verdict_rows(evidence, comparisons))
     files["summary.md"] = summary.markdown(evidence, comparisons, warning_texts, all_tables)
     files["index.html"] = page(evidence, comparisons, warning_texts, all_tables, plots)
     write_files(files, folder, "report", replacing=True)
@@ -48,8 +48,8 @@ def _plots(evidence: Evidence, comparisons: list[Comparison]) -> list["Plot"]:
     return figures.draw(evidence, comparisons, _FIGURES)
 
 
-def _verdicts_csv(evidence: Evidence, comparisons: list[Comparison]) -> str:
-    """Returns verdicts.csv, which is for programs: one row for each comparison that has an interval."""
+def verdict_rows(evidence: Evidence, comparisons: list[Comparison]) -> HeaderAndRows:
+    """Returns what verdicts.csv holds, which is for programs: one row for each comparison that has an interval."""
     header = ["question", "dataset", "metric", "a", "b", "difference", "low", "high", "verdict"]
     header += ["at", "seeds", "more_seeds", "margin", "note"]
     rows = []
@@ -57,7 +57,7 @@ def _verdicts_csv(evidence: Evidence, comparisons: list[Comparison]) -> str:
         if each.interval:
             row = [each.question, each.scope, evidence.metric, *each.sides, *each.interval, each.verdict]
             rows.append([*row, each.contrast.at, each.seeds, each.more_seeds, evidence.margin, each.note])
-    return csv_text(header, rows)
+    return header, rows
 
 
 def files_of(built_tables: Sequence[Table], plots: Sequence["Plot"]) -> dict[str, str | bytes]:
