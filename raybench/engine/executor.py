@@ -73,8 +73,8 @@ class Executor(ExitStack):
         with fewer_collections():
             from raybench.executors.ray.executor import RayExecutor  # Ray takes seconds to import
 
-        executor = RayExecutor(address, self._callbacks, self._secret_uris)
-        self.enter_context(executor.connected())
+            executor = RayExecutor(address, self._callbacks, self._secret_uris)
+            self.enter_context(executor.connected())
         return executor
 
     def _wanted_slots(self, plan: Plan, layout: SlotLayout) -> int:

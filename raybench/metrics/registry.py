@@ -118,8 +118,15 @@ def score_by_direction(metric: Metric, groups: Mapping[str, Texts]) -> Score:
         return [value for part in parts for value in part()]
 
     def pseudo_values() -> Sequence[float]:
-        by_direction = (one.pseudo_values or one.examples for one in scores.values())
-        return [value for part in by_direction if part for value in part()]
+        """Every direction counts alike, so an example of a small one moves the mean more."""
+        sources = (one.pseudo_values or one.examples for one in scores.values())
+        by_direction = [source() for source in sources if source]
+        mean_size = statistics.fmean(map(len, by_direction))
+        weighted = []
+        for values in by_direction:
+            centre = statistics.fmean(values)
+            weighted += [value + (own - centre) * mean_size / len(values) for own in values]
+        return weighted
 
     value = statistics.fmean(one.value for one in scores.values())
     signature = f"mean:{','.join(scores)}|{signatures}"
