@@ -19,7 +19,6 @@ from raybench.report.summary import summary
 from raybench.results import journal
 from raybench.results.rows import Setup
 from raybench.spec import loading
-from raybench.spec.changes import conflicts
 
 SPEC = {"strategies": "random"}
 MODEL = "models/synthetic-en-de"
@@ -279,22 +278,6 @@ def test_an_added_metric_keeps_every_score_and_reordered_lists_train_nothing(fol
         assert "chrf" in test and test.items() >= finished.final_of(search).test.items()
     reordered = run_in_process(folder, SPEC | {key: values[::-1] for key, values in lists.items()})
     assert len(reordered.work) == len(results.work) and all(reordered.search(s.cell) == s for s in results.searches)
-
-
-UNITS, CLIP = {"model.units": {"int": [4, 8]}}, {"train.clip": {"linear": [1, 2]}}
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "expected"),
-    [
-        ({"search.joint": True, "optimizers": "sgd,adam"}, {"optimizers": "adam,sgd"}, "was over sgd, adam"),
-        ({"search.joint": True, "optimizers": "sgd,adam"}, {"optimizers": "sgd,adam,adamw"}, "was over sgd, adam"),
-        ({"modes": "full", "search.space": UNITS | CLIP}, {"search.space": CLIP | UNITS}, "in the order"),
-    ],
-)
-def test_what_only_looks_like_an_addition_is_named(old, new, expected):
-    [difference] = conflicts(loading.load(TINY, old), loading.load(TINY, old | new))
-    assert expected in difference
 
 
 def test_the_report_names_every_device_and_version(folder, finished):

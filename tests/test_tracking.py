@@ -261,7 +261,7 @@ def test_searches_without_a_winner_and_the_protocol_show_everywhere(tmp_path):
     folder = run_in_process(tmp_path, spec | {"model.max_target_tokens": 24}).folder
     shown = command("report", tmp_path).out
     assert shown.startswith("Partly as published") and "21 tokens" not in shown and "Nothing can be" in shown
-    assert Counter(line.rpartition(",")[2] for line in folder.results.read_text().splitlines())["no winner"] == 2
+    assert Counter(line.split(",")[-2] for line in folder.results.read_text().splitlines())["no winner"] == 2
     tables = [*folder.report.glob("tables/scores*"), *folder.report.glob("tables/searches*")]
     assert tables and all("0 of 2: no winner" in path.read_text() for path in [*tables, folder.report / "index.html"])
     client = mirror(folder)

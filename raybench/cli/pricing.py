@@ -1,4 +1,4 @@
-"""`--dry-run`: the searches of a spec, and what they will cost."""
+"""`--dry-run`: the searches of a spec, what they will cost, and what is new to its results folder."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -10,8 +10,10 @@ from raybench.engine import machine as machines
 from raybench.engine import opening
 from raybench.engine.cost import costs, disk_needed, race_steps
 from raybench.engine.executor import cluster_for
+from raybench.engine.growth import growth_of, steps_left
 from raybench.engine.plan import Plan, SearchPlan, make_plan, prepare
 from raybench.engine.resuming import as_begun, check_resumable
+from raybench.executors.layout import SlotLayout
 from raybench.report.text import table
 from raybench.results.index import FolderIndex
 from raybench.spec import loading
@@ -31,7 +33,10 @@ def price(source: loading.SpecSource, overrides: Mapping[str, Any], out: Path | 
         print(_searches(plan), cost_of(plan), sep="\n\n")
 
         results = opening.results_to_resume(folder, spec.resources.storage)
-        check_resumable(_with_recorded_directions(plan, results), results)
+        as_recorded = _with_recorded_directions(plan, results)
+        check_resumable(as_recorded, results)
+        if results.has_findings:
+            _print_what_is_new(as_recorded, results)
         if cluster_for(spec.resources):
             slots = 1 if spec.resources.slots == "auto" else spec.resources.slots
             where = "those of the cluster"
@@ -42,6 +47,20 @@ def price(source: loading.SpecSource, overrides: Mapping[str, Any], out: Path | 
     checkpoints, models = disk_needed(plan, slots)
     print(f"Disk:      up to about {size(checkpoints)} for checkpoints, and {size(models)} for models")
     print(f"Resources: {where}\nResults:   {folder.root}")
+
+
+def _print_what_is_new(plan: Plan, results: FolderIndex) -> None:
+    """Compares the plan with what the folder holds. The rows that this adds to `results` are written nowhere."""
+    start = opening.start_row(plan, SlotLayout("cpu", 1, 1, 1))  # the layout decides nothing
+    growth = growth_of(results, start)
+    if growth:
+        print(f"Changed:   {growth.what_changed}\nSo:        {growth.which_searches}")
+        growth.warn_if_narrower()
+    else:
+        print("Changed:   nothing since the folder's last run")
+    results.add(start)
+    left = steps_left(plan, results)
+    print(f"Left:      {f'at most {left:,} steps' if left else 'nothing'} to train, given what the folder holds")
 
 
 def _with_recorded_directions(plan: Plan, results: FolderIndex) -> Plan:

@@ -6,7 +6,7 @@ import os
 import shutil
 import zipfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,10 @@ from raybench.engine.plan import Plan, SearchPlan
 from raybench.errors import RaybenchError, is_disk_full
 from raybench.report.evidence import Evidence
 from raybench.report.standing import best_model_of, chosen_model
+from raybench.report.text import number
 from raybench.results.folder import ORIGIN, read_origin, write_atomically
 from raybench.results.index import FolderIndex
-from raybench.results.rows import SearchRecord
+from raybench.results.rows import Final, SearchRecord
 from raybench.spec.experiment import ExperimentSpec, TrackingConfig
 from raybench.spec.loading import to_yaml
 from raybench.spec.recipe import Recipe
@@ -36,9 +37,13 @@ class BestModels:
 
     The answer may change with each seed, so the models of the next few arms wait in the store until the run ends. If
     the choice falls on yet another, the scheduler trains it again.
+
+    A model from before the study grew stays until every search has ended, since the answer may come back to it. If a
+    worse one then replaces it, it goes to `earlier_models/`.
     """
 
-    def __init__(self, plan: Plan, results: FolderIndex, store: FileStore) -> None:
+    def __init__(self, plan: Plan, results: FolderIndex, store: FileStore, has_ended: Callable[[], bool]) -> None:
+        self._has_ended = has_ended
         self._spec = plan.spec
         self._results = results
         self._folder = results.folder
@@ -72,13 +77,57 @@ class BestModels:
     def update(self, *new_finals: str) -> None:
         """Keeps each chosen model that is in the store, and deletes those that are unlikely to be chosen any more."""
         self._stored.update(new_finals)
-        if not self._stored:
+        if not (self._stored or self._folder.earlier_models.exists()):
             return
+        waiting = set()
         for planned, recipe in list(self.missing()):
-            if recipe.final in self._stored:
+            dataset = planned.cell.dataset
+            if self._final_before_growth(dataset) and not self._has_ended():
+                waiting.add(recipe.final)
+            elif recipe.final in self._stored or self._is_among_earlier(dataset, recipe.final):
                 self._try_to_keep(planned, recipe)
-        for final in self._stored - set(self._contenders()):
+        for final in self._stored - waiting - set(self._contenders()):
             self._delete(final)
+
+    def _final_before_growth(self, dataset: str) -> Final | None:
+        """Returns the final of the kept model, if that was trained for an earlier plan and is whole."""
+        kept = self._folder.models / dataset
+        origin = read_origin(kept)
+        is_earlier = origin.get("final") in self._results.finals_before_growth
+        return self._results.finals[origin["final"]] if is_earlier and _has_whole_weights(kept, origin) else None
+
+    def _earlier_path(self, dataset: str, final: str) -> Path:
+        return self._folder.earlier_models / Path(f"{dataset}-{final}").name
+
+    def _is_among_earlier(self, dataset: str, final: str) -> bool:
+        path = self._earlier_path(dataset, final)
+        origin = read_origin(path)
+        return origin.get("final") == final and _has_whole_weights(path, origin) and not self._unreadable[final]
+
+    def _spare_if_better(self, dataset: str, successor: Final) -> None:
+        """Copies the kept model to `earlier_models/`, if it is from an earlier plan and beats its successor."""
+        earlier = self._final_before_growth(dataset)
+        if earlier is None:
+            return
+        start = self._results.start
+        metric = Evidence(self._results).metric
+        if metric not in earlier.validation:
+            metric = start.objective
+        was, now = earlier.validation[metric], successor.validation[metric]
+        sign = 1 if start.measures[metric].maximize else -1
+        if sign * now >= sign * was:
+            return
+        path = self._earlier_path(dataset, earlier.key)
+        kept = self._folder.models / dataset
+        _copy_model(kept, path)
+        write_atomically(path / ORIGIN, (kept / ORIGIN).read_bytes())
+        log.info(
+            "The model that the answer now names has a validation %s of %s. The one saved before has %s, and is in %s.",
+            metric,
+            number(now, metric),
+            number(was, metric),
+            path,
+        )
 
     def _try_to_keep(self, planned: SearchPlan, recipe: Recipe) -> None:
         try:
@@ -127,17 +176,19 @@ class BestModels:
         assert search is not None
         kept, new, old = self._swap_paths(planned.cell.dataset)
         shutil.rmtree(new, ignore_errors=True)
-        with self._store.reading(model_name(result.key)) as path, zipfile.ZipFile(path) as archive:
-            archive.extractall(new)
+        if result.key in self._stored:
+            with self._store.reading(model_name(result.key)) as path, zipfile.ZipFile(path) as archive:
+                archive.extractall(new)
+        else:
+            _copy_model(self._earlier_path(planned.cell.dataset, result.key), new)
         write_atomically(new / "spec.yaml", to_yaml(self._spec_of(search, recipe)))
         origin = search.cell._asdict() | {"params": search.params, "final": result.key}
         origin |= result.model_dump(include={"best_step", "validation", "test", "signatures"})
         origin["files"] = {path.name: path.stat().st_size for path in sorted(new.iterdir())}
         write_atomically(new / ORIGIN, json.dumps(origin, indent=2) + "\n")
-        for path in filter(Path.is_file, new.rglob("*")):  # its only other copy is about to go
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
+        _flush(new)  # its only other copy is about to go
 
+        self._spare_if_better(planned.cell.dataset, result)
         if planned.cell.dataset == self._datasets[0]:
             self._folder.best_spec.unlink(missing_ok=True)
         kept.parent.mkdir(exist_ok=True)
@@ -197,6 +248,24 @@ class BestModels:
                 "report": ReportConfig(),
             }
         )
+
+
+def _copy_model(model: Path, target: Path) -> None:
+    """Copies the files that are raybench's, without the origin file, which marks a copy as whole."""
+    ours = read_origin(model).get("files", {})
+    target.mkdir(parents=True, exist_ok=True)
+    for path in [path for path in model.iterdir() if path.name in ours]:
+        if path.is_dir():
+            shutil.copytree(path, target / path.name, dirs_exist_ok=True)
+        else:
+            shutil.copyfile(path, target / path.name)
+    _flush(target)
+
+
+def _flush(folder: Path) -> None:
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
 
 
 def _has_whole_weights(model: Path, origin: dict[str, Any]) -> bool:

@@ -1,5 +1,6 @@
 """Opens a run's results folder and its copy in storage. For a dry run, it only checks that they could be opened."""
 
+import logging
 import os
 import platform
 import tempfile
@@ -11,6 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from raybench.engine.checkpoint_cache import CheckpointCache
+from raybench.engine.growth import growth_of
 from raybench.engine.plan import Plan
 from raybench.engine.resuming import check_resumable
 from raybench.errors import BadInput, BadSpec, is_disk_full
@@ -27,6 +29,8 @@ from raybench.storage.stores import Directory, FileStore, open_store
 from raybench.storage.sync import StorageSync
 
 _LIBRARIES = ("raybench", "torch", "transformers", "ray", "optuna", "hyperopt", "pytorch-optimizer", "numpy")
+
+log = logging.getLogger(__name__)
 
 
 def folder_for(spec: ExperimentSpec, out: str | Path | None) -> ResultsFolder:
@@ -60,11 +64,16 @@ def open_journal(plan: Plan, layout: SlotLayout, folder: ResultsFolder) -> Journ
     check_resumable(plan, journal)
     CheckpointCache(Directory(folder.checkpoints), plan.spec.resources.disk).trim()  # first, since the disk may be full
     write_atomically(folder.spec, loading.to_yaml(plan.spec))
-    journal.add(_start_row(plan, layout))
+    start = start_row(plan, layout)
+    growth = growth_of(journal, start)
+    if growth:
+        log.info("The study goes on with changes: %s. So %s.", growth.what_changed, growth.which_searches)
+        growth.warn_if_narrower()
+    journal.add(start)
     return journal
 
 
-def _start_row(plan: Plan, layout: SlotLayout) -> Start:
+def start_row(plan: Plan, layout: SlotLayout) -> Start:
     """Returns all that a report needs to know of the plan."""
     spec = plan.spec
     searches = [search for search in plan.searches if search.strategy]

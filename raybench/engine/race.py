@@ -8,7 +8,7 @@ from raybench.engine.plan import Plan, SearchPlan
 from raybench.params import Params
 from raybench.report.evidence import BASELINE, Arm, Evidence
 from raybench.report.standing import standing
-from raybench.results.index import Journal
+from raybench.results.index import JournalIndex
 from raybench.results.rows import Cell, Entrant, Round
 from raybench.search.grid import given
 from raybench.spec.experiment import MIN_RACE_SEEDS
@@ -17,7 +17,7 @@ from raybench.spec.experiment import MIN_RACE_SEEDS
 class Race:
     """Each round is decided from the whole of the rounds before it, so neither slots nor kills can change one."""
 
-    def __init__(self, plan: Plan, journal: Journal) -> None:
+    def __init__(self, plan: Plan, journal: JournalIndex) -> None:
         self.searches: list[SearchPlan] = []  # of all rounds so far
         self.running: dict[str, tuple[int, list[str]]] = {}  # by dataset: its round's number of seeds, and who is in it
         self._plan = plan

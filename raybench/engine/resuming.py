@@ -14,7 +14,7 @@ from raybench.results.folder import ResultsFolder
 from raybench.results.index import FolderIndex
 from raybench.results.rows import DataSummary, migrated_spec
 from raybench.spec import loading
-from raybench.spec.changes import conflicts
+from raybench.spec.changes import conflicts, disagreements
 from raybench.spec.data import Data
 from raybench.spec.experiment import ExperimentSpec
 
@@ -100,7 +100,13 @@ def check_resumable(plan: Plan, results: FolderIndex) -> None:
     if differences or changed:
         cause = "; ".join(differences[:4]) or f"its {changed[0]} changed"
         raise BadInput(
-            f"{root} holds another experiment: {cause}. Only additions can extend one. Give --out a new folder."
+            f"{root} holds another experiment: {cause}. A study can grow in its folder, but not lose or change what "
+            "it has trained. If the last run had a --set, repeat it. Otherwise give --out a new folder."
+        )
+    if not results.starts and any(disagreements(_stored_spec(results), plan.spec)):
+        raise BadInput(
+            f"{results.folder.journal} has lost its `start` line, which says how its searches were run. "
+            f"Run {results.folder.spec} there once, which writes that line anew. Then the study can grow."
         )
 
 

@@ -53,7 +53,7 @@ class JobScheduler:
         self.active: list[SearchRunner] = []
         self.has_stepped = False  # whether any job has taken a step since this start
         self._on_change = on_change
-        self._best_models = BestModels(plan, journal, self.checkpoints.store)
+        self._best_models = BestModels(plan, journal, self.checkpoints.store, lambda: not (self.waiting or self.active))
         self._retries = RetryPolicy(journal)
         self._prefetched: Job | None = None
         self._warned_of_disk = False

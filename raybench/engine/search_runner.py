@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from raybench.engine.plan import SearchPlan
 from raybench.errors import BadInput, reason_in
-from raybench.results.index import Journal
+from raybench.results.index import JournalIndex
 from raybench.results.rows import Failure, Nominal, SearchRecord, TrialRecord
 from raybench.search.search import EarlyEnd, Search
 from raybench.search.study import Trial
@@ -30,7 +30,7 @@ class KeyedRecipe(NamedTuple):
 class SearchRunner:
     """A strategy hears only from the journal, so a live search and a resumed one are the same code."""
 
-    def __init__(self, plan: SearchPlan, journal: Journal) -> None:
+    def __init__(self, plan: SearchPlan, journal: JournalIndex) -> None:
         self.plan = plan
         self.search = Search(plan.strategy, plan.problem) if plan.strategy else None  # a baseline has none
         self.finished = False

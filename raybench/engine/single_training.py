@@ -34,7 +34,7 @@ def train_trial(
 ) -> rows.Final:
     """Repeats a recorded trial as far as it went, with the number of threads that it had."""
     results = FolderIndex.read(folder)
-    trials = {trial.id: trial for trial in results.trials}
+    trials = {trial.id: trial for trial in [*results.trials, *results.earlier_trials]}
     if trial_id not in trials:
         hint = unknown("trial", trial_id, trials).partition(" Choose from")[0]
         raise BadInput(f"{folder}: {hint} The ids are in the trial column of trials.csv.")

@@ -14,7 +14,8 @@ from raybench.results.rows import UNTRAINED, Cell, Final, SearchRecord, TrialRec
 def write_tables(results: FolderIndex) -> None:
     """Rewrites both files from the index."""
     columns = ["trial", "status", "steps", "objective", "params", "seconds", "stage", "reason", "steps_charged"]
-    write_csv(results.folder.trials, [*Cell._fields, *columns], map(_trial_row, results.trials))
+    trials = [*results.trials, *results.earlier_trials]
+    write_csv(results.folder.trials, [*Cell._fields, *columns], map(_trial_row, trials))
     metrics = results.start.metrics
     write_csv(
         results.folder.results,
@@ -23,9 +24,12 @@ def write_tables(results: FolderIndex) -> None:
             *("steps_charged", "objective", "params"),
             *(f"test_{metric}" for metric in metrics),
             *("steps_unspent", "steps_swept", "objective_before_sweep"),
-            *("best_step", "empty_share", "capped_share", "status"),
+            *("best_step", "empty_share", "capped_share", "status", "stage"),
         ],
-        (_result_row(search, results.final_of(search), metrics) for search in results.searches),
+        (
+            [*_result_row(search, results.final_of(search), metrics), results.stage_of(search.cell)]
+            for search in results.searches
+        ),
     )
 
 

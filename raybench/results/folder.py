@@ -34,6 +34,7 @@ class ResultsFolder:
         self.mlflow = self.root / "mlflow.db"
         self.artifacts = self.root / "mlartifacts"
         self.models = self.root / "models"
+        self.earlier_models = self.root / "earlier_models"
         self.outputs = self.root / "outputs"
         self.checkpoints = self.root / "checkpoints"
         self.report = self.root / "report"

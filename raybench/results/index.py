@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from raybench.errors import BadInput
-from raybench.results import journal
+from raybench.results import definitions, journal
 from raybench.results.folder import ResultsFolder, read_origin
 from raybench.results.rows import (
     FORMAT,
@@ -47,9 +47,20 @@ class JournalIndex:
         self.begun: set[Cell] = set()  # the searches that have had a job
         self.underway: dict[str, Underway] = {}  # by training: its latest job since the last start
         self.leaders: dict[str, float] = {}  # by dataset: the best objective of a full-length trial
+        self.definitions: dict[Cell, str] = {}  # of every search that was ever planned: the latest
+        self.planned: set[Cell] = set()  # `start.cells`, for look-up
+        self.finals_before_growth: set[str] = set()  # the keys of those that were recorded when the plan last changed
         self._evaluations: dict[str, dict[tuple[str, int], Evaluation]] = defaultdict(dict)
         self._trials: dict[Cell, dict[int, TrialRecord]] = defaultdict(dict)
         self._searches: dict[Cell, SearchRecord] = {}
+        self._set_aside: dict[Cell, dict[str, TrialRecord]] = defaultdict(dict)  # by id: those of earlier definitions
+        self._entrants: set[Cell] = set()
+        self._plan: object = None
+        for row in rows:
+            self._index(row)
+
+    def add(self, *rows: Row) -> None:
+        """Indexes the rows without writing them anywhere, as a dry run needs."""
         for row in rows:
             self._index(row)
 
@@ -62,16 +73,20 @@ class JournalIndex:
                 self.starts.append(row)
                 self.first_format = min(self.first_format, row.format)
                 self.rounds = []
+                self._entrants.clear()
                 self.underway.clear()
-                self._forget_failures()
-                if len(self.starts) == 1:  # trials come before it only if an earlier start's line was deleted
-                    for trials in self._trials.values():
-                        for trial in trials.values():
-                            self._update_leader(trial)
+                self.failed.clear()
+                self.leaders.clear()
+                self.planned.clear()
+                searches = definitions.of_searches(row)
+                self._notice_growth(row, searches)
+                self._plan_searches(searches)
             case Round() if self.starts:
                 self.rounds.append(row)
+                self._entrants.update(entrant.cell for entrant in row.entrants)
                 cells = [*self.start.cells, *(entrant.cell for entrant in row.entrants)]
                 self.starts[-1] = self.start.model_copy(update={"cells": list(dict.fromkeys(cells))})
+                self._plan_searches(definitions.of_entrants(row))
             case Underway():
                 self.underway[row.training] = row
                 self.begun.add(row.cell)
@@ -101,13 +116,31 @@ class JournalIndex:
             leader = self.leaders.get(trial.cell.dataset, trial.objective)
             self.leaders[trial.cell.dataset] = min(leader, trial.objective, key=self.loss_to_minimize)
 
-    def _forget_failures(self) -> None:
-        """Drops the searches with a failed trial: a new start retries those, and may then decide otherwise."""
-        self.failed.clear()
-        for cell, trials in self._trials.items():
-            if any(trial.status == "failed" for trial in trials.values()):
+    def _notice_growth(self, start: Start, searches: dict[Cell, str]) -> None:
+        most_seeds = start.spec["search"]["max_seeds"] if start.spec["seeds"] == "auto" else None
+        plan = searches, set(start.metrics), most_seeds
+        if self._plan not in (None, plan):
+            self.finals_before_growth = set(self.finals)
+        self._plan = plan
+
+    def _plan_searches(self, searches: dict[Cell, str]) -> None:
+        """Takes these searches into the plan, and drops the records of those that may now decide otherwise.
+
+        Those are the searches whose definition has changed, and those with a failed trial, which a new start retries.
+        They stay in `begun`, so that a run takes them up at once.
+        """
+        for cell, definition in searches.items():
+            trials = self._trials[cell]
+            is_redefined = self.definitions.get(cell, definition) != definition
+            if is_redefined and trials:
+                self._set_aside[cell] |= _as_earlier(self.trials_of(cell))
+            if is_redefined or any(trial.status == "failed" for trial in trials.values()):
                 trials.clear()
                 self._searches.pop(cell, None)
+            for trial in trials.values():
+                self._update_leader(trial)
+        self.definitions |= searches
+        self.planned.update(searches)
 
     def absorb(self, other: "JournalIndex") -> None:
         """Adds another experiment's findings. Where both have a search, the one that went further is kept."""
@@ -116,6 +149,10 @@ class JournalIndex:
         self.work += other.work
         self.setups += other.setups
         self.finals = other.finals | self.finals
+        self.planned |= other.planned
+        self._entrants |= other._entrants
+        for trial in other.earlier_trials:
+            self._set_aside[trial.cell][trial.id] = trial
         for training, evaluations in other._evaluations.items():
             self._evaluations[training] = evaluations | self._evaluations[training]
         for cell in other.start.cells:
@@ -145,6 +182,44 @@ class JournalIndex:
     def trials(self) -> list[TrialRecord]:
         """The finished trials, in the plan's order."""
         return [trial for cell in self.start.cells for trial in self.trials_of(cell)]
+
+    @property
+    def earlier_trials(self) -> list[TrialRecord]:
+        """The trials of earlier plans that the present one doesn't have, with the stage `earlier`.
+
+        One is left out if its search has the same training again, and has taken it at least as far.
+        """
+        found = []
+        for cell in self.recorded_cells:
+            present = self.trials_of(cell) if cell in self.planned else []
+            reached: dict[tuple[str, str], int] = defaultdict(lambda: -1)
+            for trial in sorted(present, key=lambda trial: trial.steps):
+                reached[trial.training, trial.decoding] = trial.steps
+            furthest: dict[tuple[str, str], TrialRecord] = {}
+            for trial in self.replaced_trials(cell):
+                if trial.steps > reached[trial.training, trial.decoding]:
+                    reached[trial.training, trial.decoding] = trial.steps
+                    furthest[trial.training, trial.decoding] = trial
+            found += furthest.values()
+        return found
+
+    @property
+    def recorded_cells(self) -> list[Cell]:
+        """Every search that this plan or an earlier one has had."""
+        return list(dict.fromkeys([*self.start.cells, *self.definitions, *self._set_aside]))
+
+    def replaced_trials(self, cell: Cell) -> list[TrialRecord]:
+        """Returns a search's trials of earlier plans, apart from those that it has again under the same number."""
+        set_aside = self._set_aside.get(cell, {})
+        if cell not in self.planned:
+            return list((set_aside | _as_earlier(self.trials_of(cell))).values())
+        return [trial for trial in set_aside.values() if not _is_same(trial, self.trial(cell, trial.number))]
+
+    def stage_of(self, cell: Cell) -> str:
+        """Returns `search` for a whole search, `race` for a race's training, or `earlier` if the plan lacks it."""
+        if cell not in self.planned:
+            return "earlier"
+        return "race" if cell in self._entrants else "search"
 
     @property
     def failures(self) -> list[Failure]:
@@ -193,6 +268,18 @@ class JournalIndex:
     def objective_of(self, loss: float) -> float:
         """Undoes `loss_to_minimize`."""
         return -loss if self.start.maximize else loss
+
+
+def _as_earlier(trials: Iterable[TrialRecord]) -> dict[str, TrialRecord]:
+    """Returns copies with the stage `earlier`, by id. A failed trial has no result to keep."""
+    copies = [trial.model_copy(update={"stage": "earlier"}) for trial in trials if trial.status != "failed"]
+    return {trial.id: trial for trial in copies}
+
+
+def _is_same(trial: TrialRecord, other: TrialRecord | None) -> bool:
+    return other is not None and all(
+        getattr(trial, key) == getattr(other, key) for key in ("training", "decoding", "steps")
+    )
 
 
 class FolderIndex(JournalIndex):

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, model_validator
 
+from raybench.digests import digest
 from raybench.params import Params
 
 FORMAT = 2
@@ -207,7 +208,7 @@ class TrialRecord(_Row):
     decoding: str
     params: Params
     length: int
-    stage: Literal["search", "sweep", "race"] = "search"
+    stage: Literal["search", "sweep", "race", "earlier"] = "search"  # only the index calls a trial `earlier`
     status: Status
     steps: int
     objective: float | None
@@ -227,6 +228,8 @@ class TrialRecord(_Row):
 
     @property
     def id(self) -> str:
+        if self.stage == "earlier":  # its number may now be another trial's
+            return f"{self.cell}/{self.number}-{digest(self.training, self.decoding, self.steps)[:6]}"
         return f"{self.cell}/{self.number}"
 
     @property

@@ -1,9 +1,9 @@
-"""Compares two specs, to tell whether one extends the other and whether their results may be pooled."""
+"""Compares two specs, to tell whether one may grow into the other and whether their results may be pooled."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from raybench.spec.experiment import ExperimentSpec
+from raybench.spec.experiment import MIN_RACE_SEEDS, ExperimentSpec
 
 # These keys only say where things are and how they run. The data, weights and code are compared by fingerprint.
 _IGNORED = {
@@ -18,27 +18,22 @@ _IRRELEVANT_TO_POOLING = ("name", "search.test_trials")  # these change no resul
 
 
 def conflicts(old: ExperimentSpec, new: ExperimentSpec) -> Iterator[str]:
-    """Describes each difference that keeps `new` from extending `old`. Adding to a list is not one."""
-    before, after = _settings(old), _settings(new)
+    """Describes each difference that keeps `new` from going on in the results folder of `old`."""
+    before, after = _settings(_without_search_plans(old)), _settings(_without_search_plans(new))
     for key in _EXTENDABLE:
-        yield from (f"{key} had {name!r}, which is now left out" for name in before[key] if name not in after[key])
+        if key != "seeds" or not new.races:
+            yield from (f"{key} had {name!r}, which is now left out" for name in before[key] if name not in after[key])
+    if new.search.budget < old.search.budget:
+        yield f"search.budget was {old.search.budget:g}, and is now only {new.search.budget:g}"
     yield from (f"{key} was {was}, and is now {now}" for key, was, now in _shared_differences(before, after))
-    if "full" in old.modes:
-        yield from _reordered_spaces(before, after)
-    # A joint search chooses among the optimizers, so adding one changes its space.
-    was_over, is_over = ", ".join(before["optimizers"]), ", ".join(after["optimizers"])
-    if old.search.joint and old.modes != ["default"] and was_over != is_over:
-        yield f"the joint search was over {was_over}, and is now over {is_over}"
 
 
-def _reordered_spaces(before: dict[str, Any], after: dict[str, Any]) -> Iterator[str]:
-    """Describes each space whose keys have changed order, since TPE and grids take them in order."""
-    sections = {"search": (before["search"], after["search"])}
-    for name, entry in before["optimizers"].items():
-        sections[f"optimizers.{name}"] = entry, after["optimizers"].get(name, entry)
-    for key, (was, now) in sections.items():
-        if was["space"] == now["space"] and list(was["space"]) != list(now["space"]):
-            yield f"{key}.space had its keys in the order {', '.join(was['space'])}, on which its draws depend"
+def _without_search_plans(spec: ExperimentSpec) -> ExperimentSpec:
+    """Blanks the keys that choose which trainings are tried. They change the result of no training."""
+    no_ranges: dict[str, Any] = {"space": {}, "sweep": None}
+    optimizers = [optimizer.model_copy(update=no_ranges) for optimizer in spec.optimizers]
+    search = spec.search.model_copy(update=no_ranges | {"budget": 1.0, "max_seeds": MIN_RACE_SEEDS})
+    return spec.model_copy(update={"optimizers": optimizers, "search": search})
 
 
 def disagreements(one: ExperimentSpec, other: ExperimentSpec) -> Iterator[str]:
@@ -53,6 +48,7 @@ def _settings(spec: ExperimentSpec) -> dict[str, Any]:
     settings = spec.model_dump(mode="json", exclude=_IGNORED)  # type: ignore[arg-type]
     settings["model"] = spec.model.without_paths()
     settings["metrics"] = [metric.portable for metric in spec.metrics or []]
+    settings["seeds"] = [] if spec.races else spec.seeds
     return settings | {key: _by_name(settings[key]) for key in _EXTENDABLE}
 
 

@@ -14,6 +14,7 @@ EVERY_SECONDS = 20
 STOP_SECONDS = 5  # the longest wait for the last sync after Ctrl-C
 
 _KEY = "resources.storage"
+_MODEL_FOLDERS = ("models/", "earlier_models/")
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +78,9 @@ class StorageSync:
     def _download(self, sizes: dict[str, int]) -> None:
         """Downloads the outputs and the complete models, each with its origin.json last, and then the journal."""
         local = Directory(self.folder.root)
-        models = tuple(name.removesuffix(ORIGIN) for name in sizes if name.startswith("models/") and ORIGIN in name)
+        models = tuple(
+            name.removesuffix(ORIGIN) for name in sizes if name.startswith(_MODEL_FOLDERS) and ORIGIN in name
+        )
         names = [name for name in sizes if name.startswith(("outputs/", *models)) and ".." not in name.split("/")]
         for name in [*sorted(names, key=lambda name: name.endswith(ORIGIN)), self._journal]:
             with local.writing(name) as path:
@@ -87,7 +90,8 @@ class StorageSync:
         """Returns the size and mtime of each file that belongs in the copy, apart from the journal, by name."""
         folder = self.folder
         found = {}
-        trees = (path for tree in (folder.outputs, folder.models, folder.report) for path in tree.rglob("*"))
+        roots = folder.outputs, folder.earlier_models, folder.models, folder.report
+        trees = (path for root in roots for path in root.rglob("*"))
         for path in (folder.spec, folder.best_spec, folder.trials, folder.results, *trees):
             if path.is_file() and not path.name.startswith("."):
                 stat = path.stat()
@@ -113,9 +117,16 @@ class StorageSync:
             self._journal_sizes = {len(journal)}
 
     def _send_files(self) -> None:
-        """Uploads the changed files. A model's origin.json is deleted first and sent last, to mark it incomplete."""
+        """Uploads the changed files."""
         changed = {name: state for name, state in self._files().items() if self._sent.get(name) != state}
-        origins = [name for name in changed if name.startswith("models/") and name.endswith(ORIGIN)]
+        # An earlier model must be whole in the copy before the files of its successor overwrite it there.
+        earlier = {name: state for name, state in changed.items() if name.startswith("earlier_models/")}
+        self._send(earlier)
+        self._send({name: state for name, state in changed.items() if name not in earlier})
+
+    def _send(self, changed: dict[str, tuple[int, int]]) -> None:
+        """A model's origin.json is deleted first and sent last, so that the model is incomplete meanwhile."""
+        origins = [name for name in changed if name.startswith(_MODEL_FOLDERS) and name.endswith(ORIGIN)]
         for name in origins:
             self.store.delete(name)
         for name in [*(name for name in changed if name not in origins), *origins]:

@@ -24,7 +24,7 @@ from raybench import cache
 from raybench.errors import BadInput
 from raybench.results.folder import ResultsFolder
 from raybench.tracking import database, names
-from raybench.tracking.store import MlflowStore, all_pages, close_connections
+from raybench.tracking.store import MlflowStore, all_pages, close_connections, has_additions
 
 _DEFAULT_EXPERIMENT = "0"  # MLflow creates it in every new database
 _RUN_ID = re.compile(r"[0-9a-f]{32}")
@@ -199,7 +199,8 @@ def _copy_additions(folder: ResultsFolder, journal_id: str, new: MlflowClient) -
             is_ours = run.data.tags.get(names.JOURNAL) == journal_id
             if is_ours:
                 names.check_format(run.data.tags, "this experiment in MLflow")
-            if not is_ours or _has_additions(run, artifacts):
+            files = [path.name for path in artifacts.iterdir()] if artifacts else []
+            if not is_ours or has_additions(run, files):
                 originals.append(run)
         if not originals and experiment.experiment_id == _DEFAULT_EXPERIMENT:
             continue
@@ -221,17 +222,6 @@ def _old_artifacts(folder: ResultsFolder, run: Run) -> Path | None:
         return None
     path = folder.artifacts / match[1] / "artifacts"
     return path if path.is_dir() else None
-
-
-def _has_additions(run: Run, artifacts: Path | None) -> bool:
-    """Returns whether one of raybench's runs has a note, a tag, a metric, a name or a file that the journal lacks."""
-    files = {path.name for path in artifacts.iterdir()} if artifacts else set()
-    return (
-        not all(map(names.is_own_tag, run.data.tags))
-        or not all(map(names.is_own_metric, run.data.metrics))
-        or not names.is_own_run_name(run.info.run_name, run.data.tags)
-        or bool(files - {names.SAMPLES})
-    )
 
 
 def _copy_run(folder: ResultsFolder, run: Run, old: MlflowClient, new: MlflowClient, experiment_id: str) -> str:

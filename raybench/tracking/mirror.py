@@ -12,7 +12,7 @@ from pathlib import Path
 
 from raybench.digests import digest
 from raybench.results.index import FolderIndex
-from raybench.results.rows import Cell, Evaluation, Final, Round, SearchRecord, TrialRecord, Underway
+from raybench.results.rows import Cell, Evaluation, Final, Round, SearchRecord, Start, TrialRecord, Underway
 from raybench.spec.protocol import notice
 from raybench.tracking import database, names, run_content
 from raybench.tracking.embedded import EmbeddedStore
@@ -60,14 +60,15 @@ class Mirror:
         self._pending: dict[Cell, dict[int, None]] = defaultdict(dict)
         self._growing = dict.fromkeys(index.underway)
         self._begun_earlier = set(index.begun)  # these may have children even if their parent is gone
-        self._queue_unsynced(index.start.cells)
+        self._queue_unsynced(index.recorded_cells)
         self._artifact_error: Exception | None = None
         self.runs_written = 0
 
     def _queue_unsynced(self, cells: Iterable[Cell]) -> None:
         for cell in cells:
             trials = self._index.trials_of(cell)
-            if (trials or self._index.search(cell)) and not self._search_is_synced(cell):
+            has_results = trials or self._index.search(cell) or self._index.replaced_trials(cell)
+            if has_results and not self._search_is_synced(cell):
                 self._pending[cell] = dict.fromkeys(trial.number for trial in trials)
                 self._begun_earlier.add(cell)
 
@@ -83,6 +84,8 @@ class Mirror:
                 self._pending[row.cell][row.number] = None
             elif isinstance(row, SearchRecord):
                 self._pending.setdefault(row.cell, {})
+            elif isinstance(row, Start):
+                self._queue_unsynced(self._index.recorded_cells)
             elif isinstance(row, Round):  # a resumed race brings back the searches that it had
                 self._queue_unsynced(entrant.cell for entrant in row.entrants)
             elif isinstance(row, Underway | Evaluation):
@@ -94,12 +97,18 @@ class Mirror:
                 if not keep_going():
                     return
                 trial = self._index.trial(cell, number)
-                if trial:  # a resumed run forgets the trials of a search in which one failed
-                    self._write_trial(trial, ended_as=digest(trial.model_dump_json()))
+                if trial and cell in self._index.planned:  # a later start may have dropped the trial or its search
+                    self._write_trial(trial)
                 del numbers[number]
+            search = self._index.search(cell)
+            # Until a search has ended, it may yet come to the trials that it had under an earlier plan.
+            is_settled = search or cell not in self._index.planned
+            for trial in self._index.replaced_trials(cell) if is_settled else []:
+                if not keep_going():
+                    return
+                self._write_trial(trial)
             if not keep_going():
                 return
-            search = self._index.search(cell)
             if search:
                 self._finish_search(search)
             del self._pending[cell]
@@ -172,7 +181,9 @@ class Mirror:
 
     def _search_digest(self, search: SearchRecord) -> str:
         """Includes the row's offset in the journal, since a search that was retried may end with an equal row."""
-        return digest(self._index.search_offsets[search.cell], search.model_dump_json())
+        row = digest(self._index.search_offsets[search.cell], search.model_dump_json())
+        stage = self._index.stage_of(search.cell)
+        return row if stage == "search" else digest(row, stage)
 
     def _open_search(self, cell: Cell) -> dict[str, _MirroredRun]:
         """Makes sure that the search has a running parent, and returns its children by their MIRRORS tag."""
@@ -194,17 +205,37 @@ class Mirror:
                 self._store.log(child.id, tags={PARENT_RUN: parent_id})
                 child.parent_id = parent_id
 
-    def _write_trial(self, trial: TrialRecord | Underway, ended_as: str = "") -> None:
+    def _write_trial(self, trial: TrialRecord | Underway) -> None:
         children = self._open_search(trial.cell)
         mirrors = run_content.mirrors_trial(trial)
-        run = children.get(mirrors)
-        if run and ended_as and run.ended_as == ended_as:
+        ended_as = digest(trial.model_dump_json()) if isinstance(trial, TrialRecord) else ""
+        if ended_as and mirrors in children and children[mirrors].ended_as == ended_as:
             return
+        if mirrors in children and children[mirrors].ended_as and mirrors == run_content.mirrors_as_present(trial):
+            # That run may show where an earlier plan ended this trial. It then stays, as that earlier trial's.
+            for earlier in self._index.replaced_trials(trial.cell):
+                if earlier.number == trial.number and earlier.training == trial.training:
+                    self._write_trial(earlier)
+
         # Other searches may have taken the same training further than this trial has come.
         last_step = trial.steps if isinstance(trial, TrialRecord) else trial.until
         evaluations = self._index.evaluations(trial.training)
         curve = [evaluation for evaluation in evaluations if evaluation.is_on_curve(trial.decoding, last_step)]
-        children[mirrors] = self._write(trial.cell, run, run_content.of_trial(trial, curve), ended_as)
+        content = run_content.of_trial(trial, curve)
+        run = children.get(mirrors)
+        if run is None and isinstance(trial, TrialRecord):
+            run = self._take_over_run(trial, content, children)
+        children[mirrors] = self._write(trial.cell, run, content, ended_as)
+
+    def _take_over_run(
+        self, trial: TrialRecord, content: RunContent, children: dict[str, _MirroredRun]
+    ) -> _MirroredRun | None:
+        """Removes from `children` the run that showed the trial before it left the plan or came back, if any."""
+        for mirrors in (run_content.mirrors_as_present(trial), run_content.mirrors_as_earlier(trial)):
+            run = children.get(mirrors)
+            if run and run.ended_as and not self._contradicts(run, content):
+                return children.pop(mirrors)
+        return None
 
     def _finish_search(self, search: SearchRecord) -> None:
         """Writes the search's final, deletes the children that it no longer has, and ends its parent run."""
@@ -212,7 +243,8 @@ class Mirror:
         key = names.search_key(cell)
         children = self._open_search(cell)
         trials = self._index.trials_of(cell)
-        wanted = {run_content.mirrors_trial(trial) for trial in trials}
+        present = trials if cell in self._index.planned else []
+        wanted = {run_content.mirrors_trial(trial) for trial in [*present, *self._index.replaced_trials(cell)]}
 
         final = self._index.final_of(search)
         if final:
@@ -223,12 +255,12 @@ class Mirror:
                 children[content.mirrors] = self._write(cell, run, content, ended_as=final.key)
             self._upload_samples(children[content.mirrors].id, final)
 
-        for stale in children.keys() - wanted:  # the search decided otherwise once its failed trials were retried
-            self._store.discard(children.pop(stale).id)
+        for stale in children.keys() - wanted:  # a former final, or a trial from before failed ones were retried
+            self._store.retire(children.pop(stale).id)
 
-        content = run_content.of_search(search, final, trials)
+        content = run_content.of_search(search, final, trials, self._index.stage_of(cell))
         if self._contradicts(self._parents[key], content):
-            self._store.discard(self._parents[key].id)
+            self._store.retire(self._parents[key].id)
             self._parents[key] = self._write(cell, None, run_content.of_running_search(cell))
             self._reparent_children(key)
         self._write(cell, self._parents[key], content, ended_as=self._search_digest(search))
@@ -263,7 +295,7 @@ class Mirror:
         A new run that has already ended takes three requests: `create_run`, `log_batch` and `set_terminated`.
         """
         if run and ended_as and self._contradicts(run, content):
-            self._store.discard(run.id)
+            self._store.retire(run.id)
             run = None
 
         still_running = content.status == RUNNING

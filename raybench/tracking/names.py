@@ -24,6 +24,7 @@ NOTE = "mlflow.note.content"
 
 MIRRORS_SEARCH = "search"  # the value of MIRRORS on a search's own run
 DISCARDED = "discarded"  # the `kind` of a run that raybench has deleted
+REPLACED = "replaced"  # the `kind` of a run that raybench would have deleted, had a user not added to it
 SAMPLES = "samples.jsonl"  # an artifact of each final
 VIEW = "raybench"  # the saved view of the UI's table of runs
 JOURNAL_RUN = "journal, for raybench report"  # the name of the run that holds the journal

@@ -31,7 +31,19 @@ class RunContent(NamedTuple):
 
 def mirrors_trial(trial: TrialRecord | Underway) -> str:
     """Returns the value of the MIRRORS tag on a trial's run."""
+    if isinstance(trial, TrialRecord) and trial.stage == "earlier":
+        return mirrors_as_earlier(trial)
+    return mirrors_as_present(trial)
+
+
+def mirrors_as_present(trial: TrialRecord | Underway) -> str:
+    """Returns the MIRRORS tag that a trial's run has while the trial is in the plan."""
     return f"trial {trial.number} {trial.training} {trial.decoding}".strip()
+
+
+def mirrors_as_earlier(trial: TrialRecord) -> str:
+    """Returns the MIRRORS tag that a trial's run has once the plan lacks the trial, or ends it at another step."""
+    return f"earlier {mirrors_as_present(trial)} {trial.steps}"
 
 
 def of_trial(trial: TrialRecord | Underway, curve: Iterable[Evaluation]) -> RunContent:
@@ -39,7 +51,7 @@ def of_trial(trial: TrialRecord | Underway, curve: Iterable[Evaluation]) -> RunC
     points = _curve(curve)
     status = RUNNING
     if isinstance(trial, TrialRecord):
-        tags["stage"] = trial.stage
+        tags |= {"trial": trial.id, "stage": trial.stage, names.MIRRORS: mirrors_trial(trial)}
         points |= _at(trial.steps, {"objective": trial.objective, "steps": trial.steps}, trial.seconds)
         status = trial.status
     name = names.trial_run(trial.cell, trial.number, trial.params)
@@ -61,7 +73,7 @@ def of_running_search(cell: Cell) -> RunContent:
     return RunContent(names.MIRRORS_SEARCH, names.search_run(cell), RUNNING, {"kind": "search"}, {}, {})
 
 
-def of_search(search: SearchRecord, final: Final | None, trials: list[TrialRecord]) -> RunContent:
+def of_search(search: SearchRecord, final: Final | None, trials: list[TrialRecord], stage: str) -> RunContent:
     points = _at(0, {"objective": search.objective, "steps_charged": search.charged, "trials": len(trials)})
     if final:
         points |= _final_points(final)  # so that the UI's charts compare searches without unfolding them
@@ -71,7 +83,7 @@ def of_search(search: SearchRecord, final: Final | None, trials: list[TrialRecor
     else:
         status = "failed"
     # These are tags because parameters can't change, and the winner can when failed trials are retried.
-    tags = {"kind": "search"} | {f"winner.{key}": str(value) for key, value in search.params.items()}
+    tags = {"kind": "search", "stage": stage} | {f"winner.{key}": str(value) for key, value in search.params.items()}
     if search.cell.optimizer != UNTRAINED:
         tags["winner"] = "none" if search.winner is None else f"trial {search.winner}"
     return RunContent(names.MIRRORS_SEARCH, names.search_run(search.cell), status, tags, {}, points)

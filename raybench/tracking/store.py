@@ -66,6 +66,16 @@ def find_runs(
     return all_pages(client.search_runs, [experiment_id], " and ".join(conditions))
 
 
+def has_additions(run: Run, files: Iterable[str]) -> bool:
+    """Returns whether one of raybench's runs has a note, a tag, a metric, a name or a file that the journal lacks."""
+    return (
+        not all(map(names.is_own_tag, run.data.tags))
+        or not all(map(names.is_own_metric, run.data.metrics))
+        or not names.is_own_run_name(run.info.run_name, run.data.tags)
+        or bool(set(files) - {names.SAMPLES})
+    )
+
+
 class MlflowStore:
     """The runs of one journal, on a tracking server or in a database."""
 
@@ -142,6 +152,20 @@ class MlflowStore:
         self.log(run_id, tags={"kind": names.DISCARDED, names.SEARCH: names.DISCARDED})
         self.set_status(run_id, "KILLED")
         self.client.delete_run(run_id)
+
+    def retire(self, run_id: str) -> None:
+        """Deletes a run that the journal no longer has. One that a user has added to stays, and is theirs from now."""
+        run = self.client.get_run(run_id)
+        try:
+            is_kept = has_additions(run, [file.path for file in self.client.list_artifacts(run_id)])
+        except Exception:  # the artifact store is out of reach, and it may hold a user's files
+            is_kept = True
+        if is_kept:
+            tags = dict.fromkeys(("kind", "status", names.SEARCH), names.REPLACED)
+            self.log(run_id, tags=tags | {"stage": "earlier"})
+            self.set_status(run_id, "FINISHED")
+        else:
+            self.discard(run_id)
 
     def upload(self, run_id: str, path: Path, artifact_path: str) -> None:
         """Logs a folder as `artifact_path`, or a file under its own name."""
