@@ -145,8 +145,8 @@ def test_a_deleted_best_model_is_trained_again(reference, copy):
 
 def test_another_spec_is_refused_and_nothing_is_touched(copy):
     before = [(copy / name).read_bytes() for name in ("journal.jsonl", "spec.yaml")]
-    with pytest.raises(BadInput, match=r"search.budget was 3.0, and is now 4.0"):
-        run_in_process(copy, WIDE | {"search.budget": 4})
+    with pytest.raises(BadInput, match=r"search.budget was 3, and is now only 2"):
+        run_in_process(copy, WIDE | {"search.budget": 2})
     assert [(copy / name).read_bytes() for name in ("journal.jsonl", "spec.yaml")] == before
 
 

@@ -189,7 +189,7 @@ class JournalIndex:
 
         One is left out if its search has the same training again, and has taken it at least as far.
         """
-        found = []
+        found: list[TrialRecord] = []
         for cell in self.recorded_cells:
             present = self.trials_of(cell) if cell in self.planned else []
             reached: dict[tuple[str, str], int] = defaultdict(lambda: -1)
