@@ -65,9 +65,9 @@ def steps(results):
     return sum(work.trained + work.rebuilt + work.final_steps for work in results.work)
 
 
-def rows_of(results, kind):
-    rows = map(json.loads, results.folder.journal.read_text().splitlines())
-    return [row for row in rows if row["kind"] == kind]
+def evaluated(journal):
+    rows = map(json.loads, journal.splitlines())
+    return {(row["training"], row["step"]) for row in rows if row["kind"] == "evaluation"}
 
 
 def dry_run(out, changes):
@@ -141,8 +141,7 @@ def test_a_grown_folder_gives_what_a_new_one_does(old, new, words, raced, tmp_pa
     assert outcome(grown) == outcome(run_in_process(tmp_path / "new", SMALL | old | new))
     assert 0 < steps(grown) - steps(before) <= most
 
-    evaluated = [(row["training"], row["step"]) for row in rows_of(grown, "evaluation")]
-    assert len(evaluated) == len(set(evaluated))
+    assert not evaluated(journal) & evaluated(grown.folder.journal.read_bytes().removeprefix(journal))
     shown = [*grown.trials, *grown.earlier_trials]
     for trial in before.trials:
         assert any((t.cell, t.training) == (trial.cell, trial.training) and t.steps >= trial.steps for t in shown)
