@@ -96,11 +96,12 @@ def disk_needed(plan: Plan, slots: int) -> DiskUse:
     checkpoints = _paused_bytes(plan, jobs) + slots * 2 * of_final
 
     saved = [int(weights * (1 + _VOCABULARY_SHARE)) + _FILES_BESIDE_WEIGHTS for weights in plan.model_bytes.values()]
-    # Each dataset has its kept model, and in the store those of its leader and runners-up.
+    rivals = sum(cost.planned.cell.seed == plan.spec.search_seeds[0] for cost in costs(plan)) // len(saved)
+    in_store = min(rivals, 1 + RUNNERS_UP)  # for each dataset, beside its kept model
     being_packed = slots  # in the temporary folder
     waiting_to_be_judged = jobs
     being_unpacked = 1  # beside the model that it replaces
-    models = (2 + RUNNERS_UP) * sum(saved) + (being_packed + waiting_to_be_judged + being_unpacked) * max(saved)
+    models = (1 + in_store) * sum(saved) + (being_packed + waiting_to_be_judged + being_unpacked) * max(saved)
     return DiskUse(min(checkpoints, plan.spec.resources.disk), models)
 
 

@@ -22,7 +22,7 @@ def write_tables(results: FolderIndex) -> None:
 def trial_rows(results: FolderIndex) -> HeaderAndRows:
     """Returns what trials.csv holds, before it is turned into text."""
     columns = ["trial", "status", "steps", "objective", "params", "seconds", "stage", "reason", "steps_charged"]
-    return [*Cell._fields, *columns], map(_trial_row, results.trials)
+    return [*Cell._fields, *columns], map(_trial_row, [*results.trials, *results.earlier_trials])
 
 
 def result_rows(results: FolderIndex) -> HeaderAndRows:
@@ -34,9 +34,12 @@ def result_rows(results: FolderIndex) -> HeaderAndRows:
             *("steps_charged", "objective", "params"),
             *(f"test_{metric}" for metric in metrics),
             *("steps_unspent", "steps_swept", "objective_before_sweep"),
-            *("best_step", "empty_share", "capped_share", "status"),
+            *("best_step", "empty_share", "capped_share", "status", "stage"),
         ],
-        (_result_row(search, results.final_of(search), metrics) for search in results.searches),
+        (
+            [*_result_row(search, results.final_of(search), metrics), results.stage_of(search.cell)]
+            for search in results.searches
+        ),
     )
 
 
