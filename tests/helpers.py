@@ -18,7 +18,7 @@ from raybench.engine.scheduler import JobScheduler
 from raybench.executors.layout import SlotLayout
 from raybench.report.evidence import Evidence
 from raybench.report.standing import chosen_model
-from raybench.results.csv_files import write_tables
+from raybench.results.csv_files import write_csv_files
 from raybench.results.folder import ResultsFolder
 from raybench.spec import loading
 from raybench.storage.inputs import Inputs
@@ -124,7 +124,7 @@ def run_in_process(out, overrides, *, lanes=1, order=0, stop_after=None, watch=l
             served += 1
         assert scheduler.finished
         scheduler.close()
-        write_tables(journal)
+        write_csv_files(journal)
     return journal
 
 

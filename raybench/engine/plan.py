@@ -114,12 +114,12 @@ def prepare(spec: ExperimentSpec, *, download: bool = True) -> CheckedSpec:
     return CheckedSpec(spec, datasets, optimizers)
 
 
-def make_plan(prepared: CheckedSpec, *, weights: bool = True) -> Plan:
+def make_plan(checked: CheckedSpec, *, weights: bool = True) -> Plan:
     """Makes the remaining checks, and lists the searches.
 
     Without `weights`, no pretrained weights are downloaded, and the plan can only be priced.
     """
-    spec, datasets, optimizers = prepared
+    spec, datasets, optimizers = checked
     spaces.check_modes(spec, optimizers)
     spec_checks.check_trains(spec)
     spaces.warn_of_ranges(spec, optimizers)
@@ -148,16 +148,16 @@ def make_plan(prepared: CheckedSpec, *, weights: bool = True) -> Plan:
             searches += _searches(spec, name, group, mode)
     race_templates = {search.cell: search for search in searches if search.cell.seed not in spec.search_seeds}
     searches = [search for search in searches if search.cell not in race_templates]
-    for caveat in dict.fromkeys(_caveats(prepared, searches)):
+    for caveat in dict.fromkeys(_caveats(checked, searches)):
         log.warning(caveat)
 
-    fingerprints = _fingerprints(prepared, real_datasets, models)
+    fingerprints = _fingerprints(checked, real_datasets, models)
     states = {optimizer.entry.name: size for optimizer, size in zip(optimizers, state_sizes, strict=True)}
     return Plan(spec, datasets, optimizers, models.sizes, fingerprints, searches, summaries, states, race_templates)
 
 
 def _fingerprints(
-    prepared: CheckedSpec, real_datasets: dict[tuple[str, int], Dataset], models: ModelInfo
+    checked: CheckedSpec, real_datasets: dict[tuple[str, int], Dataset], models: ModelInfo
 ) -> dict[str, str]:
     """Returns a digest of each thing outside the spec that results depend on: data, metrics, weights and code.
 
@@ -165,12 +165,12 @@ def _fingerprints(
     and resuming compares them by name, so a reworded key would let changed inputs pass unnoticed. All of them are
     written in this function and the next. Never change one.
     """
-    spec = prepared.spec
+    spec = checked.spec
     found = {f"data {name}, seed {seed}": dataset.fingerprint for (name, seed), dataset in real_datasets.items()}
     for (name, seed), dataset in real_datasets.items():
         if seed == spec.search_seeds[0]:
             found[f"text of data {name}"] = dataset.whole_corpus
-    languages = {direction.target for dataset in prepared.datasets.values() for direction in dataset.directions}
+    languages = {direction.target for dataset in checked.datasets.values() for direction in dataset.directions}
     for metric in spec.metrics or []:
         found |= _metric_fingerprints(metric, languages)
     found["pretrained weights"] = models.fingerprints.get(spec.model.weights_name, "")
@@ -179,7 +179,7 @@ def _fingerprints(
     if spec.model.weights_name:
         for file_name, fingerprint in settings_fingerprints(spec.model.weights_name).items():
             found[f"pretrained model's {file_name}"] = fingerprint
-    for optimizer in prepared.optimizers:
+    for optimizer in checked.optimizers:
         if optimizer.row not in OPTIMIZERS:
             found[f"code of optimizer {optimizer.entry.name}"] = optimizer.row
     return found
@@ -276,10 +276,10 @@ def _space(optimizers: dict[str, OptimizerEntry], mode: Mode) -> Space:
     return joined(each) if len(each) > 1 else next(iter(each.values()))
 
 
-def _caveats(prepared: CheckedSpec, searches: list[SearchPlan]) -> Iterator[str]:
+def _caveats(checked: CheckedSpec, searches: list[SearchPlan]) -> Iterator[str]:
     """Yields the warnings about strategies that don't suit their problem, and about full-batch optimizers."""
-    spec = prepared.spec
-    full_batch = {optimizer.entry.name for optimizer in prepared.optimizers if optimizer.info.full_batch}
+    spec = checked.spec
+    full_batch = {optimizer.entry.name for optimizer in checked.optimizers if optimizer.info.full_batch}
     for planned in searches:
         cell = planned.cell
         caveat = STRATEGIES[cell.strategy].caveat(planned.problem) if cell.strategy in STRATEGIES else None
@@ -288,7 +288,7 @@ def _caveats(prepared: CheckedSpec, searches: list[SearchPlan]) -> Iterator[str]
         if cell.seed != spec.search_seeds[0]:
             continue
         for name in sorted(full_batch & {cell.optimizer, *planned.choices}):
-            batches = len(prepared.datasets[cell.dataset, cell.seed].splits["train"]) / spec.train.batch_size
+            batches = len(checked.datasets[cell.dataset, cell.seed].splits["train"]) / spec.train.batch_size
             yield (
                 f"Each step of {name} reads all of {cell.dataset}'s training split, which is {batches:,.0f} "
                 "batches. It is charged as one step, so its scores are not at equal compute."

@@ -20,7 +20,7 @@ from raybench.errors import RaybenchError, TimeUp, is_disk_full
 from raybench.executors.base import RunContext
 from raybench.executors.layout import Machine, SlotLayout
 from raybench.patching import fewer_collections
-from raybench.results.csv_files import write_tables
+from raybench.results.csv_files import write_csv_files
 from raybench.results.folder import ResultsFolder
 from raybench.results.index import FolderIndex, Journal
 from raybench.spec import loading
@@ -101,11 +101,11 @@ def _train(
         if storage and storage.conflict:
             raise storage.conflict
         if time.monotonic() - tables_written_at > TABLES_EVERY_SECONDS:
-            write_tables(journal)
+            write_csv_files(journal)
             tables_written_at = time.monotonic()
 
     scheduler = JobScheduler(plan, journal, on_change, storage.store.below("checkpoints") if storage else None)
-    if scheduler.has_job():  # a finished experiment needs no worker
+    if scheduler.prefetch_job():  # a finished experiment needs no worker
         also = f" and {storage.label}" if storage else ""
         log.info("Training on %s. Results go to %s%s.", layout, journal.folder.root, also)
         context = RunContext(
@@ -146,6 +146,6 @@ def _write_tables_and_report(results: FolderIndex, error_type: type[BaseExceptio
 
     ignored = (OSError, RaybenchError) if error_type else ()  # the first error is the one to tell of
     with suppress(*ignored):
-        write_tables(results)
+        write_csv_files(results)
         if error_type not in (KeyboardInterrupt, BdbQuit):
             write_report(Evidence(results), results.folder.report, figures=error_type in (None, TimeUp))

@@ -87,8 +87,8 @@ class JobScheduler:
     def finished(self) -> bool:
         return not (self.waiting or self.active or self.running or self._missing_model())
 
-    def has_job(self) -> bool:
-        """Returns whether `next_job` would give one."""
+    def prefetch_job(self) -> bool:
+        """Takes the job that `next_job` will give, and returns whether there is one."""
         self._prefetched = self.next_job()
         return self._prefetched is not None
 

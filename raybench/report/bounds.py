@@ -143,8 +143,7 @@ def _extended_bounds(searched: Range, key: str, end: str) -> tuple[float, float]
     low, high = searched.bounds
     width = high - low
     if searched.scale == "log":
-        middle = float(f"{math.sqrt(low * high):.1g}")
-        bounds = (middle, high * 10) if end == "upper" else (low / 10, middle)
+        bounds = (low, high * 10) if end == "upper" else (low / 10, high)
     elif end == "upper":
         bounds = (low, high + width)
     elif searched.scale == "int":

@@ -13,7 +13,7 @@ from raybench.results.rows import UNTRAINED, Cell, Final, SearchRecord, TrialRec
 HeaderAndRows = tuple[Sequence[str], Iterable[Sequence[object]]]
 
 
-def write_tables(results: FolderIndex) -> None:
+def write_csv_files(results: FolderIndex) -> None:
     """Rewrites both files from the index."""
     write_csv(results.folder.trials, *trial_rows(results))
     write_csv(results.folder.results, *result_rows(results))

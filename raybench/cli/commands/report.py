@@ -10,7 +10,7 @@ from raybench.errors import BadInput, BadSpec
 from raybench.report.evidence import Evidence
 from raybench.report.merging import merge
 from raybench.report.writing import write_report
-from raybench.results.csv_files import write_tables
+from raybench.results.csv_files import write_csv_files
 from raybench.results.index import FolderIndex, JournalIndex
 from raybench.spec import overrides
 from raybench.spec.report import ReportConfig
@@ -22,7 +22,7 @@ def command(arguments: argparse.Namespace) -> None:
     folder = output_folder(arguments, evidence)
     print(write_report(evidence, folder))
     if isinstance(evidence.records, FolderIndex) and not arguments.out:
-        write_tables(evidence.records)
+        write_csv_files(evidence.records)
     print(f"\nReport: {folder / 'index.html'}")
 
 
