@@ -36,7 +36,9 @@ def linked_install(folder):
 def test_a_run_works_under_paths_that_a_shell_would_split(tmp_path):
     (project := tmp_path / AWKWARD).mkdir()
     python = linked_install(project / ".venv")
-    with tempfile.TemporaryDirectory(prefix=AWKWARD, dir="/tmp") as short:  # so that Ray's sockets go there too
+    with tempfile.TemporaryDirectory(
+        prefix=AWKWARD.removesuffix("é"), dir="/tmp"
+    ) as short:  # so that Ray's sockets go there too
         status, messages = run(python, project, {}, TMPDIR=short)
         assert status == 0, messages
         assert (Path(short) / "ray").is_dir()
@@ -59,7 +61,7 @@ def test_workers_that_cannot_start_end_the_run_with_what_they_printed(tmp_path):
 def test_an_optimizer_that_hangs_later_is_named_and_tried_three_times_in_all(tmp_path):
     optimizer = own_optimizer(tmp_path, on_step="if is_real and count == 6: time.sleep(3600)")
     keys = {"optimizers": [optimizer], "train": {"steps": 9, "evals": 3}, "resources": {"hang_after": "5s"}}
-    (long := tmp_path / ("too long for a socket " * 3)).mkdir()
+    (long := tmp_path / ("trop étendu pour une socket " * 3)).mkdir()
     status, messages = run(sys.executable, tmp_path, keys, TMPDIR=str(long))
     [trial] = raybench.load_results(tmp_path / "out").trials
     assert status == 1 and (trial.status, trial.steps) == ("failed", 5), messages

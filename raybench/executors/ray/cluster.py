@@ -22,7 +22,9 @@ from raybench.executors.ray import orphans, private
 from raybench.executors.ray.logs import log
 from raybench.patching import environment
 
-LONGEST_TEMP_DIR = 35  # bytes. Ray adds up to 68 for a socket, whose path may have 103 on macOS and 107 on Linux
+LONGEST_TEMP_DIR = (
+    35  # ASCII characters. Ray adds up to 68 for a socket, whose path may have 103 on macOS and 107 on Linux
+)
 
 
 @contextmanager
@@ -77,9 +79,10 @@ def quiet_environment() -> dict[str, str]:
 
 
 def _start(node: Node, for_workers: dict[str, str]) -> Any:
-    too_long = len(os.fsencode(os.environ.get("TMPDIR", ""))) > LONGEST_TEMP_DIR and "RAY_TMPDIR" not in os.environ
+    temp_dir = os.environ.get("TMPDIR", "")
+    suits_sockets = "RAY_TMPDIR" in os.environ or (temp_dir.isascii() and len(temp_dir) <= LONGEST_TEMP_DIR)
     try:
-        with private.quoting_for_a_shell(), environment({"RAY_TMPDIR": "/tmp"} if too_long else {}):
+        with private.quoting_for_a_shell(), environment({} if suits_sockets else {"RAY_TMPDIR": "/tmp"}):
             return _connect(
                 "local",
                 num_cpus=node.cpus,
