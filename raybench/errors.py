@@ -54,6 +54,8 @@ class NewerFormat(BadInput):
 class TimeUp(RaybenchError):
     """`resources.time_limit` has stopped a run, which can be resumed."""
 
+    folder: Path | None = None  # the results folder, if the run got as far as opening it
+
 
 def is_disk_full(error: BaseException | None) -> bool:
     """Returns whether an error or its cause is a full disk. It reads the text, as native libraries give no errno."""

@@ -219,15 +219,15 @@ PRUNED = {"status": "pruned", "steps": 10}
 @pytest.mark.parametrize(
     ("law", "earlier_rates", "changes", "advice"),
     [
-        (bowl(0.05), [0.002], {}, "[0.007, 0.5]"),
+        (bowl(0.05), [0.002], {}, "[0.001, 0.5]"),
         (bowl(0.05, diverges_from=0.1), [0.1], {}, None),
         (bowl(0.05), [0.2], {}, None),
         (bowl(0.05), [0.2], PRUNED, None),
-        (bowl(0.05), [0.058], {}, "[0.007, 0.5]"),  # too close to tell
-        (bowl(0.05), [30.0], {}, "[0.007, 0.5]"),  # too far off to tell
-        (bowl(0.1, diverges_from=0.3), [0.1, 0.3499], {}, "[0.007, 0.34]"),
+        (bowl(0.05), [0.058], {}, "[0.001, 0.5]"),  # too close to tell
+        (bowl(0.05), [30.0], {}, "[0.001, 0.5]"),  # too far off to tell
+        (bowl(0.1, diverges_from=0.3), [0.1, 0.3499], {}, "[0.001, 0.34]"),
         (bowl(0.001), [0.0003], {}, None),
-        (bowl(0.001), [0.0003], PRUNED, "[0.0001, 0.007]"),  # a low rate may only be slow to start
+        (bowl(0.001), [0.0003], PRUNED, "[0.0001, 0.05]"),  # a low rate may only be slow to start
         (bowl(0.001, diverges_from=0.004), [0.004], {}, "[0.0001, 0.004]"),
     ],
 )
@@ -236,6 +236,27 @@ def test_the_edge_of_a_range_is_judged_by_earlier_trials_too(monkeypatch, law, e
     found = list(winners_at_bounds(evidence, DATA))
     assert len(found) == bool(advice)
     assert all(f"Try lr: {{log: {advice}}}. The same folder takes the new range" in each for each in found)
+
+
+def test_a_winner_far_from_the_bound_calls_for_more_trials_and_not_a_wider_range():
+    made = searched([1e-6, 1e-5, 0.04], bowl(0.04))
+    evidence = Evidence(JournalIndex(made))
+    evidence.start.spaces["adam"]["lr"] = {"log": [1e-7, 1.0]}
+    [warning] = winners_at_bounds(evidence, DATA)
+    assert "nothing above lr 0.04 was tried" in warning and "search.budget" in warning and "Try" not in warning
+
+
+def test_the_saved_model_is_said_to_be_best_over_the_whole_text_where_the_orders_differ(untuned):
+    def with_tokens(tokens_of_seed_2):
+        def change(cell, final):
+            validation = final.validation | {"loss": final.validation["loss"] + cell.seed / 100}
+            tokens = tokens_of_seed_2 if cell.seed == 2 else 100
+            return final.model_copy(update={"validation": validation, "validation_tokens": tokens})
+
+        return said(Evidence(JournalIndex(with_finals(untuned, change))))
+
+    assert "seed 1's, the best on validation." in with_tokens(110)
+    assert "seed 2's, the best on validation by its loss over the whole text" in with_tokens(90)
 
 
 def test_a_harder_seed_is_not_mistaken_for_a_worse_rate(monkeypatch):

@@ -82,7 +82,7 @@ def test_a_dry_run_prices_the_searches_and_writes_nothing(spec, tmp_path):
         ["full", "random", "lr 1e-05 to 0.3, beta1, beta2, eps", "3", "27"],
         ["full", "successive_halving", "lr 1e-05 to 0.3, beta1, beta2, eps", "13", "27"],
     ]
-    assert "at most 126 for searches and 54 for finals" in outcome.out and "MB for checkpoints" in outcome.out
+    assert "at most 126 for searches and 36 for finals" in outcome.out and "MB for checkpoints" in outcome.out
     assert not (tmp_path / "out").exists()
 
 

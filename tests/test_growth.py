@@ -6,13 +6,15 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import TINY, command, read_csv, run_in_process
+from helpers import TINY, Killed, chosen, command, read_csv, run_in_process
 from tracked import assert_synced, mirror, runs_of
 
+from raybench.engine.scheduler import JobScheduler
 from raybench.errors import BadInput
 from raybench.report.evidence import Evidence
 from raybench.report.merging import MergedIndex
 from raybench.report.standing import standing
+from raybench.report.summary import summary
 from raybench.results.folder import ResultsFolder, read_origin
 from raybench.results.index import FolderIndex
 from raybench.search.problem import Problem
@@ -46,16 +48,21 @@ CLIP = {"train.clip": {"linear": [1, 2]}}
 HALVING = {"strategies": "successive_halving"}
 
 
+def claim_of(results):
+    now = standing(Evidence(results), DATASET)
+    return now.choice, now.seeds, now.left, now.most_lost
+
+
 def outcome(results):
     """Returns all that must not depend on how a folder came to its spec."""
     folder = results.folder
     model = folder.models / DATASET
     return (
-        read_csv(folder.results),
+        [row for row in read_csv(folder.results) if row["stage"] != "earlier"],
         [row for row in read_csv(folder.trials, ["seconds"]) if row["stage"] != "earlier"],
         results.rounds,
         results.leaders,
-        standing(Evidence(results), DATASET),
+        claim_of(results),
         (model / "model.safetensors").read_bytes(),
         yaml.read(folder.best_spec)[0]["optimizers"],
     )
@@ -179,6 +186,7 @@ def test_a_larger_budget_trains_only_the_new_trials_and_a_metric_only_the_finals
         (0, 3),
     ]
     assert not scored.folder.earlier_models.exists() and "forgot" not in caplog.text
+    assert len(scored.earlier_searches) == len(grown.earlier_searches)
 
 
 @pytest.mark.parametrize(
@@ -266,6 +274,43 @@ def test_a_better_model_replaces_the_earlier_one_only_when_the_searches_have_end
     assert grown.saved_model(DATASET) != saved and not grown.folder.earlier_models.exists()
 
 
+def test_a_pause_saves_the_model_of_the_answer_so_far(tmp_path, monkeypatch):
+    saved = run_in_process(tmp_path, SMALL | USELESS).saved_model(DATASET)
+    receive = JobScheduler.receive
+
+    def pause_at_the_first_final(scheduler, job, update):
+        has_room = receive(scheduler, job, update)
+        if update.final and job.recipe.length:
+            assert scheduler.journal.saved_model(DATASET) == saved
+            scheduler.pause()
+            raise Killed
+        return has_room
+
+    monkeypatch.setattr(JobScheduler, "receive", pause_at_the_first_final)
+    paused = run_in_process(tmp_path, SMALL | {"seeds": [1, 2]})
+    assert paused.saved_model(DATASET) == chosen(paused)[1].key != saved
+
+
+def test_results_csv_keeps_the_test_scores_of_earlier_searches_and_races(raced, tmp_path):
+    def scores(results):
+        return {(row["optimizer"], row["seed"], row["test_loss"]) for row in read_csv(results.folder.results)}
+
+    grown = run_in_process(copy(raced, tmp_path), RACED | USELESS | {"seeds": [1]})
+    assert scores(raced) < scores(grown)
+    assert [row["stage"] for row in read_csv(grown.folder.results)] == ["search"] * 3 + ["earlier"] * 11
+    assert "The present plan cost" in summary(grown) and "with that of earlier plans" in summary(grown)
+
+
+def test_a_new_metric_that_is_not_scored_yet_is_not_asked_for_again(finished, tmp_path):
+    cut = run_in_process(copy(finished, tmp_path), SMALL | {"metrics": ["loss", "chrf"]}, stop_after=0)
+    assert "not scored yet: repeat the run's command" in summary(cut) and "Add it" not in summary(cut)
+
+
+def test_a_model_of_an_earlier_plan_is_warned_of_when_nothing_can_be_recommended(finished, tmp_path):
+    printed = summary(run_in_process(copy(finished, tmp_path), SMALL | WIDER, stop_after=0))
+    assert "Nothing can be recommended" in printed and "are from an earlier plan" in printed
+
+
 def test_a_folder_of_format_1_grows(tmp_path):
     out = shutil.copytree(Path(__file__).parent / "fixtures/format-1/folder", tmp_path / "out")
     before = FolderIndex.read(out)
@@ -322,4 +367,4 @@ def test_a_race_is_mirrored_through_a_kill_and_out_of_the_plan_and_back(raced, t
     assert stages(mirror(results.folder)) == in_race
     assert_synced(client, results)
     [tracked] = read_tracked(embedded_uri(results.folder), []).values()
-    assert (tracked.trials, standing(Evidence(tracked), DATASET)) == (results.trials, outcome(raced)[4])
+    assert (tracked.trials, claim_of(tracked)) == (results.trials, outcome(raced)[4])

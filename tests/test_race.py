@@ -15,7 +15,6 @@ from raybench.cli.display import describe
 from raybench.engine.cost import race_steps
 from raybench.engine.plan import make_plan, prepare
 from raybench.engine.scheduler import JobScheduler
-from raybench.errors import TimeUp
 from raybench.replay.reading import read_tasks
 from raybench.spec import loading, yaml
 from raybench.training.trainer import Trainer
@@ -148,7 +147,7 @@ def test_a_rival_that_is_clearly_behind_is_retired(tmp_path):
     assert rounds_of(results)[1:] == [{"adam": [4], "sgdm": [4]}]
     answer = answer_of(results)
     assert (answer.choice, answer.decided, answer.seeds, answer.rivals_left) == ("adam", True, 4, ())
-    assert answer.lines[1].startswith("Decided on 4 fresh seeds and 6 validation pairs: with these tuned settings")
+    assert answer.lines[1].startswith("Decided on 4 fresh seeds and 6 validation pairs: with these settings")
 
 
 def test_a_retired_rival_comes_back_against_a_new_leader_on_all_the_seeds_that_it_missed(reference):
@@ -187,6 +186,27 @@ def test_at_max_seeds_the_answer_names_those_left_and_the_most_lost(tmp_path):
     )
 
 
+def test_a_bound_beyond_the_whole_gain_is_left_out(tmp_path):
+    hear = scripted(adam=[1.0] * 3, sgdm=[0.1, 3.0, 0.2], sgd=[3.0] * 3)
+    answer = answer_of(run_in_process(tmp_path, UNTUNED | {"search.max_seeds": 3}, hear=hear))
+    assert 6 < answer.most_lost < float("inf") and "loses at most" not in answer.lines[1]
+
+
+@pytest.mark.parametrize(("pairs", "seeds"), [(5, 3), (6, 5)])
+def test_the_race_ends_when_only_the_pairs_are_lacking(pairs, seeds, tmp_path):
+    def hear(job, update):
+        scripted(adam=[1.0] * 6, sgd=[2.0] * 6)(job, update)
+        if update.final and job.recipe.length:  # one pair holds all of the gap
+            gap = pairs * (job.recipe.optimizer == "sgd")
+            update.final.by_pair["validation"].blocks["loss"] = [1.0 + gap] + [1.0] * (pairs - 1)
+
+    spec = UNTUNED | {"optimizers": ["adam", "sgd"], "data.limit.validation": pairs}
+    for _ in range(2):  # a second run must end where the first did
+        answer = answer_of(run_in_process(tmp_path, spec, hear=hear))
+        assert (answer.decided, answer.seeds) == (False, seeds)
+    assert answer.lines[1].endswith("Use more validation pairs, in a new folder.")
+
+
 def test_a_higher_max_seeds_races_on_in_the_same_folder(tmp_path, updates):
     for seeds in (3, 4):
         updates.clear()
@@ -208,9 +228,11 @@ def test_at_the_time_limit_the_answer_rests_on_the_finished_rounds(tmp_path, mon
     monkeypatch.setattr(time, "monotonic", lambda: monotonic() + 600 * bool(late))
     monkeypatch.setattr("raybench.tracking.writer.following", lambda *_: nullcontext())  # MLflow is slow to start
     limited = UNTUNED | {"resources.time_limit": "9min", "resources.executor": "local", "resources.slots": 1}
-    with pytest.raises(TimeUp):
-        raybench.run(TINY, tmp_path, overrides=limited, progress=False)
-    summary = (tmp_path / "report/summary.md").read_text()
+    (tmp_path / "limited.yaml").write_text(loading.to_yaml(loading.load(TINY, limited)))
+    stopped = command("run", tmp_path / "limited.yaml", "--out", tmp_path / "out")
+    assert stopped.status == 130 and "the time limit" in stopped.err
+    assert "sgdm may be better. A wrong pick among these loses at most 0.570" in stopped.out
+    summary = (tmp_path / "out/report/summary.md").read_text()
     assert "This experiment is not finished: 1 of its 16 searches and race trainings" in summary
     assert "Undecided on 4 fresh seeds and 6 validation pairs: sgdm may be better." in summary
     assert "loses at most 0.570 in loss" in summary and "max_seeds" not in summary
@@ -330,8 +352,11 @@ def test_each_dataset_has_a_race_of_its_own(tmp_path):
     assert [(each.choice, each.decided) for each in loaded.answers.values()] == [("adam", True), ("sgd", False)]
     assert (loaded.answer.dataset, loaded.answer.decided) == (None, False)
     assert command("report", tmp_path / "out").out.startswith("Over 2 datasets")
+    assert loaded.answer.lines[1].startswith("Undecided on 3 to 4 fresh seeds a dataset")
     for dataset in (DATA, "own"):
         assert_one_answer(results, dataset)
+    folder = run_in_process(tmp_path / "out", spec | {"data": spec["data"][::-1]}, hear=hear).folder
+    assert folder.best_spec.read_text() == (folder.models / "own/spec.yaml").read_text()
 
 
 def test_progress_names_who_is_in_the_race_and_only_grows(reference, shown):
@@ -352,6 +377,9 @@ def test_the_dry_run_bounds_what_the_race_spends(reference):
     assert sum(trial.charged for trial in raced if trial.cell.seed <= 103) == least
     printed = command("run", reference.folder.spec, "--dry-run", "--out", reference.folder.root / "unused").out
     assert f"on 3 to 5 fresh seeds, for at least {least} and at most {most} steps" in printed
+    untuned = "--set", "modes=default", "--out", reference.folder.root / "unused"
+    printed = command("run", reference.folder.spec, "--dry-run", *untuned).out
+    assert f"In all:    at most {3 * STEPS + least} steps if the race ends after its first round" in printed
 
 
 @pytest.mark.parametrize(

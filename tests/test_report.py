@@ -314,12 +314,12 @@ def late_bloomers(cell, params, share):
         (
             {"optimizers": [{"name": "adam", "space": {"lr": {"log": [1e-6, 1e-4]}}}]},
             usual_law,
-            "near the upper bound of lr's range, 1e-06 to 0.0001. Try lr: {log: [1e-05, 0.001]}",
+            "nothing above lr 5.98e-05 was tried in the search for 3 of 4 distinct winners",
         ),
         (
             {"optimizers": [{"name": "adam", "space": {"lr": {"log": [0.01, 1]}}}]},
             usual_law,
-            "near the lower bound of lr's range, 0.01 to 1. Try lr: {log: [0.001, 0.1]}",
+            "near the lower bound of lr's range, 0.01 to 1. Try lr: {log: [0.001, 0.14]}",
         ),
         (
             {"modes": ["full"], "search": {"budget": 60}},

@@ -120,7 +120,7 @@ def cost_of(plan: Plan) -> str:
     searches = costs(plan)
     seeds = plan.spec.search_seeds
     charged = sum(cost.planned.problem.budget for cost in searches)
-    finals = sum(cost.planned.problem.full for cost in searches)
+    finals = sum(cost.planned.problem.full for cost in searches if not cost.planned.is_one_training)
     swept = sum(cost.planned.sweep_steps for cost in searches)
     sweeps = f", {swept:,} for sweeps" if swept else ""
     trials = sum(cost.trials for cost in searches)
@@ -134,7 +134,8 @@ def cost_of(plan: Plan) -> str:
         lines += [
             f"Race:      their winners then train on {MIN_RACE_SEEDS} to {plan.spec.search.max_seeds} fresh seeds, "
             f"for at least {least:,} and at most {most:,} steps",
-            f"In all:    from {tuning + least:,} to {tuning + most:,} steps",
+            f"In all:    at most {tuning + least:,} steps if the race ends after its first round, "
+            f"and {tuning + most:,} if all stay to its last",
         ]
     return "\n".join(lines)
 

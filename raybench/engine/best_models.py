@@ -19,6 +19,7 @@ from raybench.report.text import number
 from raybench.results.folder import ORIGIN, read_origin, write_atomically
 from raybench.results.index import FolderIndex
 from raybench.results.rows import Final, SearchRecord
+from raybench.results.selection import comparable_scores
 from raybench.spec.experiment import ExperimentSpec, TrackingConfig
 from raybench.spec.loading import to_yaml
 from raybench.spec.recipe import Recipe
@@ -38,8 +39,8 @@ class BestModels:
     The answer may change with each seed, so the models of the next few arms wait in the store until the run ends. If
     the choice falls on yet another, the scheduler trains it again.
 
-    A model from before the study grew stays until every search has ended, since the answer may come back to it. If a
-    worse one then replaces it, it goes to `earlier_models/`.
+    A model from before the study grew stays until every search has ended, since the answer may come back to it, or
+    until the time limit pauses the run. If a worse one then replaces it, it goes to `earlier_models/`.
     """
 
     def __init__(self, plan: Plan, results: FolderIndex, store: FileStore, has_ended: Callable[[], bool]) -> None:
@@ -74,7 +75,7 @@ class BestModels:
         is_wanted = origin.get("final") == final or (is_as_released and origin.get("final") in self._results.finals)
         return is_wanted and _has_whole_weights(self._folder.models / dataset, origin)
 
-    def update(self, *new_finals: str) -> None:
+    def update(self, *new_finals: str, is_pausing: bool = False) -> None:
         """Keeps each chosen model that is in the store, and deletes those that are unlikely to be chosen any more."""
         self._stored.update(new_finals)
         if not (self._stored or self._folder.earlier_models.exists()):
@@ -82,7 +83,7 @@ class BestModels:
         waiting = set()
         for planned, recipe in list(self.missing()):
             dataset = planned.cell.dataset
-            if self._final_before_growth(dataset) and not self._has_ended():
+            if self._final_before_growth(dataset) and not (is_pausing or self._has_ended()):
                 waiting.add(recipe.final)
             elif recipe.final in self._stored or self._is_among_earlier(dataset, recipe.final):
                 self._try_to_keep(planned, recipe)
@@ -113,7 +114,7 @@ class BestModels:
         metric = Evidence(self._results).metric
         if metric not in earlier.validation:
             metric = start.objective
-        was, now = earlier.validation[metric], successor.validation[metric]
+        was, now = comparable_scores([earlier, successor], metric)
         sign = 1 if start.measures[metric].maximize else -1
         if sign * now >= sign * was:
             return
@@ -123,7 +124,7 @@ class BestModels:
         write_atomically(path / ORIGIN, (kept / ORIGIN).read_bytes())
         log.info(
             "The model that the answer now names has a validation %s of %s. The one saved before has %s, and is in %s.",
-            metric,
+            metric if now == successor.validation[metric] else f"{metric} over the whole text",
             number(now, metric),
             number(was, metric),
             path,
@@ -158,10 +159,11 @@ class BestModels:
             yield from sorted(finals, key=finals.__getitem__)[: 1 + RUNNERS_UP]
 
     def _write_best_spec(self) -> None:
-        """Gives a folder that lacks best.yaml the spec of its first dataset's model."""
-        source = self._folder.models / self._datasets[0] / "spec.yaml"
+        """Makes best.yaml the spec of the first dataset's model, if it is missing or is another dataset's."""
+        source, *others = (self._folder.models / dataset / "spec.yaml" for dataset in self._datasets)
+        of_others = [path.read_bytes() for path in others if path.is_file()]
         best = self._folder.best_spec
-        if source.is_file() and not best.exists():
+        if source.is_file() and (not best.exists() or best.read_bytes() in of_others):
             write_atomically(best, source.read_bytes())
 
     def _swap_paths(self, dataset: str) -> tuple[Path, Path, Path]:

@@ -77,7 +77,9 @@ def run(
         stack.enter_context(writer.following(folder, tracking_uri))
         stack.push(lambda error_type, *_: _write_tables_and_report(journal, error_type))
         if not _train(plan, journal, executor, machine, layout, storage, deadline, on_progress):
-            raise TimeUp(f"the time limit of {as_time(resources.time_limit or 0)} is reached, and all is saved.")
+            time_up = TimeUp(f"the time limit of {as_time(resources.time_limit or 0)} is reached, and all is saved.")
+            time_up.folder = folder.root
+            raise time_up
     return journal
 
 
@@ -120,6 +122,7 @@ def _train(
         )
         executor.run_jobs(scheduler, context, plan, machine, journal.folder)
     if not scheduler.finished:
+        scheduler.pause()
         return False
     scheduler.close()
     return True

@@ -273,6 +273,10 @@ class JobScheduler:
         running.timed_checkpoint = step
         self._retries.reset(job)
 
+    def pause(self) -> None:
+        """Saves the model of the answer so far, for an experiment that stops at its time limit."""
+        self._best_models.update(is_pausing=True)
+
     def close(self) -> None:
         """Deletes the checkpoints of a finished experiment."""
         self.checkpoints.clear()

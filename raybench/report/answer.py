@@ -15,6 +15,7 @@ from raybench.report.standing import Standing, best_model_of, standing
 from raybench.report.text import counted, duration, hyperparameter, listed
 from raybench.report.verdicts import Comparison, scopes
 from raybench.results.rows import UNTRAINED, Final, SearchRecord
+from raybench.results.selection import is_best_only_in_sum
 from raybench.spec.protocol import notice
 from raybench.spec.space import OPTIMIZER
 
@@ -149,7 +150,15 @@ def _answer_over_datasets(evidence: Evidence) -> Answer | None:
     )
     agreeing = sum(now.decided and now.choice == choice for now in standings)
     decided = agreeing == len(evidence.datasets)
-    how_sure = "Decided on every dataset." if decided else f"It is the decided choice on {agreeing} of them."
+    fewest = min((now.seeds for now in standings), default=0)
+    most = max((now.seeds for now in standings), default=0)
+    seeds = counted(most, "fresh seed" if all(map(evidence.is_raced, by_dataset)) else "seed")
+    if fewest < most:
+        seeds = f"{fewest} to {seeds}"
+    if decided:
+        how_sure = f"Decided on every dataset, with {seeds} each."
+    else:
+        how_sure = f"Undecided on {seeds} a dataset: it is the decided choice on {agreeing} of the datasets."
     rivals = distinct(arm for now in standings for arm in (now.choice, *now.left) if arm != choice)
     return Answer(
         dataset=None,
@@ -158,7 +167,7 @@ def _answer_over_datasets(evidence: Evidence) -> Answer | None:
         strategy=choice.strategy,
         settings={},
         decided=decided,
-        seeds=min((now.seeds for now in standings), default=0),
+        seeds=fewest,
         rivals_left=tuple(map(evidence.name, rivals)),
         most_lost=0.0 if decided else math.inf,
         metric=evidence.metric,
@@ -204,7 +213,8 @@ def _how_sure(evidence: Evidence, dataset: str, now: Standing) -> str:
         return f"It had no rival with a model, so there was nothing to decide. It was scored on {grounds}."
 
     if now.decided:
-        subject = "with these tuned settings, it" if is_raced else "it"
+        settings = "settings" if now.choice.mode == "default" else "tuned settings"
+        subject = f"with these {settings}, it" if is_raced else "it"
         claim = f"{subject} beats every rival in {evidence.metric}, or is within {evidence.margin:g} of it"
         equivalent = now.equivalent
         if not equivalent:
@@ -219,16 +229,19 @@ def _how_sure(evidence: Evidence, dataset: str, now: Standing) -> str:
     if len(evidence.tuning.seeds) == 1 and not is_raced:
         return f"Undecided on {grounds}. One seed gives no verdict, and `seeds: auto` adds as many as it takes."
     sentences = [f"Undecided on {grounds}: {_names(evidence, now.left)} may be better."]
-    if math.isfinite(now.most_lost):
+    gains = evidence.gains(dataset, now.choice, split=now.split)
+    exceeds_whole_gain = bool(gains) and now.most_lost > fmean(gains)  # such a bound tells nothing
+    if math.isfinite(now.most_lost) and not exceeds_whole_gain:
         most_lost = format(now.most_lost, evidence.score_format(evidence.metric))
         sentences.append(f"A wrong pick among these loses at most {most_lost} in {evidence.metric}.")
     lack_pairs = now.lack_pairs
     if lack_pairs:
         sentences.append(f"The {now.split} pairs are too few to tell it from {_names(evidence, lack_pairs)}.")
-    lacks_seeds = lack_pairs != now.left
-    if lacks_seeds and not is_raced:
+    if now.lacks_only_pairs:
+        sentences.append(f"Use more {now.split} pairs, in a new folder.")
+    elif not is_raced:
         sentences.append("Add seeds, or set `seeds: auto`.")
-    elif lacks_seeds and now.seeds >= evidence.start.spec["search"]["max_seeds"]:
+    elif now.seeds >= evidence.start.spec["search"]["max_seeds"]:
         sentences.append("To race on, raise search.max_seeds.")
     return " ".join(sentences)
 
@@ -254,9 +267,12 @@ def _cost(evidence: Evidence, datasets: list[str]) -> str:
     else:
         spent = full_trainings(trainings(in_race=False))
     seconds = sum(job.ended - job.started for job in evidence.records.work)
+    has_grown = bool(evidence.records.finals_before_growth)
+    cost = f"{'The present plan' if has_grown else 'It'} cost {spent}, or {steps}."
     if not seconds or len(datasets) < len(evidence.datasets):
-        return f"It cost {spent}, or {steps}."
-    return f"It cost {spent}, or {steps}. All the work took {duration(seconds)} of one slot."
+        return cost
+    work = "All the folder's work, with that of earlier plans," if has_grown else "All the work"
+    return f"{cost} {work} took {duration(seconds)} of one slot."
 
 
 def _about_the_model(evidence: Evidence, dataset: str, now: Standing) -> Iterator[str]:
@@ -269,7 +285,10 @@ def _about_the_model(evidence: Evidence, dataset: str, now: Standing) -> Iterato
         seeds = f"{len(scores)} fresh seeds" if evidence.is_raced(dataset) else f"{len(scores)} seeds"
         if now.choice.mode != "default" and not evidence.is_raced(dataset):
             seeds += ", each with its own winner"
-        sentences.append(f"That model is seed {search.cell.seed}'s, the best on validation.")
+        best = "the best on validation"
+        if is_best_only_in_sum(final, evidence.models(dataset, now.choice), evidence.records.starts, evidence.metric):
+            best += " by its loss over the whole text, since the seeds' vocabularies differ"
+        sentences.append(f"That model is seed {search.cell.seed}'s, {best}.")
         sentences.append(f"Over {seeds}, test {evidence.metric} is {mean}.")
     if final.best_step is not None and final.best_step < final.curve[-1].step:
         sentences.append(f"The model was stopped at step {final.best_step:,} of {final.curve[-1].step:,}.")

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from raybench.report.evidence import Evidence
 from raybench.report.known_trials import KnownTrials
+from raybench.report.text import hyperparameter
 from raybench.results.rows import TrialRecord
 from raybench.spec.space import Range, log
 
@@ -15,7 +16,8 @@ from raybench.spec.space import Range, log
 # matters lands there by chance.
 LEARNING_RATE_EDGE = 0.1
 OTHER_EDGE = 0.05
-# A small search may try no learning rate near an end. A winner this close counts too, if nothing beyond it was tried.
+# A small search may try no learning rate near an end. For a winner this close, with nothing tried
+# beyond it, the remedy is a larger budget.
 UNTRIED_EDGE = 1 / 3
 
 
@@ -27,6 +29,13 @@ class _Tuned(NamedTuple):
     key: str
 
 
+class _End(NamedTuple):
+    """Says towards which end of its range a winner lies."""
+
+    side: str  # `upper` or `lower`
+    untried_beyond: float | None = None  # the winner's value, if it is short of the bound and the outermost tried
+
+
 def winners_at_bounds(evidence: Evidence, dataset: str) -> Iterator[str]:
     """Yields a warning for each range that has many of its distinct winners at one end.
 
@@ -36,15 +45,18 @@ def winners_at_bounds(evidence: Evidence, dataset: str) -> Iterator[str]:
     known = {optimizer: KnownTrials(evidence, dataset, optimizer) for optimizer in evidence.start.spaces}
     for tuned, ends in _winners_ends(evidence, dataset, known).items():
         optimizer, stage, key = tuned
-        end = max(("upper", "lower"), key=ends.count)
-        count = ends.count(end)
-        is_frequent = 2 * count >= len(ends) if key == "lr" else 2 * count > len(ends)
+        sides = [each.side for each in ends if each]
+        end = max(("upper", "lower"), key=sides.count)
+        is_frequent = _are_many(sides.count(end), len(ends), key)
         searched = _range_of(evidence, tuned)
         suggested = _extended_bounds(searched, key, end) if is_frequent else None
         if suggested and key == "lr":
             suggested = _short_of_divergence(searched, suggested, end, known[optimizer].diverges_from())
-        if suggested:
-            winners = "the winner" if len(ends) == 1 else f"{count} of {len(ends)} distinct winners"
+        if not suggested:
+            continue
+        count = ends.count(_End(end))
+        if _are_many(count, len(ends), key):
+            winners = _winners_phrase(count, len(ends))
             verb = "lie" if count > 1 else "lies"
             range_name = "swept range" if stage == "sweep" else "range"
             low, high = suggested
@@ -53,11 +65,27 @@ def winners_at_bounds(evidence: Evidence, dataset: str) -> Iterator[str]:
                 f"Try {key}: {{{searched.scale}: [{low:g}, {high:g}]}}. "
                 "The same folder takes the new range, and trains only what is new."
             )
+        else:
+            rates = [each.untried_beyond for each in ends if each and each.side == end and each.untried_beyond]
+            beyond, rate = ("above", max(rates)) if end == "upper" else ("below", min(rates))
+            yield (
+                f"{optimizer}: nothing {beyond} lr {hyperparameter(rate)} was tried in the search for "
+                f"{_winners_phrase(len(rates), len(ends))}, although the range is {searched}. "
+                "Raise search.budget. The same folder takes it, and trains only what is new."
+            )
 
 
-def _winners_ends(evidence: Evidence, dataset: str, known: dict[str, KnownTrials]) -> dict[_Tuned, list[str | None]]:
-    """Returns for each numeric range the end at which each distinct winner lies: `upper`, `lower` or None."""
-    ends: dict[_Tuned, dict[str, str | None]] = defaultdict(dict)  # the inner key is the winner's training
+def _are_many(count: int, winners: int, key: str) -> bool:
+    return 2 * count >= winners if key == "lr" else 2 * count > winners
+
+
+def _winners_phrase(count: int, winners: int) -> str:
+    return "the winner" if winners == 1 else f"{count} of {winners} distinct winners"
+
+
+def _winners_ends(evidence: Evidence, dataset: str, known: dict[str, KnownTrials]) -> dict[_Tuned, list[_End | None]]:
+    """Returns for each numeric range the end at which each distinct winner lies, or None if it is at neither."""
+    ends: dict[_Tuned, dict[str, _End | None]] = defaultdict(dict)  # the inner key is the winner's training
     for winner, peers in _winners(evidence, dataset):
         for key in evidence.space(winner.optimizer, winner.cell.mode):
             tuned = _Tuned(winner.optimizer, winner.stage if key == "lr" else "search", key)
@@ -65,7 +93,7 @@ def _winners_ends(evidence: Evidence, dataset: str, known: dict[str, KnownTrials
             # Several searches may share a winner. It is at an end if it is so in any of them.
             if searched.scale != "choice" and key in winner.params and not ends[tuned].get(winner.training):
                 end = _end_of(searched, key, winner, peers)
-                is_open = end and not _is_worse_beyond(known[winner.optimizer], winner, searched, key, end)
+                is_open = end and not _is_worse_beyond(known[winner.optimizer], winner, searched, key, end.side)
                 ends[tuned][winner.training] = end if is_open else None
     return {tuned: list(by_training.values()) for tuned, by_training in ends.items()}
 
@@ -93,20 +121,22 @@ def _range_of(evidence: Evidence, tuned: _Tuned) -> Range:
     return searched
 
 
-def _end_of(searched: Range, key: str, winner: TrialRecord, peers: list[TrialRecord]) -> str | None:
-    """Returns `upper` or `lower` if the winner's value lies at that end of the range, and None otherwise."""
+def _end_of(searched: Range, key: str, winner: TrialRecord, peers: list[TrialRecord]) -> _End | None:
+    """Returns the end of the range at which the winner's value lies, or None."""
     position = _position(searched, winner, key)
     end = "upper" if position > 0.5 else "lower"
     distance = min(position, 1 - position)
     if key != "lr":
-        return end if distance <= OTHER_EDGE else None
+        return _End(end) if distance <= OTHER_EDGE else None
 
     tried = [_position(searched, trial, key) for trial in peers]
     is_outermost = position == (max(tried) if end == "upper" else min(tried))
     if winner.stage == "sweep":  # a sweep tries both ends, so a winner short of one has beaten it
-        return end if is_outermost else None
-    if distance <= LEARNING_RATE_EDGE or (distance <= UNTRIED_EDGE and is_outermost and len(peers) > 1):
-        return end
+        return _End(end) if is_outermost else None
+    if distance <= LEARNING_RATE_EDGE:
+        return _End(end)
+    if distance <= UNTRIED_EDGE and is_outermost and len(peers) > 1:
+        return _End(end, float(winner.params[key] or 0))
     return None
 
 

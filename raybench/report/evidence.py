@@ -10,7 +10,7 @@ from raybench.metrics.registry import LOSS
 from raybench.report.formats import Entry, Table
 from raybench.report.text import listed
 from raybench.results.index import JournalIndex
-from raybench.results.rows import UNTRAINED, Cell, Final, SearchRecord, TrialRecord
+from raybench.results.rows import UNTRAINED, Cell, Final, Round, SearchRecord, TrialRecord
 from raybench.spec.base import Mode
 from raybench.spec.report import ReportConfig
 from raybench.spec.space import OPTIMIZER, Range, Space
@@ -55,15 +55,19 @@ class Evidence:
     `mode`, as searched by `strategy`. `settings` replaces the `report` section of the experiment's spec.
 
     Once a dataset's race has finished a round, its searches and scores are those of the finished rounds alone, which
-    are free of the winner's curse. `tuning` has the searches that came before.
+    are free of the winner's curse. `tuning` has the searches that came before. With `rounds`, only so many
+    of each dataset's first rounds count.
     """
 
-    def __init__(self, records: JournalIndex, settings: ReportConfig | None = None, *, races: bool = True) -> None:
+    def __init__(
+        self, records: JournalIndex, settings: ReportConfig | None = None, *, rounds: int | None = None
+    ) -> None:
         self.records = records
         self.start = records.start
         entrants = {entrant.cell for each in records.rounds for entrant in each.entrants}
         whole_searches = [cell for cell in self.start.cells if cell not in entrants]
-        raced = _finished_rounds(records) if races else []
+        self._rounds = _finished_rounds(records, rounds)
+        raced = distinct(entrant.cell for each in self._rounds for entrant in each.entrants)
         self._raced_datasets = {cell.dataset for cell in raced}
         cells = [cell for cell in whole_searches if cell.dataset not in self._raced_datasets] + raced
         self._cells: dict[tuple[str, Arm], list[Cell]] = defaultdict(list)
@@ -94,7 +98,10 @@ class Evidence:
     @cached_property
     def tuning(self) -> "Evidence":
         """The evidence of the whole searches, without any race."""
-        return Evidence(self.records, self.settings, races=False) if self._raced_datasets else self
+        return Evidence(self.records, self.settings, rounds=0) if self._raced_datasets else self
+
+    def finished_rounds(self, dataset: str) -> int:
+        return sum(each.dataset == dataset for each in self._rounds)
 
     def is_raced(self, dataset: str | None = None) -> bool:
         """Returns whether the scores on this dataset, or on any, are those of a race."""
@@ -191,10 +198,10 @@ class Evidence:
         by_seed = {seed: getattr(final, split) for seed, final in self.finals(dataset, arm).items()}
         return {seed: scores[metric] for seed, scores in by_seed.items() if metric in scores}
 
-    def gains(self, dataset: str, arm: Arm) -> list[float]:
-        """Returns each seed's gain in test score over its untrained model. Above 0 is better, in any metric."""
-        untrained = self.scores(dataset, BASELINE)
-        trained = self.scores(dataset, arm)
+    def gains(self, dataset: str, arm: Arm, *, split: str = "test") -> list[float]:
+        """Returns each seed's gain in score over its untrained model. Above 0 is better, in any metric."""
+        untrained = self.scores(dataset, BASELINE, split=split)
+        trained = self.scores(dataset, arm, split=split)
         return [self.sign * (score - untrained[seed]) for seed, score in trained.items() if seed in untrained]
 
     def differences_by_pair(
@@ -360,16 +367,16 @@ class Evidence:
         return [f"{name}: {finding}" for name, summary in self.start.data.items() for finding in summary.findings]
 
 
-def _finished_rounds(records: JournalIndex) -> list[Cell]:
-    """Returns the entrants of each dataset's rounds, up to the first round that lacks a result."""
-    cells = []
+def _finished_rounds(records: JournalIndex, most: int | None) -> list[Round]:
+    """Returns each dataset's rounds up to the first that lacks a result, and no more than `most` of them."""
+    by_dataset: dict[str, list[Round]] = defaultdict(list)
     unfinished = set()
     for each in records.rounds:
         if not all(records.search(entrant.cell) for entrant in each.entrants):
             unfinished.add(each.dataset)
         if each.dataset not in unfinished:
-            cells += [entrant.cell for entrant in each.entrants]
-    return distinct(cells)
+            by_dataset[each.dataset].append(each)
+    return [each for rounds in by_dataset.values() for each in rounds[:most]]
 
 
 def _union(ranges: list[Range]) -> Range:

@@ -9,7 +9,7 @@ from raybench.errors import BadInput
 from raybench.report.evidence import distinct
 from raybench.report.text import listed
 from raybench.results.index import JournalIndex
-from raybench.results.rows import Prediction, Start
+from raybench.results.rows import Cell, Prediction, Start
 from raybench.spec import loading
 from raybench.spec.changes import disagreements
 
@@ -25,6 +25,9 @@ class MergedIndex(JournalIndex):
         for part in parts:
             self.absorb(part)
         self.starts.append(_merge_starts([part.start for part in parts]))
+
+    def plans_metric(self, cell: Cell, metric: str) -> bool:
+        return any(part.plans_metric(cell, metric) for part in self._parts)
 
     def samples(self, final: str) -> list[Prediction]:
         for part in self._parts:

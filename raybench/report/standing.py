@@ -11,9 +11,11 @@ from itertools import permutations
 from statistics import fmean
 
 from raybench.report.evidence import BASELINE, Arm, Evidence
-from raybench.report.statistics import bootstrap_interval, paired_interval
+from raybench.report.statistics import MIN_PAIRS, bootstrap_interval, paired_interval
 from raybench.results.rows import Final, SearchRecord
 from raybench.results.selection import best_of
+
+ROUNDS_WITHOUT_PAIRS = 3  # a race ends once only the text pairs have been lacking for so many rounds in a row
 
 
 class Standing:
@@ -44,7 +46,29 @@ class Standing:
     @property
     def in_next_round(self) -> tuple[Arm, ...]:
         """Who a race goes on with. A rival that was retired comes back if it isn't shown to be behind this choice."""
-        return () if self.decided else (self.choice, *self.left)
+        return () if self.decided or self._seeds_are_no_help() else (self.choice, *self.left)
+
+    @property
+    def lacks_only_pairs(self) -> bool:
+        """Whether it is undecided, although the seeds agree on every rival."""
+        return bool(self.left) and self.left == self.lack_pairs
+
+    def _seeds_are_no_help(self) -> bool:
+        """More seeds even out the scores of each pair, so a race goes on for a while unless no gap could be shown."""
+        if not self.lacks_only_pairs:
+            return False
+        evidence = self._evidence
+        pairs = evidence.pairs_in(self._dataset, self.split)
+        if pairs is not None and pairs < MIN_PAIRS:
+            return True
+        finished = evidence.finished_rounds(self._dataset)
+        if finished < ROUNDS_WITHOUT_PAIRS:
+            return False
+        earlier = (
+            standing(Evidence(evidence.records, evidence.settings, rounds=finished - back), self._dataset)
+            for back in range(1, ROUNDS_WITHOUT_PAIRS)
+        )
+        return all(then and then.lacks_only_pairs for then in earlier)
 
     @property
     def equivalent(self) -> tuple[Arm, ...]:

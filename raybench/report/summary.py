@@ -45,18 +45,29 @@ def summary(records: JournalIndex) -> str:
     return for_terminal(evidence, verdicts(evidence), warnings(evidence))
 
 
+def answer_and_warnings(records: JournalIndex) -> str:
+    """Returns the summary without its tables, for a run that has stopped at its time limit."""
+    evidence = Evidence(records)
+    return "\n\n".join(_opening_and_warnings(evidence, verdicts(evidence), warnings(evidence)))
+
+
 def for_terminal(evidence: Evidence, comparisons: list[Comparison], warning_texts: list[str]) -> str:
     """Returns the answer, the first few warnings and the scores, as plain text."""
+    blocks = _opening_and_warnings(evidence, comparisons, warning_texts)
+    score_tables = _tables_for_terminal(evidence)
+    blocks += [f"{table.caption}:\n{formats.grid(table)}" for table in score_tables]
+    blocks.append(f"{score_tables[0].note}\nIn all: {tables.steps_spent(evidence)}")
+    return "\n\n".join(blocks)
+
+
+def _opening_and_warnings(evidence: Evidence, comparisons: list[Comparison], warning_texts: list[str]) -> list[str]:
     blocks = ["\n".join(map(one_line, block)) for block in opening_blocks(evidence, comparisons) if block]
     if len(warning_texts) > MAX_WARNINGS:
         shown = warning_texts[: MAX_WARNINGS - 1]
         warning_texts = [*shown, f"{len(warning_texts) - len(shown)} more are in the report."]
     if warning_texts:
         blocks.append("Warnings:\n" + "\n".join(f"- {one_line(warning)}" for warning in warning_texts))
-    score_tables = _tables_for_terminal(evidence)
-    blocks += [f"{table.caption}:\n{formats.grid(table)}" for table in score_tables]
-    blocks.append(f"{score_tables[0].note}\nIn all: {tables.steps_spent(evidence)}")
-    return "\n\n".join(blocks)
+    return blocks
 
 
 def _tables_for_terminal(evidence: Evidence) -> list[Table]:

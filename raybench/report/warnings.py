@@ -36,6 +36,7 @@ def warnings(evidence: Evidence) -> list[str]:
         *_failed_finals(evidence),
     ]
     dataset_checks = [  # each with the evidence that it is about
+        (_another_model_is_saved, evidence),
         (_no_model, evidence.tuning),
         (_no_model_in_race, evidence),
         (_no_gain, evidence),
@@ -44,7 +45,6 @@ def warnings(evidence: Evidence) -> list[str]:
         (winners_at_bounds, evidence.tuning),
         (_unsafe_early_stopping, evidence.tuning),
         (_won_by_sweep, evidence.tuning),
-        (_another_model_is_saved, evidence),
     ]
     for dataset in evidence.datasets:
         prefix = f"{dataset}: " if len(evidence.datasets) > 1 else ""
@@ -65,11 +65,15 @@ def _missing_results(evidence: Evidence) -> Iterator[str]:
     if unplanned:
         yield f"Missing searches, which none of these experiments planned: {listed(unplanned, 3)}."
     for metric in evidence.start.metrics:
-        unscored = [str(search.cell) for search in records.searches if evidence.lacks(search, metric)]
+        unscored = [search.cell for search in records.searches if evidence.lacks(search, metric)]
         if unscored:
+            if all(records.plans_metric(cell, metric) for cell in unscored):
+                remedy = "The metric is in the spec, and these are not scored yet: repeat the run's command."
+            else:
+                remedy = "Add it to that experiment's metrics, and run it again."
             yield (
-                f"Not scored by {metric}: {listed(unscored, 3)}. Its figures are from the other searches, whatever "
-                "a table's seeds column says. Add it to that experiment's metrics, and run it again."
+                f"Not scored by {metric}: {listed(list(map(str, unscored)), 3)}. Its figures are from the other "
+                f"searches, whatever a table's seeds column says. {remedy}"
             )
 
 
@@ -176,6 +180,8 @@ def _another_model_is_saved(evidence: Evidence, dataset: str) -> Iterator[str]:
             "The model in models/, and its spec, are not those of this answer. They are replaced when the run goes on "
             "to its end with these report keys, or for a folder of release 0.1.0, when it trains anything more."
         )
+    elif not chosen and saved in evidence.records.finals_before_growth:
+        yield "The model in models/, and its spec, are from an earlier plan. The present plan has given no model."
 
 
 def _contenders(evidence: Evidence, dataset: str) -> list[Arm]:

@@ -28,6 +28,8 @@ def trial_rows(results: FolderIndex) -> HeaderAndRows:
 def result_rows(results: FolderIndex) -> HeaderAndRows:
     """Returns what results.csv holds, before it is turned into text."""
     metrics = results.start.metrics
+    staged = [(search, results.stage_of(search.cell)) for search in results.searches]
+    staged += [(search, "earlier") for search in results.earlier_searches]
     return (
         [
             *Cell._fields,
@@ -36,10 +38,7 @@ def result_rows(results: FolderIndex) -> HeaderAndRows:
             *("steps_unspent", "steps_swept", "objective_before_sweep"),
             *("best_step", "empty_share", "capped_share", "status", "stage"),
         ],
-        (
-            [*_result_row(search, results.final_of(search), metrics), results.stage_of(search.cell)]
-            for search in results.searches
-        ),
+        ([*_result_row(search, results.final_of(search), metrics), stage] for search, stage in staged),
     )
 
 

@@ -1,5 +1,6 @@
 """Indexes the journal's rows for look-up."""
 
+import json
 import os
 import uuid
 from collections import defaultdict
@@ -54,6 +55,7 @@ class JournalIndex:
         self._trials: dict[Cell, dict[int, TrialRecord]] = defaultdict(dict)
         self._searches: dict[Cell, SearchRecord] = {}
         self._set_aside: dict[Cell, dict[str, TrialRecord]] = defaultdict(dict)  # by id: those of earlier definitions
+        self._searches_set_aside: list[SearchRecord] = []  # those of earlier definitions
         self._entrants: set[Cell] = set()
         self._plan: object = None
         for row in rows:
@@ -134,6 +136,8 @@ class JournalIndex:
             is_redefined = self.definitions.get(cell, definition) != definition
             if is_redefined and trials:
                 self._set_aside[cell] |= _as_earlier(self.trials_of(cell))
+            if is_redefined and cell in self._searches:
+                self._searches_set_aside.append(self._searches[cell])
             if is_redefined or any(trial.status == "failed" for trial in trials.values()):
                 trials.clear()
                 self._searches.pop(cell, None)
@@ -177,6 +181,27 @@ class JournalIndex:
     def searches(self) -> list[SearchRecord]:
         """The finished searches and untrained baselines, in the plan's order."""
         return [self._searches[cell] for cell in self.start.cells if cell in self._searches]
+
+    @property
+    def earlier_searches(self) -> list[SearchRecord]:
+        """The searches and race trainings of earlier plans whose finals the present one doesn't have.
+
+        One is left out if it has the same winner again, since a new metric gives that winner another final.
+        """
+
+        def winner_of(search: SearchRecord) -> tuple[Cell, str]:
+            return search.cell, json.dumps(search.params, sort_keys=True)
+
+        present = [search for search in self.searches if self.final_of(search)]
+        finals = {search.final for search in present}
+        winners = set(map(winner_of, present))
+        unplanned = [search for cell, search in self._searches.items() if cell not in self.planned]
+        earlier = {winner_of(each): each for each in [*self._searches_set_aside, *unplanned] if self.final_of(each)}
+        return [search for winner, search in earlier.items() if winner not in winners and search.final not in finals]
+
+    def plans_metric(self, cell: Cell, metric: str) -> bool:
+        """Returns whether the spec of the search's own experiment has this metric."""
+        return cell in self.planned and metric in self.start.metrics
 
     @property
     def trials(self) -> list[TrialRecord]:

@@ -11,14 +11,24 @@ def best_of(candidates: Sequence[Candidate], starts: Sequence[Start], metric: st
     """Returns the candidate with the best validation score. They are of one dataset, and a tie goes to the earlier."""
     rivals = _on_the_same_pairs(candidates, starts)
     sign = -1 if starts[-1].measures[metric].maximize else 1
-    # Seeds may learn different vocabularies. The loss of the whole text can then be compared, and that per token can't.
-    summed = metric == "loss" and all(final.validation_tokens for _, final in rivals)
+    scores = [sign * score for score in comparable_scores([final for _, final in rivals], metric)]
+    return rivals[scores.index(min(scores))] if rivals else None
 
-    def loss_to_minimize(candidate: Candidate) -> float:
-        final = candidate[1]
-        return sign * final.validation[metric] * ((final.validation_tokens or 1) if summed else 1)
 
-    return min(rivals, key=loss_to_minimize, default=None)
+def comparable_scores(finals: Sequence[Final], metric: str) -> list[float]:
+    """Returns the finals' validation scores, with the loss summed over the whole text if their tokens differ.
+
+    Seeds may learn different vocabularies, and their losses per token then can't be compared.
+    """
+    tokens = {final.validation_tokens for final in finals}
+    is_summed = metric == "loss" and len(tokens) > 1 and all(tokens)
+    return [final.validation[metric] * ((final.validation_tokens or 1) if is_summed else 1) for final in finals]
+
+
+def is_best_only_in_sum(best: Final, candidates: Sequence[Candidate], starts: Sequence[Start], metric: str) -> bool:
+    """Returns whether another candidate has a lower loss per token than the one that `best_of` chose."""
+    rivals = _on_the_same_pairs(candidates, starts)
+    return metric == "loss" and any(final.validation[metric] < best.validation[metric] for _, final in rivals)
 
 
 def _on_the_same_pairs(candidates: Sequence[Candidate], starts: Sequence[Start]) -> Sequence[Candidate]:

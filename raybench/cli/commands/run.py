@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from raybench.cli import display, stopping
-from raybench.errors import RaybenchError
+from raybench.errors import RaybenchError, TimeUp
 from raybench.results.index import FolderIndex
 from raybench.spec import overrides
 from raybench.spec.data import SYNTHETIC
@@ -24,16 +24,21 @@ def command(arguments: Namespace) -> None:
         return
     from raybench.engine.retries import check_has_winner
     from raybench.engine.run import run as run_experiment
-    from raybench.report.summary import summary
+    from raybench.report.summary import answer_and_warnings, summary
 
-    with display.progress_bar() as show:
-        results = run_experiment(
-            arguments.spec,
-            arguments.out,
-            overrides=changes,
-            on_plan=lambda plan: display.console.print(f"{cost_of(plan)}\n") if arguments.shows_cost else None,
-            on_progress=lambda progress: show(progress.share, display.describe(progress)),
-        )
+    try:
+        with display.progress_bar() as show:
+            results = run_experiment(
+                arguments.spec,
+                arguments.out,
+                overrides=changes,
+                on_plan=lambda plan: display.console.print(f"{cost_of(plan)}\n") if arguments.shows_cost else None,
+                on_progress=lambda progress: show(progress.share, display.describe(progress)),
+            )
+    except TimeUp as time_up:
+        if time_up.folder:
+            print(f"{answer_and_warnings(FolderIndex.read(time_up.folder))}\n", flush=True)
+        raise
     print(f"{summary(results)}\n\n{_what_next(results)}")
     check_has_winner(results)
     if results.failures:
