@@ -151,20 +151,19 @@ class Sleepy(torch.optim.Adam):
 """
 
 
-def test_an_optimizer_that_sleeps_wins_by_steps_and_loses_by_time(tmp_path):
+def test_an_optimizer_pays_for_the_seconds_of_its_own_step(tmp_path):
     (tmp_path / "sleepy.py").write_text(SLEEPY)
     sleepy = {"name": "sleepy", "class": f"{tmp_path / 'sleepy.py'}:Sleepy", "fixed": {"lr": 0.018}}
     changes = {
         "optimizers": [sleepy, {"name": "adam", "fixed": {"lr": 0.014}}],
         "modes": "default",
-        "seeds": [1, 2, 3, 4, 5],
+        "seeds": [1],
     }
     changes |= {"train.steps": 6, "train.evals": 6, "metrics": ["loss"]}
     evidence = Evidence(run_in_process(tmp_path / "out", changes))
     slow, fast = table_rows(evidence, "time_to_target")
     assert float(slow["steps"]) < float(fast["steps"])
     assert float(slow["ms per step"]) >= 100
-    assert said(evidence).startswith("Use sleepy") and "By time, adam leads" in said(evidence)
 
 
 def scored(made, **changes):

@@ -136,8 +136,7 @@ def test_a_study_without_any_winner_is_an_error(fate, tmp_path, monkeypatch):
     if fate == "failed":
         optimizer = own_optimizer(tmp_path, on_step="if is_real: raise OSError('no luck')")
     results = run_in_process(tmp_path / "out", {"optimizers": [optimizer], "modes": "default"})
-    for name in ("raybench.engine.run.run", "raybench.api.run.run_experiment"):
-        monkeypatch.setattr(name, lambda *arguments, **options: results)
+    monkeypatch.setattr("raybench.engine.run.run", lambda *arguments, **options: results)
     outcome = command("run", "quickstart")
     assert outcome.status == 1 and "nothing could be trained" in outcome.err and f"1 {fate}" in outcome.err
     with pytest.raises(RaybenchError, match="nothing could be trained"):

@@ -7,8 +7,8 @@ import pytest
 import sacrebleu
 import torch
 from helpers import model_and_recipe
+from process_groups import in_process_group
 from sacrebleu.significance import PairedTest
-from teams import in_team
 
 from raybench.metrics import sacre
 from raybench.metrics.texts import Texts
@@ -104,6 +104,6 @@ def blocks_of(rank, workers):
 
 
 def test_two_workers_give_the_scores_by_pair_of_one(tmp_path):
-    first, second = in_team(tmp_path, blocks_of, 2)
+    first, second = in_process_group(tmp_path, blocks_of, 2)
     assert first == second and first["test"].keys() == {"loss", "chrf"}
     torch.testing.assert_close(first, blocks_of(0, 1), rtol=1e-4, atol=1e-4)

@@ -156,7 +156,8 @@ class BestModels:
                 best = best_model_of(evidence, dataset, arm)
                 if best:
                     finals[best[1].key] = -evidence.sign * best[1].validation[evidence.metric]
-            yield from sorted(finals, key=finals.__getitem__)[: 1 + RUNNERS_UP]
+            if len(evidence.arms) > 1:
+                yield from sorted(finals, key=finals.__getitem__)[: 1 + RUNNERS_UP]
 
     def _write_best_spec(self) -> None:
         """Makes best.yaml the spec of the first dataset's model, if it is missing or is another dataset's."""

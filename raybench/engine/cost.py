@@ -97,7 +97,7 @@ def disk_needed(plan: Plan, slots: int) -> DiskUse:
 
     saved = [int(weights * (1 + _VOCABULARY_SHARE)) + _FILES_BESIDE_WEIGHTS for weights in plan.model_bytes.values()]
     rivals = sum(cost.planned.cell.seed == plan.spec.search_seeds[0] for cost in costs(plan)) // len(saved)
-    in_store = min(rivals, 1 + RUNNERS_UP)  # for each dataset, beside its kept model
+    in_store = min(rivals, 1 + RUNNERS_UP) if rivals > 1 else 0  # for each dataset, beside its kept model
     being_packed = slots  # in the temporary folder
     waiting_to_be_judged = jobs
     being_unpacked = 1  # beside the model that it replaces

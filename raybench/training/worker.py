@@ -4,6 +4,7 @@ import socket
 import time
 import traceback
 from bdb import BdbQuit
+from functools import cache
 from importlib.metadata import version
 from typing import Any
 
@@ -23,6 +24,12 @@ from raybench.training.trainer import Trainer
 
 class _EvaluationError(Exception):
     """Its cause arose in scoring, so the training itself is in order."""
+
+
+@cache
+def _library_versions() -> dict[str, str]:
+    """Reading them from the disk takes longer than a short job does."""
+    return {name: version(name) for name in ("torch", "transformers")}
 
 
 class Worker:
@@ -87,8 +94,7 @@ class Worker:
         return self._loaded, recipe
 
     def _add_setup(self, updates: UpdateBuffer) -> None:
-        versions = {name: version(name) for name in ("torch", "transformers")}
-        setup = Setup(device=self.accelerator.describe(), versions=versions)
+        setup = Setup(device=self.accelerator.describe(), versions=_library_versions())
         if setup != self._sent_setup:
             self._sent_setup = updates.pending.setup = setup
 
