@@ -1,6 +1,6 @@
 """Draws the training loss and each validation metric against steps, and the score against the learning rate.
 
-python analysis/curves.py results/quickstart --set report.strategy=asha
+python analysis/curves.py results/quickstart --set report.mode=basic
 """
 
 import raybench

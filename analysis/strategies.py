@@ -1,6 +1,6 @@
 """Which search strategy? Writes scores at equal budget, costs, ranks and verdicts, and the NMT study's rounds.
 
-python analysis/strategies.py results/quickstart
+python analysis/strategies.py results/full-mode
 """
 
 import raybench

@@ -77,7 +77,7 @@ def simulated_rows(document: Mapping[str, Any], law: Law = usual_law) -> Iterato
         cells.append(Cell.untrained(name, seed))
         for optimizer, mode in product(entries, spec.modes):
             cells += [
-                Cell(name, optimizer, mode, s, seed) for s in (["none"] if mode == "default" else spec.strategies)
+                Cell(name, optimizer, mode, s, seed) for s in (["none"] if mode == "default" else spec.strategy_names)
             ]
     budget = math.floor(spec.search.budget * grid[-1])
     known = {metric.name: METRICS.get(metric.name) for metric in spec.metrics}

@@ -13,7 +13,7 @@ from raybench.corpora import grammar
 from raybench.engine.opening import open_journal
 from raybench.engine.plan import make_plan, prepare, recipe_for
 from raybench.engine.progress import ProgressTracker
-from raybench.engine.resuming import as_begun
+from raybench.engine.resuming import as_begun, last_start, recorded_in
 from raybench.engine.scheduler import JobScheduler
 from raybench.executors.layout import SlotLayout
 from raybench.report.evidence import Evidence
@@ -35,6 +35,7 @@ TINY = {
     "data": {"name": "synthetic-en-de", "limit": {"train": 120, "validation": 12, "test": 12}},
     "model": {"family": "lstm", "units": 12, "layers": 1, "encoder": "uni", "vocabulary": "words"},
     "optimizers": ["adam"],
+    "strategies": ["asha"],
     "train": {"steps": 9, "batch_size": 8, "evals": 9},
     "search": {"budget": 3},
     "generate": {"max_new_tokens": 8},
@@ -93,7 +94,8 @@ def run_in_process(out, overrides, *, lanes=1, order=0, stop_after=None, watch=l
     `hear` is given each job and report before the coordinator is. It may raise `Killed`. `show` is given the progress.
     """
     torch.set_num_threads(1)  # as a worker has. A module's fixture runs before the one that sees to this
-    plan = make_plan(prepare(as_begun(loading.load(TINY, overrides), ResultsFolder(out))))
+    recorded = recorded_in(ResultsFolder(out))
+    plan = make_plan(prepare(as_begun(loading.load(TINY, overrides), recorded)), last_start=last_start(recorded))
     inputs = Inputs({dataset.fingerprint: dataset for dataset in plan.datasets.values()})
     folder, every = ResultsFolder(out), plan.spec.resources.checkpoint_every
     workers = [Worker(CPU, inputs, Directory(folder.checkpoints), every, slot) for slot in range(lanes)]

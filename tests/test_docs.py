@@ -31,6 +31,7 @@ def test_the_spec_reference_has_every_key_and_no_other():
         "data": [Data],
         "model": [families.config_class(name) for name in families.names() if f"`{name}`" in PAGES["models.md"]],
         "optimizers": [experiment.Optimizer],
+        "strategies": [experiment.StrategyEntry],
         "train": [experiment.TrainConfig],
         "search": [experiment.SearchConfig],
         "generate": [model.Generate],
@@ -67,7 +68,9 @@ def test_the_rates_in_the_manual_are_the_tables(name):
 
 
 def check_names(spec):
-    assert set(spec.strategies) <= STRATEGIES.keys() and spec.train.schedule in SCHEDULES
+    assert {
+        entry.name for entry in spec.strategies if not entry.sampler
+    } <= STRATEGIES.keys() and spec.train.schedule in SCHEDULES
     assert all(entry.constructor or entry.name in OPTIMIZERS for entry in spec.optimizers)
     assert all(metric.options or metric.name in [*METRICS, "loss"] for metric in spec.metrics or [])
 

@@ -63,7 +63,7 @@ def test_the_study_has_its_corpora_and_lengths_before_any_is_downloaded(script):
         "iwslt2017": [3 * 10000, 888 + 890 + 914, 8079 + 8597 + 1678, 5 * 469],
         "flores200": [3 * 1607, 3 * 201, 3 * 201, 5 * 76],
     }
-    assert (spec.seeds, spec.strategies, spec.search.budget) == ([1, 10, 100, 1000], STRATEGIES, 10)
+    assert (spec.seeds, spec.strategy_names, spec.search.budget) == ([1, 10, 100, 1000], STRATEGIES, 10)
     assert (spec.train.batch_size, spec.train.clip, spec.train.schedule) == (64, 0, "constant")
     assert (spec.model.pretrained, spec.model.max_source_tokens) == ("google-t5/t5-small", 512)
     assert [metric.name for metric in spec.metrics] == ["loss", "rouge1", "rouge2", "bertscore"]
@@ -83,7 +83,7 @@ def test_as_published_restores_the_protocol(script):
         "nadam": adam | {"momentum_decay": ("linear", 1e-4, 1e-2)},
     }
     assert [one.untuned["weight_decay"] for one in spaces.optimizer_entries(spec)] == [0, 0, 0, 0.01, 0]
-    assert (spec.strategies, spec.search.budget, spec.resources.precision) == (["tpe"], 30, "fp32")
+    assert (spec.strategy_names, spec.search.budget, spec.resources.precision) == (["tpe"], 30, "fp32")
     assert (spec.train.loss_on_padding, spec.generate.max_new_tokens) == (True, 21)
     assert [metric.options.get("ascii") for metric in spec.metrics] == [True, True, None]
 

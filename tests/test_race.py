@@ -288,7 +288,7 @@ def test_settings_that_diverge_on_a_fresh_seed_lose_the_lead(tmp_path, monkeypat
     monkeypatch.setattr(Trainer, "evaluate", diverge)
     answer = answer_of(run_in_process(tmp_path, UNTUNED | {"search.max_seeds": 3}, hear=hear))
     assert (answer.choice, answer.rivals_left) == ("sgdm", ("adam",))
-    assert "diverged or failed on fresh seeds: adam" in command("report", tmp_path).out
+    assert "diverged on fresh seeds: adam" in command("report", tmp_path).out
 
 
 def assert_one_answer(results, dataset=DATA):

@@ -132,7 +132,7 @@ def test_each_strategy_is_of_the_kinds_that_the_report_takes_it_for(name):
     }
 
 
-@pytest.mark.parametrize("name", [name for name in STRATEGIES if name != "grid"])
+@pytest.mark.parametrize("name", [name for name in STRATEGIES if name not in ("grid", "auto")])
 def test_searches_with_one_seed_draw_from_one_stream(name):
     count = 9 if STRATEGIES[name].draws_at_random else 3
     drawn = [params for params, *_ in story(play(name, problem(9)))][:count]

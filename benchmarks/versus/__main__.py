@@ -80,6 +80,7 @@ def main() -> None:
     parser.add_argument("--pretrained", default="google-t5/t5-small")
     parser.add_argument("--steps", type=int, default=18, help="of a trial in the search")
     parser.add_argument("--trials", type=int, default=8, help="of the peer's search")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], help="of the search")
     options = parser.parse_args()
     if not options.corpora:
         parser.error("set RAYBENCH_TEST_CORPORA to a folder of the corpora that docs/development.md lists")
@@ -98,11 +99,11 @@ def main() -> None:
         for name in options.cases or CASES:
             if name == "search":
                 races = []
-                for seed in (1, 2, 3):
+                for seed in options.seeds:
                     races.append(search.race(setting, seed, options.steps, options.trials, log))
                     print(f"Seed {seed}: {races[-1]}", file=sys.stderr, flush=True)
                 cells = [[figure, *(f"{race[figure]:.5g}" for race in races)] for figure in races[0]]
-                print(f"\n{table(['seed', '1', '2', '3'], cells, left=1)}", flush=True)
+                print(f"\n{table(['seed', *map(str, options.seeds)], cells, left=1)}", flush=True)
             else:
                 case = CASES[name]
                 found = play(case.sides | ({} if setting.gpu else case.on_cpu), (setting, *case.arguments), log)

@@ -1,9 +1,8 @@
 """A whole search of AdamW's learning rate for T5-small on SAMSum, from the command on, with all cores.
 
-Both sides have the same batches and validation pairs, and no dropout, and try the same learning rates in the same
-order, so that neither is luckier: Optuna's first ten would be random in any case. Their losses still part, as Adam at a
-high learning rate amplifies rounding. The peer runs all its trials. raybench then runs until one of its evaluations is
-as good as the peer's best, or for as long as the peer took.
+Both sides have the same space, batches and validation pairs, and no dropout. The peer's rates are seeded random draws,
+as Optuna's first ten are, and it runs all its trials. raybench then runs `auto` until one of its evaluations is within
+the margin of the peer's best, or for as long as the peer took.
 """
 
 import json
@@ -24,11 +23,11 @@ from raybench.results.index import FolderIndex
 from raybench.search.problem import Problem
 from raybench.spec import loading
 from raybench.spec.experiment import ExperimentSpec
+from raybench.spec.report import LOSS_MARGIN
 from versus import work
 from versus.work import Setting
 
 RATES, BATCH_SIZE, EVALS, VALIDATION_PAIRS = (1e-5, 1e-2), 8, 3, 32
-ROUNDING = 1e-3  # losses this close are the same
 
 
 class Seen(NamedTuple):
@@ -49,7 +48,7 @@ def spec_for(setting: Setting, seed: int, steps: int) -> ExperimentSpec:
         "optimizers": [{"name": "adamw", "fixed": {"weight_decay": 0}, "space": {"lr": {"log": list(RATES)}}}],
         "seeds": seed,
         "train": {"steps": steps, "batch_size": BATCH_SIZE, "evals": EVALS},
-        "search": {"budget": 100, "parallel": slots},
+        "search": {"parallel": slots},
         "resources.slots": slots,
     }
     return loading.load(setting.t5("samsum", BATCH_SIZE), overrides)
@@ -61,11 +60,10 @@ def race(setting: Setting, seed: int, steps: int, trials: int, log: Path) -> dic
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         theirs, whole = _peer(setting, spec, trials, Path(scratch), log)
         target = min(theirs)
-        ours, busy = _ours(spec, target.loss + ROUNDING, whole, Path(scratch), log)
+        ours, busy = _ours(spec, target.loss + LOSS_MARGIN, whole, Path(scratch), log)
     print(f"The peer: {theirs}\nraybench: {ours}", file=sys.stderr)
     best = min(ours)
-    reached = best.seconds if best.loss <= target.loss + ROUNDING else math.nan
-    gaps = [abs(a.loss - b.loss) for a in ours for b in theirs if (a.trial, a.step) == (b.trial, b.step)]
+    reached = best.seconds if best.loss <= target.loss + LOSS_MARGIN else math.nan
     return {
         "the peer's best loss": target.loss,
         "its trial": target.trial + 1,
@@ -75,7 +73,7 @@ def race(setting: Setting, seed: int, steps: int, trials: int, log: Path) -> dic
         "our trial": best.trial + 1,
         "reached after, seconds": reached,
         "ratio": target.seconds / reached,
-        "the widest gap in one trial's losses": max(gaps),
+        "ratio to its whole search": whole / reached,
         "the peer's first evaluation, seconds": theirs[0].seconds,
         "the peer's seconds for each later one": (theirs[-1].seconds - theirs[0].seconds) / (len(theirs) - 1),
         "our first evaluation, seconds": ours[0].seconds,
@@ -116,8 +114,10 @@ def _ours(spec: ExperimentSpec, target: float, seconds: float, folder: Path, log
     started, size, busy = time.time(), 0, 0.0
     with log.open("a") as file, subprocess.Popen(command, stdout=file, stderr=file) as run:
         while all(seen.loss > target for seen in found.values()) and time.time() - started < seconds:
-            if run.poll() is not None:
-                sys.exit(f"raybench ended early:\n{log.read_text()[-4000:]}")
+            if run.poll():
+                sys.exit(f"raybench failed:\n{log.read_text()[-4000:]}")
+            if run.returncode == 0:
+                break
             time.sleep(0.5)
             with suppress(raybench.BadInput, FileNotFoundError):  # it has written nothing yet
                 previous_size = size

@@ -7,5 +7,5 @@ modes: [full]
 strategies: [random]
 seeds: [1]
 train: {steps: 360, batch_size: 32, evals: 9}
-search: {budget: 60}
+search: {budget: 60, tune_weight_decay: false}
 metrics: [bleu_tokenized]

@@ -7,5 +7,5 @@ modes: [full]
 strategies: [random, grid, tpe, hyperopt, asha, tpe_asha, successive_halving, hyperband, restart_halving]
 seeds: [2]
 train: {steps: 360, batch_size: 32, evals: 9}
-search: {budget: 10}
+search: {budget: 10, tune_weight_decay: false}
 metrics: [bleu_tokenized]

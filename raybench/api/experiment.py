@@ -43,7 +43,7 @@ def _check(spec: ExperimentSpec) -> None:
 
 
 def _is_customized(optimizer: OptimizerEntry) -> bool:
-    return bool(optimizer.entry.fixed or optimizer.sweep or optimizer.whole_space != optimizer.info.space)
+    return bool(optimizer.entry.fixed or optimizer.sweep or optimizer.given_keys)
 
 
 def _recipe_without_data(spec: ExperimentSpec, optimizer: OptimizerEntry) -> Recipe:

@@ -1,5 +1,6 @@
 """`--dry-run`: the searches of a spec, what they will cost, and what is new to its results folder."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -8,17 +9,18 @@ from typing import Any
 from raybench.cli.display import size
 from raybench.engine import machine as machines
 from raybench.engine import opening
-from raybench.engine.cost import costs, disk_needed, race_steps
+from raybench.engine.cost import costs, disk_needed, race_steps, retrains_winner, scoring_of
 from raybench.engine.executor import cluster_for
 from raybench.engine.growth import growth_of, steps_left
 from raybench.engine.plan import Plan, SearchPlan, make_plan, prepare
-from raybench.engine.resuming import as_begun, check_resumable
+from raybench.engine.resuming import as_begun, check_resumable, last_start
 from raybench.executors.layout import SlotLayout
+from raybench.metrics.registry import LOSS
 from raybench.report.text import table
 from raybench.results.index import FolderIndex
 from raybench.spec import loading
-from raybench.spec.experiment import MIN_RACE_SEEDS
-from raybench.spec.space import OPTIMIZER, Space, counts_for, plain
+from raybench.spec.experiment import AUTO, MIN_RACE_SEEDS
+from raybench.spec.space import OPTIMIZER, counts_for, plain
 from raybench.tracking.writer import choose_uri
 
 
@@ -28,11 +30,12 @@ def price(source: loading.SpecSource, overrides: Mapping[str, Any], out: Path | 
         folder = opening.folder_for(experiment, out)
         opening.check_folder(folder)
         choose_uri(experiment.tracking.uri, folder)
-        plan = make_plan(prepare(as_begun(experiment, folder), download=False), weights=False)
+        results = opening.results_to_resume(folder, experiment.resources.storage)
+        checked = prepare(as_begun(experiment, results), download=False)
+        plan = make_plan(checked, weights=False, last_start=last_start(results))
         spec = plan.spec
         print(_searches(plan), cost_of(plan), sep="\n\n")
 
-        results = opening.results_to_resume(folder, spec.resources.storage)
         as_recorded = _with_recorded_directions(plan, results)
         check_resumable(as_recorded, results)
         if results.has_findings:
@@ -44,8 +47,8 @@ def price(source: loading.SpecSource, overrides: Mapping[str, Any], out: Path | 
             layout = machines.fit(plan, machines.this_machine(spec.resources), folder)
             slots = layout.slots
             where = str(layout)
-    checkpoints, models = disk_needed(plan, slots)
-    print(f"Disk:      up to about {size(checkpoints)} for checkpoints, and {size(models)} for models")
+    checkpoints, models, weights = disk_needed(plan, slots)
+    print(f"Disk:      up to about {size(checkpoints + weights)} for checkpoints, and {size(models)} for models")
     print(f"Resources: {where}\nResults:   {folder.root}")
 
 
@@ -97,7 +100,7 @@ def _searches(plan: Plan) -> str:
     rows = [
         [
             *map(str, cost.planned.cell[:4]),
-            _space(cost.planned.problem.space),
+            _space(cost.planned),
             f"{'' if cost.exact else 'about '}{cost.trials}",
             f"{cost.planned.problem.budget:,}",
         ]
@@ -120,13 +123,15 @@ def cost_of(plan: Plan) -> str:
     searches = costs(plan)
     seeds = plan.spec.search_seeds
     charged = sum(cost.planned.problem.budget for cost in searches)
-    finals = sum(cost.planned.problem.full for cost in searches if not cost.planned.is_one_training)
+    finals = sum(cost.planned.problem.full for cost in searches if retrains_winner(plan, cost.planned))
     swept = sum(cost.planned.sweep_steps for cost in searches)
     sweeps = f", {swept:,} for sweeps" if swept else ""
     trials = sum(cost.trials for cost in searches)
+    again = f", and {finals:,} to train winners again" if finals else ""
     lines = [
         f"Searches:  {len(searches)} over the seeds {', '.join(map(str, seeds))}, with about {trials:,} trials in all",
-        f"Steps:     at most {charged:,} for searches{sweeps} and {finals:,} for finals. What is shared runs once",
+        f"Steps:     at most {charged:,} for searches{sweeps}{again}. What is shared runs once",
+        *_scoring_lines(plan),
     ]
     least, most = race_steps(plan)
     if most:
@@ -140,5 +145,28 @@ def cost_of(plan: Plan) -> str:
     return "\n".join(lines)
 
 
-def _space(space: Space) -> str:
-    return ", ".join(f"{key} {values}" if plain(key) == "lr" else key for key, values in space.items())
+def _scoring_lines(plan: Plan) -> Iterator[str]:
+    """Says what is scored beside the training. Decoding a pair costs many times what its loss does."""
+    scoring = scoring_of(plan)
+    if scoring.evaluations:
+        how = "for their loss" if plan.spec.search.objective == LOSS else "which are decoded"
+        yield (
+            f"Scoring:   at most {scoring.evaluations:,} evaluations of trials, "
+            f"over {scoring.evaluated_pairs:,} pairs in all, {how}"
+        )
+    decodes = any(metric.name != LOSS for metric in plan.spec.metrics or [])
+    yield (
+        f"Finals:    {scoring.finals:,} winners and untrained models, which {'decode' if decodes else 'score'} "
+        f"{scoring.final_pairs:,} pairs of validation and test in all"
+    )
+
+
+def _space(planned: SearchPlan) -> str:
+    """Lists the keys that a search tunes, with the learning rate's range and where `auto` starts."""
+    problem = planned.problem
+    shown = {key: f"{key} {values}" if plain(key) == "lr" else key for key, values in problem.space.items()}
+    if planned.cell.strategy == AUTO and not planned.choices:
+        for rates in problem.rate_spaces():
+            start = f"from {rates.nearest(math.log10(rates.start)):g}"
+            shown[rates.key] = f"{shown[rates.key]}, {start}" if rates.bounded else f"{rates.key} {start}"
+    return ", ".join(shown.values())

@@ -20,7 +20,7 @@ from raybench.results.folder import ORIGIN, read_origin, write_atomically
 from raybench.results.index import FolderIndex
 from raybench.results.rows import Final, SearchRecord
 from raybench.results.selection import comparable_scores
-from raybench.spec.experiment import ExperimentSpec, TrackingConfig
+from raybench.spec.experiment import AUTO, ExperimentSpec, StrategyEntry, TrackingConfig
 from raybench.spec.loading import to_yaml
 from raybench.spec.recipe import Recipe
 from raybench.spec.report import ReportConfig
@@ -235,13 +235,16 @@ class BestModels:
                 "data": [data for data in spec.data if data.name == cell.dataset],
                 "model": recipe.model,
                 "optimizers": [
-                    optimizer.model_copy(update={"fixed": recipe.hyperparameters, "space": {}, "sweep": None})
+                    optimizer.model_copy(
+                        update={"fixed": recipe.hyperparameters, "space": {}, "sweep": None, "start_lr": None}
+                    )
                 ],
                 "modes": ["default"],
+                "strategies": [entry for entry in spec.strategies if not entry.sampler] or [StrategyEntry(name=AUTO)],
                 "seeds": [cell.seed],
                 "train": recipe.train.model_copy(update={"steps": recipe.steps, "epochs": None}),
                 "search": spec.search.model_copy(
-                    update={"space": {}, "sweep": None, "joint": False, "test_trials": False}
+                    update={"space": {}, "sweep": None, "joint": False, "test_trials": False, "warm_start": None}
                 ),
                 "generate": recipe.generate,
                 "resources": spec.resources.model_copy(

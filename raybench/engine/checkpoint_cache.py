@@ -6,10 +6,12 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from raybench.storage.stores import FileStore
-from raybench.training.jobs import checkpoint_name
+from raybench.training.jobs import checkpoint_name, weights_key
 
-_CHECKPOINT = re.compile(r"([0-9a-f]{16})-(\d+)\.safetensors")
+_CHECKPOINT = re.compile(r"((?:weights-)?[0-9a-f]{16})-(\d+)\.safetensors")
 _MODEL = re.compile(r"model-([0-9a-f]{16})\.zip")
+
+WEIGHTS_SHARE = 0.5  # of the capacity
 
 LossAt = Callable[[str, int], float]  # the loss to minimize of a key's checkpoint at a step
 
@@ -17,7 +19,8 @@ LossAt = Callable[[str, int], float]  # the loss to minimize of a key's checkpoi
 class CheckpointCache:
     """Keeps the checkpoints within `resources.disk`. Workers write them, and this decides which may stay.
 
-    A key is a training's or a final's. Files with other names than raybench's are left alone.
+    A key is a training's, a final's, or that of the weights that a trial keeps for its final. Those weights take at
+    most half of the room, and are the first to go. Files with other names than raybench's are left alone.
     """
 
     def __init__(self, store: FileStore, capacity: int) -> None:
@@ -53,6 +56,22 @@ class CheckpointCache:
             self._reserved.add((key, step))
         return fits
 
+    @property
+    def weights_keys(self) -> list[str]:
+        return [key for key in self._sizes if _holds_weights(key)]
+
+    def reserve_weights(self, key: str, steps: list[int], size: int, more_to_come: int) -> bool:
+        """Reserves room for weights at these steps, if `more_to_come` would fit too. It drops nothing for them."""
+        fits = self._total + size * (len(steps) + more_to_come) <= self._capacity * WEIGHTS_SHARE
+        for step in steps if fits else []:
+            self._set_size(key, step, size)
+            self._reserved.add((key, step))
+        return fits
+
+    def drop_all(self, key: str) -> None:
+        for step in self.steps(key):
+            self.drop(key, step)
+
     def confirm(self, key: str, step: int | None = None) -> None:
         """Replaces a reservation by the size that was written, or ends it if nothing was. By default, all the key's."""
         steps = [own_step for own_key, own_step in self._reserved if own_key == key and step in (None, own_step)]
@@ -87,18 +106,23 @@ class CheckpointCache:
         self._sizes[key][step] = size
 
     def _make_room(self, size: int, in_use: Collection[str], loss_at: LossAt) -> bool:
-        """Drops the shortest trainings first, and of those the worst."""
+        """Drops kept weights first, then the shortest trainings, and of those the worst."""
         limit = self._capacity - size
         if self._total <= limit:
             return True
         droppable = [(key, step) for key in self._sizes.keys() - in_use for step in self._sizes[key]]
         if self._total - sum(self._sizes[key][step] for key, step in droppable) > limit:
             return False
-        for key, step in sorted(droppable, key=lambda entry: (entry[1], -loss_at(*entry), entry[0])):
+        order = sorted(droppable, key=lambda entry: (not _holds_weights(entry[0]), entry[1], -loss_at(*entry), entry))
+        for key, step in order:
             self.drop(key, step)
             if self._total <= limit:
                 break
         return True
+
+
+def _holds_weights(key: str) -> bool:
+    return key.startswith(weights_key(""))
 
 
 def _is_ours(name: str) -> bool:

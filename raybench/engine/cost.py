@@ -1,5 +1,6 @@
 """What a plan will cost, found by running its strategies on made-up scores."""
 
+import math
 import random
 from collections import Counter
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from raybench.engine.best_models import RUNNERS_UP
+from raybench.engine.checkpoint_cache import WEIGHTS_SHARE
 from raybench.engine.plan import Plan, SearchPlan
 from raybench.search.search import Search
 from raybench.search.study import Trial
@@ -86,8 +88,14 @@ class DiskUse(NamedTuple):
 
     checkpoints: int
     models: int
+    weights: int  # that trials keep for their finals. A run can do without them
+
+    @property
+    def essential(self) -> int:
+        return self.checkpoints + self.models
 
 
+@lru_cache(maxsize=8)
 def disk_needed(plan: Plan, slots: int) -> DiskUse:
     """Counts timed checkpoints too: any job may outlast `resources.checkpoint_every`, or meet the time limit."""
     jobs = slots + 1  # one waits for the next free slot
@@ -102,7 +110,59 @@ def disk_needed(plan: Plan, slots: int) -> DiskUse:
     waiting_to_be_judged = jobs
     being_unpacked = 1  # beside the model that it replaces
     models = (1 + in_store) * sum(saved) + (being_packed + waiting_to_be_judged + being_unpacked) * max(saved)
-    return DiskUse(min(checkpoints, plan.spec.resources.disk), models)
+    capacity = plan.spec.resources.disk
+    checkpoints = min(checkpoints, capacity)
+    weights = min(_weights_bytes(plan, jobs), int(capacity * WEIGHTS_SHARE), capacity - checkpoints)
+    return DiskUse(checkpoints, models, weights)
+
+
+def _weights_bytes(plan: Plan, jobs: int) -> int:
+    """Counts each evaluation's weights, for the leader and the open trials of the searches that are under way."""
+    sizes = []
+    for cost in costs(plan):
+        planned = cost.planned
+        if planned.keeps_weights:
+            trials = 1 + max(cost.checkpoints, jobs)
+            sizes.append(trials * len(planned.problem.grid) * plan.model_bytes[planned.cell.dataset])
+    return sum(sorted(sizes)[-jobs:])
+
+
+def retrains_winner(plan: Plan, search: SearchPlan) -> bool:
+    """Returns whether a search's winner will be trained again, since it can't keep a leader's and a trial's weights."""
+    if search.strategy is None or search.is_one_training:
+        return False
+    needed = 2 * len(search.problem.grid) * plan.model_bytes[search.cell.dataset]
+    return not search.keeps_weights or needed > plan.spec.resources.disk * WEIGHTS_SHARE
+
+
+class Scoring(NamedTuple):
+    """What is scored besides the training steps, in text pairs."""
+
+    evaluations: int  # of trials, at most
+    evaluated_pairs: int
+    finals: int  # with the untrained models
+    final_pairs: int
+
+
+def scoring_of(plan: Plan) -> Scoring:
+    """Counts the searches' evaluations and their finals' passes over validation and test, without any race."""
+    evaluations = evaluated_pairs = 0
+    for search in plan.searches:
+        splits = plan.datasets[search.cell.dataset, search.cell.seed].splits
+        problem = search.problem
+        if search.strategy and not search.is_one_training:
+            count = math.ceil(len(problem.grid) * (problem.budget + search.sweep_steps) / problem.full)
+            evaluations += count
+            evaluated_pairs += count * len(splits["validation"])
+    final_pairs = sum(pairs_of_final(plan, search) for search in plan.searches)
+    return Scoring(evaluations, evaluated_pairs, len(plan.searches), final_pairs)
+
+
+def pairs_of_final(plan: Plan, search: SearchPlan) -> int:
+    """Returns the pairs that a final scores: validation at each evaluation and at the best one, and then test."""
+    splits = plan.datasets[search.cell.dataset, search.cell.seed].splits
+    passes = len(search.problem.grid) + 1 if search.strategy else 1
+    return passes * len(splits["validation"]) + len(splits["test"])
 
 
 def _paused_bytes(plan: Plan, jobs: int) -> int:

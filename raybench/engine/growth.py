@@ -16,7 +16,8 @@ from raybench.report.text import listed
 from raybench.results import definitions
 from raybench.results.index import JournalIndex
 from raybench.results.rows import UNTRAINED, Cell, Start
-from raybench.spec.experiment import TUNING_SEED
+from raybench.spec.base import entry_names
+from raybench.spec.experiment import AUTO, TUNING_SEED
 from raybench.spec.space import Range
 
 _MOST_NAMED = 5  # arms in one message
@@ -82,7 +83,7 @@ def _counted(cells: list[Cell], singular: str, plural: str) -> str:
 
 def _changes(old: Start, new: Start) -> Iterator[Change]:
     for key in ("data", "optimizers", "modes", "strategies", "metrics"):
-        added = [name for name in _names(new.spec[key]) if name not in _names(old.spec[key])]
+        added = [name for name in entry_names(new.spec[key]) if name not in entry_names(old.spec[key])]
         if added:
             yield Change(f"{key} now has {listed(added)} too")
     yield from _seed_changes(old.spec, new.spec)
@@ -92,6 +93,8 @@ def _changes(old: Start, new: Start) -> Iterator[Change]:
     was, now = old.spec["search"]["budget"], new.spec["search"]["budget"]
     if was != now:
         yield Change(f"search.budget was {was:g}, and is now {now:g}")
+    if AUTO in entry_names(old.spec["strategies"]):
+        yield from _prior_changes(old, new)
     shared = [name for name in new.spaces if name in old.spaces]
     if new.spec["search"]["joint"] and shared != list(old.spaces):
         yield Change("the joint search has its optimizers in another order")
@@ -104,8 +107,14 @@ def _changes(old: Start, new: Start) -> Iterator[Change]:
         yield change._replace(words=f"for {listed(names)}, {change.words}")
 
 
-def _names(entries: list[Any] | None) -> list[str]:
-    return [entry["name"] if isinstance(entry, dict) else entry for entry in entries or []]
+def _prior_changes(old: Start, new: Start) -> Iterator[Change]:
+    if old.margin != new.margin:
+        yield Change(f"the margin at which {AUTO} stops was {old.margin:g}, and is now {new.margin:g}")
+    for dataset in [name for name in new.priors if name in old.priors]:
+        for name, prior in new.priors[dataset].items():
+            before = old.priors[dataset].get(name, prior)
+            if (before.lr, before.width) != (prior.lr, prior.width):
+                yield Change(f"for {name}, {AUTO} started from lr {before.lr:g}, and now starts from {prior.lr:g}")
 
 
 def _seed_changes(old: dict[str, Any], new: dict[str, Any]) -> Iterator[Change]:

@@ -144,7 +144,7 @@ def fit(plan: Plan, machine: Machine, folder: ResultsFolder) -> SlotLayout:
         needed = sum(plan.model_bytes.values())
     else:
         already_there = sum(path.stat().st_size for path in folder.checkpoints.glob("*.safetensors"))
-        needed = sum(disk_needed(plan, layout.slots)) - already_there
+        needed = disk_needed(plan, layout.slots).essential - already_there
     _check_disk(folder.root, needed)
     return layout
 

@@ -103,6 +103,8 @@ def start_row(plan: Plan, layout: SlotLayout) -> Start:
         threads=layout.threads,
         data=plan.data,
         optimizer_states=plan.optimizer_states,
+        priors=plan.priors,
+        margin=searches[0].problem.margin,
     )
 
 

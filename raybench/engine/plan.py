@@ -11,26 +11,28 @@ from itertools import chain
 from typing import NamedTuple
 
 from raybench.corpora.dataset import Dataset
-from raybench.engine import data_checks, metric_checks, preflight, spaces, spec_checks
+from raybench.engine import data_checks, metric_checks, preflight, priors, spaces, spec_checks
 from raybench.engine.model_info import ModelInfo, inspect_models
 from raybench.engine.spaces import OptimizerEntry
 from raybench.errors import BadSpec
 from raybench.optimizers.registry import OPTIMIZERS
 from raybench.params import Params, Value
-from raybench.results.rows import Cell, DataSummary
+from raybench.results.rows import Cell, DataSummary, Prior, Start
 from raybench.search.grid import then_sweep, untuned
 from raybench.search.halving import possible_ends
-from raybench.search.problem import Problem
-from raybench.search.registry import STRATEGIES
+from raybench.search.loading import load_strategies, try_sampler
+from raybench.search.problem import ONLY_OPTIMIZER, Problem
+from raybench.search.registry import StrategyInfo, described
 from raybench.search.study import Strategy, Trial
 from raybench.spec.base import Mode
-from raybench.spec.experiment import ExperimentSpec, Metric, Sweep
+from raybench.spec.experiment import STEADY_SCHEDULES, ExperimentSpec, Metric, Sweep
 from raybench.spec.recipe import Recipe
 from raybench.spec.space import OPTIMIZER, Space, joined, plain
 from raybench.spec.steps import StepScale, steps_in
 from raybench.storage.inputs import settings_fingerprints
 
 _CHECKPOINT_HEADER_BYTES = 100_000
+_MOST_BUDGET_TO_KEEP_WEIGHTS = 50  # above it, one more training costs less than writing every trial's weights
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +63,12 @@ class SearchPlan:
     def is_one_training(self) -> bool:
         """Whether it has one trial, which must win, so that its final can answer that trial too."""
         return self.in_race or self.cell.mode == "default"
+
+    @property
+    def keeps_weights(self) -> bool:
+        """Whether its trials keep their weights, so that the winner needs no second training."""
+        is_search = self.strategy is not None and not self.is_one_training
+        return is_search and self.problem.budget <= _MOST_BUDGET_TO_KEEP_WEIGHTS * self.problem.full
 
     def recipe_of(self, params: Params) -> Recipe:
         """Returns the recipe of a full-length trial with these values."""
@@ -93,6 +101,7 @@ class Plan:
     data: dict[str, DataSummary]  # by dataset
     optimizer_states: dict[str, float]  # by name: the size of its state, as a multiple of the weights'
     race_templates: dict[Cell, SearchPlan]  # a whole search for each seed that a race may come to. None of them is run
+    priors: dict[str, dict[str, Prior]]  # by dataset and optimizer
 
 
 def prepare(spec: ExperimentSpec, *, download: bool = True) -> CheckedSpec:
@@ -114,15 +123,23 @@ def prepare(spec: ExperimentSpec, *, download: bool = True) -> CheckedSpec:
     return CheckedSpec(spec, datasets, optimizers)
 
 
-def make_plan(checked: CheckedSpec, *, weights: bool = True) -> Plan:
+def make_plan(checked: CheckedSpec, *, weights: bool = True, last_start: Start | None = None) -> Plan:
     """Makes the remaining checks, and lists the searches.
 
-    Without `weights`, no pretrained weights are downloaded, and the plan can only be priced.
+    Without `weights`, no pretrained weights are downloaded, and the plan can only be priced. `last_start` is that of
+    the results folder, whose priors a resumed experiment keeps.
     """
     spec, datasets, optimizers = checked
     spaces.check_modes(spec, optimizers)
     spec_checks.check_trains(spec)
     spaces.warn_of_ranges(spec, optimizers)
+    strategies = load_strategies(spec)
+    first_recipes = {
+        name: recipe_for(spec, dataset, optimizers[0], seed)
+        for (name, seed), dataset in datasets.items()
+        if seed == spec.search_seeds[0]
+    }
+    starts = priors.choose(spec, optimizers, first_recipes, last_start)
     state_sizes = [  # as multiples of the weights' size
         preflight.check_optimizer(optimizer, untuned="default" in spec.modes, hang_after=spec.resources.hang_after)
         for optimizer in optimizers
@@ -143,17 +160,29 @@ def make_plan(checked: CheckedSpec, *, weights: bool = True) -> Plan:
             if "full" in spec.modes:
                 _check_warmup_of_largest_batch(optimizer, recipe)
             checkpoint_bytes = int(models.sizes[name] * (1 + state_size)) + _CHECKPOINT_HEADER_BYTES
-            candidates.append(_OptimizerRecipe(optimizer, recipe, checkpoint_bytes))
+            prior = starts[name].get(optimizer.entry.name)
+            candidates.append(_OptimizerRecipe(optimizer, recipe, checkpoint_bytes, prior))
         for group, mode in _groups(spec, candidates):
-            searches += _searches(spec, name, group, mode)
+            searches += _searches(spec, name, group, mode, strategies)
     race_templates = {search.cell: search for search in searches if search.cell.seed not in spec.search_seeds}
     searches = [search for search in searches if search.cell not in race_templates]
+    _try_samplers(spec, searches, strategies)
     for caveat in dict.fromkeys(_caveats(checked, searches)):
         log.warning(caveat)
 
     fingerprints = _fingerprints(checked, real_datasets, models)
     states = {optimizer.entry.name: size for optimizer, size in zip(optimizers, state_sizes, strict=True)}
-    return Plan(spec, datasets, optimizers, models.sizes, fingerprints, searches, summaries, states, race_templates)
+    return Plan(
+        spec, datasets, optimizers, models.sizes, fingerprints, searches, summaries, states, race_templates, starts
+    )
+
+
+def _try_samplers(spec: ExperimentSpec, searches: list[SearchPlan], strategies: dict[str, StrategyInfo]) -> None:
+    """Runs each of the user's samplers on each kind of space, so that it fails before any training."""
+    for index, entry in enumerate(spec.strategies):
+        own = [search.problem for search in searches if entry.sampler and search.cell.strategy == entry.name]
+        for problem in {tuple(each.scale for each in problem.space.values()): problem for problem in own}.values():
+            try_sampler(f"strategies.{index}", strategies[entry.name], problem)
 
 
 def _fingerprints(
@@ -209,6 +238,7 @@ class _OptimizerRecipe(NamedTuple):
     optimizer: OptimizerEntry
     recipe: Recipe
     checkpoint_bytes: int
+    prior: Prior | None
 
 
 def _check_warmup_of_largest_batch(optimizer: OptimizerEntry, recipe: Recipe) -> None:
@@ -236,15 +266,29 @@ def _groups(spec: ExperimentSpec, candidates: list[_OptimizerRecipe]) -> list[tu
     return alone + [(candidates, mode) for mode in shared]
 
 
-def _searches(spec: ExperimentSpec, dataset: str, group: list[_OptimizerRecipe], mode: Mode) -> Iterator[SearchPlan]:
+def _searches(
+    spec: ExperimentSpec, dataset: str, group: list[_OptimizerRecipe], mode: Mode, strategies: dict[str, StrategyInfo]
+) -> Iterator[SearchPlan]:
     """Yields the searches of one group of optimizers in one mode: one for each strategy."""
     search = spec.search
     first = group[0].recipe
     optimizers = {candidate.optimizer.entry.name: candidate.optimizer for candidate in group}
     budget = first.steps if mode == "default" else math.floor(search.budget * first.steps + 1e-9)
     space = _space(optimizers, mode)
+    members = dict(zip(optimizers, group, strict=True)) if len(group) > 1 else {ONLY_OPTIMIZER: group[0]}
     problem = Problem(
-        space, first.seed, first.grid, budget, search.eta, search.parallel, search.first_rung, first.can_exist
+        space=space,
+        seed=first.seed,
+        grid=first.grid,
+        budget=budget,
+        eta=search.eta,
+        parallel=search.parallel,
+        first_rung=search.first_rung,
+        can_exist=first.can_exist,
+        priors={name: member.prior for name, member in members.items() if member.prior},
+        defaults={name: member.recipe.values_of(map(plain, space)) for name, member in members.items()},
+        margin=priors.margin(spec),
+        decays=spec.train.schedule not in STEADY_SCHEDULES or "train.schedule" in map(plain, space),
     )
     # A training is shared, so it is tested wherever any trial could end, whichever search comes to it first.
     tested = {"tested": frozenset(possible_ends(problem) if search.test_trials else ())}
@@ -264,8 +308,8 @@ def _searches(spec: ExperimentSpec, dataset: str, group: list[_OptimizerRecipe],
         return
     sweeps: dict[Value, Sweep] = {name: optimizer.sweep for name, optimizer in optimizers.items() if optimizer.sweep}
     sweep_steps = first.steps * max((sweep.points for sweep in sweeps.values()), default=0)
-    for name in spec.strategies:
-        strategy = STRATEGIES[name].strategy
+    for name, info in strategies.items():
+        strategy = info.strategy
         if sweeps:
             strategy = then_sweep(strategy, sweeps if planned.choices else sweeps[planned.cell.optimizer])
         yield replace(planned, cell=planned.cell._replace(strategy=name), strategy=strategy, sweep_steps=sweep_steps)
@@ -282,7 +326,7 @@ def _caveats(checked: CheckedSpec, searches: list[SearchPlan]) -> Iterator[str]:
     full_batch = {optimizer.entry.name for optimizer in checked.optimizers if optimizer.info.full_batch}
     for planned in searches:
         cell = planned.cell
-        caveat = STRATEGIES[cell.strategy].caveat(planned.problem) if cell.strategy in STRATEGIES else None
+        caveat = described(cell.strategy).caveat(planned.problem)
         if caveat:
             yield caveat
         if cell.seed != spec.search_seeds[0]:

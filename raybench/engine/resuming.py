@@ -12,7 +12,7 @@ from raybench.engine.plan import Plan
 from raybench.errors import BadInput
 from raybench.results.folder import ResultsFolder
 from raybench.results.index import FolderIndex
-from raybench.results.rows import DataSummary, migrated_spec
+from raybench.results.rows import DataSummary, Start, migrated_spec
 from raybench.spec import loading
 from raybench.spec.changes import conflicts, disagreements
 from raybench.spec.data import Data
@@ -22,16 +22,25 @@ SectionT = TypeVar("SectionT", bound=BaseModel)
 
 # The keys of `data` whose default is not what results of format 1 were made with. Each model family lists its own.
 _CHANGED_DATA_KEYS = ("overlap", "validation_sample")
+_FORMAT_1_STRATEGY = "asha"  # the default then
 
 log = logging.getLogger(__name__)
 
 
-def as_begun(spec: ExperimentSpec, folder: ResultsFolder) -> ExperimentSpec:
-    """Gives the keys whose default has changed since format 1 the values that the folder's experiment began with."""
-    if not folder.journal.is_file():
-        return spec
+def recorded_in(folder: ResultsFolder) -> FolderIndex:
+    """Reads a folder's results, which may be none yet, before the folder is claimed."""
     results = FolderIndex(folder)
-    results.refresh()
+    if folder.journal.is_file():
+        results.refresh()
+    return results
+
+
+def last_start(results: FolderIndex) -> Start | None:
+    return results.start if results.starts and results.has_findings else None
+
+
+def as_begun(spec: ExperimentSpec, results: FolderIndex) -> ExperimentSpec:
+    """Gives the keys whose default has changed since format 1 the values that the folder's experiment began with."""
     if not (results.has_findings and results.first_format == 1):
         return spec
 
@@ -51,14 +60,19 @@ def as_begun(spec: ExperimentSpec, folder: ResultsFolder) -> ExperimentSpec:
     model = spec.model
     if type(model) is type(stored.model):
         model = inherit(model, stored.model, "model", model.format_1_defaults)
+    search = inherit(spec.search, stored.search, "search", ["tune_weight_decay"] if "full" in stored.modes else [])
+    strategies = spec.strategies
+    if "strategies" not in spec.model_fields_set and stored.strategy_names == [_FORMAT_1_STRATEGY]:
+        strategies = stored.strategies
+        kept["strategies"] = _FORMAT_1_STRATEGY
     if kept:
         log.info(
             "%s was begun with an earlier release, and goes on as it began, with %s. "
             "For today's defaults, give --out a new folder.",
-            folder.root,
+            results.folder.root,
             ", ".join(f"{key}: {str(value).lower()}" for key, value in kept.items()),
         )
-    return spec.model_copy(update={"data": data, "model": model})
+    return spec.model_copy(update={"data": data, "model": model, "search": search, "strategies": strategies})
 
 
 def _stored_spec(results: FolderIndex) -> ExperimentSpec:

@@ -14,7 +14,7 @@ from raybench.engine.executor import Executor
 from raybench.engine.opening import folder_for, open_journal, restored_from_storage, storage_errors
 from raybench.engine.plan import Plan, make_plan, prepare
 from raybench.engine.progress import Progress, ProgressTracker
-from raybench.engine.resuming import as_begun
+from raybench.engine.resuming import as_begun, last_start, recorded_in
 from raybench.engine.scheduler import JobScheduler
 from raybench.errors import RaybenchError, TimeUp, is_disk_full
 from raybench.executors.base import RunContext
@@ -56,17 +56,21 @@ def run(
 
             executor = stack.enter_context(Executor(resources, callbacks, tracking_uri))
             cluster = executor.join_cluster(deadline)  # its machines cost money, so that comes before any corpus
-            spec = as_begun(spec, folder)
+            recorded = recorded_in(folder)
+            spec = as_begun(spec, recorded)
             checked = prepare(spec)
             machine = cluster or machines.checked_local_machine(resources)
-            plan = make_plan(checked)
+            plan = make_plan(checked, last_start=last_start(recorded))
             layout = machines.fit(plan, machine, folder)
 
             stack.enter_context(folder.claimed())
             with storage_errors(resources.storage):
                 storage = restored_from_storage(folder, resources.storage)
-                if storage and as_begun(spec, folder) != spec:  # the folder has only now come from storage
-                    plan = make_plan(prepare(as_begun(spec, folder)))
+                restored = recorded_in(folder) if storage else recorded
+                if last_start(restored) != last_start(recorded):  # the folder has only now come from storage
+                    begun = as_begun(spec, restored)
+                    plan = make_plan(checked if begun == spec else prepare(begun), last_start=last_start(restored))
+                del recorded, restored  # a long journal takes much memory
                 journal = open_journal(plan, layout, folder)
                 if storage:
                     storage.update()

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import shutil
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 
 from raybench.engine.best_models import BestModels
 from raybench.engine.checkpoint_cache import CheckpointCache
+from raybench.engine.cost import disk_needed
 from raybench.engine.plan import Plan, SearchPlan
 from raybench.engine.race import Race
 from raybench.engine.retries import RetryPolicy
@@ -20,7 +22,7 @@ from raybench.results.rows import Underway
 from raybench.search.study import Trial
 from raybench.spec.recipe import Recipe
 from raybench.storage.stores import Directory, FileStore
-from raybench.training.jobs import Job, JobUpdate, TrialLabel
+from raybench.training.jobs import Job, JobUpdate, TrialLabel, weights_key
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +61,7 @@ class JobScheduler:
         self._warned_of_disk = False
 
         self._resume_searches()
-        self._advance(self.active, *self.checkpoints.keys)
+        self._advance(self.active, *self.checkpoints.keys.difference(self.checkpoints.weights_keys))
         self.checkpoints.trim(self._loss_at)
         self._best_models.update(*self.checkpoints.saved_models)
 
@@ -166,14 +168,38 @@ class JobScheduler:
         # A kill can leave a checkpoint that is ahead of the journal. It must not skip an evaluation.
         first_unrecorded = next((step for step in recipe.evaluations(stop) if step > recorded), stop)
         start = max((step for step in self.checkpoints.steps(keyed.training) if step <= first_unrecorded), default=0)
+        evaluate = [step for step in recipe.evaluations(stop) if step >= start and step not in scored]
         return Job(
             recipe=recipe,
             trial=label,
-            evaluate=[step for step in recipe.evaluations(stop) if step >= start and step not in scored],
+            evaluate=evaluate,
             recorded=recorded,
             start=start,
             save=start < stop and runner.should_checkpoint(trial, keyed) and self._reserve(running, stop),
+            keep_weights=self._reserve_weights(runner.plan, keyed, evaluate),
+            odds_of_winning=runner.plan.problem.full / runner.plan.problem.budget,
         )
+
+    def _reserve_weights(self, search: SearchPlan, keyed: KeyedRecipe, evaluate: list[int]) -> list[int]:
+        """Returns the steps at which a segment keeps its weights: none, unless a final could have all that it needs."""
+        recipe = keyed.recipe
+        if not search.keeps_weights or recipe.with_length(recipe.steps).training != keyed.training:
+            return []
+        key = weights_key(keyed.training)
+        kept = self.checkpoints.steps(key)
+        missing = [step for step in recipe.grid if step not in kept]
+        now = [step for step in missing if step <= max(evaluate, default=0)]
+        size = self.plan.model_bytes[search.cell.dataset]
+        if not (set(now) <= set(evaluate) and self._disk_can_spare(size * len(missing))):
+            return []
+        return now if self.checkpoints.reserve_weights(key, now, size, len(missing) - len(now)) else []
+
+    def _disk_can_spare(self, size: int) -> bool:
+        """Returns whether each running job could write this much, and leave room for what the run can't do without."""
+        if self.plan.spec.resources.storage:
+            return True
+        jobs = len(self.running)
+        return shutil.disk_usage(self.journal.folder.root).free > jobs * size + disk_needed(self.plan, jobs).essential
 
     def _final_job(self, search: SearchPlan, recipe: Recipe, label: TrialLabel | None = None) -> Job:
         """Returns a final's job. If it answers a trial too, its evaluations are sent as they come."""
@@ -186,6 +212,7 @@ class JobScheduler:
             evaluate=recipe.grid if label else [],
             start=max(self.checkpoints.steps(recipe.final), default=0),
             save=recipe.length > 0,
+            from_weights=label is None and self.checkpoints.steps(weights_key(recipe.training)) == recipe.grid,
         )
 
     def receive(self, job: Job, update: JobUpdate) -> bool:
@@ -204,6 +231,7 @@ class JobScheduler:
         if update.last:
             del self.running[training]
             self.checkpoints.confirm(running.key)
+            self.checkpoints.confirm(weights_key(training))
         self._advance(self.active, training, running.key)
         if update.final:
             self._best_models.update(update.final.key)
@@ -239,14 +267,22 @@ class JobScheduler:
                 steps.pop()  # every evaluation before the latest is recorded, so no search needs an earlier one
             for step in steps:
                 self.checkpoints.drop(key, step)
+        self._drop_weights_of_losers()
         self._on_change(self)
+
+    def _drop_weights_of_losers(self) -> None:
+        kept = self.checkpoints.weights_keys
+        if kept:
+            contenders = [*self.running, *(training for each in self.active for training in each.possible_winners())]
+            for key in set(kept) - set(map(weights_key, contenders)):
+                self.checkpoints.drop_all(key)
 
     def _is_decodable(self, key: str) -> bool:
         """Returns whether a later trial may decode this training anew, which makes all its checkpoints useful."""
         return any(key in runner.decodable for runner in self.active)
 
     def _reserve(self, running: RunningJob, step: int) -> bool:
-        in_use = {other.key for other in self.running.values()}
+        in_use = {other.key for other in self.running.values()} | set(map(weights_key, self.running))
         return self.checkpoints.reserve(running.key, step, running.checkpoint_bytes, in_use, self._loss_at)
 
     def _loss_at(self, training: str, step: int) -> float:

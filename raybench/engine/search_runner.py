@@ -43,6 +43,7 @@ class SearchRunner:
         self._open: dict[Trial, KeyedRecipe] = {}
         self._open_by_training: dict[str, list[Trial]] = {}
         self._counted_steps: dict[Trial, int] = {}
+        self._leader: tuple[tuple[float, int], str] | None = None  # the best full-length trial's rank and training
 
     def advance(self, changed_trainings: Iterable[str] = ()) -> set[str]:
         """Takes the strategy as far as the journal allows, and records the trials that end, and at last the search.
@@ -78,6 +79,10 @@ class SearchRunner:
         if self.plan.is_one_training:
             finals += [keyed.recipe for keyed in self.wanted.values()]
         return self.has_open_trial(key) or any(final and key == final.final for final in finals)
+
+    def possible_winners(self) -> list[str]:
+        """Returns the keys of the trainings that its final may yet be made of."""
+        return [*self._open_by_training, *(self._leader[1:] if self._leader else ())]
 
     def should_checkpoint(self, trial: Trial, keyed: KeyedRecipe) -> bool:
         """Returns whether anything could go on from the trial's next stop. A restart can, if its schedule allows."""
@@ -132,6 +137,8 @@ class SearchRunner:
             self.wanted[trial] = keyed
         else:
             self.wanted.pop(trial, None)
+        if trial.status == "completed" and (self._leader is None or trial.rank < self._leader[0]):
+            self._leader = trial.rank, keyed.training
         if trial.status:
             self._record_trial(trial, keyed)
             del self._open[trial], self._counted_steps[trial]
@@ -145,8 +152,9 @@ class SearchRunner:
         if recorded:
             if (recorded.training, recorded.charged) != (keyed.training, trial.step):
                 raise BadInput(
-                    f"{self.plan.cell} no longer decides as it did, as happens with another version of Optuna or "
-                    "HyperOpt. Install the versions in the journal's first start, or give --out a new folder."
+                    f"{self.plan.cell} no longer decides as it did, as happens with another version of Optuna, "
+                    "HyperOpt or your sampler. Install the versions in the journal's first start, "
+                    "or give --out a new folder."
                 )
             return
         assert trial.status is not None
@@ -201,6 +209,7 @@ class SearchRunner:
         """Returns the fields of its record that say what the search spent, and what won."""
         study = search.study
         fields: dict[str, object] = {"budget": search.problem.budget, "charged": study.charged, "swept": study.swept}
+        fields["flat"] = study.is_flat
         winner = self._journal.trial(self.plan.cell, search.winner.number) if search.winner else None
         if winner:
             fields |= {"winner": winner.number, "objective": winner.objective, "params": winner.params}

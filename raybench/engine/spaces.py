@@ -14,6 +14,7 @@ from raybench.spec.space import Range, Space
 
 # These keys define what a budget means, so no search may vary them.
 _BUDGET_KEYS = ("train.steps", "train.epochs", "train.evals")
+_AROUND_DEFAULT = 100  # how far to either side of its default rate the range of a user's optimizer reaches
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +29,7 @@ class OptimizerEntry:
     info: OptimizerInfo
     whole_space: Space  # what mode `full` tunes
     sweep: Sweep | None
+    given_keys: frozenset[str]  # those whose range is the spec's own
 
     @property
     def untuned(self) -> Params:
@@ -76,7 +78,8 @@ def _optimizer_entry(spec: ExperimentSpec, entry: Optimizer, where: str, load_cl
     else:
         registry_name = entry.name
         named = [key for key in (*entry.fixed, *entry.space, *spec.search.space) if "." not in key]
-        info = OptimizerInfo("Not loaded", entry.constructor, dict.fromkeys(named), {})
+        default_rate: Params = {"lr": 1.0}  # only the class can show that it has none
+        info = OptimizerInfo("Not loaded", entry.constructor, dict.fromkeys(named) | default_rate, {})
     for key in entry.fixed:
         if key not in info.defaults:
             raise BadSpec(f"{where}.fixed.{key}", unknown(f"hyperparameter of {entry.name}", key, info.defaults))
@@ -88,14 +91,36 @@ def _optimizer_entry(spec: ExperimentSpec, entry: Optimizer, where: str, load_cl
 
     # The optimizer's own ranges come before the search's, and those before the registry's.
     shared = {key: values for key, values in spec.search.space.items() if key in info.defaults or "." in key}
+    given = shared | entry.space
     space = {}
-    for key, values in (info.space | shared | entry.space).items():
+    for key, values in (_usual_space(spec, entry, info, given) | given).items():
         if key in entry.fixed:
             continue
         if values.scale == "choice":
             values = Range.model_validate({"choice": [_typed(info, key, value) for value in values.values]})
         space[key] = values
-    return OptimizerEntry(entry, where, registry_name, info, space, entry.sweep or spec.search.sweep)
+    _check_start(entry, where, space.get("lr") if "lr" in given else None)
+    return OptimizerEntry(entry, where, registry_name, info, space, entry.sweep or spec.search.sweep, frozenset(given))
+
+
+def _usual_space(spec: ExperimentSpec, entry: Optimizer, info: OptimizerInfo, given: Space) -> Space:
+    """Returns the registry's ranges. A user's class that is given no range gets one around its default rate."""
+    if entry.constructor is None:
+        decays = info.weight_decays if spec.search.tune_weight_decay else None
+        return info.space | ({"weight_decay": decays} if decays else {})
+    rate = entry.start_lr or info.defaults.get("lr")
+    if given or not isinstance(rate, int | float) or rate <= 0:
+        return {}
+    return {"lr": Range.model_validate({"log": [rate / _AROUND_DEFAULT, rate * _AROUND_DEFAULT]})}
+
+
+def _check_start(entry: Optimizer, where: str, given: Range | None) -> None:
+    if entry.start_lr is None:
+        return
+    if "lr" in entry.fixed:
+        raise BadSpec(f"{where}.start_lr", f"{entry.name} has a fixed lr, so no search starts anywhere. Remove one.")
+    if given and given.scale != "choice" and not given.holds(entry.start_lr):
+        raise BadSpec(f"{where}.start_lr", f"this is outside the range of lr, {given}. Change one of them.")
 
 
 def _check_name(entry: Optimizer, where: str) -> None:

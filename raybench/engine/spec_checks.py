@@ -11,7 +11,7 @@ from raybench.engine import metric_checks
 from raybench.engine.data_checks import warn
 from raybench.errors import BadSpec, unknown
 from raybench.metrics.registry import LOSS, USUAL
-from raybench.search.registry import STRATEGIES
+from raybench.search.loading import check_strategy_names
 from raybench.spec.experiment import ExperimentSpec
 from raybench.training.schedules import SCHEDULES
 
@@ -28,7 +28,7 @@ def settle(spec: ExperimentSpec, *, download: bool = True) -> tuple[ExperimentSp
     check_names(spec)
     corpora = read_corpora(spec, download=download)
     metrics = metric_checks.settle(spec.metrics, spec.search.objective, corpora, download=download)
-    spec.report.check([metric.name for metric in metrics], spec.modes, spec.strategies)
+    spec.report.check([metric.name for metric in metrics], spec.modes, spec.strategy_names)
     train = spec.train
     if train.clip is None:
         train = train.model_copy(update={"clip": spec.model.default_clip})
@@ -45,13 +45,12 @@ def check_names(spec: ExperimentSpec) -> None:
         if name not in registry:
             raise BadSpec(key, unknown(kind, name, registry))
 
-    for index, strategy in enumerate(spec.strategies):
-        check(f"strategies.{index}", "strategy", strategy, STRATEGIES)
+    check_strategy_names(spec)
     if spec.races and spec.report.intervals == "once":
         raise BadSpec("report.intervals", "`seeds: auto` reads them after every seed. Use anytime, or list the seeds.")
     check("train.schedule", "schedule", spec.train.schedule, SCHEDULES)
     metric_checks.check_names(spec.metrics or [], spec.search.objective)
-    spec.report.check(_possible_metrics(spec), spec.modes, spec.strategies)
+    spec.report.check(_possible_metrics(spec), spec.modes, spec.strategy_names)
     names: list[str] = []
     for index, data in enumerate(spec.data):
         with _blamed_on_data(index):

@@ -67,6 +67,7 @@ class ModelConfig(Section):
     studies: ClassVar[tuple[str, ...]] = ()  # the values of `report.study` whose published scores are of this family
 
     weights_key: ClassVar[str | None] = None  # names the pretrained weights, as a hub name or a folder
+    units_key: ClassVar[str | None] = None  # the hidden size, by which a prior for training from scratch is moved
     file_keys: ClassVar[tuple[str, ...]] = ()  # each holds a VocabularyFile or None
     unsearchable_keys: ClassVar[tuple[str, ...]] = ()  # besides `family` and the file keys
     loss_changing_keys: ClassVar[tuple[str, ...]] = ("max_target_tokens",)  # decide which tokens the loss covers

@@ -29,7 +29,7 @@ def register(given: str | type, mentioned: Collection[str], hang_after: float = 
     """
     from torch.optim import Optimizer
 
-    found = _load(given, hang_after) if isinstance(given, str) else given
+    found = load(given, hang_after) if isinstance(given, str) else given
     if not (isinstance(found, type) and issubclass(found, Optimizer)):
         raise ValueError(f"{given} is not a subclass of torch.optim.Optimizer")
     LOCAL_MODULES.update(local_modules(found.__mro__))
@@ -44,11 +44,12 @@ def register(given: str | type, mentioned: Collection[str], hang_after: float = 
         defaults,
         {},
         splits_betas="beta1" in named and "beta1" not in inspect.signature(found).parameters,
+        weight_decays=None,
     )
     return name
 
 
-def _load(reference: str, hang_after: float) -> object:
+def load(reference: str, hang_after: float) -> object:
     """Imports `file.py:Class`, or `module:Class` from a module that is installed or in the current directory."""
     where, _, name = reference.rpartition(":")
     file = Path(where) if where.endswith(".py") else None

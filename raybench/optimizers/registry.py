@@ -1,13 +1,17 @@
 """Every optimizer, with its defaults and its search space. Reading the registry needs no torch.
 
-Each learning rate range holds the best value for a pretrained T5 and for an LSTM from scratch, which
-benchmarks/rate_ranges.py checks. The Adam family's other ranges are those of Poulos 2024 and Gkouti et al. 2024.
+Each learning rate range holds the measured priors, for a pretrained T5 and for an LSTM from scratch, which a
+test checks. The Adam family's other ranges are those of Poulos 2024 and Gkouti et al. 2024.
 """
 
 from dataclasses import dataclass, field
 
 from raybench.params import Params
-from raybench.spec.space import Space, linear, log
+from raybench.spec.space import Range, Space, linear, log
+
+# Weight decay that is added to the gradient acts far more strongly than the decoupled kind.
+L2_DECAYS = linear(0.0, 1e-4)
+DECOUPLED_DECAYS = linear(0.0, 0.2)
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,7 @@ class OptimizerInfo:
     splits_betas: bool = True  # beta1 and beta2 reach the constructor as `betas`
     full_batch: bool = False  # each step's batch is the whole training split
     matrices_apart: bool = False  # it is given two lists: the hidden layers' matrices, and the rest
+    weight_decays: Range | None = L2_DECAYS  # tuned too, unless `search.tune_weight_decay` is off
 
 
 _FUSED: Params = {"fused": True}
@@ -85,9 +90,15 @@ OPTIMIZERS: dict[str, OptimizerInfo] = {
         "pytorch_optimizer:AdaBound",
         _ADAM | {"final_lr": 0.1, "gamma": 1e-3},
         _ADAM_SPACE | {"final_lr": linear(0.01, 0.2), "gamma": linear(1e-4, 2e-3)},
+        weight_decays=DECOUPLED_DECAYS,
     ),
     "adamw": OptimizerInfo(
-        "Adam with decoupled weight decay", "torch.optim:AdamW", _ADAM | {"weight_decay": 0.01}, _ADAM_SPACE, _FUSED
+        "Adam with decoupled weight decay",
+        "torch.optim:AdamW",
+        _ADAM | {"weight_decay": 0.01},
+        _ADAM_SPACE,
+        _FUSED,
+        weight_decays=DECOUPLED_DECAYS,
     ),
     "amsgrad": OptimizerInfo(
         "Adam with a second moment that never falls", "torch.optim:Adam", _ADAM, _ADAM_SPACE, _FUSED | {"amsgrad": True}
@@ -97,6 +108,7 @@ OPTIMIZERS: dict[str, OptimizerInfo] = {
         "torch.optim:Adafactor",
         {"lr": 1e-2, "beta2_decay": -0.8, "d": 1.0, "weight_decay": 0.0},
         {"lr": log(1e-4, 1), "beta2_decay": linear(-0.95, -0.5), "d": linear(1, 2)},
+        weight_decays=DECOUPLED_DECAYS,
     ),
     "radam": OptimizerInfo("Rectified Adam", "torch.optim:RAdam", _ADAM, _ADAM_SPACE | {"lr": log(1e-4, 3)}),
     "lion": OptimizerInfo(
@@ -104,6 +116,7 @@ OPTIMIZERS: dict[str, OptimizerInfo] = {
         "pytorch_optimizer:Lion",
         {"lr": 1e-4, "beta1": 0.9, "beta2": 0.99, "weight_decay": 0.0},
         {"lr": log(3e-6, 1e-1), "beta1": linear(0.8, 0.95), "beta2": linear(0.95, 0.999)},
+        weight_decays=DECOUPLED_DECAYS,
     ),
     "muon": OptimizerInfo(
         "Muon, with AdamW for embeddings, norms and the output layer",
@@ -111,6 +124,7 @@ OPTIMIZERS: dict[str, OptimizerInfo] = {
         {"lr": 1e-3, "momentum": 0.95, "beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0},
         {"lr": log(3e-5, 1), "momentum": linear(0.8, 0.99), "beta2": linear(0.9, 0.99999)},
         matrices_apart=True,
+        weight_decays=DECOUPLED_DECAYS,
     ),
     "soap": OptimizerInfo(
         "Adam in the eigenbasis of Shampoo's preconditioner",
@@ -120,18 +134,21 @@ OPTIMIZERS: dict[str, OptimizerInfo] = {
         # The library's limit of 10,000 would decompose a matrix as wide as a small vocabulary.
         | {"precondition_frequency": 10, "max_precondition_dim": 4096},
         {"lr": log(3e-5, 1), "beta1": linear(0.8, 0.99), "beta2": linear(0.9, 0.999)},
+        weight_decays=DECOUPLED_DECAYS,
     ),
     "schedule_free_adamw": OptimizerInfo(
         "AdamW whose averaged weights need no schedule",
         "pytorch_optimizer:ScheduleFreeAdamW",
         _ADAM | {"lr": 2.5e-3},
         _ADAM_SPACE | {"lr": log(3e-5, 3e-1), "beta1": linear(0.8, 0.98)},
+        weight_decays=DECOUPLED_DECAYS,
     ),
     "prodigy": OptimizerInfo(
         "Adam that estimates its own step size. lr multiplies that estimate",
         "pytorch_optimizer:Prodigy",
         _ADAM | {"lr": 1.0, "d_coef": 1.0},
         _ADAM_SPACE | {"lr": log(1e-2, 30)},
+        weight_decays=DECOUPLED_DECAYS,
     ),
 }
 

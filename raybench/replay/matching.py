@@ -1,13 +1,14 @@
 """Chooses the recorded training that stands in for each configuration that a strategy proposes."""
 
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from raybench.params import Params, Value
 from raybench.search.curves import Curve
-from raybench.search.problem import Problem, quantile
+from raybench.search.learning_rate import RateSpace, rate_space
+from raybench.search.problem import ONLY_OPTIMIZER, Problem, quantile
 from raybench.search.study import Trial
 from raybench.spec.space import Range, Space
 
@@ -28,6 +29,7 @@ class Matcher:
     def __init__(self, curves: list[Curve]) -> None:
         self.curves = curves
         self.space: Space = {}
+        self.rate_ranks: dict[float, Value] = {}  # by recorded learning rate, if all are positive
         rank_columns: list[list[int]] = []
         for key in dict.fromkeys(key for curve in curves for key in curve.params):
             column = [curve.params.get(key) for curve in curves]  # None where a joint search's curve lacks the key
@@ -43,6 +45,8 @@ class Matcher:
             name = "lr" if key == "lr" else f"x{len(rank_columns)}"
             self.space[name] = rank_range
             rank_of = {value: rank for rank, value in enumerate(values)}
+            if key == "lr" and all(isinstance(value, int | float) and value > 0 for value in values):
+                self.rate_ranks = {float(value or 0): rank for value, rank in rank_of.items()}
             rank_columns.append([rank_of[value] for value in column])
         self._points = np.array(rank_columns, dtype=int).reshape(len(rank_columns), len(curves)).T  # (curves, keys)
         # Distances are scaled so that the two ends of a range are 1 apart, as are two different choices.
@@ -72,6 +76,16 @@ class RecordedProblem(Problem):
 
     def draw(self, number: int) -> Params:
         return self.matcher.params_of(int(quantile(self.seed, number, _RECORD) * len(self.matcher.curves)))
+
+    def rate_spaces(self) -> list[RateSpace]:
+        """Returns the recorded rates. The other keys have no known defaults, so they start from their middles."""
+        ranks = self.matcher.rate_ranks
+        if not ranks:
+            return []
+        rates = Range.model_validate({"choice": list(ranks)})
+        others = {key: values.at(0.5) for key, values in self.space.items()}
+        space = rate_space("lr", rates, self.priors.get(ONLY_OPTIMIZER), others)
+        return [replace(space, choices=ranks)] if space else []
 
     def lattice(self, key: str, count: int) -> list[Value]:
         """Returns a grid that each seed shifts anew. A fixed one would be equally lucky or unlucky in every repeat."""

@@ -19,8 +19,9 @@ from raybench.results.folder import JOURNAL
 from raybench.results.index import FolderIndex
 from raybench.results.rows import TrialRecord
 from raybench.search.curves import Curve, CurveSet, curve_of
-from raybench.search.registry import UNBIASED, WITHOUT_PRUNING
+from raybench.search.registry import UNBIASED, described
 from raybench.spec.base import Section
+from raybench.spec.experiment import STEADY_SCHEDULES
 
 MIN_CURVES = 3
 _LOWER_IS_BETTER = re.compile("loss|perplexity|ppl", re.IGNORECASE)
@@ -63,12 +64,11 @@ def _from_results(results: FolderIndex) -> list[CurveSet]:
 
 def _least_biased_task(name: str, trials: list[TrialRecord], results: FolderIndex) -> CurveSet:
     """Makes a task from the strategies that sample the space most evenly and still give enough curves."""
-    caveats = {
-        UNBIASED: "",
-        WITHOUT_PRUNING: "Some of these configurations were chosen by TPE, so they are biased towards good ones.",
-    }
-    for strategies, caveat in caveats.items():
-        task = _task(name, [trial for trial in trials if trial.cell.strategy in strategies], results, caveat)
+    unbiased = [trial for trial in trials if trial.cell.strategy in UNBIASED]
+    unpruned = [trial for trial in trials if not described(trial.cell.strategy).prunes]
+    learned = "Some of these configurations were chosen by earlier results, so they are biased towards good ones."
+    for chosen, caveat in ((unbiased, ""), (unpruned, learned)):
+        task = _task(name, chosen, results, caveat)
         if len(task.finished) >= MIN_CURVES:
             return task
     caveat = "These are only the trials that early stopping let finish, which makes it look better than it is."
@@ -86,7 +86,11 @@ def _task(name: str, trials: list[TrialRecord], results: FolderIndex, caveat: st
     subset = Evidence(results).subset(trials[0].cell.dataset) if trials else ""
     if subset:
         caveat += f" They are on {subset}."
-    return CurveSet(name, results.start.objective, results.start.maximize, without_gaps, caveat.strip(), survivors)
+    start = results.start
+    cell = trials[0].cell if trials else None
+    prior = start.priors.get(cell.dataset, {}).get(cell.optimizer) if cell else None
+    decays = start.spec["train"]["schedule"] not in STEADY_SCHEDULES
+    return CurveSet(name, start.objective, start.maximize, without_gaps, caveat.strip(), survivors, prior, decays)
 
 
 class CurveLine(Section):

@@ -11,11 +11,11 @@ import numpy.typing as npt
 
 from raybench.replay.matching import Matcher, RecordedProblem
 from raybench.search.curves import Curve, CurveSet
-from raybench.search.problem import Problem
-from raybench.search.registry import STRATEGIES
+from raybench.search.problem import ONLY_OPTIMIZER, Problem
 from raybench.search.search import EarlyEnd, Search
 from raybench.search.study import Strategy, Trial
 from raybench.spec import experiment
+from raybench.spec.report import default_margin
 
 Floats = npt.NDArray[np.float64]
 
@@ -77,11 +77,23 @@ def problem_for(task: CurveSet, settings: experiment.SearchConfig, evals: int, s
     grid = task.grid(evals)
     budget = math.floor(settings.budget * grid[-1] + 1e-9)
     return RecordedProblem(
-        matcher.space, seed, grid, budget, settings.eta, settings.parallel, settings.first_rung, matcher=matcher
+        space=matcher.space,
+        seed=seed,
+        grid=grid,
+        budget=budget,
+        eta=settings.eta,
+        parallel=settings.parallel,
+        first_rung=settings.first_rung,
+        priors={ONLY_OPTIMIZER: task.prior} if task.prior else {},
+        margin=default_margin(task.metric, scale=100 if abs(task.target) > 1 and task.maximize else 1),
+        decays=task.decays,
+        matcher=matcher,
     )
 
 
-def simulate(task: CurveSet, name: str, settings: experiment.SearchConfig, evals: int, repeats: int) -> Outcome:
+def simulate(
+    task: CurveSet, strategy: Strategy, settings: experiment.SearchConfig, evals: int, repeats: int
+) -> Outcome:
     """Replays a strategy many times. Repeat i has seed i for every strategy, so all of them meet the same draws."""
     matcher = Matcher(task.curves)
     compute = np.linspace(0, settings.budget, 101)[1:]
@@ -91,7 +103,7 @@ def simulate(task: CurveSet, name: str, settings: experiment.SearchConfig, evals
     best_so_far = []
     for seed in range(repeats):
         problem = problem_for(task, settings, evals, seed, matcher)
-        _, finishes, spent = play(STRATEGIES[name].strategy, problem, partial(matcher.match, seed=seed))
+        _, finishes, spent = play(strategy, problem, partial(matcher.match, seed=seed))
         times = np.array([steps for steps, _ in finishes]) / task.training_cost
         best = np.minimum.accumulate([math.inf, *(loss for _, loss in finishes)])
         best_so_far.append(best[np.searchsorted(times, compute + 1e-9)])

@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 
 import joblib
 
-from raybench.errors import BadSpec, unknown
 from raybench.replay.matching import Matcher
 from raybench.replay.simulation import Outcome, problem_for, simulate
 from raybench.search import safety
 from raybench.search.curves import CurveSet
-from raybench.search.registry import STRATEGIES
+from raybench.search.loading import load_strategies
+from raybench.search.registry import PLAIN_RANDOM, STRATEGIES, StrategyInfo
 from raybench.spec.experiment import ExperimentSpec
 
-BASELINE = "random"
+BASELINE = PLAIN_RANDOM
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +35,7 @@ def replay(
 
     Of the spec, only `strategies`, `train.evals` and `search` are read. `on_progress` gets the share that is done.
     """
-    for name in spec.strategies:
-        if name not in STRATEGIES:
-            raise BadSpec("strategies", unknown("strategy", name, STRATEGIES))
+    strategies = {BASELINE: STRATEGIES[BASELINE]} | load_strategies(spec)
     evals = spec.train.evals
     results = []
     jobs = []
@@ -47,11 +45,12 @@ def replay(
         examined = [] if task.survivors else safety.examine(task, problem.grid, every_rung, problem.eta)
         result = ReplayResult(task, {}, examined)
         results.append(result)
-        jobs += [(result, name) for name in _runnable_strategies(task, spec, has_params=bool(problem.space))]
+        jobs += [(result, name) for name in _runnable_strategies(task, strategies, has_params=bool(problem.space))]
 
     # Starting other processes takes seconds, which a small replay doesn't repay.
     pool = joblib.Parallel(n_jobs=-1 if repeats * len(jobs) > 1000 else 1, return_as="generator")
-    outcomes = pool(joblib.delayed(simulate)(result.task, name, spec.search, evals, repeats) for result, name in jobs)
+    simulations = [(result.task, strategies[name].strategy, spec.search, evals, repeats) for result, name in jobs]
+    outcomes = pool(joblib.delayed(simulate)(*arguments) for arguments in simulations)
     for done, outcome in enumerate(outcomes, start=1):
         result, name = jobs[done - 1]
         result.outcomes[name] = outcome
@@ -59,12 +58,12 @@ def replay(
     return results
 
 
-def _runnable_strategies(task: CurveSet, spec: ExperimentSpec, *, has_params: bool) -> list[str]:
+def _runnable_strategies(task: CurveSet, strategies: dict[str, StrategyInfo], *, has_params: bool) -> list[str]:
     """Returns random search and the spec's strategies, less those that need `params` which the curves lack."""
-    names = list(dict.fromkeys([BASELINE, *spec.strategies]))
+    names = list(strategies)
     if has_params:
         return names
-    skipped = [name for name in names if not STRATEGIES[name].draws_at_random]
+    skipped = [name for name in names if not strategies[name].draws_at_random]
     if skipped:
         log.warning("The curves of %s don't differ in their params, which %s need.", task.name, ", ".join(skipped))
     return [name for name in names if name not in skipped]

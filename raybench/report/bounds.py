@@ -10,6 +10,7 @@ from raybench.report.evidence import Evidence
 from raybench.report.known_trials import KnownTrials
 from raybench.report.text import hyperparameter
 from raybench.results.rows import TrialRecord
+from raybench.spec.experiment import AUTO
 from raybench.spec.space import Range, log
 
 # The share of a range that counts as its end. It is narrower for the other hyperparameters, since one that hardly
@@ -75,6 +76,29 @@ def winners_at_bounds(evidence: Evidence, dataset: str) -> Iterator[str]:
             )
 
 
+def open_brackets(evidence: Evidence, dataset: str) -> Iterator[str]:
+    """Yields a warning for each optimizer whose rate `auto` was still moving when its budget ran out."""
+    directions = {}
+    for winner, peers in _winners(evidence, dataset):
+        search = evidence.records.search(winner.cell)
+        if _may_leave_range(evidence, winner) and search and not search.flat and len(peers) > 1:
+            rates = [float(trial.params["lr"] or 0) for trial in peers]
+            rate = float(winner.params["lr"] or 0)
+            if rate in (min(rates), max(rates)):
+                directions[winner.optimizer] = "above" if rate == max(rates) else "below", rate
+    for optimizer, (beyond, rate) in directions.items():
+        yield (
+            f"{optimizer}: the budget ran out before anything {beyond} its best lr, {hyperparameter(rate)}, was tried. "
+            "Raise search.budget. The same folder takes it, and trains only what is new."
+        )
+
+
+def _may_leave_range(evidence: Evidence, trial: TrialRecord) -> bool:
+    """Returns whether the trial's search may go past the range of its learning rate."""
+    prior = evidence.start.priors.get(trial.cell.dataset, {}).get(trial.optimizer)
+    return trial.cell.strategy == AUTO and trial.stage == "search" and prior is not None and not prior.bounded
+
+
 def _are_many(count: int, winners: int, key: str) -> bool:
     return 2 * count >= winners if key == "lr" else 2 * count > winners
 
@@ -88,6 +112,8 @@ def _winners_ends(evidence: Evidence, dataset: str, known: dict[str, KnownTrials
     ends: dict[_Tuned, dict[str, _End | None]] = defaultdict(dict)  # the inner key is the winner's training
     for winner, peers in _winners(evidence, dataset):
         for key in evidence.space(winner.optimizer, winner.cell.mode):
+            if key == "lr" and _may_leave_range(evidence, winner):
+                continue
             tuned = _Tuned(winner.optimizer, winner.stage if key == "lr" else "search", key)
             searched = _range_of(evidence, tuned)
             # Several searches may share a winner. It is at an end if it is so in any of them.

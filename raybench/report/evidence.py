@@ -6,19 +6,13 @@ from functools import cached_property
 from statistics import fmean
 from typing import NamedTuple, TypeVar, get_args
 
-from raybench.metrics.registry import LOSS
 from raybench.report.formats import Entry, Table
 from raybench.report.text import listed
 from raybench.results.index import JournalIndex
 from raybench.results.rows import UNTRAINED, Cell, Final, Round, SearchRecord, TrialRecord
-from raybench.spec.base import Mode
-from raybench.spec.report import ReportConfig
+from raybench.spec.base import Mode, entry_names
+from raybench.spec.report import ReportConfig, default_margin
 from raybench.spec.space import OPTIMIZER, Range, Space
-
-# A difference within the margin is too small to matter. These defaults are about 1% of perplexity, and half a point
-# out of 100.
-LOSS_MARGIN = 0.01
-SCORE_MARGIN = 0.005
 
 T = TypeVar("T")
 
@@ -86,13 +80,14 @@ class Evidence:
         self.arms = sorted(arms, key=lambda arm: (self.optimizers.index(arm.optimizer), self.modes.index(arm.mode)))
 
         self.settings = settings or ReportConfig.model_validate(self.start.spec.get("report"))
-        self.settings.check(self.start.metrics, self.modes, self.strategies or self.start.spec["strategies"])
+        self.settings.check(
+            self.start.metrics, self.modes, self.strategies or entry_names(self.start.spec["strategies"])
+        )
         # These are fixed before any score is seen. Choosing them by the scores would bias the comparisons.
         self.metric = self.settings.metric or self.start.objective
         self.mode: str = self.settings.mode or self.modes[-1]
         self.strategy = self.settings.strategy or next(iter(self.strategies), "none")
-        default_margin = LOSS_MARGIN if self.metric == LOSS else SCORE_MARGIN * self.scale(self.metric)
-        self.margin = self.settings.margin or default_margin
+        self.margin = self.settings.margin or default_margin(self.metric, self.scale(self.metric))
         self.reading = "anytime" if records.rounds else self.settings.intervals
 
     @cached_property

@@ -1,14 +1,14 @@
 """The margin and the direction of any metric, and not only of the primary one."""
 
-from raybench.metrics.registry import LOSS
-from raybench.report.evidence import LOSS_MARGIN, SCORE_MARGIN, Evidence
+from raybench.report.evidence import Evidence
+from raybench.spec.report import default_margin
 
 
 def margin_in(evidence: Evidence, metric: str) -> float:
     """Returns the difference that is too small to matter. `report.margin` sets that of the primary metric alone."""
     if metric == evidence.metric:
         return evidence.margin
-    return LOSS_MARGIN if metric == LOSS else SCORE_MARGIN * evidence.scale(metric)
+    return default_margin(metric, evidence.scale(metric))
 
 
 def sign_of(evidence: Evidence, metric: str) -> int:

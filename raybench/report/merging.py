@@ -89,6 +89,6 @@ def _merge_starts(starts: list[Start]) -> Start:
         "cells": distinct(cell for start in starts for cell in start.cells),
         "random_start": max(start.random_start for start in starts),
     }
-    for field in ("measures", "spaces", "sweeps", "grids", "data", "optimizer_states"):
+    for field in ("measures", "spaces", "sweeps", "grids", "data", "optimizer_states", "priors"):
         merged[field] = {name: value for start in starts for name, value in getattr(start, field).items()}
     return starts[0].model_copy(update=merged)

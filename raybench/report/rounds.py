@@ -1,4 +1,4 @@
-"""The tables of the NMT study (Agnihotri 2019): the rounds of `restart_halving`, and the learning-rate sweep."""
+"""The tables of the NMT study (Agnihotri 2019): the rounds of restarts, and the learning-rate sweep."""
 
 from collections.abc import Iterator
 from itertools import groupby
@@ -8,6 +8,7 @@ from raybench.report.evidence import Evidence, distinct
 from raybench.report.formats import Entry, Number, Table, number
 from raybench.report.text import hyperparameter_format
 from raybench.results.rows import Cell, TrialRecord
+from raybench.search.registry import described
 from raybench.spec.space import OPTIMIZER
 
 _NOTE = (
@@ -23,10 +24,11 @@ class _TrialRow(NamedTuple):
 
 
 def rounds(evidence: Evidence, dataset: str) -> Table:
-    """Builds the table of every trial of `restart_halving`, round by round."""
-    cells = [cell for cell in _cells(evidence, dataset) if cell.strategy == "restart_halving"]
+    """Builds the table of every trial of a strategy that restarts, round by round."""
+    cells = [cell for cell in _cells(evidence, dataset) if described(cell.strategy).restarts]
     rows = [row for cell in cells for row in _round_rows(evidence, cell)]
-    return _table(evidence, dataset, "rounds", "The rounds of restart_halving", ["round", "steps"], rows)
+    caption = f"The rounds of {', '.join(dict.fromkeys(cell.strategy for cell in cells))}"
+    return _table(evidence, dataset, "rounds", caption, ["round", "steps"], rows)
 
 
 def _round_rows(evidence: Evidence, cell: Cell) -> Iterator[_TrialRow]:

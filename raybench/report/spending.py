@@ -6,7 +6,7 @@ from raybench.report.evidence import Evidence
 from raybench.results.rows import Cell, TrialRecord
 from raybench.search.curves import scale_of
 from raybench.search.problem import Problem
-from raybench.search.registry import STRATEGIES
+from raybench.search.registry import described
 from raybench.search.search import EarlyEnd, Search
 from raybench.search.study import Trial
 from raybench.spec.steps import evaluation_steps
@@ -15,7 +15,7 @@ from raybench.spec.steps import evaluation_steps
 def finishers(evidence: Evidence, cell: Cell) -> list[tuple[int, TrialRecord]]:
     """Returns a finished search's full-length trials, each with the steps spent until then, as if on one slot."""
     trials = [trial for trial in evidence.records.trials_of(cell) if trial.stage == "search"]
-    if cell.strategy in STRATEGIES and STRATEGIES[cell.strategy].revisits:
+    if described(cell.strategy).revisits:
         spent = _spent_when_run_again(evidence, cell, trials)
     else:
         spent = list(accumulate(trial.charged for trial in trials))
@@ -48,5 +48,5 @@ def _spent_when_run_again(evidence: Evidence, cell: Cell, trials: list[TrialReco
     problem = Problem(
         {}, cell.seed, grid, finished.budget, settings["eta"], settings["parallel"], settings["first_rung"]
     )
-    Search(STRATEGIES[cell.strategy].strategy, problem).advance(recorded_result)
+    Search(described(cell.strategy).strategy, problem).advance(recorded_result)
     return spent

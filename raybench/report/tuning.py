@@ -10,8 +10,7 @@ from raybench.report.evidence import BASELINE, Arm, Evidence
 from raybench.report.statistics import expected_lowest
 from raybench.results.rows import TrialRecord
 from raybench.search.distributions import for_optuna
-from raybench.search.registry import UNBIASED
-from raybench.spec.space import Range
+from raybench.search.registry import PLAIN_RANDOM, UNBIASED
 
 MIN_TRIALS_FOR_IMPORTANCE = 12
 MAX_TRIALS_FOR_IMPORTANCE = 1000  # more would cost time, and change little
@@ -42,7 +41,7 @@ def expected_best(evidence: Evidence, dataset: str, optimizer: str, mode: str) -
     sign = -1 if evidence.start.maximize else 1  # turns an objective into a loss to minimize, and back
     untrained = evidence.scores(dataset, BASELINE, evidence.start.objective, split="validation")
     curves = []
-    for seed, search in evidence.searches(dataset, Arm(optimizer, mode, "random")).items():
+    for seed, search in evidence.searches(dataset, Arm(optimizer, mode, PLAIN_RANDOM)).items():
         trials = _usable(evidence.records.trials_of(search.cell))
         objectives = [untrained.get(seed) if trial.objective is None else trial.objective for trial in trials]
         losses = [sign * objective for objective in objectives if objective is not None]
@@ -80,7 +79,7 @@ def importance(evidence: Evidence, dataset: str, optimizer: str) -> tuple[dict[s
     study = optuna.create_study()
     for rank, trial in enumerate(ranked):
         # In a joint search, one optimizer may lack a hyperparameter that another tunes, or fix it outside that range.
-        keys = [key for key in space if key in trial.params and _contains(space[key], trial.params[key])]
+        keys = [key for key in space if key in trial.params and space[key].holds(trial.params[key])]
         params = {key: trial.params[key] for key in keys}
         distributions = {key: all_distributions[key] for key in keys}
         study.add_trial(optuna.trial.create_trial(params=params, distributions=distributions, value=rank))
@@ -89,10 +88,3 @@ def importance(evidence: Evidence, dataset: str, optimizer: str) -> tuple[dict[s
         shares = optuna.importance.get_param_importances(study, evaluator=evaluator)
     # Optuna's order among equal shares differs from one process to the next, so ties are sorted by name.
     return {key: shares[key] for key in sorted(shares, key=lambda key: (-shares[key], key))}, len(ranked)
-
-
-def _contains(searched: Range, value: object) -> bool:
-    if searched.scale == "choice":
-        return value in searched.values
-    low, high = searched.bounds
-    return isinstance(value, int | float) and low <= value <= high

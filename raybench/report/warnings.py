@@ -8,7 +8,7 @@ from statistics import fmean
 from raybench.errors import reason_in
 from raybench.metrics.registry import LOSS
 from raybench.optimizers.registry import OPTIMIZERS
-from raybench.report.bounds import winners_at_bounds
+from raybench.report.bounds import open_brackets, winners_at_bounds
 from raybench.report.evidence import Arm, Evidence, distinct
 from raybench.report.standing import chosen_model, standing
 from raybench.report.text import counted, hyperparameter, listed
@@ -16,7 +16,8 @@ from raybench.report.tuning import unpruned
 from raybench.results.rows import Cell, TrialRecord
 from raybench.search.curves import CurveSet, curve_of
 from raybench.search.problem import Problem
-from raybench.search.registry import LEARNERS
+from raybench.search.registry import described
+from raybench.spec.experiment import AUTO
 
 DIVERGED_SHARE = 0.25  # of one optimizer's trials, from which there is a warning
 BAD_OUTPUT_SHARE = 0.05  # of the test outputs that are empty or capped, from which there is a warning
@@ -43,6 +44,7 @@ def warnings(evidence: Evidence) -> list[str]:
         (_diverged_and_failed_trials, evidence.tuning),
         (_bad_outputs, evidence),
         (winners_at_bounds, evidence.tuning),
+        (open_brackets, evidence.tuning),
         (_unsafe_early_stopping, evidence.tuning),
         (_won_by_sweep, evidence.tuning),
     ]
@@ -82,7 +84,7 @@ def _short_tpe(evidence: Evidence) -> Iterator[str]:
     most_chosen: dict[str, int] = {}  # by strategy: the most trials that any of its searches ran after the random ones
     for search in evidence.records.searches:
         strategy = search.cell.strategy
-        if strategy in LEARNERS:
+        if described(strategy).has_random_start:
             trials = sum(trial.stage == "search" for trial in evidence.records.trials_of(search.cell))
             most_chosen[strategy] = max(most_chosen.get(strategy, 0), trials - random_start)
     for strategy, count in most_chosen.items():
@@ -209,7 +211,9 @@ def _diverged_and_failed_trials(evidence: Evidence, dataset: str) -> Iterator[st
         trials = [trial for trial in all_trials if trial.optimizer == optimizer]
 
         diverged = [trial for trial in trials if trial.status == "diverged"]
-        if len(diverged) >= DIVERGED_SHARE * len(trials):
+        # `auto` looks for the rate that is too high, and moves away from it by itself.
+        wasted = [trial for trial in diverged if trial.cell.strategy != AUTO or len(diverged) == len(trials)]
+        if len(wasted) >= DIVERGED_SHARE * len(trials):
             values = [trial.params.get("lr") for trial in diverged]
             lowest = min((value for value in values if isinstance(value, float)), default=None)
             advice = "" if lowest is None else f", from lr {hyperparameter(lowest)} up. Give it lower learning rates"
@@ -259,8 +263,7 @@ def _unsafe_early_stopping(evidence: Evidence, dataset: str) -> Iterator[str]:
     settings = evidence.start.spec["search"]
     rungs = Problem({}, 0, grid, 0, settings["eta"], first_rung=settings["first_rung"]).rungs
     pruners = {trial.cell.strategy for trial in evidence.trials(dataset, evidence.arms) if trial.status == "pruned"}
-    pruners.discard("restart_halving")  # it has rounds of its own, and doesn't use these rungs
-    if not pruners or len(rungs) < 2:
+    if not any(described(name).halves for name in pruners) or len(rungs) < 2:
         return
     curve_sets = list(_full_curves(evidence, dataset))
     if not curve_sets:

@@ -7,6 +7,7 @@ import json
 from typing import Any
 
 from raybench.results.rows import UNTRAINED, Cell, Round, Start
+from raybench.spec.experiment import AUTO
 
 _NOTHING_TUNED = "untuned"
 
@@ -17,7 +18,16 @@ def of_searches(start: Start) -> dict[Cell, str]:
     for cell in start.cells:
         if (cell.optimizer, cell.mode) not in by_arm:
             by_arm[cell.optimizer, cell.mode] = _of_search(start, cell.optimizer, cell.mode)
-    return {cell: by_arm[cell.optimizer, cell.mode] for cell in start.cells}
+    return {cell: by_arm[cell.optimizer, cell.mode] + _of_priors(start, cell) for cell in start.cells}
+
+
+def _of_priors(start: Start, cell: Cell) -> str:
+    if cell.strategy != AUTO:
+        return ""
+    priors = start.priors.get(cell.dataset, {})
+    members = [cell.optimizer] if cell.optimizer in start.spaces else list(start.spaces)
+    values = [priors[name].model_dump(exclude={"source"}) for name in members if name in priors]
+    return json.dumps([start.margin, values])
 
 
 def of_entrants(round_: Round) -> dict[Cell, str]:

@@ -75,7 +75,17 @@ def migrated_spec(spec: dict[str, Any]) -> dict[str, Any]:
     model = spec["model"]
     if model["family"] == "t5":
         model = {"add_characters": False, "clean_up_outputs": True} | model
-    return spec | {"data": data, "model": model}
+    search = {"tune_weight_decay": False} | spec.get("search", {})
+    return spec | {"data": data, "model": model, "search": search}
+
+
+class Prior(_Row):
+    """Where the strategy `auto` starts its search for one optimizer's learning rate."""
+
+    lr: float
+    width: float  # the factor between its first rates
+    source: Literal["measured", "warm_start", "start_lr", "default", "range"]
+    bounded: bool = False  # the spec gives the range, so the search stays within it
 
 
 class Start(_Row):
@@ -102,6 +112,8 @@ class Start(_Row):
     threads: int
     data: dict[str, DataSummary] = Field(default_factory=dict)  # by dataset. Format 1 has none
     optimizer_states: dict[str, float] = Field(default_factory=dict)  # their sizes, as multiples of the weights'
+    priors: dict[str, dict[str, Prior]] = Field(default_factory=dict)  # by dataset and optimizer
+    margin: float = 0.0  # a gain in the objective that `auto` spends no more trials on
 
     @model_validator(mode="before")
     @classmethod
@@ -246,6 +258,7 @@ class SearchRecord(_Row):
     budget: int = 0  # in optimizer steps, like `charged`
     charged: int = 0
     swept: int = 0  # the steps of the learning-rate sweep, which are outside the budget
+    flat: bool = False  # it left some of its budget unspent, since more trials could not gain the margin
     winner: int | None = None
     objective: float | None = None
     before_sweep: float | None = None  # the objective that the strategy itself reached, if a sweep followed

@@ -9,7 +9,7 @@ from functools import cached_property
 
 from raybench.params import Params
 from raybench.results.index import JournalIndex
-from raybench.results.rows import Evaluation, Start, TrialRecord
+from raybench.results.rows import Evaluation, Prior, Start, TrialRecord
 from raybench.spec.steps import StepScale
 
 TOP_SHARE = 0.05
@@ -80,6 +80,8 @@ class CurveSet:
     curves: list[Curve]
     caveat: str = ""  # why the curves are no fair sample of their space
     survivors: bool = False  # they are only those that early stopping let finish
+    prior: Prior | None = None  # where their experiment's `auto` would start
+    decays: bool = False  # their learning rate changed late in a training
 
     @cached_property
     def finished(self) -> list[Curve]:

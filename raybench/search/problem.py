@@ -1,12 +1,16 @@
 """What a strategy is given: a space, a budget, and the steps at which a trial can be judged."""
 
 import hashlib
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from raybench.params import Params, Value
-from raybench.spec.space import Space, in_effect, plain
+from raybench.results.rows import Prior
+from raybench.search.learning_rate import RateSpace, rate_space
+from raybench.spec.space import OPTIMIZER, Space, counts_for, in_effect, plain
+
+ONLY_OPTIMIZER = ""  # stands for the optimizer of a search that is not joint
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,12 @@ class Problem:
     first_rung: int = 1  # as an evaluation's number
     # Says whether a model can be built with these values. At least one combination must pass.
     can_exist: Callable[[Params], bool] = lambda params: True
+
+    # What is known before the first trial, by optimizer. Only `auto` reads these.
+    priors: Mapping[str, Prior] = field(default_factory=dict)
+    defaults: Mapping[str, Params] = field(default_factory=dict)  # the untuned values, under their plain keys
+    margin: float = 0.01  # a gain in the objective that is not worth a trial
+    decays: bool = False  # the learning rate changes during a training, so trials may change places late
 
     @property
     def full(self) -> int:
@@ -69,6 +79,29 @@ class Problem:
             attempt += 1
             for key in filter(of_model, self.space):
                 params[key] = self.space[key].at(quantile(self.seed, number, f"{plain(key)} {attempt}"))
+        return params
+
+    def rate_spaces(self) -> list[RateSpace]:
+        """Returns the learning rates of each optimizer whose rate is tuned, with all else at its default."""
+        names = self.space[OPTIMIZER].values if OPTIMIZER in self.space else [ONLY_OPTIMIZER]
+        spaces = []
+        for name in map(str, names):
+            for key in [key for key in self.space if plain(key) == "lr" and counts_for(key, name)]:
+                spaces.append(rate_space(key, self.space[key], self.priors.get(name), self._untuned(name)))
+        return [space for space in spaces if space]
+
+    def _untuned(self, optimizer: str) -> Params:
+        """Returns an optimizer's defaults. A range that leaves out its key's default starts from its middle."""
+        defaults = self.defaults.get(optimizer, {}) | {OPTIMIZER: optimizer}
+        params: Params = {}
+        for key, values in self.space.items():
+            if counts_for(key, optimizer):
+                has_default = plain(key) in defaults and values.holds(defaults[plain(key)])
+                params[key] = defaults[plain(key)] if has_default else values.at(0.5)
+        number = 0
+        while not self.allows(params):
+            params |= {key: value for key, value in self.draw(number).items() if of_model(key) and key in params}
+            number += 1
         return params
 
     def allows(self, params: Params) -> bool:

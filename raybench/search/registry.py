@@ -4,11 +4,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from raybench.params import Params
 from raybench.search import grid, halving
+from raybench.search.auto import auto
+from raybench.search.optuna_sampler import own_sampler
 from raybench.search.problem import Problem
 from raybench.search.samplers import HyperOpt, PrunedTpe, Sampler, Tpe, learning_caveat
 from raybench.search.sequential import AshaPruner, Pruner, sequential
 from raybench.search.study import Strategy
+from raybench.spec.experiment import AUTO
+
+PLAIN_RANDOM = "random"  # the strategy that the others are measured against
 
 
 @dataclass(frozen=True)
@@ -19,13 +25,16 @@ class StrategyInfo:
     strategy: Strategy
     learns: bool = False  # it chooses configurations by earlier results, so they are no fair sample of the space
     draws_at_random: bool = True  # every configuration comes from `Problem.draw`, so replay needs no space for it
+    has_random_start: bool = False  # it learns only after `samplers.random_start` trials
     prunes: bool = False  # it ends some trials early
+    halves: bool = False  # at `Problem.rungs`, it keeps only the best 1/eta
+    restarts: bool = False  # it trains in rounds, each of which starts the best trials again
     revisits: bool = False  # it trains a trial further after it has paid for later ones
     caveat: Callable[[Problem], str | None] = lambda problem: None  # returns a warning to give before it runs
 
 
 def _sequential(sampler: type[Sampler], pruner: type[Pruner]) -> Strategy:
-    return partial(sequential, sampler_type=sampler, pruner_type=pruner)
+    return partial(sequential, make_sampler=sampler, make_pruner=pruner)
 
 
 def _rung_caveat(problem: Problem) -> str | None:
@@ -46,7 +55,14 @@ def _asha_caveat(problem: Problem) -> str | None:
 
 
 STRATEGIES: dict[str, StrategyInfo] = {
-    "random": StrategyInfo("Random configurations, each trained to the end", _sequential(Sampler, Pruner)),
+    AUTO: StrategyInfo(
+        "Brackets the learning rate from a measured prior, and stops when more trials can't gain the margin",
+        auto,
+        learns=True,
+        draws_at_random=False,
+        prunes=True,
+    ),
+    PLAIN_RANDOM: StrategyInfo("Random configurations, each trained to the end", _sequential(Sampler, Pruner)),
     "grid": StrategyInfo(
         "The finest grid that the budget pays for", grid.grid, draws_at_random=False, caveat=grid.grid_caveat
     ),
@@ -55,6 +71,7 @@ STRATEGIES: dict[str, StrategyInfo] = {
         _sequential(Tpe, Pruner),
         learns=True,
         draws_at_random=False,
+        has_random_start=True,
         caveat=learning_caveat,
     ),
     "hyperopt": StrategyInfo(
@@ -62,12 +79,14 @@ STRATEGIES: dict[str, StrategyInfo] = {
         _sequential(HyperOpt, Pruner),
         learns=True,
         draws_at_random=False,
+        has_random_start=True,
         caveat=learning_caveat,
     ),
     "asha": StrategyInfo(
         "Random configurations, stopped early when they trail those before",
         _sequential(Sampler, AshaPruner),
         prunes=True,
+        halves=True,
         caveat=_asha_caveat,
     ),
     "tpe_asha": StrategyInfo(
@@ -75,13 +94,16 @@ STRATEGIES: dict[str, StrategyInfo] = {
         _sequential(PrunedTpe, AshaPruner),
         learns=True,
         draws_at_random=False,
+        has_random_start=True,
         prunes=True,
+        halves=True,
         caveat=_asha_caveat,
     ),
     "successive_halving": StrategyInfo(
         "Many short trials, of which each rung's best go on",
         halving.successive_halving,
         prunes=True,
+        halves=True,
         revisits=True,
         caveat=_rung_caveat,
     ),
@@ -89,6 +111,7 @@ STRATEGIES: dict[str, StrategyInfo] = {
         "Brackets of successive halving, from bold to cautious",
         halving.hyperband,
         prunes=True,
+        halves=True,
         revisits=True,
         caveat=halving.hyperband_caveat,
     ),
@@ -96,11 +119,22 @@ STRATEGIES: dict[str, StrategyInfo] = {
         "The better half of each round starts again, for twice as long",
         halving.restart_halving,
         prunes=True,
+        restarts=True,
         caveat=halving.restart_caveat,
     ),
 }
 
-# The strategies whose trials can be read as whole learning curves, and those of them that sample their space fairly.
-WITHOUT_PRUNING = tuple(name for name, info in STRATEGIES.items() if not info.prunes)
-UNBIASED = tuple(name for name in WITHOUT_PRUNING if not STRATEGIES[name].learns)
-LEARNERS = tuple(name for name, info in STRATEGIES.items() if info.learns)
+# The strategies whose trials are whole learning curves, and a fair sample of their space.
+UNBIASED = tuple(name for name, info in STRATEGIES.items() if not (info.prunes or info.learns))
+
+
+def of_sampler(sampler: type, options: Params) -> StrategyInfo:
+    """Returns the strategy that trains the configurations of an Optuna sampler, each to the end."""
+    make_sampler = partial(own_sampler, sampler_type=sampler, options=options)
+    strategy = partial(sequential, make_sampler=make_sampler, make_pruner=Pruner)
+    return StrategyInfo("An Optuna sampler", strategy, learns=True, draws_at_random=False)
+
+
+def described(name: str) -> StrategyInfo:
+    """Tells how to read a recorded search. A name that isn't built in is a user's sampler, which is never imported."""
+    return STRATEGIES.get(name) or of_sampler(object, {})

@@ -11,7 +11,7 @@ from raybench.spec.space import Range
 # The loss that a sampler is given for a diverged trial. Optuna would drop a NaN, and HyperOpt would be drawn to it.
 PENALTY = 1e30
 
-_MAX_ATTEMPTS = 20
+MAX_ATTEMPTS = 20  # at a configuration whose model can be built
 
 
 class Sampler:
@@ -20,9 +20,13 @@ class Sampler:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
 
-    def ask(self, number: int) -> Params:
-        """Returns the configuration of the trial with this number."""
+    def ask(self, number: int) -> Params | None:
+        """Returns the configuration of the trial with this number, or None if it has nothing to try for now."""
         return self.problem.draw(number)
+
+    def parallel(self, number: int) -> int:
+        """Returns how many trials may be running once this one has started."""
+        return self.problem.parallel
 
     def tell(self, trial: Trial) -> None:
         """Takes in the result of a finished trial."""
@@ -68,7 +72,7 @@ class _TuneSampler(Sampler):
 
         A model that can't be built is reported as the worst of results, at no charge, and another is asked for.
         """
-        for attempt in range(_MAX_ATTEMPTS):
+        for attempt in range(MAX_ATTEMPTS):
             name = self._names[number] = f"{number} {attempt}"
             suggestion = self._searcher.suggest(name)
             if number < len(self._initial):

@@ -51,24 +51,30 @@ class AshaPruner(Pruner):
             self._losses[rung].append(loss)
 
 
-def sequential(study: Study, sampler_type: type[Sampler], pruner_type: type[Pruner]) -> AwaitedTrials:
+def sequential(
+    study: Study, make_sampler: Callable[[Problem], Sampler], make_pruner: Callable[[Problem], Pruner]
+) -> AwaitedTrials:
     """Decides trial k from the results of the trials up to k - `search.parallel`.
 
     A trial starts only if the budget could pay for all of it, since only a full-length trial can win.
     """
     problem = study.problem
-    sampler = sampler_type(problem)
-    pruner = pruner_type(problem)
-    needs_results = sampler_type is not Sampler or pruner_type is not Pruner
+    sampler = make_sampler(problem)
+    pruner = make_pruner(problem)
+    needs_results = make_sampler is not Sampler or make_pruner is not Pruner
     running: deque[Trial] = deque()
-    while running or study.remaining >= problem.full:
-        may_start = len(running) < problem.parallel or not needs_results
-        if may_start and study.remaining >= problem.full:
-            trial = study.new_trial(sampler.ask(len(study.trials)))
+    while True:
+        number = len(study.trials)
+        has_room = len(running) < sampler.parallel(number) or not needs_results
+        params = sampler.ask(number) if has_room and study.remaining >= problem.full else None
+        if params is not None:
+            trial = study.new_trial(params)
             study.train(trial, pruner.stops, pruner.current_rule())
             running.append(trial)
-        else:
+        elif running:
             trial = running.popleft()
             yield from study.wait(trial)
             sampler.tell(trial)
             pruner.tell(trial)
+        else:
+            return

@@ -65,6 +65,7 @@ class Study:
         self.charged = 0  # steps, to the budget
         self.swept = 0  # steps, to the learning-rate sweep
         self.remaining = problem.budget  # steps
+        self.is_flat = False  # the strategy ended early, since more trials could not gain the margin
         self._in_sweep = False
 
     @property

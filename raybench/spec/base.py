@@ -55,6 +55,11 @@ def as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple | range) else [value]
 
 
+def entry_names(entries: list[Any] | None) -> list[str]:
+    """Returns the names in a dumped list, whose entries may be written as their names alone."""
+    return [entry["name"] if isinstance(entry, dict) else entry for entry in entries or []]
+
+
 def set_dotted(document: dict[str, Any], key: str, value: Value) -> None:
     """Sets a dotted key in a dumped section. An optional section on the way is created if it is None."""
     *parents, name = key.split(".")

@@ -12,6 +12,7 @@ _IGNORED = {
     "report": True,
     "data": {"__all__": {"path", "splits", "hub", "config", "revision", "encoding", "columns"}},
     "optimizers": {"__all__": {"constructor"}},
+    "search": {"warm_start"},
 }
 _EXTENDABLE = ("data", "optimizers", "modes", "strategies", "seeds", "metrics")
 _IRRELEVANT_TO_POOLING = ("name", "search.test_trials")  # these change no result
@@ -31,15 +32,19 @@ def conflicts(old: ExperimentSpec, new: ExperimentSpec) -> Iterator[str]:
 def _without_search_plans(spec: ExperimentSpec) -> ExperimentSpec:
     """Blanks the keys that choose which trainings are tried. They change the result of no training."""
     no_ranges: dict[str, Any] = {"space": {}, "sweep": None}
-    optimizers = [optimizer.model_copy(update=no_ranges) for optimizer in spec.optimizers]
-    search = spec.search.model_copy(update=no_ranges | {"budget": 1.0, "max_seeds": MIN_RACE_SEEDS})
+    optimizers = [optimizer.model_copy(update=no_ranges | {"start_lr": None}) for optimizer in spec.optimizers]
+    blank = {"budget": 1.0, "max_seeds": MIN_RACE_SEEDS, "tune_weight_decay": True}
+    search = spec.search.model_copy(update=no_ranges | blank)
     return spec.model_copy(update={"optimizers": optimizers, "search": search})
 
 
 def disagreements(one: ExperimentSpec, other: ExperimentSpec) -> Iterator[str]:
     """Describes each difference that keeps two experiments from being pooled. Their lists may differ."""
+    irrelevant = list(_IRRELEVANT_TO_POOLING)
+    if not ("full" in one.modes and "full" in other.modes):
+        irrelevant.append("search.tune_weight_decay")
     for key, first, second in _shared_differences(_settings(one), _settings(other)):
-        if key not in _IRRELEVANT_TO_POOLING:
+        if key not in irrelevant:
             yield f"{key} is {first} in the first, and {second} in the second"
 
 

@@ -10,11 +10,15 @@ from pydantic import (
     Field,
     NonNegativeFloat,
     NonNegativeInt,
+    PlainSerializer,
+    PlainValidator,
+    PositiveFloat,
     PositiveInt,
+    SerializerFunctionWrapHandler,
     TypeAdapter,
     ValidationError,
-    field_serializer,
     field_validator,
+    model_serializer,
     model_validator,
 )
 
@@ -37,12 +41,35 @@ TUNING_SEED = 1
 FIRST_RACE_SEED = 101
 MIN_RACE_SEEDS = 3
 
+AUTO = "auto"  # the default strategy, which is the one that starts from priors
+STEADY_SCHEDULES = ("constant", "warmup")  # the others change the learning rate late in a training
+
 METRIC_PATH_OPTIONS = ("model", "evaluate")  # the options of a metric that may name a local file or folder
 
 
 def _named(value: Any) -> Any:
     """Lets a list entry be written as its name alone."""
     return {"name": value} if isinstance(value, str) else value
+
+
+def _class_or_reference(value: Any) -> Any:
+    if isinstance(value, str):
+        file, _, name = value.rpartition(":")
+        if file.endswith(".py"):
+            return f"{Path(file).expanduser().absolute()}:{name}"
+    if value is None or isinstance(value, str | type):
+        return value
+    raise ValueError(f"write file.py:Class or module:Class, not {value!r}")
+
+
+def _as_reference(value: str | type | None) -> str | None:
+    return f"{value.__module__}:{value.__qualname__}" if isinstance(value, type) else value
+
+
+# A class of the user's. Reading a spec never imports it: only running one does.
+ClassReference = Annotated[
+    str | type | None, PlainValidator(_class_or_reference), PlainSerializer(_as_reference, when_used="json")
+]
 
 
 class Sweep(Section):
@@ -63,26 +90,23 @@ class Optimizer(Section):
     """One entry of `optimizers`, as the user wrote it."""
 
     name: str = Field(pattern=NAME)
-    # Reading a spec never imports this: only running one does.
-    constructor: str | type | None = Field(None, alias="class")
+    constructor: ClassReference = Field(None, alias="class")
     fixed: Params = Field(default_factory=dict)
     space: Space = Field(default_factory=dict)
     sweep: Sweep | None = None
+    start_lr: PositiveFloat | None = None
 
-    @field_validator("constructor", mode="plain")
-    @classmethod
-    def _class_or_reference(cls, value: Any) -> Any:
-        if isinstance(value, str):
-            file, _, name = value.rpartition(":")
-            if file.endswith(".py"):
-                return f"{Path(file).expanduser().absolute()}:{name}"
-        if value is None or isinstance(value, str | type):
-            return value
-        raise ValueError(f"write file.py:Class or module:Class, not {value!r}")
 
-    @field_serializer("constructor", when_used="json")
-    def _as_reference(self, value: str | type | None) -> str | None:
-        return f"{value.__module__}:{value.__qualname__}" if isinstance(value, type) else value
+class StrategyEntry(Section):
+    """One entry of `strategies`: a built-in one's name, or an Optuna sampler under a name of the user's choice."""
+
+    name: str = Field(pattern=NAME)
+    sampler: ClassReference = None
+    options: Params = Field(default_factory=dict)  # for the sampler's constructor
+
+    @model_serializer(mode="wrap")
+    def _built_in_by_name(self, serialize: SerializerFunctionWrapHandler) -> Any:
+        return serialize(self) if self.sampler or self.options else self.name
 
 
 class Metric(BaseModel):
@@ -143,7 +167,14 @@ class SearchConfig(Section):
     sweep: Sweep | None = None
     joint: bool = False
     test_trials: bool = False
+    tune_weight_decay: bool = True
+    warm_start: str | None = None
     max_seeds: int = Field(20, ge=MIN_RACE_SEEDS, le=200)
+
+    @field_validator("warm_start", mode="before")
+    @classmethod
+    def _absolute(cls, folder: Any) -> Any:
+        return str(Path(folder).expanduser().absolute()) if isinstance(folder, str | Path) else folder
 
 
 class TrackingConfig(Section):
@@ -162,7 +193,9 @@ class ExperimentSpec(Section):
     model: Model = Field(default_factory=dict)  # type: ignore[assignment]  # validated into the default family
     optimizers: Many[Annotated[Optimizer, BeforeValidator(_named)]] = Field([Optimizer(name="adam")], min_length=1)
     modes: Many[Mode] = Field(["basic"], min_length=1)
-    strategies: Many[str] = Field(["asha"], min_length=1)
+    strategies: Many[Annotated[StrategyEntry, BeforeValidator(_named)]] = Field(
+        [StrategyEntry(name=AUTO)], min_length=1
+    )
     seeds: list[int] | Literal["auto"] = Field([1])
     train: TrainConfig = TrainConfig()
     search: SearchConfig = SearchConfig()
@@ -183,6 +216,10 @@ class ExperimentSpec(Section):
         except ValidationError as error:
             raise explain(error, ExperimentSpec) from None
         limits.check_amounts(self)
+
+    @property
+    def strategy_names(self) -> list[str]:
+        return [entry.name for entry in self.strategies]
 
     @property
     def races(self) -> bool:

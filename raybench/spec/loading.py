@@ -47,8 +47,10 @@ def _read(source: SpecSource) -> tuple[dict[str, Any], str, dict[str, int]]:
         stated = {
             "data": [entry.model_dump(exclude_unset=True) for entry in source.data],
             "model": source.model.model_dump(exclude_unset=True) | {"family": source.model.family},
+            "search": source.search.model_dump(exclude_unset=True),
         }
-        return source.model_dump() | stated, "", {}
+        unset = {"strategies"} - source.model_fields_set
+        return source.model_dump(exclude=unset) | stated, "", {}
     if isinstance(source, Mapping):
         limits.check_document(source)
         return copy.deepcopy(dict(source)), "", {}
@@ -72,9 +74,13 @@ def _anchor(document: dict[str, Any], folder: Path) -> None:
     for entry in _mappings(document.get("data")):
         if entry.get("path") is not None:
             entry["path"] = str(folder / Path(str(entry["path"])).expanduser())
-    for entry in _mappings(document.get("optimizers")):
-        if ".py:" in str(entry.get("class")):
-            entry["class"] = str(folder / Path(entry["class"]).expanduser())
+    for section_name, key in (("optimizers", "class"), ("strategies", "sampler")):
+        for entry in _mappings(document.get(section_name)):
+            if ".py:" in str(entry.get(key)):
+                entry[key] = str(folder / Path(entry[key]).expanduser())
+    for section in _mappings(document.get("search")):
+        if isinstance(section.get("warm_start"), str):
+            section["warm_start"] = str(folder / Path(section["warm_start"]).expanduser())
     for entry in _mappings(document.get("metrics")):
         for key in METRIC_PATH_OPTIONS:
             _anchor_if_local(entry, key, folder)

@@ -1,5 +1,6 @@
 """Everything that determines one training, and the keys under which its results are recorded."""
 
+from collections.abc import Iterable
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -93,6 +94,18 @@ class Recipe(BaseModel):
         if changed.train.batch_size == self.train.batch_size:
             return changed
         return changed._with_its_own_steps()
+
+    def values_of(self, keys: Iterable[str]) -> Params:
+        """Returns this recipe's value for each of a search's keys that it has, as `with_params` would take them."""
+        values: Params = {}
+        for key in keys:
+            section, *path = key.split(".")
+            value: Any = getattr(self, section) if path else self.hyperparameters.get(key)
+            for name in path:
+                value = getattr(value, name, None)
+            if path or key in self.hyperparameters:
+                values[key] = value
+        return values
 
     def _with_its_own_steps(self) -> Self:
         """Counts every step anew after a change of batch size, so that the epochs stay those that were asked."""

@@ -8,6 +8,15 @@ from pydantic import Field
 from raybench.errors import BadSpec, unknown
 from raybench.spec.base import Mode, Section
 
+# These are about 1% of perplexity, and half a point out of 100.
+LOSS_MARGIN = 0.01
+SCORE_MARGIN = 0.005  # of a score's scale
+
+
+def default_margin(metric: str, scale: float) -> float:
+    """Returns the difference that is too small to matter. `scale` is 1, or 100 for a score out of 100."""
+    return LOSS_MARGIN if metric == "loss" else SCORE_MARGIN * scale
+
 
 class ReportConfig(Section):
     """Says by which metric, mode and strategy the report compares the optimizers."""

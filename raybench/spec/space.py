@@ -70,6 +70,12 @@ class Range(BaseModel):
             return len(self.values)
         return self.bounds[1] - self.bounds[0] + 1 if self.scale == "int" else math.inf
 
+    def holds(self, value: object) -> bool:
+        if self.scale == "choice":
+            return value in self.values
+        low, high = self.bounds
+        return isinstance(value, int | float) and low <= value <= high
+
     def at(self, quantile: float) -> Value:
         """Returns the value at a quantile from 0 to 1. Uniform quantiles give the range's own distribution."""
         if self.scale == "choice":

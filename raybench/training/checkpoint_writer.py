@@ -1,10 +1,11 @@
-"""Reads and writes what one job stores: its checkpoints, and a final's model."""
+"""Reads and writes what one job stores: its checkpoints, the weights that it keeps, and a final's model."""
 
 import socket
 import tempfile
 import time
 import zipfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -14,7 +15,7 @@ from raybench.errors import is_disk_full
 from raybench.storage.stores import FileAccess
 from raybench.training import checkpoints
 from raybench.training.accelerators import Accelerator
-from raybench.training.jobs import Job, UpdateBuffer, checkpoint_name, model_name
+from raybench.training.jobs import Job, UpdateBuffer, checkpoint_name, model_name, weights_key
 
 
 class Stateful(Protocol):
@@ -50,18 +51,34 @@ class CheckpointWriter:
         if not self._job.start:
             return
         name = checkpoint_name(self._key, self._job.start)
-        try:
-            with self._files.reading(name) as path:
-                state = checkpoints.load(path)
-        except OSError:
-            state = None
-        every_rank_has_it = all(self._accelerator.all_gather(state is not None))
-        if every_rank_has_it and state is not None:
+        state = self._load(name)
+        if state is not None:
             trainer.load_state_dict(state)
         else:
             self._updates.pending.step = 0
             self._updates.pending.unreadable = True
             self._updates.pending.warnings.append(f"The checkpoint {name} is missing or torn. It is trained again.")
+
+    def _load(self, name: str) -> dict[str, Any] | None:
+        """Returns None on every rank if any of them can't read the file."""
+        try:
+            with self._files.reading(name) as path:
+                state = checkpoints.load(path)
+        except OSError:
+            state = None
+        return state if all(self._accelerator.all_gather(state is not None)) else None
+
+    def kept_weights(self, step: int) -> dict[str, Any] | None:
+        self._updates.heartbeat()
+        return self._load(checkpoint_name(weights_key(self._job.recipe.training), step))
+
+    def keep_weights(self, state: dict[str, Any], step: int) -> None:
+        """Stores an evaluated state. It only saves time, so no error stops the job, not even a full disk."""
+        if self._accelerator.rank > 0:
+            return
+        name = checkpoint_name(weights_key(self._job.recipe.training), step)
+        with suppress(OSError, SafetensorError), self._files.writing(name) as path:
+            checkpoints.save(state, path)
 
     def after_step(self, trainer: Stateful, step: int) -> None:
         """Sends a heartbeat, and saves if a timed checkpoint is due and the driver has room. May raise `Paused`."""

@@ -1,4 +1,4 @@
-"""Runs a final: a whole training with every metric, scored on test at its best validation checkpoint."""
+"""Runs a final: a whole training's curve with every metric, scored on test at its best validation checkpoint."""
 
 from collections.abc import Callable
 from typing import Any
@@ -60,14 +60,31 @@ class FinalTrainer:
         recipe = self.recipe
         for step in recipe.evaluations(until)[len(self._curve) :]:
             trainer.train(step, on_step)
-            evaluation = trainer.evaluate(curve_metrics(recipe))
-            self._curve.append(evaluation)
+            evaluation = self._evaluate()
             on_evaluation(evaluation)
             if evaluation.diverged:
                 return Final(key=recipe.final, curve=self._curve, hyperparameters=trainer.read_hyperparameters()), []
-            if evaluation is self._best:
-                self._best_weights = trainer.evaluated_weights()
         return self._test()
+
+    def run_from_weights(
+        self, evaluated_state_at: Callable[[int], dict[str, Any] | None]
+    ) -> tuple[Final, list[Prediction]] | None:
+        """Gives what `run` would, from the weights that the trial kept. Returns None if any of them is gone."""
+        for step in self.recipe.grid:
+            state = evaluated_state_at(step)
+            if state is None:
+                return None
+            self.trainer.load_evaluated_state(state)
+            if self._evaluate().diverged:
+                return None
+        return self._test()
+
+    def _evaluate(self) -> Evaluation:
+        evaluation = self.trainer.evaluate(curve_metrics(self.recipe))
+        self._curve.append(evaluation)
+        if not evaluation.diverged and evaluation is self._best:
+            self._best_weights = self.trainer.evaluated_weights()
+        return evaluation
 
     def _test(self) -> tuple[Final, list[Prediction]]:
         """Loads the best weights, and scores both splits with every metric."""

@@ -17,6 +17,11 @@ def checkpoint_name(key: str, step: int) -> str:
     return f"{key}-{step}.safetensors"
 
 
+def weights_key(training: str) -> str:
+    """Returns the key of the weights that a trial keeps at each evaluation, for its final."""
+    return f"weights-{training}"
+
+
 def model_name(final: str) -> str:
     return f"model-{final}.zip"
 
@@ -38,6 +43,9 @@ class Job(BaseModel):
     recorded: int = 0  # how far the journal knows this training: steps up to here are rebuilt, not new
     start: int = 0  # the step of the checkpoint to go on from. If it can't be read, the training is rebuilt
     save: bool = False  # at its end: a segment's checkpoint, or a final's model
+    keep_weights: list[int] = Field(default_factory=list)  # the steps at which a segment may keep them for a final
+    odds_of_winning: float = 1.0  # roughly, of its trial: they decide whether keeping its weights is worth the time
+    from_weights: bool = False  # a final scores the weights that its trial kept, and trains only if they are gone
 
     @property
     def key(self) -> str:

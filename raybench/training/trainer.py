@@ -200,28 +200,42 @@ class Trainer:
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the live tensors, so save them at once. Every rank must call it."""
-        self._synchronize()
-        loss_by_rank = self.accelerator.all_gather(self._interval_loss.item())
-        state = {
-            "step": self.step,
-            "tokens": self.tokens,
+        state = self._position() | {
             "weights": dict(self.model.named_parameters()),  # tied weights appear once
             "optimizer": self.optimizer.state_dict(),
             "plateau": astuple(self._plateau),
-            "interval": [loss_by_rank, self._interval_tokens, self._interval_seconds],
         }
         return self.accelerator.prepare_to_save(state)
 
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restores a state, which may come from another kind of device or another number of workers."""
-        self.step = state["step"]
-        self.tokens = state["tokens"]
+        self._set_position(state)
         for name, parameter in self.model.named_parameters():
             parameter.copy_(state["weights"][name])
         self.optimizer.load_state_dict(state["optimizer"])
         self._plateau = Plateau(*state["plateau"])
         self._validation_losses.clear()
+
+    def evaluated_state(self) -> dict[str, Any]:
+        """Returns all that `evaluate` needs, which is too little to train on from. Every rank must call it."""
+        return self._position() | {"weights": self.evaluated_weights()}
+
+    @torch.no_grad()
+    def load_evaluated_state(self, state: dict[str, Any]) -> None:
+        self._set_position(state)
+        for parameter, weight in zip(self.parameters, state["weights"], strict=True):
+            parameter.copy_(weight)
+
+    def _position(self) -> dict[str, Any]:
+        self._synchronize()
+        loss_by_rank = self.accelerator.all_gather(self._interval_loss.item())
+        interval = [loss_by_rank, self._interval_tokens, self._interval_seconds]
+        return {"step": self.step, "tokens": self.tokens, "interval": interval}
+
+    def _set_position(self, state: dict[str, Any]) -> None:
+        self.step = state["step"]
+        self.tokens = state["tokens"]
         loss_by_rank, self._interval_tokens, self._interval_seconds = state["interval"]
         self._interval_loss = self.accelerator.loss_accumulator(sum(self.accelerator.shard(loss_by_rank)))
 

@@ -1,5 +1,6 @@
 """Runs jobs one after another, and keeps the model and its tokenized data loaded between them."""
 
+import math
 import socket
 import time
 import traceback
@@ -10,7 +11,7 @@ from typing import Any
 
 from raybench.errors import NewerFormat, is_disk_full
 from raybench.models import registry as models
-from raybench.results.rows import Evaluation, Setup, Work
+from raybench.results.rows import Evaluation, Final, Prediction, Setup, Work
 from raybench.spec.recipe import Recipe
 from raybench.storage.inputs import Inputs
 from raybench.storage.stores import FileAccess
@@ -20,6 +21,8 @@ from raybench.training.finals import FinalTrainer
 from raybench.training.jobs import Job, JobUpdate, SendUpdate, UpdateBuffer
 from raybench.training.model_and_data import ModelAndData
 from raybench.training.trainer import Trainer
+
+_NEGLIGIBLE_SECONDS = 0.25  # for keeping one evaluation's weights
 
 
 class _EvaluationError(Exception):
@@ -54,6 +57,8 @@ class Worker:
         self._loaded: ModelAndData | None = None
         self._last_trainer: Trainer | None = None  # the last segment's, in case the next continues it
         self._updates: UpdateBuffer | None = None
+        self._seconds_to_keep = math.inf  # the least that keeping the loaded model's weights has taken
+        self._times_kept = 0
 
     def unsent_update(self) -> JobUpdate | None:
         """Returns what it has not yet sent of its job. Another thread may ask for this when the job hangs."""
@@ -89,6 +94,7 @@ class Worker:
         recipe = self._inputs.localized(recipe)
         if self._loaded is None or (self._loaded.spec, self._loaded.dataset.fingerprint) != (recipe.model, recipe.data):
             self._loaded = self._last_trainer = None  # frees the old model's memory first
+            self._seconds_to_keep, self._times_kept = math.inf, 0
             updates.flush(loading=True)
             self._loaded = ModelAndData(recipe.model, self._inputs.dataset(recipe.data), self.accelerator)
         return self._loaded, recipe
@@ -114,6 +120,8 @@ class Worker:
                     raise
                 except (Exception, SystemExit) as error:
                     raise _EvaluationError from error
+                if step in job.keep_weights and not evaluation.diverged:
+                    self._keep_weights(job, trainer, writer, evaluation)
                 updates.pending.evaluations.append(evaluation)
                 if evaluation.diverged:
                     break
@@ -125,6 +133,17 @@ class Worker:
             pass
         rebuilt = max(0, min(job.recorded, trainer.step) - first_step)
         return {"rebuilt": rebuilt, "trained": trainer.step - first_step - rebuilt}
+
+    def _keep_weights(self, job: Job, trainer: Trainer, writer: CheckpointWriter, evaluation: Evaluation) -> None:
+        """Keeps them unless that takes longer than it is likely to save, as with a fast device and slow storage."""
+        likely_saving = max(job.odds_of_winning * evaluation.train_seconds, _NEGLIGIBLE_SECONDS)
+        is_too_slow = self._times_kept >= 2 and self._seconds_to_keep > likely_saving
+        if self.accelerator.broadcast(is_too_slow):
+            return
+        started = time.perf_counter()
+        writer.keep_weights(trainer.evaluated_state(), evaluation.step)
+        self._seconds_to_keep = min(self._seconds_to_keep, time.perf_counter() - started)
+        self._times_kept += 1
 
     def _trainer_for(self, job: Job, loaded: ModelAndData, recipe: Recipe, writer: CheckpointWriter) -> Trainer:
         """Returns the last segment's trainer if the job continues it, and otherwise one from the job's checkpoint."""
@@ -141,8 +160,13 @@ class Worker:
     def _train_final(
         self, job: Job, loaded: ModelAndData, recipe: Recipe, writer: CheckpointWriter, updates: UpdateBuffer
     ) -> dict[str, Any]:
-        """Trains with every metric, tests the best step, and stores the model. Returns the steps that it took."""
+        """Scores the curve with every metric, tests the best step, and stores the model. Returns the steps taken."""
         self._last_trainer = None
+        scored = FinalTrainer(loaded, recipe).run_from_weights(writer.kept_weights) if job.from_weights else None
+        if scored:
+            self._end_final(job, loaded, recipe, writer, updates, *scored)
+            return {}
+
         updates.set_in_training(job.is_trial_and_final)
         final_trainer = FinalTrainer(loaded, recipe)
         writer.resume(final_trainer)
@@ -164,7 +188,21 @@ class Worker:
         try:
             final, outputs = final_trainer.run(recipe.length, on_step, on_evaluation)
         except Paused:
-            return {"final_steps": final_trainer.trainer.step - first_step}
+            pass
+        else:
+            self._end_final(job, loaded, recipe, writer, updates, final, outputs)
+        return {"final_steps": final_trainer.trainer.step - first_step}
+
+    def _end_final(
+        self,
+        job: Job,
+        loaded: ModelAndData,
+        recipe: Recipe,
+        writer: CheckpointWriter,
+        updates: UpdateBuffer,
+        final: Final,
+        outputs: list[Prediction],
+    ) -> None:
         if job.save and final.test:
             settings = loaded.with_output_limit(recipe.generate)
             directions = loaded.dataset.directions
@@ -172,7 +210,6 @@ class Worker:
         signatures = {name: self._inputs.as_at_home(text) for name, text in final.signatures.items()}
         updates.pending.final = final.model_copy(update={"key": job.recipe.final, "signatures": signatures})
         updates.pending.outputs = outputs
-        return {"final_steps": final_trainer.trainer.step - first_step}
 
     def _ending_for(self, job: Job, error: BaseException, updates: UpdateBuffer) -> dict[str, Any]:
         """Returns the fields of the last update of a job that raised: whether it failed, was lost, or halts the run."""

@@ -38,7 +38,7 @@ model: $model
 
 optimizers: [adamw, adafactor, sgdm]
 modes: [default, basic]      # default tunes nothing, and basic the learning rate. Add full to tune everything
-strategies: [asha]           # how a search spends its budget. List several to compare them
+strategies: [auto]           # how a search spends its budget. List several to compare them
 seeds: auto                  # tunes once, then races the winners on fresh seeds until the answer is decided
 
 train:

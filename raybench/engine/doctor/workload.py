@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from raybench.engine.cost import retrains_winner
 from raybench.engine.plan import Plan, SearchPlan
 from raybench.search.problem import quantile
 from raybench.search.search import Search
@@ -36,10 +37,11 @@ def workload(plan: Plan, *, shared: bool) -> Counter[WorkUnit]:
     longest: dict[object, tuple[str, _PlannedTraining]] = {}
     for index, planned in enumerate(plan.searches):
         if planned.cell.seed == plan.spec.search_seeds[0]:
-            trainings = list(_trainings(planned))
+            trainings = list(_trainings(plan, planned))
             if plan.spec.races:  # its first round, which is the least that it takes
                 final = trainings[-1]
-                trainings += [final._replace(key=f"{final.key}/{seed}") for seed in range(MIN_RACE_SEEDS)]
+                entrant = final._replace(steps=planned.recipe.length)
+                trainings += [entrant._replace(key=f"{final.key}/{seed}") for seed in range(MIN_RACE_SEEDS)]
             for number, training in enumerate(trainings):
                 key = training.key if shared else (index, number)
                 if key not in longest or training.steps > longest[key][1].steps:
@@ -52,7 +54,7 @@ def workload(plan: Plan, *, shared: bool) -> Counter[WorkUnit]:
     return Counter({unit: count * len(plan.spec.search_seeds) for unit, count in work.items() if count})
 
 
-def _trainings(planned: SearchPlan) -> Iterator[_PlannedTraining]:
+def _trainings(plan: Plan, planned: SearchPlan) -> Iterator[_PlannedTraining]:
     """Yields the trainings of one search: its trials, and then its final."""
     winner = planned.recipe
     if planned.strategy:
@@ -66,6 +68,5 @@ def _trainings(planned: SearchPlan) -> Iterator[_PlannedTraining]:
             recipe, scale = planned.recipe_and_scale_of(trial)
             evaluations = len(recipe.evaluations(scale.own_step(trial.step)))
             yield _PlannedTraining(recipe.training, recipe, trial.step, evaluations, final=False)
-    yield _PlannedTraining(
-        winner.final, winner, planned.recipe.length, len(winner.evaluations(winner.length)), final=True
-    )
+    steps = planned.recipe.length if planned.is_one_training or retrains_winner(plan, planned) else 0
+    yield _PlannedTraining(winner.final, winner, steps, len(winner.evaluations(winner.length)), final=True)

@@ -21,6 +21,7 @@ search:
   eta: 2
   objective: bleu_tokenized
   test_trials: true
+  tune_weight_decay: false
   space:
     model.attention: {choice: [luong, scaled_luong, bahdanau, normed_bahdanau]}
     model.architecture: {choice: [standard, gnmt, gnmt_v2]}

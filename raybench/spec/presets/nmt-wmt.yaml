@@ -29,6 +29,7 @@ search:
   eta: 2
   objective: bleu
   test_trials: true
+  tune_weight_decay: false
   space:
     model.attention: {choice: [luong, scaled_luong, bahdanau, normed_bahdanau]}
     model.architecture: {choice: [gnmt, gnmt_v2]}

@@ -15,5 +15,5 @@ modes: [basic, full]
 strategies: [random, successive_halving, hyperband, asha, tpe]
 seeds: [1, 10, 100, 1000]
 train: {epochs: 5, batch_size: 64, evals: 15}
-search: {budget: 10, objective: loss}
+search: {budget: 10, objective: loss, tune_weight_decay: false}
 metrics: [rouge1, rouge2, {name: bertscore, model: microsoft/deberta-large-mnli, curve: false}]

@@ -15,6 +15,7 @@ class LstmConfig(FromScratchConfig):
     """Chooses among the models of the TensorFlow NMT tutorial (Luong, Brevdo and Zhao 2017)."""
 
     default_clip = 5.0
+    units_key = "units"
     main_keys = ("units", "layers")
     format_1_defaults: ClassVar[dict[str, Any]] = {"vocabulary": "words"}
 

@@ -1,0 +1,139 @@
+"""Chooses where `auto` starts for each dataset and optimizer: by the spec, an earlier study, or a measured prior."""
+
+import logging
+import statistics
+from collections.abc import Mapping
+from functools import cache, partial
+from pathlib import Path
+
+from raybench.engine.spaces import OptimizerEntry
+from raybench.errors import BadInput, BadSpec
+from raybench.metrics.registry import METRICS, metric_info
+from raybench.report.text import listed
+from raybench.results.index import FolderIndex
+from raybench.results.rows import Prior, Start
+from raybench.search.learning_rate import UNKNOWN_WIDTH
+from raybench.search.priors import measured_prior, moved
+from raybench.spec import loading
+from raybench.spec.experiment import AUTO, ExperimentSpec
+from raybench.spec.model import Model
+from raybench.spec.recipe import Recipe
+from raybench.spec.report import default_margin
+
+KNOWN_WIDTH = 2.0  # the factor between the first rates, around one that the user gave or has found before
+
+_KEY = "search.warm_start"
+
+log = logging.getLogger(__name__)
+
+
+def margin(spec: ExperimentSpec) -> float:
+    """Returns the gain in the objective that is too small to matter. An unknown scale counts as the finer one."""
+    objective = spec.search.objective
+    if spec.report.margin and spec.report.metric in (None, objective):
+        return spec.report.margin
+    infos = [metric_info(metric) for metric in spec.metrics or [] if metric.name == objective]
+    return default_margin(objective, next((info.scale for info in infos if info in METRICS.values()), 1))
+
+
+def choose(
+    spec: ExperimentSpec, optimizers: list[OptimizerEntry], recipes: Mapping[str, Recipe], last_start: Start | None
+) -> dict[str, dict[str, Prior]]:
+    """Returns the priors by dataset and optimizer. `recipes` has an untuned one for each dataset.
+
+    A resumed experiment keeps those that it began with, though a later release or the earlier study may have others.
+    """
+    if spec.search.warm_start and AUTO not in spec.strategy_names:
+        raise BadSpec(_KEY, f"only the strategy {AUTO} starts from priors. Add it to strategies, or remove this key.")
+    earlier_study = cache(partial(_read_earlier, spec))  # a resumed experiment may not need it
+    priors: dict[str, dict[str, Prior]] = {}
+    for dataset, recipe in recipes.items():
+        priors[dataset] = {}
+        for optimizer in [each for each in optimizers if "lr" in each.whole_space]:
+            prior = _recorded(spec, last_start, dataset, optimizer) or _from_spec(optimizer)
+            if prior is None and spec.search.warm_start:
+                prior = _from_earlier(earlier_study(), dataset, optimizer, recipe)
+            prior = prior or _usual(optimizer, recipe)
+            if prior:
+                bounded = "lr" in optimizer.given_keys
+                priors[dataset][optimizer.entry.name] = prior.model_copy(update={"bounded": bounded})
+    if earlier_study.cache_info().currsize:
+        _check_warm_start_is_used(spec, priors)
+    return priors
+
+
+def _recorded(spec: ExperimentSpec, start: Start | None, dataset: str, optimizer: OptimizerEntry) -> Prior | None:
+    if start is None or start.spec["search"].get("warm_start") != spec.search.warm_start:
+        return None
+    prior = start.priors.get(dataset, {}).get(optimizer.entry.name)
+    return None if optimizer.entry.start_lr or (prior and prior.source == "start_lr") else prior
+
+
+def _from_spec(optimizer: OptimizerEntry) -> Prior | None:
+    rate = optimizer.entry.start_lr
+    return Prior(lr=rate, width=KNOWN_WIDTH, source="start_lr") if rate else None
+
+
+def _usual(optimizer: OptimizerEntry, recipe: Recipe) -> Prior | None:
+    """Returns the measured prior, or for a user's class its default rate. Gradient descent takes SGD's."""
+    if optimizer.entry.constructor is None:
+        name = "sgd" if optimizer.info.full_batch else optimizer.row
+        settings = _settings(recipe.model, recipe.steps, recipe.train.batch_size)
+        measured = measured_prior(name, pretrained=bool(recipe.model.weights_name), settings=settings)
+        if measured:
+            return measured
+    rate = optimizer.info.defaults.get("lr")
+    return Prior(lr=rate, width=UNKNOWN_WIDTH, source="default") if isinstance(rate, int | float) and rate > 0 else None
+
+
+def _settings(model: Model, steps: int, batch_size: int) -> dict[str, int]:
+    units = {"units": getattr(model, model.units_key)} if model.units_key else {}
+    return {"steps": steps, "batch_size": batch_size} | units
+
+
+def _read_earlier(spec: ExperimentSpec) -> FolderIndex:
+    folder = str(spec.search.warm_start)
+    try:
+        results = FolderIndex.read(Path(folder))
+        model = loading.load(results.start.spec).model
+    except BadInput as error:
+        raise BadSpec(_KEY, str(error)) from None
+    if model.family != spec.model.family:
+        raise BadSpec(
+            _KEY,
+            f"{folder} tuned {model.description}, whose learning rates say nothing of those of "
+            f"{spec.model.description}. Name a study of the same model family, or remove this key.",
+        )
+    return results
+
+
+def _from_earlier(earlier: FolderIndex, dataset: str, optimizer: OptimizerEntry, recipe: Recipe) -> Prior | None:
+    """Takes the geometric mean of the winners' rates: on this dataset and in mode basic, if the study has them."""
+    start = earlier.start
+    name = optimizer.entry.name
+    searches = [search for search in earlier.searches if search.winner is not None and search.cell.mode != "default"]
+    winners = [earlier.trial(search.cell, search.winner or 0) for search in searches]
+    tuned = [each for each in winners if each and each.optimizer == name and each.stage != "race"]
+    tuned = [each for each in tuned if "lr" in start.spaces.get(name, {}) and float(each.params["lr"] or 0) > 0]
+    tuned = [each for each in tuned if each.cell.dataset == dataset] or tuned
+    tuned = [each for each in tuned if each.cell.mode == "basic"] or tuned
+    if not tuned:
+        return None
+
+    spec = loading.load(start.spec)
+    now = _settings(recipe.model, recipe.steps, recipe.train.batch_size)
+    rates = []
+    for winner in tuned:
+        then = _settings(spec.model, start.grids[winner.cell.dataset][-1], spec.train.batch_size)
+        rates.append(moved(float(winner.params["lr"] or 0), then, now, pretrained=bool(recipe.model.weights_name)))
+    return Prior(lr=float(f"{statistics.geometric_mean(rates):.2g}"), width=KNOWN_WIDTH, source="warm_start")
+
+
+def _check_warm_start_is_used(spec: ExperimentSpec, priors: Mapping[str, Mapping[str, Prior]]) -> None:
+    sources = {name: prior.source for of_dataset in priors.values() for name, prior in of_dataset.items()}
+    missing = [name for name, source in sources.items() if source in ("measured", "default")]
+    folder = spec.search.warm_start
+    if "warm_start" not in sources.values():
+        raise BadSpec(_KEY, f"{folder} has no tuned learning rate for {listed(missing)}. Name a study that has.")
+    if missing:
+        log.info("%s has no tuned learning rate for %s, so the usual prior is taken.", folder, listed(missing))
