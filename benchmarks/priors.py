@@ -7,8 +7,8 @@ The curves are kept in benchmarks/curves/priors.jsonl. Delete that file to train
 Every optimizer gets the same trainings. On the first corpus, its rate is bracketed from the middle of its range, and
 on each other corpus from the first one's optimum. Its prior is the geometric mean of these optima.
 
-Two optimizers, an adaptive one and a plain one, are also tuned with four times the steps, the batch size or the width.
-Where both optima move the same way, by a factor of 1.2 or more, their mean exponent moves every optimizer's prior.
+AdamW and SGDM are also tuned with four times the steps, the batch size or the width. Where an optimum moves by a factor
+of 1.3 or more, its exponent moves the priors of that optimizer's kind.
 """
 
 import argparse
@@ -29,53 +29,56 @@ PRIORS = Path(__file__).parents[1] / "raybench/search/priors.json"
 
 KINDS = {
     "scratch": [Training("lstm", corpus, 162, 16, units=48, evals=9) for corpus in ("multi30k", "wmt", "scitldr")],
-    "finetune": [Training("t5", corpus, 8, 4) for corpus in ("multi30k", "xsum")],
+    "finetune": [Training("t5", corpus, 8, 4) for corpus in ("xsum", "wmt")],
 }
-FIRST_TRAININGS, LATER_TRAININGS = 5, 3
+FIRST_TRAININGS, LATER_TRAININGS, PROBE_TRAININGS = 5, 3, 4
 PROBES = ("adamw", "sgdm")
 PROBED_FACTOR = 4
-LEAST_SHIFT = 1.2
+# Whose shifts an optimizer follows, if not AdamW's. Those that scale their own steps follow none.
+MOVES_LIKE = dict.fromkeys(("sgd", "sgdm", "nesterov"), "sgdm") | dict.fromkeys(("adadelta", "adafactor", "prodigy"))
+LEAST_SHIFT = 1.3
 WIDTHS = (2.0, 4.0)
 
 
-def optimum(training: Training, corpora: Path, optimizer: str, start: float | None) -> float:
+def optimum(training: Training, corpora: Path, optimizer: str, start: float | None, trainings: int) -> float:
     """Returns the best rate that a fixed number of trainings finds."""
     low, high = OPTIMIZERS[optimizer].space["lr"].bounds
     space = RateSpace(start, 2.5, low, high) if start else RateSpace(math.sqrt(low * high), 4, low, high)
     losses: dict[float, float] = {}
-    for _ in range(LATER_TRAININGS if start else FIRST_TRAININGS):
+    for _ in range(trainings):
         rate = Bracket(space, losses, margin=0.002).next_rate()
         if rate:
             losses[rate] = recorder(training, corpora, CURVES).curve(optimizer, rate).final
     tried = "  ".join(f"{rate:g}: {loss:.3f}" for rate, loss in sorted(losses.items()))
     print(f"{training} {optimizer}  {tried}", flush=True)
-    return float(f"{Bracket(space, losses, margin=0.002).optimum:.2g}")
+    # Adafactor caps its own rate, so all rates from the top of its range up are equal.
+    return min(float(f"{Bracket(space, losses, margin=0.002).optimum:.2g}"), high)
 
 
 def prior_of(trainings: list[Training], corpora: Path, optimizer: str) -> dict[str, Any]:
     first, *others = trainings
-    best = {first.corpus: optimum(first, corpora, optimizer, None)}
-    best |= {training.corpus: optimum(training, corpora, optimizer, best[first.corpus]) for training in others}
+    best = {first.corpus: optimum(first, corpora, optimizer, None, FIRST_TRAININGS)}
+    for training in others:
+        best[training.corpus] = optimum(training, corpora, optimizer, best[first.corpus], LATER_TRAININGS)
     spread = statistics.stdev(map(math.log, best.values()))
     width = min(max(math.exp(2 * spread), WIDTHS[0]), WIDTHS[1])
-    return {"lr": float(f"{statistics.geometric_mean(best.values()):.2g}"), "width": round(width, 1), "optima": best}
+    mean = float(f"{statistics.geometric_mean(best.values()):.2g}")
+    return {"lr": mean, "width": round(width, 1), "moves_like": MOVES_LIKE.get(optimizer, "adamw"), "optima": best}
 
 
 def shift_of(training: Training, corpora: Path, optimizer: str, key: str, usual: float) -> float:
     """Returns the factor by which the best rate moves when a setting is multiplied."""
     changed = training._replace(**{key: getattr(training, key) * PROBED_FACTOR})
-    return round(optimum(changed, corpora, optimizer, usual) / usual, 2)
+    return round(optimum(changed, corpora, optimizer, usual, PROBE_TRAININGS) / usual, 2)
 
 
-def exponent_of(shifts: list[float]) -> float:
-    if min(shifts) >= LEAST_SHIFT or max(shifts) <= 1 / LEAST_SHIFT:
-        return round(math.log(statistics.geometric_mean(shifts), PROBED_FACTOR), 2)
-    return 0.0
+def exponent_of(shift: float) -> float:
+    return round(math.log(shift, PROBED_FACTOR), 2) if max(shift, 1 / shift) >= LEAST_SHIFT else 0.0
 
 
 def measure(trainings: list[Training], corpora: Path) -> dict[str, Any]:
-    pool = joblib.Parallel(n_jobs=-1)
-    names = [name for name, info in OPTIMIZERS.items() if not info.full_batch]
+    pool = joblib.Parallel(n_jobs=-1, batch_size=1)
+    names = [name for name, info in OPTIMIZERS.items() if not info.full_batch][::-1]  # the slowest are near the end
     priors = dict(zip(names, pool(joblib.delayed(prior_of)(trainings, corpora, name) for name in names), strict=True))
 
     first = trainings[0]
@@ -85,8 +88,9 @@ def measure(trainings: list[Training], corpora: Path) -> dict[str, Any]:
             joblib.delayed(shift_of)(first, corpora, name, key, priors[name]["optima"][first.corpus]) for name in PROBES
         )
         measured = dict(zip(PROBES, shifts, strict=True))
-        settings[key] = {"at": getattr(first, key), "exponent": exponent_of(shifts), "shifts": measured}
-    return {"settings": settings, "optimizers": priors}
+        exponents = {name: exponent_of(shift) for name, shift in measured.items()}
+        settings[key] = {"at": getattr(first, key), "shifts": measured, "exponents": exponents}
+    return {"settings": settings, "optimizers": dict(sorted(priors.items()))}
 
 
 def main() -> None:

@@ -78,7 +78,7 @@ def test_it_goes_past_the_usual_range_but_not_past_the_users(best):
     assert regret(from_prior(1e-3, 14), best) < 2 * MARGIN
     search = play("auto", from_prior(1e-3, 14, bounded=True), lambda params, _: abs(math.log(params["lr"] / best)))
     assert all(1e-5 <= trial.params["lr"] <= 0.3 for trial in search.study.trials)
-    assert search.winner.params["lr"] == min(max(best, 1e-5), 0.3)
+    assert search.winner.params["lr"] == pytest.approx(min(max(best, 1e-5), 0.3), rel=0.2)
 
 
 def test_it_tries_only_the_rates_of_a_choice_and_each_once():

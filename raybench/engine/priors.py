@@ -125,7 +125,8 @@ def _from_earlier(earlier: FolderIndex, dataset: str, optimizer: OptimizerEntry,
     rates = []
     for winner in tuned:
         then = _settings(spec.model, start.grids[winner.cell.dataset][-1], spec.train.batch_size)
-        rates.append(moved(float(winner.params["lr"] or 0), then, now, pretrained=bool(recipe.model.weights_name)))
+        rate = float(winner.params["lr"] or 0)
+        rates.append(moved(optimizer.row, rate, then, now, pretrained=bool(recipe.model.weights_name)))
     return Prior(lr=float(f"{statistics.geometric_mean(rates):.2g}"), width=KNOWN_WIDTH, source="warm_start")
 
 

@@ -16,6 +16,7 @@ CLOSEST = math.log10(1.25)  # two rates that are nearer than this differ by litt
 LONGEST_STRIDE = 1.25  # the furthest that one trial goes past those before it
 WIDEST_GAP = math.log10(3.5)  # a wider one beside the best rate could hide a dip that no fit would show
 LOOK_BELOW = math.log10(6)  # how far below the best rate a search must have looked, before it ends
+BELOW_DIVERGED = math.log10(4)  # a short stride, since such trials end early and the best rate is near the cliff
 CLIFF_STEEPNESS = 3  # a loss that rises this many times as steeply as it fell fits no parabola
 OUTSIDE_RANGE = 4.0  # how far a search may go past the optimizer's usual range
 UNKNOWN_WIDTH = 4.0  # the factor between the first rates, where none was measured
@@ -120,15 +121,17 @@ class Bracket:
             yield from (math.log10(self._space.start * self._space.width**stride) for stride in strides)
             return
         if not self._has_finite_loss:
-            yield self._points[0].position - max(1.0, self._stride(DOWN))
+            yield self._points[0].position - BELOW_DIVERGED
             return
 
         open_sides = [side for side in (UP, DOWN) if self._is_open(side)]
         is_level = self._points[self._best].loss == max(point.loss for point in self._points)
         for side in sorted(open_sides, key=lambda side: len(self._beyond_best(side))):
             if not self._beyond_best(side) and not is_level:
+                yield from self._just_inside_the_end(side)
                 yield self._past_the_end(side)
-        vertex = self._vertex() or self._towards_the_cliff()
+        yield from self._gaps_beside_the_best(wider_than=1)  # no fit holds across a decade
+        vertex = self._vertex() or self._beside_the_cliff()
         if vertex and vertex.gain > self._margin:
             yield vertex.position
         for side in sorted(open_sides, key=self._reach):
@@ -173,9 +176,16 @@ class Bracket:
         """Returns how far to go past the last rate on a side. Strides double, so a far optimum costs few trials."""
         first = math.log10(self._space.width)
         points = self._from_end(side)
-        if len(points) < 2 or self._reach(side) < first / 2:
+        if len(points) < 3 or self._reach(side) < first / 2 or math.isinf(points[1].loss):
             return first
         return min(max(first, 2 * abs(points[0].position - points[1].position)), LONGEST_STRIDE)
+
+    def _just_inside_the_end(self, side: int) -> Iterator[float]:
+        """Yields the fitted optimum if it lies between the last two rates, which are then about as good."""
+        points = self._from_end(side)[:3]
+        vertex = _vertex_of(sorted(points))
+        if vertex and vertex.gain > self._margin and side * (points[0].position - vertex.position) > 0:
+            yield vertex.position
 
     def _past_the_end(self, side: int) -> float:
         """Where the loss is already levelling off, it goes only a little past the predicted optimum."""
@@ -191,27 +201,34 @@ class Bracket:
 
     def _vertex(self) -> _Vertex | None:
         """Fits a parabola to the best rate and its neighbours, unless the higher one is past a cliff."""
-        if not 0 < self._best < len(self._points) - 1 or self._towards_the_cliff():
+        if not 0 < self._best < len(self._points) - 1 or self._beside_the_cliff():
             return None
         return _vertex_of(self._points[self._best - 1 : self._best + 2])
 
-    def _towards_the_cliff(self) -> _Vertex | None:
-        """Where the next higher rate diverged, or nearly so, the loss may go on falling for half of the way there."""
+    def _beside_the_cliff(self) -> _Vertex | None:
+        """Halves a gap beside the best rate, where the next higher rate diverged, or nearly so.
+
+        That is the upper gap while the loss is still falling, unless the lower one is much the wider.
+        """
         if not 0 < self._best < len(self._points) - 1:
             return None
         below, best, above = self._points[self._best - 1 : self._best + 2]
-        gap = above.position - best.position
-        fall = gap * (below.loss - best.loss) / (best.position - below.position)
-        is_cliff = above.loss - best.loss > max(CLIFF_STEEPNESS * fall, 20 * self._margin)
-        return _Vertex(best.position + gap / 2, fall / 2) if is_cliff else None
+        lower_gap, upper_gap = best.position - below.position, above.position - best.position
+        fall = (below.loss - best.loss) * upper_gap / lower_gap  # if it went on as it has, up to the cliff
+        if above.loss - best.loss <= max(CLIFF_STEEPNESS * fall, 20 * self._margin):
+            return None
+        is_falling = fall > 4 * self._margin and lower_gap < 1.5 * upper_gap
+        if not is_falling and lower_gap > WIDEST_GAP / 2:
+            return _Vertex(best.position - lower_gap / 2, math.inf)
+        return _Vertex(best.position + upper_gap / 2, fall / 2)
 
-    def _gaps_beside_the_best(self) -> list[float]:
+    def _gaps_beside_the_best(self, wider_than: float = 0) -> list[float]:
         """Returns the middle of each wide gap beside a rate that is as good as the best, the widest first."""
         gaps = []
         for left, right in zip(self._points, self._points[1:], strict=False):
             size = right.position - left.position
             is_steep = abs(left.loss - right.loss) > 10 * self._margin
-            is_wide = size > (WIDEST_GAP / 2 if is_steep else WIDEST_GAP)
+            is_wide = size > max(wider_than, WIDEST_GAP / 2 if is_steep else WIDEST_GAP)
             near_best = self._is_near_best(left), self._is_near_best(right)
             if any(near_best) and is_wide and (size > 1 or not all(near_best)):
                 gaps.append((-size, (left.position + right.position) / 2))

@@ -28,13 +28,15 @@ def measured_prior(optimizer: str, *, pretrained: bool, settings: Mapping[str, i
     at = {key: setting["at"] for key, setting in kind["settings"].items()}
     is_far = any(abs(math.log(settings[key] / at[key])) > math.log(FAR) for key in at.keys() & settings.keys())
     width = max(entry["width"], FAR_WIDTH) if is_far else entry["width"]
-    return Prior(lr=moved(entry["lr"], at, settings, pretrained=pretrained), width=width, source="measured")
+    return Prior(lr=moved(optimizer, entry["lr"], at, settings, pretrained=pretrained), width=width, source="measured")
 
 
-def moved(rate: float, old: Mapping[str, int], new: Mapping[str, int], *, pretrained: bool) -> float:
+def moved(optimizer: str, rate: float, old: Mapping[str, int], new: Mapping[str, int], *, pretrained: bool) -> float:
     """Moves a rate that was best at the `old` settings to the `new` ones, by the measured exponents."""
-    for key, setting in _measured()["finetune" if pretrained else "scratch"]["settings"].items():
+    kind = _measured()["finetune" if pretrained else "scratch"]
+    moves_like = kind["optimizers"].get(optimizer, {}).get("moves_like")
+    for key, setting in kind["settings"].items():
         if key in old and key in new:
             ratio = min(max(new[key] / old[key], 1 / MOST_MOVED), MOST_MOVED)
-            rate *= ratio ** setting["exponent"]
+            rate *= ratio ** setting["exponents"].get(moves_like, 0)
     return float(f"{rate:.2g}")
