@@ -223,7 +223,7 @@ class Bracket:
         return _Vertex(best.position + upper_gap / 2, fall / 2)
 
     def _gaps_beside_the_best(self, wider_than: float = 0) -> list[float]:
-        """Returns the middle of each wide gap beside a rate that is as good as the best, the widest first."""
+        """Returns the middle of each wide gap beside a rate that is as good as the best: the widest, then the lowest."""
         gaps = []
         for left, right in zip(self._points, self._points[1:], strict=False):
             size = right.position - left.position
@@ -231,8 +231,8 @@ class Bracket:
             is_wide = size > max(wider_than, WIDEST_GAP / 2 if is_steep else WIDEST_GAP)
             near_best = self._is_near_best(left), self._is_near_best(right)
             if any(near_best) and is_wide and (size > 1 or not all(near_best)):
-                gaps.append((-size, (left.position + right.position) / 2))
-        return [middle for _, middle in sorted(gaps)]
+                gaps.append((-round(size, 1), left.loss + right.loss, (left.position + right.position) / 2))
+        return [middle for *_, middle in sorted(gaps)]
 
 
 def _vertex_of(points: list[_Point]) -> _Vertex | None:
