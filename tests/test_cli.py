@@ -79,10 +79,10 @@ def test_a_dry_run_prices_the_searches_and_writes_nothing(spec, tmp_path):
     rows = [[cell.strip() for cell in line.split("|")[3:-1]] for line in outcome.out.splitlines() if "adam" in line]
     assert rows == [
         ["default", "none", "", "1", "9"],
-        ["full", "random", "lr 1e-05 to 0.3, beta1, beta2, eps", "3", "27"],
-        ["full", "successive_halving", "lr 1e-05 to 0.3, beta1, beta2, eps", "13", "27"],
+        ["full", "random", "lr 1e-05 to 0.3, beta1, beta2, eps, weight_decay", "3", "27"],
+        ["full", "successive_halving", "lr 1e-05 to 0.3, beta1, beta2, eps, weight_decay", "13", "27"],
     ]
-    assert "at most 126 for searches and 36 for finals" in outcome.out and "MB for checkpoints" in outcome.out
+    assert "at most 126 for searches. What" in outcome.out and "MB for checkpoints" in outcome.out
     assert not (tmp_path / "out").exists()
 
 

@@ -59,7 +59,7 @@ def test_a_node_is_told_what_it_lacks(tmp_path):
 
 
 def test_the_work_counted_is_that_of_a_real_run(tmp_path):
-    """With this budget both strategies try the same learning rates, so the work doesn't depend on the scores."""
+    """With this budget the work doesn't depend on the scores."""
     overrides = {"modes": ["default", "basic"], "strategies": ["random", "tpe"], "seeds": [1, 2], "train.evals": 3}
     overrides |= {"search.budget": 2, "optimizers": [{"name": "adam", "space": {"lr": {"log": [1e-3, 1e-2]}}}]}
     plan, results = make_plan(prepare(loading.load(TINY, overrides))), run_in_process(tmp_path / "out", overrides)
@@ -68,9 +68,10 @@ def test_the_work_counted_is_that_of_a_real_run(tmp_path):
         return sum((Counter({unit.kind: n}) for unit, n in workload(plan, shared=shared).items()), Counter())
 
     counted, finals = kinds(shared=True), results.finals.values()
-    assert counted["step"] == sum(work.trained + work.rebuilt + work.final_steps for work in results.work)
+    untuned = 2 * 9  # their finals are their trials
+    assert counted["step"] == sum(work.trained + work.rebuilt for work in results.work) + untuned
     assert counted["metrics"] == sum(len(final.curve) for final in finals) and counted["test"] == len(finals)
-    assert kinds(shared=False)["step"] == 2 * 9 * (1 + 2 * (2 + 1)) > counted["step"]
+    assert kinds(shared=False)["step"] == 2 * 9 * (1 + 2 * 2) > counted["step"]
 
 
 def test_the_estimate_is_the_work_times_its_seconds_over_the_slots(tmp_path, monkeypatch):
@@ -84,6 +85,6 @@ def test_the_estimate_is_the_work_times_its_seconds_over_the_slots(tmp_path, mon
     overrides |= {"optimizers": [write_signum(tmp_path / "code")], "modes": ["basic"], "search.budget": 1}
     (tmp_path / "spec.yaml").write_text(loading.to_yaml(loading.load(TINY, overrides | {"strategies": ["random"]})))
     status, out, _ = command("doctor", "spec.yaml")  # its learning rate has no default
-    hours = 100 * (2 * 9 + 12 * (9 + 9 + 1 + 2)) / 3600
+    hours = 100 * (9 + 12 * (9 + 9 + 1 + 2)) / 3600
     assert status == 0 and f"About {hours:.1f} h on 1 slot" in out and "It assumes that" in out
     assert not (tmp_path / "results").exists()

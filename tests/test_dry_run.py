@@ -141,5 +141,5 @@ def test_the_promised_disk_holds_the_runs_peak(searches, monkeypatch, tmp_path):
     promised = disk_needed(make_plan(prepare(loading.load(TINY, spec)), weights=False), slots=1)
     peaks = peak_use(tmp_path / "out", spec, 2, monkeypatch)
     slack = 5 if "seeds" in searches else 3  # the promise allows for all of its searches being under way at once
-    assert peaks["checkpoints"] <= promised.checkpoints <= slack * peaks["checkpoints"]
+    assert peaks["checkpoints"] <= promised.checkpoints + promised.weights <= slack * peaks["checkpoints"]
     assert peaks["models"] <= promised.models <= 3 * peaks["models"]

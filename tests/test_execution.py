@@ -257,7 +257,7 @@ def test_model_and_training_keys_can_be_searched(tmp_path):
 @pytest.mark.parametrize("strategy", ["grid", "tpe", "successive_halving"])
 def test_trials_that_differ_only_in_decoding_share_their_training(strategy, tmp_path):
     spec = {
-        "optimizers": [{"name": "sgd", "fixed": {"lr": 1}}],
+        "optimizers": [{"name": "sgd", "fixed": {"lr": 1, "weight_decay": 0}}],
         "modes": "full",
         "strategies": strategy,
         "search": {"objective": "chrf", "budget": 5, "space": {"generate.max_new_tokens": {"choice": [1, 2, 3, 5, 9]}}},

@@ -30,6 +30,7 @@ JOINT = {
     "train": {"steps": 8, "batch_size": 8, "evals": 4},
     "search": {
         "joint": True,
+        "tune_weight_decay": False,
         "budget": 6,
         "eta": 2,
         "space": {

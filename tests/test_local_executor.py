@@ -85,7 +85,7 @@ def test_a_time_limit_pauses_within_a_trial_and_nothing_is_trained_twice(tmp_pat
             raybench.run(TINY, tmp_path / "out", overrides=spec | LOCAL | limits)
         assert len(steps) == 13
         raybench.run(TINY, tmp_path / "out", overrides=spec | LOCAL | limits | {"resources.time_limit": None})
-    assert len(steps) == 3 * 9
+    assert len(steps) == 2 * 9
     assert read_csv(tmp_path / "out/trials.csv", ["seconds"]) == read_csv(whole.folder.trials, ["seconds"])
 
 

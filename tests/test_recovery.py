@@ -53,9 +53,9 @@ def killing(after, kind=lambda job, report: True):
 def test_a_kill_costs_one_checkpoints_worth_in_segments_and_finals_alike(reference, tmp_path, updates):
     dice, kills = random.Random(1), 0
     while not (tmp_path / "results.csv").exists():
-        results = run_in_process(tmp_path, ALWAYS, hear=killing(dice.randrange(6, 20)))
+        results = run_in_process(tmp_path, ALWAYS, hear=killing(dice.randrange(6, 14)))
         kills += 1
-        assert len(list(tmp_path.glob("checkpoints/*.safetensors"))) <= 4
+        assert len(list(tmp_path.glob("checkpoints/[!w]*.safetensors"))) <= 4  # without the kept weights
     assert kills > 5 and outcome(results) == outcome(reference)
     assert len(updates) < sum(work.trained + work.rebuilt + work.final_steps for work in reference.work) + kills
 

@@ -44,7 +44,7 @@ def test_a_replay_of_a_live_searchs_curves_makes_its_decisions(tmp_path):
         "optimizers": [{"name": "sgdm", "space": {"lr": {"log": [1e-1, 1e3]}}}],
         "modes": "full",
         "strategies": list(STRATEGIES),
-        "search": {"budget": 4.5, "parallel": 2},
+        "search": {"budget": 4.5, "parallel": 2, "tune_weight_decay": False},
         "train.steps": 18,
     }
     results = run_in_process(tmp_path, spec, lanes=3)
@@ -61,7 +61,7 @@ def test_a_replay_of_a_live_searchs_curves_makes_its_decisions(tmp_path):
 
 
 def test_random_search_follows_its_formulas():
-    outcome = simulate(ORDERLY, "random", SearchConfig(), 9, 2000)
+    outcome = simulate(ORDERLY, STRATEGIES["random"].strategy, SearchConfig(), 9, 2000)
     assert outcome.cost_to_top == pytest.approx(1 / 0.05, rel=0.1)
     assert 1 - outcome.hits.mean() == pytest.approx(0.95**10, abs=0.03)
     # The median of the best of k uniform draws is at 1 - 0.5^(1/k).
@@ -71,7 +71,12 @@ def test_random_search_follows_its_formulas():
 
 def test_halving_wins_where_early_losses_tell_and_never_where_they_mislead():
     def versus_random(task):
-        return speedup(*(simulate(task, name, SearchConfig(), 9, 100) for name in ("successive_halving", "random")))
+        return speedup(
+            *(
+                simulate(task, STRATEGIES[name].strategy, SearchConfig(), 9, 100)
+                for name in ("successive_halving", "random")
+            )
+        )
 
     assert 1.5 < versus_random(ORDERLY).low < versus_random(ORDERLY).value < versus_random(ORDERLY).high
     assert versus_random(LATE_BLOOMERS) == (0, 0, 0)
@@ -138,7 +143,7 @@ def test_the_command_replays_a_results_folder_with_every_strategy(tmp_path):
     assert [curve.final for curve in task.curves] == [t.objective for t in results.trials[:6]]
     outcome = command("replay", tmp_path, "--repeats", 5)
     assert outcome.status == 0 and "simulation" in outcome.out and "nearest recorded" in outcome.out
-    assert [row["strategy"] for row in read_csv(tmp_path / "report/replay/strategies.csv")] == list(STRATEGIES)
+    assert {row["strategy"] for row in read_csv(tmp_path / "report/replay/strategies.csv")} == set(STRATEGIES)
     assert (tmp_path / "report/replay/best_so_far.svg").stat().st_size > 0
     assert "Did you mean 'search.budget'?" in command("replay", tmp_path, "--set", "budget=3").err
 
@@ -155,7 +160,9 @@ def test_the_published_nmt_curves(corpora):
 
 def test_a_rung_never_sees_a_loss_from_the_future():
     task = CurveSet("t", "loss", False, [Curve({}, [8], [n]) for n in range(100)])
-    restarting, baseline = (simulate(task, name, SearchConfig(), 9, 100) for name in ("restart_halving", "random"))
+    restarting, baseline = (
+        simulate(task, STRATEGIES[name].strategy, SearchConfig(), 9, 100) for name in ("restart_halving", "random")
+    )
     assert speedup(restarting, baseline).value < 1 and restarting.spent.min() > 20
     assert task.curves[0].at(7) == math.inf
 

@@ -29,7 +29,7 @@ SPEC = {
     "strategies": ["random", "successive_halving"],
     "seeds": [1, 2, 3, 4],
     "train": {"steps": 9},
-    "search": {"budget": 6},
+    "search": {"budget": 6, "tune_weight_decay": False},
     "metrics": ["loss", "bleu", "ter"],
 }
 ONE = SPEC | {"optimizers": ["adam"], "modes": ["basic"], "strategies": ["random"]}

@@ -29,10 +29,13 @@ def saved(tmp_path_factory):
         "lstm": {"family": "lstm", "units": 8, "layers": 1, "encoder": "uni"},
     }
     for family, model in families.items():
-        steps = 400 if family == "t5" else 1
-        overrides = {"data": data, "model": model, "train.steps": steps, "optimizers.adam.fixed.lr": 0.005}
+        overrides = {"data": data, "model": model, "train.steps": 3000, "optimizers.adam.fixed.lr": 0.003}
         model_and_data, recipe = model_and_recipe(overrides | {"generate.max_new_tokens": 12})
-        Trainer(model_and_data, recipe).train(steps)
+        trainer = Trainer(model_and_data, recipe)
+        trainer.train(1)
+        # How many steps it takes to learn the targets depends on the CPU's rounding.
+        while family == "t5" and trainer.step < recipe.steps and model_and_data.loss("train") > 0.08:
+            trainer.train(trainer.step + 50)
         models.save(
             model_and_data.model, recipe.model, recipe.generate, model_and_data.dataset.directions, folder / family
         )

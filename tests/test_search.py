@@ -118,7 +118,10 @@ def test_a_tie_goes_to_the_earlier_trial(name):
 @pytest.mark.parametrize("name", STRATEGIES)
 def test_each_strategy_is_of_the_kinds_that_the_report_takes_it_for(name):
     low, high = (
-        play(name, problem(9), lambda params, step, sign=sign: sign * params["beta"]).study.trials for sign in (1, -1)
+        play(
+            name, problem(9), lambda params, step, sign=sign: sign * (params["beta"] + math.log(params["lr"]))
+        ).study.trials
+        for sign in (1, -1)
     )
     learns = any(one.params != other.params for one, other in zip(low, high, strict=False))
     paid_for = []  # the number of each trial that is trained, in order

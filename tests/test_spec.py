@@ -208,9 +208,9 @@ def test_only_additions_extend_an_experiment():
 
 
 def test_set_overrules_a_presets_own_ranges():
-    assert [o.space for o in load("search.space.lr.log=1e-6,1e-5", source="quickstart").optimizers] == [{}] * 3
-    fixed = load("optimizers.adam.fixed.lr=0.1", source="quickstart")
-    assert [bool(optimizer.space) for optimizer in fixed.optimizers] == [True, True, False]
+    assert [o.space for o in load("search.space.lr.log=1e-6,1e-5", source="t5-small").optimizers] == [{}] * 2
+    fixed = load("optimizers.adam.fixed.lr=0.1", source="t5-small")
+    assert [bool(optimizer.space) for optimizer in fixed.optimizers] == [True, False]
 
 
 def test_a_model_folder_is_made_absolute_for_the_workers(tmp_path, monkeypatch):

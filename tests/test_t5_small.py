@@ -19,6 +19,7 @@ def test_untrained_t5_small_has_its_known_scores_on_flores(corpora, tmp_path):
         "data.source=en",
         "data.target=de",
         "train.steps=0",
+        "resources.threads=1",  # the other core runs other tests
         "generate.max_new_tokens=128",
     ]
     test = json.loads(command("train", "t5-small", "--json", *(f"--set={s}" for s in settings)).out)["test"]

@@ -180,8 +180,11 @@ class Mirror:
         return bool(parent and search and parent.ended_as == self._search_digest(search))
 
     def _search_digest(self, search: SearchRecord) -> str:
-        """Includes the row's offset in the journal, since a search that was retried may end with an equal row."""
-        row = digest(self._index.search_offsets[search.cell], search.model_dump_json())
+        """Includes the row's offset in the journal, since a search that was retried may end with an equal row.
+
+        It is stored, so it covers only the fields of format 1.
+        """
+        row = digest(self._index.search_offsets[search.cell], search.model_dump_json(exclude={"flat"}))
         stage = self._index.stage_of(search.cell)
         return row if stage == "search" else digest(row, stage)
 
