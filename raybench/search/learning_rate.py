@@ -223,7 +223,7 @@ class Bracket:
         return _Vertex(best.position + upper_gap / 2, fall / 2)
 
     def _gaps_beside_the_best(self, wider_than: float = 0) -> list[float]:
-        """Returns the middle of each wide gap beside a rate that is as good as the best: the widest, then the lowest."""
+        """Returns the middle of each wide gap beside a rate as good as the best: the widest, then the lowest."""
         gaps = []
         for left, right in zip(self._points, self._points[1:], strict=False):
             size = right.position - left.position
