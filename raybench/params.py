@@ -1,4 +1,6 @@
-"""The type of a trial's hyperparameters. The spec and the journal both use it, and neither imports the other."""
+"""What both the spec and the journal need, since neither imports the other."""
+
+AUTO = "auto"  # the default strategy, which is the one that starts from priors
 
 Value = bool | int | float | str | None
-Params = dict[str, Value]
+Params = dict[str, Value]  # a trial's hyperparameters

@@ -4,6 +4,7 @@ import json
 import math
 import random
 import statistics
+from dataclasses import replace
 from importlib.resources import files
 
 import pytest
@@ -21,6 +22,7 @@ from raybench.report.evidence import Evidence
 from raybench.report.warnings import warnings
 from raybench.results.rows import Prior
 from raybench.search import priors
+from raybench.search.halving import possible_ends
 from raybench.search.problem import ONLY_OPTIMIZER
 from raybench.search.registry import STRATEGIES
 from raybench.search.search import Search
@@ -261,3 +263,35 @@ def test_it_is_replayed_on_a_studys_curves(tmp_path):
     outcome = command("replay", tmp_path, "--set", "strategies=auto", "--set", "search.budget=6", "--repeats", 3)
     rows = {row["strategy"]: row for row in read_csv(tmp_path / "report/replay/strategies.csv")}
     assert outcome.status == 0 and float(rows["auto"]["miss_share"]) == 0
+
+
+def test_choices_that_diverge_lead_to_the_next_lower_one():
+    space = {"lr": Range.model_validate({"choice": [1e-5, 1e-3, 1e-1]})}
+    search = play(
+        "auto", from_prior(1e-1, 6, bounded=True, space=space), valley(1e-5), diverges=lambda p: p["lr"] > 1e-4
+    )
+    assert search.winner.params["lr"] == 1e-5
+
+
+def test_a_range_from_zero_reaches_a_rate_far_below_its_top():
+    assert regret(from_prior(1e-5, 8, bounded=True, space={"lr": linear(0, 1)}), 1e-5) < 2 * MARGIN
+
+
+@pytest.mark.parametrize("evaluations", [9, 27, 81])
+def test_no_trial_is_stopped_before_a_third(evaluations):
+    asked = replace(from_prior(1e-3, 8), grid=[10 * (n + 1) for n in range(evaluations)], budget=80 * evaluations)
+    pruned = [trial.step for trial in play("auto", asked, valley(1e-3)).study.trials if trial.status == "pruned"]
+    assert pruned and min(pruned) >= asked.full / 3 and set(pruned) <= possible_ends(asked)
+
+
+def test_a_joint_search_tries_an_optimizer_whose_rate_is_fixed(tmp_path):
+    optimizers = ["sgd", {"name": "adam", "fixed": {"lr": 0.01}}]
+    results = run_in_process(tmp_path, AUTO | {"optimizers": optimizers, "search.joint": True, "modes": "full"})
+    assert [trial.params["optimizer"] for trial in results.trials].count("adam") == 1
+
+
+def test_with_a_fixed_rate_it_begins_at_the_defaults_whatever_the_budget():
+    keys = {"space": {"beta": linear(0.5, 1)}, "defaults": {ONLY_OPTIMIZER: {"beta": 0.9}}}
+    small, large = (play("auto", problem(b, **keys), lambda params, _: params["beta"]) for b in (6, 30))
+    assert small.study.trials[0].params == {"beta": 0.9}
+    assert story(large)[:5] == story(small)[:5]

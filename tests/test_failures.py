@@ -55,7 +55,7 @@ def test_an_optimizer_that_hangs_or_exits_at_once_is_refused_with_its_line(when,
 
 
 def test_a_slow_check_is_announced_and_then_passes(tmp_path, monkeypatch):
-    monkeypatch.setattr("raybench.optimizers.watchdog.WARN_AFTER_SECONDS", 0)
+    monkeypatch.setattr("raybench.user_code.watchdog.WARN_AFTER_SECONDS", 0)
     outcome = command("run", spec_file(tmp_path, own_optimizer(tmp_path, on_import="time.sleep(0.2)")), "--dry-run")
     assert outcome.status == 0 and "gives up after 30min" in outcome.err
 

@@ -1,5 +1,7 @@
 """Any Optuna sampler as a strategy."""
 
+import json
+
 import optuna
 import pytest
 from helpers import TINY, command, read_csv, run_in_process
@@ -61,3 +63,15 @@ def test_a_sampler_that_cannot_work_is_refused_before_training(entry, message, t
     (tmp_path / "unseeded.py").write_text(UNSEEDED)
     with pytest.raises(BadSpec, match=message):
         make_plan(prepare(loading.load(TINY, {"strategies": [entry]})))
+
+
+def test_a_sampler_from_a_file_may_move_and_is_replayed(tmp_path):
+    for place in ("here", "there"):
+        (tmp_path / place).mkdir()
+        (tmp_path / place / "mine.py").write_text("import optuna\nclass Mine(optuna.samplers.RandomSampler): ...\n")
+        strategies = ["random", {"name": "mine", "sampler": f"{tmp_path / place}/mine.py:Mine"}]
+        results = run_in_process(tmp_path / "out", {"strategies": strategies, "search.budget": 6, "metrics": "loss"})
+        assert sum(trial.cell.strategy == "mine" for trial in results.trials) == 6
+    outcome = command("replay", tmp_path / "out", "--set", f"strategies={json.dumps(strategies)}", "--repeats", 501)
+    assert outcome.status == 0
+    assert "mine" in (tmp_path / "out/report/replay/strategies.csv").read_text()

@@ -16,10 +16,11 @@ from raybench.engine.plan import Plan, SearchPlan, make_plan, prepare
 from raybench.engine.resuming import as_begun, check_resumable, last_start
 from raybench.executors.layout import SlotLayout
 from raybench.metrics.registry import LOSS
+from raybench.params import AUTO
 from raybench.report.text import table
 from raybench.results.index import FolderIndex
 from raybench.spec import loading
-from raybench.spec.experiment import AUTO, MIN_RACE_SEEDS
+from raybench.spec.experiment import MIN_RACE_SEEDS
 from raybench.spec.space import OPTIMIZER, counts_for, plain
 from raybench.tracking.writer import choose_uri
 
@@ -165,7 +166,7 @@ def _space(planned: SearchPlan) -> str:
     """Lists the keys that a search tunes, with the learning rate's range and where `auto` starts."""
     problem = planned.problem
     shown = {key: f"{key} {values}" if plain(key) == "lr" else key for key, values in problem.space.items()}
-    if planned.cell.strategy == AUTO and not planned.choices:
+    if planned.cell.strategy == AUTO:
         for rates in problem.rate_spaces():
             start = f"from {rates.nearest(math.log10(rates.start)):g}"
             shown[rates.key] = f"{shown[rates.key]}, {start}" if rates.bounded else f"{rates.key} {start}"

@@ -13,6 +13,7 @@ from typing import Any
 
 from raybench.engine.plan import Plan, SearchPlan
 from raybench.errors import RaybenchError, is_disk_full
+from raybench.params import AUTO
 from raybench.report.evidence import Evidence
 from raybench.report.standing import best_model_of, chosen_model
 from raybench.report.text import number
@@ -20,7 +21,7 @@ from raybench.results.folder import ORIGIN, read_origin, write_atomically
 from raybench.results.index import FolderIndex
 from raybench.results.rows import Final, SearchRecord
 from raybench.results.selection import comparable_scores
-from raybench.spec.experiment import AUTO, ExperimentSpec, StrategyEntry, TrackingConfig
+from raybench.spec.experiment import ExperimentSpec, StrategyEntry, TrackingConfig
 from raybench.spec.loading import to_yaml
 from raybench.spec.recipe import Recipe
 from raybench.spec.report import ReportConfig

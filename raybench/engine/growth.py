@@ -10,6 +10,7 @@ from raybench.engine.plan import Plan, SearchPlan
 from raybench.engine.race import Race
 from raybench.engine.search_runner import SearchRunner
 from raybench.errors import BadInput
+from raybench.params import AUTO
 from raybench.report.evidence import Arm, Evidence, distinct
 from raybench.report.standing import chosen_model
 from raybench.report.text import listed
@@ -17,7 +18,7 @@ from raybench.results import definitions
 from raybench.results.index import JournalIndex
 from raybench.results.rows import UNTRAINED, Cell, Start
 from raybench.spec.base import entry_names
-from raybench.spec.experiment import AUTO, TUNING_SEED
+from raybench.spec.experiment import TUNING_SEED
 from raybench.spec.space import Range
 
 _MOST_NAMED = 5  # arms in one message

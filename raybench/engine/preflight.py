@@ -10,13 +10,13 @@ from raybench.engine.spaces import OptimizerEntry
 from raybench.errors import BadSpec, first_line, unknown
 from raybench.models.config import Impossible
 from raybench.optimizers.registry import OPTIMIZERS
-from raybench.optimizers.watchdog import Hung, call_with_timeout
 from raybench.params import Params, Value
 from raybench.patching import environment
 from raybench.spec.recipe import Recipe
 from raybench.spec.space import Range
 from raybench.spec.validation_errors import explain
 from raybench.training.schedules import SCHEDULES
+from raybench.user_code.watchdog import Hung, call_with_timeout
 
 
 def _values_to_try(values: Range) -> list[Value]:

@@ -9,13 +9,14 @@ from pathlib import Path
 from raybench.engine.spaces import OptimizerEntry
 from raybench.errors import BadInput, BadSpec
 from raybench.metrics.registry import METRICS, metric_info
+from raybench.params import AUTO
 from raybench.report.text import listed
 from raybench.results.index import FolderIndex
 from raybench.results.rows import Prior, Start
 from raybench.search.learning_rate import UNKNOWN_WIDTH
 from raybench.search.priors import measured_prior, moved
 from raybench.spec import loading
-from raybench.spec.experiment import AUTO, ExperimentSpec
+from raybench.spec.experiment import ExperimentSpec
 from raybench.spec.model import Model
 from raybench.spec.recipe import Recipe
 from raybench.spec.report import default_margin
@@ -57,7 +58,8 @@ def choose(
             if prior:
                 bounded = "lr" in optimizer.given_keys
                 priors[dataset][optimizer.entry.name] = prior.model_copy(update={"bounded": bounded})
-    if earlier_study.cache_info().currsize:
+    is_new = last_start is None or last_start.spec["search"].get("warm_start") != spec.search.warm_start
+    if spec.search.warm_start and is_new:
         _check_warm_start_is_used(spec, priors)
     return priors
 
@@ -134,6 +136,10 @@ def _check_warm_start_is_used(spec: ExperimentSpec, priors: Mapping[str, Mapping
     sources = {name: prior.source for of_dataset in priors.values() for name, prior in of_dataset.items()}
     missing = [name for name, source in sources.items() if source in ("measured", "default")]
     folder = spec.search.warm_start
+    if "warm_start" not in sources.values() and not missing:
+        raise BadSpec(
+            _KEY, "each optimizer's start_lr or fixed lr comes first. Remove those, or this key."
+        )
     if "warm_start" not in sources.values():
         raise BadSpec(_KEY, f"{folder} has no tuned learning rate for {listed(missing)}. Name a study that has.")
     if missing:

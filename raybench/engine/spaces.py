@@ -104,12 +104,12 @@ def _optimizer_entry(spec: ExperimentSpec, entry: Optimizer, where: str, load_cl
 
 
 def _usual_space(spec: ExperimentSpec, entry: Optimizer, info: OptimizerInfo, given: Space) -> Space:
-    """Returns the registry's ranges. A user's class that is given no range gets one around its default rate."""
+    """Returns the registry's ranges. A user's class with a `start_lr`, or no range, gets one around its start."""
     if entry.constructor is None:
         decays = info.weight_decays if spec.search.tune_weight_decay else None
         return info.space | ({"weight_decay": decays} if decays else {})
     rate = entry.start_lr or info.defaults.get("lr")
-    if given or not isinstance(rate, int | float) or rate <= 0:
+    if (given and not entry.start_lr) or not isinstance(rate, int | float) or rate <= 0:
         return {}
     return {"lr": Range.model_validate({"log": [rate / _AROUND_DEFAULT, rate * _AROUND_DEFAULT]})}
 

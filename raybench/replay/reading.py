@@ -90,7 +90,9 @@ def _task(name: str, trials: list[TrialRecord], results: FolderIndex, caveat: st
     cell = trials[0].cell if trials else None
     prior = start.priors.get(cell.dataset, {}).get(cell.optimizer) if cell else None
     decays = start.spec["train"]["schedule"] not in STEADY_SCHEDULES
-    return CurveSet(name, start.objective, start.maximize, without_gaps, caveat.strip(), survivors, prior, decays)
+    return CurveSet(
+        name, start.objective, start.maximize, without_gaps, caveat.strip(), survivors, prior, decays, start.margin
+    )
 
 
 class CurveLine(Section):

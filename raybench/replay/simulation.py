@@ -85,7 +85,7 @@ def problem_for(task: CurveSet, settings: experiment.SearchConfig, evals: int, s
         parallel=settings.parallel,
         first_rung=settings.first_rung,
         priors={ONLY_OPTIMIZER: task.prior} if task.prior else {},
-        margin=default_margin(task.metric, scale=100 if abs(task.target) > 1 and task.maximize else 1),
+        margin=task.margin or default_margin(task.metric, scale=100 if abs(task.target) > 1 and task.maximize else 1),
         decays=task.decays,
         matcher=matcher,
     )

@@ -48,7 +48,9 @@ def replay(
         jobs += [(result, name) for name in _runnable_strategies(task, strategies, has_params=bool(problem.space))]
 
     # Starting other processes takes seconds, which a small replay doesn't repay.
-    pool = joblib.Parallel(n_jobs=-1 if repeats * len(jobs) > 1000 else 1, return_as="generator")
+    # They could not import a sampler from a user's file either.
+    in_parallel = repeats * len(jobs) > 1000 and strategies.keys() <= STRATEGIES.keys()
+    pool = joblib.Parallel(n_jobs=-1 if in_parallel else 1, return_as="generator")
     simulations = [(result.task, strategies[name].strategy, spec.search, evals, repeats) for result, name in jobs]
     outcomes = pool(joblib.delayed(simulate)(*arguments) for arguments in simulations)
     for done, outcome in enumerate(outcomes, start=1):

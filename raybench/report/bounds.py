@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from decimal import ROUND_DOWN, Context
 from typing import NamedTuple
 
+from raybench.params import AUTO
 from raybench.report.evidence import Evidence
 from raybench.report.known_trials import KnownTrials
 from raybench.report.text import hyperparameter
 from raybench.results.rows import TrialRecord
-from raybench.spec.experiment import AUTO
 from raybench.spec.space import Range, log
 
 # The share of a range that counts as its end. It is narrower for the other hyperparameters, since one that hardly
@@ -81,7 +81,7 @@ def open_brackets(evidence: Evidence, dataset: str) -> Iterator[str]:
     directions = {}
     for winner, peers in _winners(evidence, dataset):
         search = evidence.records.search(winner.cell)
-        if _may_leave_range(evidence, winner) and search and not search.flat and len(peers) > 1:
+        if _may_leave_range(evidence, winner) and search and not search.flat:
             rates = [float(trial.params["lr"] or 0) for trial in peers]
             rate = float(winner.params["lr"] or 0)
             if rate in (min(rates), max(rates)):

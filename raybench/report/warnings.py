@@ -8,6 +8,7 @@ from statistics import fmean
 from raybench.errors import reason_in
 from raybench.metrics.registry import LOSS
 from raybench.optimizers.registry import OPTIMIZERS
+from raybench.params import AUTO
 from raybench.report.bounds import open_brackets, winners_at_bounds
 from raybench.report.evidence import Arm, Evidence, distinct
 from raybench.report.standing import chosen_model, standing
@@ -17,7 +18,6 @@ from raybench.results.rows import Cell, TrialRecord
 from raybench.search.curves import CurveSet, curve_of
 from raybench.search.problem import Problem
 from raybench.search.registry import described
-from raybench.spec.experiment import AUTO
 
 DIVERGED_SHARE = 0.25  # of one optimizer's trials, from which there is a warning
 BAD_OUTPUT_SHARE = 0.05  # of the test outputs that are empty or capped, from which there is a warning

@@ -6,8 +6,8 @@ A definition covers only what may change within one results folder. It is compar
 import json
 from typing import Any
 
+from raybench.params import AUTO
 from raybench.results.rows import UNTRAINED, Cell, Round, Start
-from raybench.spec.experiment import AUTO
 
 _NOTHING_TUNED = "untuned"
 

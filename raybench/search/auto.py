@@ -9,13 +9,14 @@ from raybench.search.hopeless import HopelessPruner, expected_end
 from raybench.search.learning_rate import Bracket, RateSpace
 from raybench.search.optuna_sampler import OptunaSampler
 from raybench.search.problem import Problem
-from raybench.search.samplers import Sampler, random_start
+from raybench.search.samplers import Sampler
 from raybench.search.sequential import sequential
 from raybench.search.study import AwaitedTrials, Study, Trial
 from raybench.spec.space import OPTIMIZER, Space, log
 
 RATE_TRIALS = 5  # after these, a rate that is bracketed gives way to the other keys
 RATE_REACH = 3  # how many times above and below the tuned rate the other keys may move it
+RANDOM_START = 3  # with no rate to tune, TPE takes over after this many trials
 FLAT_TRIALS = 6  # a search of all keys is flat once this many in a row have ended within the margin of the best
 
 
@@ -46,11 +47,13 @@ class _RateSearch:
 
 
 class AutoSampler(Sampler):
-    """None of its choices depends on the budget once it has a rate to tune, so a larger budget only adds trials."""
+    """It never reads the budget. An optimizer whose rate is fixed begins with one trial at its defaults."""
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
         self._rates = [_RateSearch(space, problem.margin) for space in problem.rate_spaces()]
+        self._untuned = problem.defaults_without_rate()  # the first trials
+        self._untuned_losses: list[float] = []
         rate_keys = {OPTIMIZER, *(search.space.key for search in self._rates)}
         self._has_other_keys = not self._rates or bool(problem.space.keys() - rate_keys)
         self._tpe: OptunaSampler | None = None
@@ -62,6 +65,8 @@ class AutoSampler(Sampler):
         return max(self.problem.parallel, 2 if self._rates and number < 2 else 1)
 
     def ask(self, number: int) -> Params | None:
+        if number < len(self._untuned):
+            return self._untuned[number]
         if self._tpe is None:
             params = self._next_rate(number)
             if params or not self._has_other_keys or any(search.running for search in self._rates):
@@ -85,8 +90,10 @@ class AutoSampler(Sampler):
         problem = self.problem
         with warnings.catch_warnings(action="ignore"):
             sampler = TPESampler(n_startup_trials=0, multivariate=True, seed=problem.seed)
-        random_trials = 0 if self._rates else random_start(problem)
+        random_trials = 0 if self._rates else max(RANDOM_START, problem.parallel)
         tpe = OptunaSampler(replace(problem, space=problem.space | self._near_tuned_rates()), sampler, random_trials)
+        for params, loss in zip(self._untuned, self._untuned_losses, strict=False):  # some may still be running
+            tpe.add(params, loss)
         for search in self._rates:
             for rate, loss in search.losses.items():
                 tpe.add(search.space.params(rate), loss)
@@ -116,6 +123,10 @@ class AutoSampler(Sampler):
         for search in self._rates:
             if trial.number in search.running:
                 search.losses[search.running.pop(trial.number)] = loss
-        if self._tpe:
+        if trial.number < len(self._untuned):
+            self._untuned_losses.append(loss)
+            if self._tpe:
+                self._tpe.add(trial.params, loss)
+        elif self._tpe:
             self._tpe.tell_loss(trial.number, loss)
             self._tpe_losses.append(loss)

@@ -82,6 +82,7 @@ class CurveSet:
     survivors: bool = False  # they are only those that early stopping let finish
     prior: Prior | None = None  # where their experiment's `auto` would start
     decays: bool = False  # their learning rate changed late in a training
+    margin: float = 0.0  # at which their experiment's `auto` would stop, if that is known
 
     @cached_property
     def finished(self) -> list[Curve]:

@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from itertools import cycle
 
+from raybench.search.hopeless import stops_of
 from raybench.search.problem import Problem
 from raybench.search.study import AwaitedTrials, Study
 
@@ -78,7 +79,7 @@ def restart_halving(study: Study) -> AwaitedTrials:
 
 def possible_ends(problem: Problem) -> set[int]:
     """Returns every step at which some strategy may end a trial that has not diverged or failed."""
-    return {*problem.rungs, *_round_lengths(problem)}
+    return {*problem.rungs, *stops_of(problem), *_round_lengths(problem)}
 
 
 def _round_lengths(problem: Problem) -> list[int]:

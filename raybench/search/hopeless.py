@@ -14,6 +14,17 @@ LEADER_SHARE_UNDER_DECAY = 2.0  # a high rate does much of its gaining when it d
 Losses = Mapping[int, float]  # by step
 
 
+def stops_of(problem: Problem) -> list[int]:
+    """Returns the steps at which a trial is looked at: after about a ninth, a third, two thirds and all of it.
+
+    A trial can end at any but the first. None comes before `search.first_rung`.
+    """
+    evaluations = len(problem.grid)
+    earliest = min(problem.first_rung, evaluations)
+    numbers = {max(round(evaluations * share), earliest) for share in (1 / 9, 1 / 3, 2 / 3, 1)}
+    return [problem.grid[number - 1] for number in sorted(numbers)] if len(numbers) > 2 else [problem.full]
+
+
 class HopelessPruner(Pruner):
     """Measures how far a trial lags behind the leader, which is the best full-length trial, at the same step.
 
@@ -22,10 +33,7 @@ class HopelessPruner(Pruner):
     """
 
     def __init__(self, problem: Problem) -> None:
-        grid = problem.grid
-        at_two_thirds = grid[max(round(len(grid) * 2 / 3), min(problem.first_rung, len(grid))) - 1]
-        stops = sorted({*problem.rungs, at_two_thirds})
-        self.stops = stops if len(stops) > 2 else [problem.full]
+        self.stops = stops_of(problem)
         self._margin = problem.margin
         self._leader_share = LEADER_SHARE_UNDER_DECAY if problem.decays else LEADER_SHARE
         self._completed: list[Trial] = []

@@ -61,7 +61,7 @@ def rate_space(key: str, values: Range, prior: Prior | None, others: Params) -> 
         return None
     else:
         low, high = map(float, values.bounds)
-        low = low if low > 0 else high / 10**OUTSIDE_RANGE
+        low = low if low > 0 else min(high, prior.lr if prior else high) / 10**OUTSIDE_RANGE
 
     prior = prior or Prior(lr=math.sqrt(low * high), width=UNKNOWN_WIDTH, source="range", bounded=True)
     if not prior.bounded:
@@ -121,7 +121,9 @@ class Bracket:
             yield from (math.log10(self._space.start * self._space.width**stride) for stride in strides)
             return
         if not self._has_finite_loss:
-            yield self._points[0].position - BELOW_DIVERGED
+            lowest = self._points[0].position
+            yield lowest - BELOW_DIVERGED
+            yield from (math.log10(rate) for rate in sorted(self._space.choices, reverse=True) if rate < 10**lowest)
             return
 
         open_sides = [side for side in (UP, DOWN) if self._is_open(side)]

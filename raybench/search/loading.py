@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from raybench.errors import BadSpec, first_line, unknown
-from raybench.optimizers import own
 from raybench.search.problem import Problem, quantile
 from raybench.search.registry import STRATEGIES, StrategyInfo, of_sampler
 from raybench.search.search import Search
 from raybench.spec.experiment import ExperimentSpec
+from raybench.user_code.loading import load
 
 _TRIALS_TO_TRY = 4  # enough for a sampler to get past its random start
 
@@ -42,7 +42,7 @@ def _sampler_type(given: str | type, where: str, hang_after: float) -> type:
     from optuna.samplers import BaseSampler
 
     try:
-        found = own.load(given, hang_after) if isinstance(given, str) else given
+        found = load(given, hang_after) if isinstance(given, str) else given
     except ValueError as error:
         raise BadSpec(where, f"{error}.") from None
     if not (isinstance(found, type) and issubclass(found, BaseSampler)):

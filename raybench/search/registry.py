@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from raybench.params import Params
+from raybench.params import AUTO, Params
 from raybench.search import grid, halving
 from raybench.search.auto import auto
 from raybench.search.optuna_sampler import own_sampler
@@ -12,7 +12,6 @@ from raybench.search.problem import Problem
 from raybench.search.samplers import HyperOpt, PrunedTpe, Sampler, Tpe, learning_caveat
 from raybench.search.sequential import AshaPruner, Pruner, sequential
 from raybench.search.study import Strategy
-from raybench.spec.experiment import AUTO
 
 PLAIN_RANDOM = "random"  # the strategy that the others are measured against
 

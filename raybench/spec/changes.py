@@ -1,6 +1,7 @@
 """Compares two specs, to tell whether one may grow into the other and whether their results may be pooled."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from raybench.spec.experiment import MIN_RACE_SEEDS, ExperimentSpec
@@ -53,6 +54,9 @@ def _settings(spec: ExperimentSpec) -> dict[str, Any]:
     settings = spec.model_dump(mode="json", exclude=_IGNORED)  # type: ignore[arg-type]
     settings["model"] = spec.model.without_paths()
     settings["metrics"] = [metric.portable for metric in spec.metrics or []]
+    for entry in settings["strategies"]:
+        if isinstance(entry, dict) and entry["sampler"]:  # an edit to its file shows when it decides otherwise
+            entry["sampler"] = Path(entry["sampler"]).name
     settings["seeds"] = [] if spec.races else spec.seeds
     return settings | {key: _by_name(settings[key]) for key in _EXTENDABLE}
 

@@ -23,7 +23,7 @@ from pydantic import (
 )
 
 from raybench.errors import BadSpec
-from raybench.params import Params
+from raybench.params import AUTO, Params
 from raybench.spec import limits
 from raybench.spec.base import Many, Mode, Section
 from raybench.spec.data import NAME, SYNTHETIC, Data
@@ -41,7 +41,6 @@ TUNING_SEED = 1
 FIRST_RACE_SEED = 101
 MIN_RACE_SEEDS = 3
 
-AUTO = "auto"  # the default strategy, which is the one that starts from priors
 STEADY_SCHEDULES = ("constant", "warmup")  # the others change the learning rate late in a training
 
 METRIC_PATH_OPTIONS = ("model", "evaluate")  # the options of a metric that may name a local file or folder

@@ -88,8 +88,8 @@ class FileClient(FileAccess):
 
 def pickled_own_optimizers(names: Iterable[str]) -> bytes:
     """Pickles the user's optimizers among these with their code, since other machines don't have the user's files."""
-    from raybench.optimizers.own import LOCAL_MODULES
     from raybench.optimizers.registry import OWN
+    from raybench.user_code.loading import LOCAL_MODULES
 
     modules = [module for name, module in LOCAL_MODULES.items() if sys.modules.get(name) is module]
     for module in modules:
