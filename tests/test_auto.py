@@ -23,9 +23,11 @@ from raybench.report.warnings import warnings
 from raybench.results.rows import Prior
 from raybench.search import priors
 from raybench.search.halving import possible_ends
+from raybench.search.hopeless import HopelessPruner
 from raybench.search.problem import ONLY_OPTIMIZER
 from raybench.search.registry import STRATEGIES
 from raybench.search.search import Search
+from raybench.search.study import Trial
 from raybench.spec import loading
 from raybench.spec.space import Range, linear, log
 
@@ -295,3 +297,11 @@ def test_with_a_fixed_rate_it_begins_at_the_defaults_whatever_the_budget():
     small, large = (play("auto", problem(b, **keys), lambda params, _: params["beta"]) for b in (6, 30))
     assert small.study.trials[0].params == {"beta": 0.9}
     assert story(large)[:5] == story(small)[:5]
+
+
+def test_a_trial_that_is_still_falling_survives_a_leader_that_has_levelled_off():
+    pruner = HopelessPruner(from_prior(1e-4, 4))
+    pruner.tell(Trial(0, {}, 90, step=90, losses={10: 2.8, 30: 2.23, 60: 2.23, 90: 2.23}, status="completed"))
+    may_win = pruner.current_rule()
+    assert may_win(Trial(1, {}, 90, step=30, losses={10: 3.5, 30: 3.1}))
+    assert not may_win(Trial(2, {}, 90, step=30, losses={10: 3.2, 30: 3.1}))

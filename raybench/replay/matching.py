@@ -8,7 +8,7 @@ import numpy as np
 from raybench.params import Params, Value
 from raybench.search.curves import Curve
 from raybench.search.learning_rate import RateSpace, rate_space
-from raybench.search.problem import ONLY_OPTIMIZER, Problem, quantile
+from raybench.search.problem import Problem, quantile
 from raybench.search.study import Trial
 from raybench.spec.space import Range, Space
 
@@ -77,15 +77,15 @@ class RecordedProblem(Problem):
     def draw(self, number: int) -> Params:
         return self.matcher.params_of(int(quantile(self.seed, number, _RECORD) * len(self.matcher.curves)))
 
-    def rate_spaces(self) -> list[RateSpace]:
+    def rate_space_of(self, optimizer: str) -> RateSpace | None:
         """Returns the recorded rates. The other keys have no known defaults, so they start from their middles."""
         ranks = self.matcher.rate_ranks
         if not ranks:
-            return []
+            return None
         rates = Range.model_validate({"choice": list(ranks)})
         others = {key: values.at(0.5) for key, values in self.space.items()}
-        space = rate_space("lr", rates, self.priors.get(ONLY_OPTIMIZER), others)
-        return [replace(space, choices=ranks)] if space else []
+        space = rate_space("lr", rates, self.priors.get(optimizer), others)
+        return replace(space, choices=ranks) if space else None
 
     def lattice(self, key: str, count: int) -> list[Value]:
         """Returns a grid that each seed shifts anew. A fixed one would be equally lucky or unlucky in every repeat."""

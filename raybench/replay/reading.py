@@ -132,10 +132,11 @@ def _from_nmtlc(record: dict[str, Any]) -> dict[str, Any]:
 
     Each of their models kept its best checkpoint, so the curve is its lowest perplexity so far.
     """
+    params = {"lr" if key == "initial_lr" else key: value for key, value in dict(record["hyperparams"]).items()}
     return {
         "task": f"{record['task']}/{record['dataset_name']}",
         "metric": "perplexity",
-        "params": record["hyperparams"] | {"basemodel": record["basemodel"]},
+        "params": params | {"basemodel": record["basemodel"]},
         "curve": list(itertools.accumulate(record["perplexity_curve"], min)),
     }
 

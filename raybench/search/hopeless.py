@@ -10,6 +10,7 @@ from raybench.search.study import Trial
 COMEBACK_FACTOR = 2.0  # a trial may make up this many times what any other has
 LEADER_SHARE = 0.5  # it may also gain this much more than the leader still did
 LEADER_SHARE_UNDER_DECAY = 2.0  # a high rate does much of its gaining when it decays
+LEVELLED_OFF = 0.1  # a leader has levelled off if all that it still gains is under this share of its latest gain
 
 Losses = Mapping[int, float]  # by step
 
@@ -65,10 +66,13 @@ class HopelessPruner(Pruner):
         before = self.stops[self.stops.index(now) - 1]
         lag = trial.losses[now] - leader[now]
         closed = trial.losses[before] - leader[before] - lag
+        leader_gain = leader[now] - leader[end]
+        if leader_gain < LEVELLED_OFF * (leader[before] - leader[now]):
+            closed = max(closed, trial.losses[before] - trial.losses[now])  # the leader will pull away no further
         guesses = (
             closed * (end - now) / (now - before),  # it goes on closing in at its latest pace
             COMEBACK_FACTOR * comebacks[now],
-            self._leader_share * (leader[now] - leader[end]),
+            self._leader_share * leader_gain,
         )
         overfitting = max(0.0, leader[end] - leader[now])  # the leader comes to meet it
         return lag <= self._margin + overfitting + max(guesses)

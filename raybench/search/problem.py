@@ -83,17 +83,17 @@ class Problem:
 
     def rate_spaces(self) -> list[RateSpace]:
         """Returns the learning rates of each optimizer whose rate is tuned, with all else at its default."""
-        return [space for space in map(self._rate_space, self._optimizers) if space]
+        return [space for space in map(self.rate_space_of, self._optimizers) if space]
 
     def defaults_without_rate(self) -> list[Params]:
         """Returns the untuned configuration of each optimizer that has no learning rate to tune."""
-        return [self._untuned(name) for name in self._optimizers if self._rate_space(name) is None]
+        return [self._untuned(name) for name in self._optimizers if self.rate_space_of(name) is None]
 
     @property
     def _optimizers(self) -> list[str]:
         return list(map(str, self.space[OPTIMIZER].values)) if OPTIMIZER in self.space else [ONLY_OPTIMIZER]
 
-    def _rate_space(self, optimizer: str) -> RateSpace | None:
+    def rate_space_of(self, optimizer: str) -> RateSpace | None:
         key = next((key for key in self.space if plain(key) == "lr" and counts_for(key, optimizer)), None)
         return rate_space(key, self.space[key], self.priors.get(optimizer), self._untuned(optimizer)) if key else None
 
