@@ -36,8 +36,8 @@ def copy_files(source: Path, destination: Path, patterns: dict[str, str]) -> Non
 
 def optimizers(run: RunSpec, folder: Path) -> None:
     tables = {f"{name}.md": f"report/tables/{name}*.md" for name in ("scores", "claims", "hyperparameters")}
-    figures = {f"{name}.svg": f"report/figures/{name}*.svg" for name in ("differences", "learning_rate")}
-    copy_files(run("spec"), folder, tables | figures | {"verdicts.csv": "report/verdicts.csv"})
+    others = {"validation_loss.svg": "report/figures/validation_loss*.svg", "verdicts.csv": "report/verdicts.csv"}
+    copy_files(run("spec"), folder, tables | others)
 
 
 def strategies(run: RunSpec, folder: Path) -> None:
