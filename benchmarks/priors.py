@@ -31,6 +31,9 @@ KINDS = {
     "scratch": [Training("lstm", corpus, 162, 16, units=48, evals=9) for corpus in ("multi30k", "wmt", "scitldr")],
     "finetune": [Training("t5", corpus, 8, 4) for corpus in ("xsum", "wmt")],
 }
+# These start from their default rates in fine-tuning. RAdam and Prodigy warm themselves up for longer than those
+# trainings last, which inflates their best rates. Muon's and SOAP's steps on T5 take too long on two cores.
+UNMEASURED = {"scratch": (), "finetune": ("radam", "prodigy", "muon", "soap")}
 FIRST_TRAININGS, LATER_TRAININGS, PROBE_TRAININGS = 5, 3, 4
 PROBES = ("adamw", "sgdm")
 PROBED_FACTOR = 4
@@ -76,9 +79,11 @@ def exponent_of(shift: float) -> float:
     return round(math.log(shift, PROBED_FACTOR), 2) if max(shift, 1 / shift) >= LEAST_SHIFT else 0.0
 
 
-def measure(trainings: list[Training], corpora: Path) -> dict[str, Any]:
+def measure(kind: str, corpora: Path) -> dict[str, Any]:
+    trainings = KINDS[kind]
     pool = joblib.Parallel(n_jobs=-1, batch_size=1)
-    names = [name for name, info in OPTIMIZERS.items() if not info.full_batch][::-1]  # the slowest are near the end
+    names = [name for name, info in OPTIMIZERS.items() if not (info.full_batch or name in UNMEASURED[kind])]
+    names.reverse()  # the slowest start first
     priors = dict(zip(names, pool(joblib.delayed(prior_of)(trainings, corpora, name) for name in names), strict=True))
 
     first = trainings[0]
@@ -100,7 +105,7 @@ def main() -> None:
     options = parser.parse_args()
     CURVES.parent.mkdir(exist_ok=True)
     for kind in [options.kind] if options.kind else KINDS:
-        measured = measure(KINDS[kind], options.corpora.absolute())
+        measured = measure(kind, options.corpora.absolute())
         stored = json.loads(PRIORS.read_text()) if PRIORS.exists() else {}
         PRIORS.write_text(json.dumps(stored | {kind: measured}, indent=1) + "\n")
 

@@ -161,7 +161,8 @@ def test_full_mode_tunes_the_rate_at_the_defaults_and_then_the_rest():
 @pytest.mark.parametrize("kind", ["scratch", "finetune"])
 def test_each_prior_is_the_mean_of_its_measured_optima_and_within_its_range(kind):
     measured = json.loads(files("raybench.search").joinpath("priors.json").read_bytes())[kind]["optimizers"]
-    assert measured.keys() == {name for name, info in OPTIMIZERS.items() if not info.full_batch}
+    unmeasured = {"gd"} | ({"radam", "prodigy", "muon", "soap"} if kind == "finetune" else set())
+    assert OPTIMIZERS.keys() - measured.keys() == unmeasured
     assert len({tuple(entry["optima"]) for entry in measured.values()}) == 1  # all had the same corpora
     for name, entry in measured.items():
         assert entry["lr"] == pytest.approx(statistics.geometric_mean(entry["optima"].values()), rel=0.06)
