@@ -22,7 +22,12 @@ CORPORA: dict[str, dict[str, Any]] = {
     "scitldr": {"path": "scitldr"},
     "xsum": {"path": "xsum/validation.jsonl"},
     "samsum": {"path": "samsum"},
-    "iwslt": {"path": "iwslt2017", "source": "en", "target": "fr"},
+    "iwslt": {
+        "path": "iwslt2017",
+        "source": "en",
+        "target": "fr",
+        "splits": {"train": ["tst2010", "tst2011", "tst2012"], "validation": "dev2010", "test": "tst2015"},
+    },
 }
 # Texts are cut short, so that two cores can afford hundreds of trainings.
 MODELS: dict[str, dict[str, Any]] = {
