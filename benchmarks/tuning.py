@@ -1,6 +1,6 @@
 """Compares `auto` with `random` and `tpe` at tuning the learning rate, on corpora that gave no prior.
 
-    python benchmarks/tuning.py CORPORA [--family lstm] [--figure docs/auto.svg]
+    python benchmarks/tuning.py CORPORA [--family lstm] [--figure docs/auto.png]
 
 Every strategy's rate is rounded to one grid, so that all meet the same trainings. Each of those is trained when it is
 first needed, and kept in benchmarks/curves/tuning.jsonl. Delete that file to train them again.
@@ -95,12 +95,14 @@ def draw(task: Task, path: Path) -> None:
     for axes, (title, (prior_factor, budget)) in zip(panels, titles.items(), strict=True):
         axes.plot(rates, [min(loss, ceiling) for loss in losses], color="0.65")
         search = task.search("auto", budget, prior_factor=prior_factor)
-        for trial in search.study.trials:
+        for trial in reversed(search.study.trials):  # of two that meet on the grid, the first is on top
             rate = on_grid(trial.params["lr"])
             point = rate, min(task.recorder.curve(task.optimizer, rate).final, ceiling)
-            axes.plot(*point, "o", markersize=11, color="#D55E00" if trial is search.winner else "#0072B2")
-            axes.annotate(str(trial.number + 1), point, ha="center", va="center_baseline", color="white", fontsize=8)
-        axes.set(xscale="log", xlabel="learning rate", title=title)
+            disc = {"boxstyle": "circle,pad=0.2", "color": "#D55E00" if trial is search.winner else "#0072B2"}
+            axes.text(*point, str(trial.number + 1), ha="center", va="center", color="white", fontsize=8, bbox=disc)
+        axes.set(xscale="log", xlim=(rates[0], rates[-1] * 10), xlabel="learning rate", title=title)
+        axes.text(rates[-1], ceiling, "diverged\n", ha="right", va="bottom", color="0.4", fontsize=8)
+        axes.margins(y=0.15)
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].set_ylabel("validation loss")
     figure.savefig(path, dpi=110)

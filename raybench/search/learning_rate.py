@@ -182,18 +182,25 @@ class Bracket:
             return first
         return min(max(first, 2 * abs(points[0].position - points[1].position)), LONGEST_STRIDE)
 
+    def _fit_at_the_end(self, side: int) -> _Vertex | None:
+        """Fits the last three rates on a side, unless they have climbed far above the prior.
+
+        Far below the best rate, the loss falls to that of word frequencies and levels off, which would pass for a dip.
+        """
+        is_far_above_prior = side == UP and self._reach(side) > 1.5 * math.log10(self._space.width)
+        return None if is_far_above_prior else _vertex_of(sorted(self._from_end(side)[:3]))
+
     def _just_inside_the_end(self, side: int) -> Iterator[float]:
         """Yields the fitted optimum if it lies between the last two rates, which are then about as good."""
-        points = self._from_end(side)[:3]
-        vertex = _vertex_of(sorted(points))
-        if vertex and vertex.gain > self._margin and side * (points[0].position - vertex.position) > 0:
+        vertex = self._fit_at_the_end(side)
+        if vertex and vertex.gain > self._margin and side * (self._from_end(side)[0].position - vertex.position) > 0:
             yield vertex.position
 
     def _past_the_end(self, side: int) -> float:
         """Where the loss is already levelling off, it goes only a little past the predicted optimum."""
         points = self._from_end(side)
         stride = self._stride(side)
-        vertex = _vertex_of(sorted(points[:3]))
+        vertex = self._fit_at_the_end(side)
         if vertex and points[0].loss < points[1].loss - self._margin:
             first = math.log10(self._space.width)
             stride = min(stride, max(first, side * (vertex.position - points[0].position)))
