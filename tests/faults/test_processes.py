@@ -111,7 +111,7 @@ def test_ctrl_c_and_sigterm_close_the_runs_and_print_the_command_that_resumes(ex
         printed = stop(run, 30, lambda: os.killpg(run.pid, signal.SIGINT))  # as a terminal sends it
     assert printed[-2:] == list(ON_RAY)
     with running(*printed[:-2], stderr=subprocess.PIPE) as run:  # the local executor goes on from Ray's checkpoints
-        assert stop(run, 95, run.terminate) == printed[:-2]  # in the final
+        assert stop(run, 62, run.terminate) == printed[:-2]  # in the second trial
     assert experiment.finish() <= 2 * (1 / SECONDS_A_STEP + 2)
 
 
