@@ -78,6 +78,13 @@ def test_ray_quotes_its_commands_with_the_function_that_is_replaced():
         assert shlex.split(subprocess.list2cmdline(["Jo's python", "-m"])) == ["Jo's python", "-m"]
 
 
+def test_a_timeout_of_the_start_is_told_from_other_failures():
+    from ray.train.v2._internal.exceptions import WorkerGroupStartupFailedError, WorkerGroupStartupTimeoutError
+
+    assert private.is_start_timeout(WorkerGroupStartupTimeoutError(1))
+    assert not private.is_start_timeout(WorkerGroupStartupFailedError("no such device"))
+
+
 def test_the_lean_trainer_overrides_methods_that_exist_and_drops_two_callbacks(tmp_path):
     from ray.train import RunConfig
     from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy

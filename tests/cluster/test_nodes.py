@@ -145,11 +145,11 @@ ray.init("auto")
 with suppress(raybench.TimeUp):
     raybench.run({TINY}, "out", overrides={{"resources.time_limit": "20s"}})
 groups = ray.util.placement_group_table
-assert ray.is_initialized() and groups()
-while any(group["state"] != "REMOVED" for group in groups().values()):
+assert ray.is_initialized()
+while not groups() or any(group["state"] != "REMOVED" for group in groups().values()):
     time.sleep(0.2)
 """
     with cluster_on_loopback(TWO_MAY_COME) as cluster:
         (cluster.home / "waiting.py").write_text(script)
         with cluster.submit("waiting.py") as run:
-            assert run.wait(120) == 0
+            assert run.wait(180) == 0

@@ -20,7 +20,7 @@ from ray.exceptions import RayError
 
 from raybench.executors.base import LOADING_PATIENCE
 from raybench.executors.ray.logs import MOST_FAILED_STARTS
-from raybench.executors.ray.slots import SlotConfig, run_slot
+from raybench.executors.ray.slots import NoMachineYet, SlotConfig, run_slot
 from raybench.spec.resources import as_time
 from raybench.training.jobs import Job, JobUpdate, Reply
 
@@ -147,6 +147,13 @@ class Broker:
         while any(thread.is_alive() for thread in self._slot_threads):
             await asyncio.sleep(0.05)
 
+    async def exit_after_slots(self) -> None:
+        """Ends the workers, and exits once each slot has freed its resources or given up its request for them."""
+        for group in self._groups.values():
+            ray.kill(group.rank_0)
+        await self.wait_for_slots_to_end()
+        ray.actor.exit_actor()
+
     # For Tune's trials.
 
     async def next_result(self, trial_id: str) -> dict[str, Any] | None:
@@ -232,6 +239,8 @@ class Broker:
         while self._closed_because is None:
             try:
                 cause = run_slot(slot, self._slot_config)
+            except NoMachineYet:
+                continue
             except Exception as error:  # its workers could not be set up, or its controller has died
                 cause = str(error)
             asyncio.run_coroutine_threadsafe(self._on_slot_ended(slot, cause or "A worker stopped"), loop).result()

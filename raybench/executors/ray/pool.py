@@ -84,6 +84,9 @@ class WorkerPool:
             if self._on_cluster:  # it lives on, so the slots should free their resources
                 with suppress(RayError):
                     ray.get(self.broker.wait_for_slots_to_end.remote(), timeout=CLOSING_SECONDS)
+            if owner == "caller":
+                self.broker.exit_after_slots.remote()
+            elif owner == "cluster":
                 ray.kill(self.broker)  # which ends the controllers and the workers that it owns
             if config.file_server:
                 ray.kill(config.file_server)

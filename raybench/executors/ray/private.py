@@ -62,6 +62,13 @@ def free_resources_by_node() -> dict[str, dict[str, float]]:
     return dict(available_resources_per_node())
 
 
+def is_start_timeout(error: Exception) -> bool:
+    """Returns whether a Train controller failed only because its workers' resources didn't come in time."""
+    from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
+
+    return isinstance(error, WorkerGroupStartupTimeoutError)
+
+
 def lean_trainer(*, has_autoscaler: bool) -> Any:
     """Returns a `DataParallelTrainer` that starts up to three processes fewer, each of which costs seconds of imports.
 

@@ -12,8 +12,15 @@ _TRAIN_SETTINGS = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",  # also how soon a dead worker is noticed
     "RAY_TRAIN_METRICS_ENABLED": "0",
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # a process for each slot. A lost job is tried again anyway
-    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": str(10**7),  # waiting for a machine is no failure
 }
+# How long a slot waits for its machine. Ray frees a request when it times out or when the driver disconnects, and a
+# caller's connection may live on for days. So there the slot gives up its request at intervals, and then asks again.
+_WAIT_SECONDS = 10**7
+_CALLERS_WAIT_SECONDS = 30
+
+
+class NoMachineYet(Exception):
+    """The slot has given up its request for a machine. That is no failure."""
 
 
 class SlotConfig(NamedTuple):
@@ -27,8 +34,9 @@ class SlotConfig(NamedTuple):
 
 def run_slot(slot: int, config: SlotConfig) -> str | None:
     """Runs a worker group until the broker closes. If the group fails before that, this returns the reason."""
-    os.environ.update(_TRAIN_SETTINGS)
-    from ray.train import WorkerGroupError
+    wait_seconds = _CALLERS_WAIT_SECONDS if config.owner == "caller" else _WAIT_SECONDS
+    os.environ.update(_TRAIN_SETTINGS, RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S=str(wait_seconds))
+    from ray.train import ControllerError, WorkerGroupError
     from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
@@ -59,6 +67,10 @@ def run_slot(slot: int, config: SlotConfig) -> str | None:
         trainer.fit()
     except WorkerGroupError:  # a worker that raises has told the broker why
         return "A worker died, with its machine or perhaps for want of memory"
+    except ControllerError as error:
+        if private.is_start_timeout(error.controller_failure):
+            raise NoMachineYet from None
+        raise
     return None
 
 
