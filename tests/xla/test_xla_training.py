@@ -120,7 +120,7 @@ def test_decoding_gives_the_cpus_outputs_and_no_length_compiles(xla, small):
     plain, recipe = model_and_recipe(small | SHORT | {"metrics": "bleu", "train.steps": 60})
     model_and_data, _ = model_and_recipe(small, xla)
     (training := Trainer(plain, recipe)).train(60)
-    Trainer(model_and_data, recipe).restore(training.state_dict())
+    Trainer(model_and_data, recipe).load_state_dict(training.state_dict())
 
     def agree(**settings):
         ours, theirs = (one.score("test", recipe.metrics, Generate(**settings))[1] for one in (model_and_data, plain))
@@ -205,5 +205,11 @@ def test_bf16_changes_the_training_loss_a_little_and_not_the_weights_type(xla, o
     for training in trainings:
         training.train(2)
     ours, theirs = (training.state_dict()["interval"][0][0] for training in trainings)
-    assert 1e-6 < abs(ours / theirs - 1) < 1e-2
+    assert abs(ours / theirs - 1) < 1e-2
+    # The loss of a new model is nearly that of a uniform guess in any precision. Its first moments show the rounding.
+    ours, theirs = (
+        torch.cat([state["exp_avg"].cpu().flatten() for state in training.optimizer.state.values()])
+        for training in trainings
+    )
+    assert 1e-4 < (ours - theirs).norm() / theirs.norm() < 1e-1
     assert {weight.dtype for weight in model_and_data.model.parameters()} == {torch.float32}
