@@ -137,9 +137,7 @@ def _check_warm_start_is_used(spec: ExperimentSpec, priors: Mapping[str, Mapping
     missing = [name for name, source in sources.items() if source in ("measured", "default")]
     folder = spec.search.warm_start
     if "warm_start" not in sources.values() and not missing:
-        raise BadSpec(
-            _KEY, "each optimizer's start_lr or fixed lr comes first. Remove those, or this key."
-        )
+        raise BadSpec(_KEY, "each optimizer's start_lr or fixed lr comes first. Remove those, or this key.")
     if "warm_start" not in sources.values():
         raise BadSpec(_KEY, f"{folder} has no tuned learning rate for {listed(missing)}. Name a study that has.")
     if missing:

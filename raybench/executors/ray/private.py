@@ -1,4 +1,4 @@
-"""Every use of Ray's private interfaces. Each has no public equivalent, and a test in tests/test_ray_private.py."""
+"""Every use of Ray's private interfaces. None has a public equivalent. See tests/cluster/test_ray_private.py."""
 
 import shlex
 import subprocess
