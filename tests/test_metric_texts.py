@@ -14,7 +14,7 @@ from raybench.metrics import registry
 from raybench.metrics.cleaning import UNWRITABLE, clean
 from raybench.metrics.corrections import changed_scores
 from raybench.metrics.texts import Texts
-from raybench.spec.experiment import Metric
+from raybench.spec.metric import Metric
 
 NAMES = [name for name, row in registry.METRICS.items() if name != registry.LOSS and not row.downloads]
 

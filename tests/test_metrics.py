@@ -18,7 +18,7 @@ from rouge_score.rouge_scorer import RougeScorer
 from raybench.metrics import registry
 from raybench.metrics.meteor import installed_wordnet
 from raybench.metrics.texts import Texts
-from raybench.spec.experiment import Metric
+from raybench.spec.metric import Metric
 
 OUTPUTS = ["The cats were running home.", "", "He didn't pay $5. She left early!", "A b c d e f"]
 REFERENCES = ["The cat runs home, quickly.", "Nothing here.", "She left. He did not pay 5 dollars.", "a b c d e f"]

@@ -23,7 +23,7 @@ from raybench.metrics import bertscore, registry
 from raybench.metrics.texts import Texts
 from raybench.models.registry import create
 from raybench.spec import loading
-from raybench.spec.experiment import Metric
+from raybench.spec.metric import Metric
 from raybench.storage import inputs
 
 COMMIT = "1" * 40

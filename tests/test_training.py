@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raybench.models.contract import Example, Padded
-from raybench.spec.experiment import TrainConfig
+from raybench.spec.train import TrainConfig
 from raybench.training import checkpoints
 from raybench.training.accelerators import Accelerator
 from raybench.training.batches import batch_at, micro_batches

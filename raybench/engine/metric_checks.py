@@ -14,7 +14,7 @@ from raybench.errors import BadSpec, first_line, unknown
 from raybench.metrics.registry import EVALUATE, LOSS, METRICS, USUAL, metric_info, score
 from raybench.metrics.scripts import language_of
 from raybench.metrics.texts import Texts
-from raybench.spec.experiment import Metric
+from raybench.spec.metric import Metric
 
 _REFERENCES = ["The old ferry leaves the harbour at noon.", "She has never seen so much snow in April."]
 _WRONG = ["Seven green lamps", "Why not ask him?"]
@@ -158,3 +158,23 @@ def model_fingerprint(metric: Metric) -> str | None:
 def _local_path(metric: Metric, option: str) -> Path | None:
     path = Path(str(metric.options.get(option, "")))
     return path if path.is_absolute() and path.exists() else None
+
+
+def fingerprints(metric: Metric, languages: set[str | None]) -> dict[str, str]:
+    """Covers a metric's local script or model, or what it finds installed. The keys are stored: never reword one."""
+    script = script_fingerprint(metric)
+    if script:
+        return {f"code of metric {metric.name}": script}
+    model = model_fingerprint(metric)
+    if model:
+        return {f"model of metric {metric.name}": model}
+    mecab_languages = sorted({"ja", "ko"}.intersection(languages))
+    if metric.name == "bleu" and metric.options.get("tokenize") is None and mecab_languages:
+        from raybench.metrics.sacre import usual_tokenizer
+
+        return {f"BLEU tokenizer for {language}": usual_tokenizer(language) for language in mecab_languages}
+    if metric.name == "meteor" and metric.options.get("wordnet") is None:
+        from raybench.metrics.meteor import installed_wordnet
+
+        return {"WordNet for METEOR": "installed" if installed_wordnet() else "none"}
+    return {}

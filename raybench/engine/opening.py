@@ -24,7 +24,8 @@ from raybench.results.index import FolderIndex, Journal
 from raybench.results.rows import Measure, Start
 from raybench.search.samplers import random_start
 from raybench.spec import loading
-from raybench.spec.experiment import ExperimentSpec, Metric
+from raybench.spec.experiment import ExperimentSpec
+from raybench.spec.metric import Metric
 from raybench.storage.stores import Directory, FileStore, open_store
 from raybench.storage.sync import StorageSync
 

@@ -25,10 +25,11 @@ from raybench.search.problem import ONLY_OPTIMIZER, Problem
 from raybench.search.registry import StrategyInfo, described
 from raybench.search.study import Strategy, Trial
 from raybench.spec.base import Mode
-from raybench.spec.experiment import STEADY_SCHEDULES, ExperimentSpec, Metric, Sweep
+from raybench.spec.experiment import ExperimentSpec, Sweep
 from raybench.spec.recipe import Recipe
 from raybench.spec.space import OPTIMIZER, Space, joined, plain
 from raybench.spec.steps import StepScale, steps_in
+from raybench.spec.train import STEADY_SCHEDULES
 from raybench.storage.inputs import settings_fingerprints
 
 _CHECKPOINT_HEADER_BYTES = 100_000
@@ -192,7 +193,7 @@ def _fingerprints(
 
     The keys read like English, since they appear in messages, but they are STORED KEYS. The journal records them,
     and resuming compares them by name, so a reworded key would let changed inputs pass unnoticed. All of them are
-    written in this function and the next. Never change one.
+    written here and in `metric_checks.fingerprints`. Never change one.
     """
     spec = checked.spec
     found = {f"data {name}, seed {seed}": dataset.fingerprint for (name, seed), dataset in real_datasets.items()}
@@ -201,7 +202,7 @@ def _fingerprints(
             found[f"text of data {name}"] = dataset.whole_corpus
     languages = {direction.target for dataset in checked.datasets.values() for direction in dataset.directions}
     for metric in spec.metrics or []:
-        found |= _metric_fingerprints(metric, languages)
+        found |= metric_checks.fingerprints(metric, languages)
     found["pretrained weights"] = models.fingerprints.get(spec.model.weights_name, "")
     for name, fingerprint in models.fingerprints.items():
         found[f"pretrained weights {name}"] = fingerprint
@@ -212,26 +213,6 @@ def _fingerprints(
         if optimizer.row not in OPTIMIZERS:
             found[f"code of optimizer {optimizer.entry.name}"] = optimizer.row
     return found
-
-
-def _metric_fingerprints(metric: Metric, languages: set[str | None]) -> dict[str, str]:
-    """Covers a metric's local script or model, or what it finds installed. These are stored keys too."""
-    script = metric_checks.script_fingerprint(metric)
-    if script:
-        return {f"code of metric {metric.name}": script}
-    model = metric_checks.model_fingerprint(metric)
-    if model:
-        return {f"model of metric {metric.name}": model}
-    mecab_languages = sorted({"ja", "ko"}.intersection(languages))
-    if metric.name == "bleu" and metric.options.get("tokenize") is None and mecab_languages:
-        from raybench.metrics.sacre import usual_tokenizer
-
-        return {f"BLEU tokenizer for {language}": usual_tokenizer(language) for language in mecab_languages}
-    if metric.name == "meteor" and metric.options.get("wordnet") is None:
-        from raybench.metrics.meteor import installed_wordnet
-
-        return {"WordNet for METEOR": "installed" if installed_wordnet() else "none"}
-    return {}
 
 
 class _OptimizerRecipe(NamedTuple):

@@ -8,9 +8,10 @@ from raybench.optimizers import own
 from raybench.optimizers.registry import OPTIMIZERS, OptimizerInfo, optimizer_info
 from raybench.params import Params, Value
 from raybench.spec.base import Mode
-from raybench.spec.experiment import ExperimentSpec, Optimizer, Sweep, TrainConfig
+from raybench.spec.experiment import ExperimentSpec, Optimizer, Sweep
 from raybench.spec.model import METHOD_KEYS, Generate
 from raybench.spec.space import Range, Space
+from raybench.spec.train import TrainConfig
 
 # These keys define what a budget means, so no search may vary them.
 _BUDGET_KEYS = ("train.steps", "train.epochs", "train.evals")

@@ -7,7 +7,7 @@ import regex
 from raybench.metrics import cleaning, scripts
 from raybench.metrics.registry import LOSS, cleaned_for, metric_info
 from raybench.metrics.texts import NEW_SENTENCE_ENDS, Texts
-from raybench.spec.experiment import Metric
+from raybench.spec.metric import Metric
 
 _BY_NOTE = {
     cleaning.NFC: "canonically equal Unicode is now one text",

@@ -8,7 +8,7 @@ from typing import Any
 
 from raybench.metrics.cleaning import clean
 from raybench.metrics.texts import Score, Texts
-from raybench.spec.experiment import Metric
+from raybench.spec.metric import Metric
 from raybench.spec.recipe import Recipe
 
 LOSS = "loss"

@@ -21,7 +21,7 @@ from raybench.results.rows import TrialRecord
 from raybench.search.curves import Curve, CurveSet, curve_of
 from raybench.search.registry import UNBIASED, described
 from raybench.spec.base import Section
-from raybench.spec.experiment import STEADY_SCHEDULES
+from raybench.spec.train import STEADY_SCHEDULES
 
 MIN_CURVES = 3
 _LOWER_IS_BETTER = re.compile("loss|perplexity|ppl", re.IGNORECASE)

@@ -1,17 +1,12 @@
 """The spec of an experiment. docs/spec.md says what each key means."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import (
-    BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PlainSerializer,
-    PlainValidator,
     PositiveFloat,
     PositiveInt,
     SerializerFunctionWrapHandler,
@@ -19,18 +14,19 @@ from pydantic import (
     ValidationError,
     field_validator,
     model_serializer,
-    model_validator,
 )
 
-from raybench.errors import BadSpec
 from raybench.params import AUTO, Params
 from raybench.spec import limits
 from raybench.spec.base import Many, Mode, Section
+from raybench.spec.classes import ClassReference
 from raybench.spec.data import NAME, SYNTHETIC, Data
+from raybench.spec.metric import Metric
 from raybench.spec.model import Generate, Model
 from raybench.spec.report import ReportConfig
 from raybench.spec.resources import Resources
 from raybench.spec.space import Range, Space
+from raybench.spec.train import TrainConfig
 from raybench.spec.validation_errors import explain
 
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
@@ -41,34 +37,10 @@ TUNING_SEED = 1
 FIRST_RACE_SEED = 101
 MIN_RACE_SEEDS = 3
 
-STEADY_SCHEDULES = ("constant", "warmup")  # the others change the learning rate late in a training
-
-METRIC_PATH_OPTIONS = ("model", "evaluate")  # the options of a metric that may name a local file or folder
-
 
 def _named(value: Any) -> Any:
     """Lets a list entry be written as its name alone."""
     return {"name": value} if isinstance(value, str) else value
-
-
-def _class_or_reference(value: Any) -> Any:
-    if isinstance(value, str):
-        file, _, name = value.rpartition(":")
-        if file.endswith(".py"):
-            return f"{Path(file).expanduser().absolute()}:{name}"
-    if value is None or isinstance(value, str | type):
-        return value
-    raise ValueError(f"write file.py:Class or module:Class, not {value!r}")
-
-
-def _as_reference(value: str | type | None) -> str | None:
-    return f"{value.__module__}:{value.__qualname__}" if isinstance(value, type) else value
-
-
-# A class of the user's. Reading a spec never imports it: only running one does.
-ClassReference = Annotated[
-    str | type | None, PlainValidator(_class_or_reference), PlainSerializer(_as_reference, when_used="json")
-]
 
 
 class Sweep(Section):
@@ -106,52 +78,6 @@ class StrategyEntry(Section):
     @model_serializer(mode="wrap")
     def _built_in_by_name(self, serialize: SerializerFunctionWrapHandler) -> Any:
         return serialize(self) if self.sampler or self.options else self.name
-
-
-class Metric(BaseModel):
-    """A metric's name. Any other key is one of that metric's options."""
-
-    model_config = ConfigDict(frozen=True, extra="allow")
-
-    name: str
-
-    @property
-    def options(self) -> dict[str, Any]:
-        return self.model_extra or {}
-
-    @property
-    def portable(self) -> dict[str, Any]:
-        """Its name and options, with each path cut to its last part. The files are compared by fingerprint."""
-        stated = self.model_dump(mode="json")
-        paths = {key: Path(str(stated[key])) for key in METRIC_PATH_OPTIONS if key in stated}
-        return stated | {key: path.name for key, path in paths.items() if path.is_absolute()}
-
-
-class TrainConfig(Section):
-    """The `train` section, which applies to every trial unless a search space varies one of its keys."""
-
-    steps: NonNegativeInt | None = None
-    epochs: float | None = Field(None, gt=0)
-    batch_size: PositiveInt = 16
-    evals: PositiveInt = 9
-    schedule: str = "constant"
-    warmup_steps: NonNegativeInt | None = None
-    raise_by: float = Field(0.5, gt=0)
-    raise_after: PositiveInt = 1
-    clip: NonNegativeFloat | None = None
-    label_smoothing: float = Field(0.0, ge=0, lt=1)
-    loss_on_padding: bool = False
-
-    @model_validator(mode="after")
-    def _one_length(self) -> Self:
-        if self.steps is not None and self.epochs is not None:
-            raise ValueError("give steps or epochs, not both")
-        return self
-
-    def check_warmup(self, steps: int, key: str = "train.warmup_steps") -> None:
-        """Raises BadSpec, blaming `key`, if the warm-up is longer than a training of `steps` steps."""
-        if (self.warmup_steps or 0) > steps > 0:
-            raise BadSpec(key, f"a training has only {steps} steps. Warm up for fewer.")
 
 
 class SearchConfig(Section):

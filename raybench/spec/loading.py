@@ -12,7 +12,8 @@ from raybench.models import families
 from raybench.redaction import without_secrets
 from raybench.spec import limits, yaml
 from raybench.spec import overrides as overriding
-from raybench.spec.experiment import METRIC_PATH_OPTIONS, ExperimentSpec
+from raybench.spec.experiment import ExperimentSpec
+from raybench.spec.metric import METRIC_PATH_OPTIONS
 
 SpecSource = ExperimentSpec | Mapping[str, Any] | str | Path
 

@@ -15,8 +15,7 @@ def _as_its_family(section: Any) -> ModelConfig:
         return section
     if not isinstance(section, dict):
         raise PydanticKnownError("dict_type")
-    family = families.family_of(section)
-    return families.config_class(family).model_validate({"family": family} | section)
+    return families.validate(section)
 
 
 # A field of this type is validated and written as the ModelConfig subclass that its `family` names.

@@ -8,10 +8,11 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from raybench.digests import digest
 from raybench.params import Params
 from raybench.spec.base import set_dotted
-from raybench.spec.experiment import Metric, TrainConfig
+from raybench.spec.metric import Metric
 from raybench.spec.model import Generate, Model
 from raybench.spec.space import OPTIMIZER
 from raybench.spec.steps import StepScale, evaluation_steps, steps_in
+from raybench.spec.train import TrainConfig
 
 
 def _stated(section: BaseModel, *exclude: str) -> dict[str, Any]:

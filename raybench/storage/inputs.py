@@ -12,7 +12,7 @@ from raybench import cache, pretrained
 from raybench.corpora import store
 from raybench.corpora.dataset import Dataset
 from raybench.digests import digest
-from raybench.spec.experiment import METRIC_PATH_OPTIONS
+from raybench.spec.metric import METRIC_PATH_OPTIONS
 from raybench.spec.recipe import Recipe
 from raybench.storage.stores import FileAccess
 

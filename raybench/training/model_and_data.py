@@ -11,7 +11,7 @@ from raybench.metrics.registry import LOSS, LOSS_SIGNATURE, PADDED_LOSS_SIGNATUR
 from raybench.metrics.texts import Score, Texts
 from raybench.models import registry as models
 from raybench.models.contract import Example, Ids, Padded, Seq2Seq
-from raybench.spec.experiment import Metric
+from raybench.spec.metric import Metric
 from raybench.spec.model import Generate, Model
 from raybench.training.accelerators import Accelerator
 from raybench.training.batches import count_target_tokens

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from raybench.spec.experiment import TrainConfig
+from raybench.spec.train import TrainConfig
 
 PLATEAU = "raise_on_plateau"
 

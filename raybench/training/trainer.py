@@ -16,7 +16,7 @@ from raybench.optimizers.build import evaluating, held_by
 from raybench.optimizers.registry import optimizer_info
 from raybench.params import Params
 from raybench.results.rows import Evaluation
-from raybench.spec.experiment import Metric
+from raybench.spec.metric import Metric
 from raybench.spec.recipe import Recipe
 from raybench.training.batches import batch_at, count_target_tokens
 from raybench.training.memory import MicroBatchLimit, out_of_memory_error

@@ -10,7 +10,7 @@ from raybench.engine.doctor.workload import WorkUnit
 from raybench.executors.layout import SlotLayout
 from raybench.metrics.registry import curve_metrics
 from raybench.optimizers.registry import optimizer_info
-from raybench.spec.experiment import Metric
+from raybench.spec.metric import Metric
 from raybench.spec.recipe import Recipe
 from raybench.spec.resources import Resources
 from raybench.storage.inputs import Inputs

@@ -56,3 +56,9 @@ def changes_family(section: Mapping[str, Any], key: str, value: object) -> bool:
 def section_for(weights_name: str) -> dict[str, Any]:
     """Returns the `model` section that runs a Hugging Face model as it is, given its hub name or folder."""
     return {"family": DEFAULT_PRETRAINED, "pretrained": weights_name}
+
+
+def validate(section: dict[str, Any]) -> ModelConfig:
+    """Returns a `model` section as the config class of its family."""
+    family = family_of(section)
+    return config_class(family).model_validate({"family": family} | section)
