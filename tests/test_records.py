@@ -12,6 +12,7 @@ from pyarrow import feather, parquet
 from raybench.cli import scored_files
 from raybench.corpora import limits
 from raybench.corpora.dataset import Pair
+from raybench.corpora.store import system_message
 from raybench.errors import BadInput
 from raybench.spec.data import Data
 
@@ -248,3 +249,19 @@ def test_one_column_keeps_its_empty_records(name, tmp_path):
     write_files(tmp_path, {name: SCORED[name]})
     column = scored_files.read(tmp_path / name, scored_files.OUTPUTS, None, None, Data(name="text"), warnings=[])
     assert column.texts == [[text] for text in OUTPUTS]
+
+
+def test_a_system_message_stays_beside_its_source_and_out_of_the_fingerprint(tmp_path):
+    def pairs_with(name, *systems):
+        chats = [[message("system", system), *exchange(*row)] for system, row in zip(systems, ROWS, strict=True)]
+        return read(write_files(tmp_path / name, {"a.jsonl": lines(chats)})).splits["train"]
+
+    none, one, two = (
+        pairs_with("a", "", ""),
+        pairs_with("b", "Be brief.", ""),
+        pairs_with("c", "Be brief.", "Be brief."),
+    )
+    assert [system_message(pair.source) for pair in one] == ["Be brief.", ""]
+    assert [pairs.usual_system_message() for pairs in (none, one, two)] == ["", "", "Be brief."]
+    assert none.fingerprint == one.fingerprint == two.fingerprint
+    assert none.system_fingerprint == "" != one.system_fingerprint != two.system_fingerprint

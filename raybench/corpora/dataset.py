@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from raybench.corpora.store import SPLITS, Pair, PairStore, Rows, Split
+from raybench.corpora.store import SPLITS, Pair, PairStore, Rows, Split, system_message, with_system_message
 from raybench.digests import digest
 from raybench.spec.data import Task
 
@@ -52,7 +52,7 @@ class View:
     def __iter__(self) -> Iterator[Pair]:
         pairs = self.store.read(self.rows)
         prefix = self.direction.prefix
-        return (pair._replace(source=prefix + pair.source) for pair in pairs) if prefix else pairs
+        return (_prefixed(pair, prefix) for pair in pairs) if prefix else pairs
 
     def column(self, name: str) -> npt.NDArray[Any]:
         """Returns one column of the store's index, with a value for each row."""
@@ -61,6 +61,10 @@ class View:
     def where(self, chosen: Any) -> "View":
         """Returns the rows that a mask, a slice or an array of positions selects."""
         return replace(self, rows=self.rows[chosen])
+
+
+def _prefixed(pair: Pair, prefix: str) -> Pair:
+    return pair._replace(source=with_system_message(prefix + pair.source, system_message(pair.source)))
 
 
 class Pairs(Sequence[Pair]):
@@ -109,6 +113,20 @@ class Pairs(Sequence[Pair]):
         hashes = [hashlib.sha256(self.column(side).data).hexdigest() for side in ("source", "target")]
         return digest(list(counts.items()), hashes)
 
+    @cached_property
+    def system_fingerprint(self) -> str:
+        """Returns a digest of the system messages, which `fingerprint` leaves out, or "" if there are none."""
+        hashes = self.column("system")
+        return hashlib.sha256(hashes.data).hexdigest()[:16] if hashes.any() else ""
+
+    def usual_system_message(self) -> str:
+        """Returns the commonest system message, if every pair has one, and otherwise ""."""
+        hashes = self.column("system")
+        if not (len(hashes) and hashes.all()):
+            return ""
+        _, first_positions, counts = np.unique(hashes, return_index=True, return_counts=True)
+        return system_message(self[int(first_positions[counts.argmax()])].source)
+
 
 @dataclass(frozen=True)
 class Dataset:
@@ -127,10 +145,16 @@ class Dataset:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Returns a digest of all that a model sees of the data."""
+        """Returns a digest of all that a model sees of the data, unless it reads system messages."""
         languages = [direction.target for direction in self.directions]
         texts = [self.splits[split].fingerprint for split in SPLITS]
         return digest(self.task, languages, self.prefix, self.t5_prefix, texts)
+
+    @cached_property
+    def fingerprint_with_system(self) -> str:
+        """Returns a digest that covers the system messages too. Without any, it equals `fingerprint`."""
+        messages = [self.splits[split].system_fingerprint for split in SPLITS]
+        return digest(self.fingerprint, messages) if any(messages) else self.fingerprint
 
     @property
     def whole_corpus(self) -> str:

@@ -29,7 +29,7 @@ from raybench.corpora.records import (
     reasons_in,
     texts_of,
 )
-from raybench.corpora.store import Facts, Pair, Split
+from raybench.corpora.store import Facts, Pair, Split, with_system_message
 from raybench.errors import BadInput
 
 _SPLIT_COLUMNS = ("split", "set", "subset", "partition")
@@ -189,7 +189,8 @@ def pairs_of(records: Records, origin: str, options: ReadOptions, facts: Facts) 
     for line, record in chain(head, records):
         place = f"{origin}, {line}"
         _check_languages(record, stated, place)
-        [text] = texts(source.value(record, place), place, source.field, join=True)
+        source_value = source.value(record, place)
+        [text] = texts(source_value, place, source.field, join=True)
         references = texts(target.value(record, place), place, target.field, join=one_text[target.field])
         if warn_of_lists and len(references) > 1:
             warn_of_lists = False
@@ -208,6 +209,9 @@ def pairs_of(records: Records, origin: str, options: ReadOptions, facts: Facts) 
             raise BadInput(f"{place}: {split_field} is {record.get(split_field)!r}. Use train, validation or test.")
         for reason in sorted(reasons_in([text, *references])):
             facts["changed"][reason] += 1
+        if isinstance(source_value, chats.Question):
+            [system] = texts(source_value.system, place, "the system message", join=True)
+            text = with_system_message(text, system)
         yield Pair(text, references[0], tuple(references[1:])), split
 
 

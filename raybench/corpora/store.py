@@ -1,7 +1,7 @@
 """Keeps pairs on disk, so that a corpus of any size costs a process little memory.
 
-The file `text` has each pair's sides in UTF-8, with NUL between them. The file `index` has a fixed-width row for each
-pair, from which splits, fingerprints and checks are computed without reading the text.
+The file `text` has each pair's system message and sides in UTF-8, with NUL between them. The file `index` has a
+fixed-width row for each pair, from which splits, fingerprints and checks are computed without reading the text.
 """
 
 import hashlib
@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -35,7 +35,7 @@ _TOKENIZER_MARKS = re.compile(r"@-?@|##|-[lr][rsc]b-")
 _ASCII_SEPARATORS = b" \t\n\r\f\v-\"'`()[]{}"
 _OTHER_SEPARATORS = re.compile(r"[▁￭‐–—„“”‚‘’«»‹›\x85\xad\u200b\u2028\u2029\ufeff]")
 
-_ROW = struct.Struct("<QIQQQIIB")
+_ROW = struct.Struct("<QIQQQQIIB")
 _INDEX = np.dtype(
     [
         ("start", "<u8"),  # the pair's offset in `text`
@@ -43,11 +43,32 @@ _INDEX = np.dtype(
         ("source", "<u8"),  # a hash
         ("target", "<u8"),  # a hash of all the references
         ("source_letters", "<u8"),  # a hash that ignores letter case and tokenization
+        ("system", "<u8"),  # a hash of the system message, or 0 without one
         ("source_length", "<u4"),  # in characters
         ("target_length", "<u4"),
         ("split", "u1"),  # 1 to 3 if the file's own column says train, validation or test, and otherwise 0
     ]
 )
+
+
+class ChatSource(str):
+    """A source from a chat that has a system message. To a model that reads none, it is the user's message alone."""
+
+    system: str
+
+    def __new__(cls, text: str, system: str = "") -> Self:
+        source = super().__new__(cls, text)
+        source.system = system
+        return source
+
+
+def system_message(source: str) -> str:
+    """Returns the system message that came with a source, or ""."""
+    return source.system if isinstance(source, ChatSource) else ""
+
+
+def with_system_message(source: str, system: str) -> str:
+    return ChatSource(source, system) if system else source
 
 
 class Pair(NamedTuple):
@@ -106,8 +127,8 @@ class PairStore:
             for first in range(0, len(rows), 65536):
                 for start, size in self.index[rows[first : first + 65536]][["start", "bytes"]].tolist():
                     text.seek(start)
-                    source, target, *others = text.read(size).decode().split("\0")
-                    yield Pair(source, target, tuple(others))
+                    system, source, target, *others = text.read(size).decode().split("\0")
+                    yield Pair(with_system_message(source, system), target, tuple(others))
 
 
 @lru_cache
@@ -126,11 +147,13 @@ def _write(folder: Path, read: Reader) -> None:
             if not (source and references):
                 facts["left_out"]["one side is empty"] += 1
                 continue
+            system_bytes = _tidy(system_message(pair.source)).encode()
             source_bytes = source.encode()
             target_bytes = "\0".join(references).encode()
-            size = text.write(source_bytes + b"\0" + target_bytes)
+            size = text.write(b"\0".join([system_bytes, source_bytes, target_bytes]))
             split_number = SPLITS.index(split) + 1 if split else 0
-            hashes = _hash(source_bytes), _hash(target_bytes), _hash(_letters(source))
+            system_hash = _hash(system_bytes) if system_bytes else 0
+            hashes = _hash(source_bytes), _hash(target_bytes), _hash(_letters(source)), system_hash
             index.write(_ROW.pack(start, size, *hashes, len(source), len(references[0]), split_number))
             start += size
             count += 1

@@ -34,7 +34,8 @@ class _TokenFile:
             self._rows = view.rows
             view = View(view.store, np.arange(len(view.store)), view.direction)
         model.select_direction(view.direction)
-        key = digest(model.tokenization, Pairs([view]).fingerprint)
+        pairs = Pairs([view])
+        key = digest(model.tokenization, pairs.fingerprint, pairs.system_fingerprint)
         folder = cache.built_once("tokens", key, lambda folder: _write(folder, model, view))
         self._ends = np.asarray(np.memmap(folder / "ends", np.int64, "r"))
         bytes_per_id = (folder / "ids").stat().st_size // self._ends[-1]

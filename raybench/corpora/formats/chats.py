@@ -8,11 +8,19 @@ from typing import Any, NamedTuple
 from raybench.corpora import languages
 from raybench.corpora.records import Changed, LeftOut, Record, is_list_of_records
 
+SYSTEM_IS_UNREAD = "the system message is no part of the source"  # which holds only for a model that reads none
+
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "model", "bot", "chatgpt"), "assistant"),
 }
+
+
+class Question(Changed):
+    """A user's message, with the system message of its chat."""
+
+    system = ""
 
 
 class _Message(NamedTuple):
@@ -66,13 +74,12 @@ def _exchanges(messages: list[_Message]) -> Iterator[Record]:
         if faults:
             yield LeftOut(faults[0])
             continue
-        reasons = ["the system message is no part of the source"] if system else []
+        reasons = [SYSTEM_IS_UNREAD] if system else []
         if number:
             reasons.append("the chat's earlier turns are no part of the source")
-        exchange: Record = {
-            "user": Changed("\n".join(message.text for message in question), *reasons),
-            "assistant": "\n".join(message.text for message in answer),
-        }
+        asked = Question("\n".join(message.text for message in question), *reasons)
+        asked.system = system
+        exchange: Record = {"user": asked, "assistant": "\n".join(message.text for message in answer)}
         yield exchange | _asked_language(system)
 
 
