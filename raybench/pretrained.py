@@ -3,6 +3,8 @@
 The files may be anybody's, and must run no code. Weights are read from safetensors where the model has any, and
 otherwise from `pytorch_model.bin` by PyTorch's weights-only loader. transformers is always given a folder, because
 for a name with only `.bin` weights it asks a hosted service to convert them, and downloads the result as well.
+
+A model's `name` is a folder, a name on the hub, or such a name and a revision, as in `google-t5/t5-small@df1b051`.
 """
 
 import json
@@ -38,13 +40,20 @@ def location(name: str) -> str:
     return _copies[name]() if name in _copies else name
 
 
+def _on_hub(name: str) -> tuple[str, str | None]:
+    """Returns a hub model's repository, and its revision if it is pinned."""
+    repository, _, revision = name.partition("@")
+    return repository, revision or None
+
+
 def cached_folder(name: str) -> Path | None:
     """Returns the folder that holds a model on this machine, if there is one. Nothing is downloaded."""
     from huggingface_hub import try_to_load_from_cache
 
     if Path(name).is_dir():
         return Path(name)
-    config = try_to_load_from_cache(name, CONFIG)
+    repository, revision = _on_hub(name)
+    config = try_to_load_from_cache(repository, CONFIG, revision=revision)
     return Path(config).parent if isinstance(config, str) else None
 
 
@@ -63,13 +72,42 @@ def check(name: str) -> Path:
     if name and Path(name).is_dir():
         folder = Path(name)
     else:
-        config = cached_file(name, CONFIG)
+        repository, revision = _on_hub(name)
+        config = cached_file(repository, CONFIG, revision=revision)
         if config is None:
             raise OSError(f"{name} has no {CONFIG}")
         folder = Path(config).parent
         _download(name, folder, "tokenizer_config.json")
     _refuse_problems(name, folder)
     return folder
+
+
+def load_config(name: str) -> Any:
+    """Checks a model, and returns its config of transformers."""
+    from transformers import AutoConfig
+
+    return AutoConfig.from_pretrained(str(check(name)), trust_remote_code=False)
+
+
+def load_tokenizer(name: str) -> Any:
+    """Checks a model, and returns its tokenizer. Raises UnusableModel if the files are damaged or missing."""
+    from transformers import AutoTokenizer
+
+    folder = check(name)
+    is_local = Path(name).is_dir()
+    where, revision = (name, None) if is_local else _on_hub(name)
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(where, revision=revision, trust_remote_code=False)
+    except OSError:
+        raise
+    except Exception as error:  # the tokenizers library raises no narrower class
+        problem = f"has a tokenizer that can't be read ({first_line(error)})"
+        raise UnusableModel(f"{name} {problem}. Copy or download it again.") from None
+    # Without its files, transformers makes a tokenizer that knows no word.
+    files = {"tokenizer.json", *tokenizer.vocab_files_names.values()}
+    if tokenizer.is_fast and is_local and not any((folder / file).exists() for file in files):
+        raise UnusableModel(f"{name} has no tokenizer.json. Copy or download it again.")
+    return tokenizer
 
 
 def load_network(model_class: Any, name: str, **options: Any) -> Any:
@@ -96,7 +134,9 @@ def _download(name: str, snapshot: Path, file: str) -> bool:
     """Brings one file of a hub model into its snapshot in the hub's cache, and returns whether it is there."""
     from transformers.utils.hub import cached_file
 
-    return cached_file(name, file, revision=snapshot.name, _raise_exceptions_for_missing_entries=False) is not None
+    repository, _ = _on_hub(name)
+    found = cached_file(repository, file, revision=snapshot.name, _raise_exceptions_for_missing_entries=False)
+    return found is not None
 
 
 def _download_weights(name: str, snapshot: Path) -> None:

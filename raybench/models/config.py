@@ -1,18 +1,21 @@
 """Base classes for a family's `model` section of the spec. Importing this imports no torch."""
 
 import hashlib
+import os
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, get_args
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from raybench.params import Value
 from raybench.spec.base import Section, set_dotted
 
 if TYPE_CHECKING:
     from raybench.models.contract import Seq2Seq
+
+ALL_LINEAR = "all-linear"  # peft's word for every linear layer but the output layer
 
 
 class Impossible(ValueError):
@@ -94,6 +97,11 @@ class ModelConfig(Section):
         return str(getattr(self, self.weights_key)) if self.weights_key else ""
 
     @property
+    def adapter(self) -> "Lora | None":
+        """The LoRA adapter, if that is all that is trained."""
+        return None
+
+    @property
     def description(self) -> str:
         """What a message calls the model."""
         return self.weights_name or f"the {self.family} model"
@@ -102,6 +110,11 @@ class ModelConfig(Section):
     def files(self) -> dict[str, VocabularyFile]:
         """The files that this config names, by key."""
         return {key: getattr(self, key) for key in self.file_keys if getattr(self, key)}
+
+    @classmethod
+    def location_keys(cls) -> list[str]:
+        """Returns the keys that say where the pretrained weights are. Results go by the weights' fingerprint."""
+        return [cls.weights_key] if cls.weights_key else []
 
     @classmethod
     def fixed_keys(cls) -> list[str]:
@@ -125,7 +138,7 @@ class ModelConfig(Section):
 
         A key is left out at its first default, so that neither a new key nor a new default changes a stored key.
         """
-        left_out = {*self.format_1_defaults, self.weights_key or ""}
+        left_out = {*self.format_1_defaults, *self.location_keys()}
         identity = self.model_dump(mode="json", exclude_defaults=True, exclude=left_out)
         for key, first_default in self.format_1_defaults.items():
             if getattr(self, key) != first_default:
@@ -134,7 +147,7 @@ class ModelConfig(Section):
 
     def without_paths(self) -> dict[str, Any]:
         """Returns the keys as JSON values, less those that only say where the weights and files are."""
-        document = self.model_dump(mode="json", exclude={self.weights_key or ""})
+        document = self.model_dump(mode="json", exclude=set(self.location_keys()))
         for key in self.files:
             del document[key]["path"]
         return document
@@ -163,3 +176,73 @@ class FromScratchConfig(ModelConfig):
     vocabulary_size: int = Field(16000, ge=8)
     source_vocabulary: VocabularyFile | None = None
     target_vocabulary: VocabularyFile | None = None
+
+
+class Lora(Section):
+    """The `model.lora` section. An adapted layer computes `W x + (alpha / rank) B A dropout(x)`."""
+
+    rank: int = Field(16, ge=1, le=4096)
+    alpha: float = Field(32.0, gt=0)
+    dropout: float = Field(0.0, ge=0, lt=1)
+    modules: str = ALL_LINEAR  # or the layers' names, sorted and joined by commas: one value, so that it can be searched
+
+    @field_validator("modules", mode="before")
+    @classmethod
+    def _one_spelling(cls, modules: Any) -> str:
+        listed = modules if isinstance(modules, list | tuple) else [modules]
+        if not all(isinstance(item, str) for item in listed):
+            raise ValueError(f"give {ALL_LINEAR}, or layers' names such as [q_proj, v_proj], not {modules!r}")
+        names = {name.strip() for item in listed for name in item.split(",")} - {""}
+        if not names or (ALL_LINEAR in names and len(names) > 1):
+            raise ValueError(f"give either {ALL_LINEAR}, or layers' names such as [q_proj, v_proj]")
+        return ",".join(sorted(names))
+
+
+class FromPretrainedConfig(ModelConfig):
+    """The keys of a `FromPretrained` model, which fine-tunes a Hugging Face model, whole or through an adapter."""
+
+    weights_key = "pretrained"
+    main_keys = ("pretrained",)
+
+    pretrained: str
+    revision: str | None = None
+    lora: Lora | None = None
+
+    @property
+    def weights_name(self) -> str:
+        """A pinned model is `name@revision`, which the functions of `raybench.pretrained` take."""
+        return f"{self.pretrained}@{self.revision}" if self.revision else self.pretrained
+
+    @property
+    def adapter(self) -> Lora | None:
+        return self.lora
+
+    @classmethod
+    def location_keys(cls) -> list[str]:
+        return ["pretrained", "revision"]
+
+    @classmethod
+    def fixed_keys(cls) -> list[str]:
+        return [*super().fixed_keys(), "revision"]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lora_as_a_switch(cls, section: Any) -> Any:
+        if isinstance(section, dict) and isinstance(section.get("lora"), bool):
+            return section | {"lora": {} if section["lora"] else None}
+        return section
+
+    @field_validator("pretrained")
+    @classmethod
+    def _absolute_if_local(cls, name: str) -> str:
+        path = Path(name).expanduser()  # workers run in another directory
+        return str(path.absolute()) if name and os.path.isdir(path) else name  # noqa: PTH112 (it never raises)
+
+    @field_validator("revision", mode="before")
+    @classmethod
+    def _of_a_hub_model(cls, revision: Any, info: ValidationInfo) -> Any:
+        if isinstance(revision, int | float):  # YAML has already made 1.1 of 1.10
+            raise ValueError("this reads as a number. Put it in quotes")
+        if revision and Path(info.data.get("pretrained", "")).is_absolute():
+            raise ValueError("only a model on the hub has revisions, and model.pretrained is a folder. Remove this")
+        return revision or None

@@ -131,6 +131,16 @@ class Seq2Seq(nn.Module, ABC):
 
     # Training.
 
+    def finish(self) -> None:
+        """Is called by the registry after `create`, but not after `load`. An adapter is added here."""
+
+    def switch_to(self, config: ModelConfig) -> bool:
+        """Becomes the model of another config, if that is quicker than creating it. Returns whether it did."""
+        return False
+
+    def save_adapter(self, folder: Path, config: ModelConfig) -> None:
+        """Writes any adapter by itself, beside what `save` wrote. `config` names its base as the user did."""
+
     def reset(self, seed: int) -> None:
         """Sets the weights that a training with this seed starts from. The default runs `create` under that seed."""
         assert isinstance(self.origin, Dataset), "a saved model is never trained again"

@@ -24,6 +24,7 @@ def create(config: ModelConfig, dataset: Dataset, *, weights: bool = True) -> Se
     """Builds a model for a dataset. Without `weights` it may have only shapes, so that no weights are downloaded."""
     model = config.model_class().create(config, dataset, weights=weights)
     model.origin = dataset
+    model.finish()
     return model
 
 
@@ -31,6 +32,7 @@ def save(model: Seq2Seq, config: ModelConfig, settings: Generate, directions: li
     """Writes the family's own files and the card."""
     folder.mkdir(parents=True, exist_ok=True)
     model.save(folder, settings)
+    model.save_adapter(folder, config)
     card = {
         "format": FORMAT,
         "model": config.model_dump(),

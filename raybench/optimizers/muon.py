@@ -32,7 +32,8 @@ class MuonWithAdamW(torch.optim.Optimizer):
     ) -> None:
         self.parts = [
             torch.optim.Muon(matrices, lr, weight_decay, momentum, adjust_lr_fn="match_rms_adamw"),
-            torch.optim.AdamW(others, lr, betas, weight_decay=weight_decay, fused=True),
+            # As a group, since a LoRA adapter has only matrices, and torch refuses an empty list.
+            torch.optim.AdamW([{"params": others}], lr, betas, weight_decay=weight_decay, fused=True),
         ]
         super().__init__([part.param_groups[0] for part in self.parts], {})
 

@@ -146,8 +146,11 @@ class FetchedInputs(Inputs):
         if not self._input_files:
             return recipe
         document = recipe.model_dump()
-        path_keys = [(document["model"], recipe.model.weights_key)]
-        path_keys += [(document["model"][key], "path") for key in recipe.model.files]
+        model = recipe.model
+        if model.weights_name in self._input_files:  # the copy is of the revision that the driver has
+            unset = dict.fromkeys(model.location_keys())
+            document["model"] |= unset | {model.weights_key: self._local_path(model.weights_name)}
+        path_keys = [(document["model"][key], "path") for key in recipe.model.files]
         for metric in document["metrics"]:
             path_keys += [(metric, key) for key in METRIC_PATH_OPTIONS if metric.get(key) not in by_name]
         for section, key in path_keys:

@@ -46,6 +46,13 @@ class ModelAndData:
         self._decoding_limit = MicroBatchLimit(accelerator, "decoding")
         self.loss_on_padding = False  # like the weights, it is set by the current `Trainer`
 
+    def switch_to(self, spec: Model) -> bool:
+        """Becomes another spec's model if it can keep what it has loaded, as for another adapter. Says if it did."""
+        if spec != self.spec and self.model.switch_to(spec):
+            self.spec = spec
+            self.accelerator.adopt(self.model)
+        return spec == self.spec
+
     def with_loss_padding(self, examples: Iterable[Example]) -> list[Example]:
         """Returns the examples, with their targets padded if the loss counts padding."""
         return list(map(self.model.with_padding, examples) if self.loss_on_padding else examples)

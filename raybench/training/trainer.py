@@ -201,7 +201,7 @@ class Trainer:
     def state_dict(self) -> dict[str, Any]:
         """Returns the live tensors, so save them at once. Every rank must call it."""
         state = self._position() | {
-            "weights": dict(self.model.named_parameters()),  # tied weights appear once
+            "weights": self._trained_weights(),
             "optimizer": self.optimizer.state_dict(),
             "plateau": astuple(self._plateau),
         }
@@ -211,11 +211,15 @@ class Trainer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restores a state, which may come from another kind of device or another number of workers."""
         self._set_position(state)
-        for name, parameter in self.model.named_parameters():
+        for name, parameter in self._trained_weights().items():
             parameter.copy_(state["weights"][name])
         self.optimizer.load_state_dict(state["optimizer"])
         self._plateau = Plateau(*state["plateau"])
         self._validation_losses.clear()
+
+    def _trained_weights(self) -> dict[str, torch.Tensor]:
+        """Returns the weights that training changes, by name. Tied ones appear once, and `reset` sets the rest."""
+        return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
 
     def evaluated_state(self) -> dict[str, Any]:
         """Returns all that `evaluate` needs, which is too little to train on from. Every rank must call it."""

@@ -34,16 +34,20 @@ class _Loss(torch.autograd.Function):
         return (log_totals - (hidden * label_rows).sum(1)).sum()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         hidden, weight, labels, label_rows, factors, *exponentials = ctx.saved_tensors
         hidden_gradient = -gradient * label_rows
-        weight_gradient = torch.empty_like(weight)
+        is_trained = ctx.needs_input_grad[1]
+        weight_gradient = torch.empty_like(weight, device=None if is_trained else "meta")
         columns = hidden.T.contiguous()
         slices = weight.split(SLICE), weight_gradient.split(SLICE), exponentials, gradient * factors
         # The shapes are (SLICE, width) twice, (tokens, SLICE) and (tokens,). The softmax is `exponential * factor`.
         for weight_slice, slice_gradient, exponential, factor in zip(*slices, strict=True):
             hidden_gradient.addcmul_(matmul(exponential, weight_slice.T), factor[:, None])
-            slice_gradient.copy_(matmul(columns * factor, exponential.T).T)
+            if is_trained:
+                slice_gradient.copy_(matmul(columns * factor, exponential.T).T)
+        if not is_trained:
+            return hidden_gradient, None, None, None
         weight_gradient.index_add_(0, labels, (ctx.smoothing - 1) * gradient * hidden)
         if ctx.smoothing:
             weight_gradient -= ctx.smoothing / len(weight) * gradient * hidden.sum(0)

@@ -1,26 +1,22 @@
 """The `model` section of the family `t5`."""
 
-import os
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
-from raybench.models.config import ModelConfig
+from raybench.models.config import FromPretrainedConfig
 
 if TYPE_CHECKING:
     from raybench.models.contract import Seq2Seq
 
 
-class HuggingFaceConfig(ModelConfig):
+class HuggingFaceConfig(FromPretrainedConfig):
     """Names a Hugging Face sequence-to-sequence model, and says how it is adapted to a corpus."""
 
     takes_task_prefix = True
     studies = ("poulos_2024",)
-    weights_key = "pretrained"
     unsearchable_keys = ("tokenizer",)
     inference_keys = ("clean_up_outputs",)
-    main_keys = ("pretrained",)
     format_1_defaults: ClassVar[dict[str, Any]] = {"add_characters": False, "clean_up_outputs": True}
 
     family: Literal["t5"] = "t5"
@@ -35,9 +31,3 @@ class HuggingFaceConfig(ModelConfig):
         from raybench.models.families.t5.model import HuggingFaceSeq2Seq
 
         return HuggingFaceSeq2Seq
-
-    @field_validator("pretrained")
-    @classmethod
-    def _absolute_if_local(cls, name: str) -> str:
-        path = Path(name).expanduser()  # workers run in another directory
-        return str(path.absolute()) if name and os.path.isdir(path) else name  # noqa: PTH112 (it never raises)

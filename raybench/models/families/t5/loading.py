@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers import AutoModelForSeq2SeqLM
 
 from raybench import pretrained
 from raybench.errors import BadSpec, first_line
@@ -19,12 +19,12 @@ def open_pretrained(spec: HuggingFaceConfig, where: str, *, weights: bool) -> tu
     transformers.logging.disable_progress_bar()
     try:
         folder = pretrained.check(where)
-        config = AutoConfig.from_pretrained(where, trust_remote_code=False)
+        config = pretrained.load_config(where)
         if not config.is_encoder_decoder:
             raise BadSpec("model.pretrained", f"{where} is a {config.model_type} model, not an encoder-decoder one.")
         if spec.dropout is not None:
             config.update({name: spec.dropout for name in _DROPOUTS if hasattr(config, name)})
-        tokenizer = _open_tokenizer(where, folder)
+        tokenizer = pretrained.load_tokenizer(where)
         if not weights:
             return _network_without_weights(config, folder), tokenizer
         with torch.random.fork_rng(devices=[]):
@@ -38,22 +38,6 @@ def open_pretrained(spec: HuggingFaceConfig, where: str, *, weights: bool) -> tu
             f"can't load {where!r}. Give a Hugging Face model's name, such as google-t5/t5-small, or its folder. "
             f"({first_line(error)})",
         ) from None
-
-
-def _open_tokenizer(where: str, folder: Path) -> Any:
-    """Opens the tokenizer, and raises UnusableModel if its files are damaged or missing."""
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(where, trust_remote_code=False)
-    except OSError:
-        raise
-    except Exception as error:  # the tokenizers library raises no narrower class
-        problem = f"has a tokenizer that can't be read ({first_line(error)})"
-        raise pretrained.UnusableModel(f"{where} {problem}. Copy or download it again.") from None
-    # Without its files, transformers makes a tokenizer that knows no word.
-    files = {"tokenizer.json", *tokenizer.vocab_files_names.values()}
-    if tokenizer.is_fast and Path(where).is_dir() and not any((folder / name).exists() for name in files):
-        raise pretrained.UnusableModel(f"{where} has no tokenizer.json. Copy or download it again.")
-    return tokenizer
 
 
 def _network_without_weights(config: Any, folder: Path) -> Any:

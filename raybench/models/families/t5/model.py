@@ -15,13 +15,14 @@ from transformers import GenerationConfig
 
 from raybench.corpora.dataset import Dataset, Direction
 from raybench.digests import digest
-from raybench.models.contract import IGNORED, Ids, Padded, Seq2Seq, Stepper
+from raybench.models.contract import IGNORED, Ids, Padded, Stepper
 from raybench.models.families.t5 import characters, packed
 from raybench.models.families.t5.config import HuggingFaceConfig
 from raybench.models.families.t5.embeddings import add_embeddings
 from raybench.models.families.t5.language_tags import Tags, tags_for
 from raybench.models.families.t5.loading import open_pretrained
 from raybench.models.families.t5.steppers import LibraryStepper, PackedStepper, fixed_cache, packed_stepper_works
+from raybench.models.from_pretrained import FromPretrained, weights_fingerprint
 from raybench.spec.model import Generate
 
 UNKNOWN_MARK = "⁇"  # how an output shows the unknown token, as in SentencePiece
@@ -30,7 +31,7 @@ _CACHE_STEP = 32  # tokens. Limits that differ by a little, as those of two seed
 _TAGS_FILE = "language_tags.json"
 
 
-class HuggingFaceSeq2Seq(Seq2Seq):
+class HuggingFaceSeq2Seq(FromPretrained):
     """Wraps a model of transformers. T5 itself takes a faster path on a CPU: see packed.py."""
 
     config: HuggingFaceConfig
@@ -53,8 +54,6 @@ class HuggingFaceSeq2Seq(Seq2Seq):
         self.token_count = max(len(tokenizer), self.vocabulary_size)
         self.unknown = tokenizer.unk_token_id
         self.padding = tokenizer.pad_token_id
-        self._initial_weights: list[Tensor] | None = None
-        self._pretrained_fingerprint = ""  # taken before `create` adds embeddings, if it does
         # Marian's sinusoidal positions come out of loading as trainable, though they are never saved.
         for name, parameter in network.named_parameters():
             if name in (network._keys_to_ignore_on_save or ()):
@@ -76,25 +75,25 @@ class HuggingFaceSeq2Seq(Seq2Seq):
 
     @classmethod
     def create(cls, config: HuggingFaceConfig, dataset: Dataset, *, weights: bool = True) -> Self:
-        network, tokenizer = open_pretrained(config, config.pretrained, weights=weights)
+        network, tokenizer = open_pretrained(config, config.weights_name, weights=weights)
         task_prefix = dataset.t5_prefix if "t5" in network.config.model_type else ""
         prefix = task_prefix if dataset.prefix is None else dataset.prefix
         tags = tags_for(config, tokenizer, dataset, prefix)
         fingerprint = ""
+        has_new_embeddings = False
         if config.add_characters and dataset.splits["train"] and not dataset.is_stand_in:
             found = characters.characters_in(dataset.splits["train"])
             extension = characters.extension_for(tokenizer, found._replace(source=found.source + prefix))
             if extension.added:
-                fingerprint = _weights_fingerprint(network) if weights else ""
+                fingerprint = weights_fingerprint(network) if weights else ""
                 extended = characters.extended(tokenizer, extension, _tokenizer_fingerprint(tokenizer))
                 add_embeddings(network, tokenizer, extended, extension.added)
                 tokenizer = extended
+                has_new_embeddings = True
         model = cls(config, network, tokenizer, prefix, tags)
-        model._pretrained_fingerprint = fingerprint
+        model.pretrained_fingerprint = fingerprint
+        model.has_new_embeddings = has_new_embeddings
         return model
-
-    def fingerprint(self) -> str:
-        return self._pretrained_fingerprint or _weights_fingerprint(self.network)
 
     def changes_since_format_1(self, dataset: Dataset) -> list[str]:
         changes = []
@@ -142,11 +141,6 @@ class HuggingFaceSeq2Seq(Seq2Seq):
         shifted = functional.pad(labels[:, :-1], (1, 0), value=self.network.config.decoder_start_token_id)
         return shifted.masked_fill(shifted == IGNORED, self.tokenizer.pad_token_id)
 
-    @property
-    def output_weight(self) -> Tensor:
-        weight: Tensor = self.network.get_output_embeddings().weight
-        return weight
-
     @cached_property
     def _tokenizer_fingerprint(self) -> str:
         return _tokenizer_fingerprint(self.tokenizer)
@@ -175,15 +169,6 @@ class HuggingFaceSeq2Seq(Seq2Seq):
         written = [token for token in ids if token not in self._special_ids]
         text = str(self.tokenizer.decode(written, clean_up_tokenization_spaces=False)).strip()
         return text.replace(self.tokenizer.unk_token, UNKNOWN_MARK) if self.unknown in written else text
-
-    @torch.no_grad()
-    def reset(self, seed: int) -> None:
-        """Restores the pretrained weights, whatever the seed."""
-        if self._initial_weights is None:
-            self._initial_weights = [parameter.to("cpu", copy=True) for parameter in self.parameters()]
-        # They are copied the first time too, so that a device that compiles sees the same program in every trial.
-        for parameter, initial in zip(self.parameters(), self._initial_weights, strict=True):
-            parameter.copy_(initial)
 
     def _encoder_inputs(self, source: Padded) -> dict[str, Tensor]:
         ids = source.ids.masked_fill(~source.mask, self.tokenizer.pad_token_id)
@@ -240,10 +225,7 @@ class HuggingFaceSeq2Seq(Seq2Seq):
         return LibraryStepper(self.network, self._encoder_inputs(source), self._prompt, self.end, cache)
 
     def save(self, folder: Path, settings: Generate) -> None:
-        # The library supports tied weights by their memory, so they must share it on the host too.
-        weights = self.network.state_dict(keep_vars=True)
-        on_host = {tensor: tensor.detach().cpu() for tensor in set(weights.values())}
-        self.network.save_pretrained(folder, state_dict={name: on_host[tensor] for name, tensor in weights.items()})
+        self.save_network(folder)
         self._select_first_direction()
         self._save_tokenizer(folder)
         # These make transformers' `generate` decode as raybench did, and not stop at its default of 20 tokens.
@@ -280,13 +262,6 @@ class HuggingFaceSeq2Seq(Seq2Seq):
         tags = {direction: Tags(**own) for direction, own in stored.items()}
         network, tokenizer = open_pretrained(config, str(folder), weights=True)
         return cls(config, network, tokenizer, prefix, tags)
-
-
-def _weights_fingerprint(network: Any) -> str:
-    sha = hashlib.sha256()
-    for _, parameter in sorted(network.named_parameters()):
-        sha.update(parameter.detach().cpu().contiguous().numpy().data)
-    return sha.hexdigest()[:16]
 
 
 def _tokenizer_fingerprint(tokenizer: Any) -> str:

@@ -15,16 +15,16 @@ from torch.nn import functional
 from raybench.fast_paths import require_close, self_check, with_gradients
 from raybench.models.contract import Padded
 from raybench.models.cpu.dropout import dropout, relu_dropout_
-from raybench.models.cpu.linear import linear
 from raybench.models.cpu.output import output_loss
+from raybench.models.lora import is_plain, project
 
 _GROUP_CELLS = 2**15  # sentences × tokens², so that a group's attention weights stay in the cache
 
 
 def supports(network: Any) -> bool:
-    """Tells whether the network is transformers' own T5, with no layer replaced or hooked."""
+    """Tells whether the network is transformers' own T5, with no layer hooked, or replaced but by a LoRA layer."""
     own = ("transformers.models.t5.", "transformers.activations", "torch.nn.")
-    plain = all(type(module).__module__.startswith(own) for module in network.modules())
+    plain = all(type(module).__module__.startswith(own) or is_plain(module) for module in network.modules())
     biased = any(isinstance(module, nn.Linear) and module.bias is not None for module in network.modules())
     hooked = any(module._forward_hooks or module._forward_pre_hooks for module in network.modules())
     return type(network).__name__ == "T5ForConditionalGeneration" and plain and not biased and not hooked
@@ -87,11 +87,12 @@ class _RmsNorm(torch.autograd.Function):
         return normed
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
         unit, scale, weight = ctx.saved_tensors
         weighted = gradient * unit
         along = (weighted @ weight)[:, None] / len(weight)
-        return (gradient * weight).addcmul_(unit, along, value=-1).mul_(scale), weighted.sum(0), None
+        weight_gradient = weighted.sum(0) if ctx.needs_input_grad[1] else None
+        return (gradient * weight).addcmul_(unit, along, value=-1).mul_(scale), weight_gradient, None
 
 
 def norm(layer: Any, hidden: Tensor) -> Tensor:
@@ -112,12 +113,12 @@ def feed_forward(layer: Any, hidden: Tensor) -> Tensor:
     dense = layer.DenseReluDense
     normed = norm(layer.layer_norm, hidden)
     if not hasattr(dense, "wi"):  # it is gated, as in T5 1.1
-        inner = _with_dropout(dense, dense.act(linear(normed, dense.wi_0.weight)) * linear(normed, dense.wi_1.weight))
+        inner = _with_dropout(dense, dense.act(project(dense.wi_0, normed)) * project(dense.wi_1, normed))
     elif isinstance(dense.act, nn.ReLU):
-        inner = relu_dropout_(linear(normed, dense.wi.weight), _dropout_rate(dense))
+        inner = relu_dropout_(project(dense.wi, normed), _dropout_rate(dense))
     else:
-        inner = _with_dropout(dense, dense.act(linear(normed, dense.wi.weight)))
-    return hidden + _with_dropout(layer, linear(inner, dense.wo.weight))
+        inner = _with_dropout(dense, dense.act(project(dense.wi, normed)))
+    return hidden + _with_dropout(layer, project(dense.wo, inner))
 
 
 class _AttentionLayout(NamedTuple):
@@ -136,7 +137,7 @@ def _attend(layer: Any, hidden: Tensor, layout: _AttentionLayout, memory: Tensor
     dropout_rate = attention.dropout if attention.training else 0
 
     def projected(tokens: Tensor, projection: nn.Linear, groups: Sequence[Group]) -> list[Tensor]:
-        parts = linear(tokens, projection.weight).split([len(group.positions) for group in groups])
+        parts = project(projection, tokens).split([len(group.positions) for group in groups])
         return [group.pad(part, attention.n_heads) for group, part in zip(groups, parts, strict=True)]
 
     queries = projected(normed, attention.q, layout.query_groups)
@@ -146,7 +147,7 @@ def _attend(layer: Any, hidden: Tensor, layout: _AttentionLayout, memory: Tensor
     for group, query, key, value, bias in zip(layout.query_groups, queries, keys, values, layout.biases, strict=True):
         weights = (query @ key.mT + bias).softmax(3)
         contexts.append(group.unpad(dropout(weights, dropout_rate) @ value))
-    return hidden + _with_dropout(layer, linear(torch.cat(contexts), attention.o.weight))
+    return hidden + _with_dropout(layer, project(attention.o, torch.cat(contexts)))
 
 
 def position_bias(stack: Any, queries: int, keys: int) -> Tensor:

@@ -9,8 +9,8 @@ from transformers.cache_utils import DynamicCache, EncoderDecoderCache, StaticCa
 
 from raybench.fast_paths import require_close, self_check
 from raybench.models.contract import Ids, Padded, Stepper
-from raybench.models.cpu.linear import linear
 from raybench.models.families.t5 import packed
+from raybench.models.lora import project
 
 
 class LibraryStepper:
@@ -88,8 +88,8 @@ class PackedStepper:
         self._sources = []
         for block in self._blocks:
             attention = block.layer[1].EncDecAttention
-            keys = whole.pad(linear(memory, attention.k.weight), self._heads).contiguous()
-            values = whole.pad(linear(memory, attention.v.weight), self._heads).contiguous()
+            keys = whole.pad(project(attention.k, memory), self._heads).contiguous()
+            values = whole.pad(project(attention.v, memory), self._heads).contiguous()
             self._sources.append(_KeysAndValues(keys, values))
         self._past = [_KeysAndValues(keys[:, :, :0], values[:, :, :0]) for keys, values in self._sources]
         self._padding_bias = whole.padding_bias
@@ -106,30 +106,30 @@ class PackedStepper:
             hidden = hidden + self._cross_attention(block.layer[1], hidden, self._sources[index])
             hidden = packed.feed_forward(block.layer[2], hidden)
         self._parents = torch.arange(len(tokens))
-        return linear(packed.final_hidden(self._network, hidden), self._network.lm_head.weight), None
+        return project(self._network.lm_head, packed.final_hidden(self._network, hidden)), None
 
     def _self_attention(self, layer: Any, hidden: Tensor, index: int) -> Tensor:
         attention = layer.SelfAttention
         normed = packed.norm(layer.layer_norm, hidden)
         query, key, value = (
-            linear(normed, projection.weight).view(len(hidden), self._heads, 1, -1)
+            project(projection, normed).view(len(hidden), self._heads, 1, -1)
             for projection in (attention.q, attention.k, attention.v)
         )
         keys, values = self._past[index].keep(self._parents)
         past = _KeysAndValues(torch.cat([keys, key], dim=2), torch.cat([values, value], dim=2))
         self._past[index] = past
         contexts = past.attend(query, self._bias[..., -past.keys.shape[2] :])
-        return linear(contexts.flatten(1), attention.o.weight)
+        return project(attention.o, contexts.flatten(1))
 
     def _cross_attention(self, layer: Any, hidden: Tensor, source: _KeysAndValues) -> Tensor:
         attention = layer.EncDecAttention
-        query = linear(packed.norm(layer.layer_norm, hidden), attention.q.weight).view(len(hidden), self._heads, -1)
+        query = project(attention.q, packed.norm(layer.layer_norm, hidden)).view(len(hidden), self._heads, -1)
         queries = query.new_zeros(
             len(self._padding_bias), self._heads, int(self._beam_indices.max()) + 1, query.shape[2]
         )
         queries[self._sentences, :, self._beam_indices] = query
         contexts = source.attend(queries, self._padding_bias)
-        return linear(contexts[self._sentences, :, self._beam_indices].flatten(1), attention.o.weight)
+        return project(attention.o, contexts[self._sentences, :, self._beam_indices].flatten(1))
 
     def keep(self, rows: Tensor) -> None:
         self._parents = self._parents[rows]

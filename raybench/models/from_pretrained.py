@@ -1,0 +1,90 @@
+"""The base class of models that fine-tune a network of transformers, whole or through a LoRA adapter."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from raybench.models import lora
+from raybench.models.config import FromPretrainedConfig, ModelConfig
+from raybench.models.contract import Seq2Seq
+
+ADAPTER_FOLDER = "adapter"  # within a saved model's. Beside the merged weights, transformers would apply it twice
+
+
+class FromPretrained(Seq2Seq):
+    """Resets, fingerprints and saves the weights of `network`, which a subclass sets.
+
+    The subclass's `save` calls `save_network`. It needn't know of `model.lora`, except that a fast path must apply
+    linear layers by `lora.project`. The registry adds the adapter after `create`, and a saved model has it merged.
+    """
+
+    config: FromPretrainedConfig
+    network: Any
+
+    adapter: lora.Adapter | None = None
+    has_new_embeddings = False  # set by a subclass that adds tokens. A saved adapter then includes the embeddings
+    pretrained_fingerprint = ""  # set by a subclass that changes the weights, before it does so
+    _initial_weights: list[Tensor] | None = None
+
+    def finish(self) -> None:
+        if self.config.lora:
+            self.adapter = lora.Adapter(self.network, self.config.lora)
+
+    def switch_to(self, config: ModelConfig) -> bool:
+        """Exchanges the adapter, if that is all that differs. The frozen weights stay where they are."""
+        if not (self.adapter and isinstance(config, FromPretrainedConfig) and config.lora):
+            return False
+        if config.model_copy(update={"lora": self.config.lora}) != self.config:
+            return False
+        self.adapter.remove()
+        self.config = config
+        self.finish()
+        return True
+
+    @torch.no_grad()
+    def reset(self, seed: int) -> None:
+        """Draws an adapter's weights from the seed. Without one, it restores the pretrained weights."""
+        if self.adapter:
+            self.adapter.reset(seed)
+            return
+        if self._initial_weights is None:
+            self._initial_weights = [parameter.to("cpu", copy=True) for parameter in self.parameters()]
+        # They are copied the first time too, so that a device that compiles sees the same program in every trial.
+        for parameter, initial in zip(self.parameters(), self._initial_weights, strict=True):
+            parameter.copy_(initial)
+
+    def fingerprint(self) -> str:
+        return self.pretrained_fingerprint or weights_fingerprint(self.network)
+
+    @property
+    def output_weight(self) -> Tensor:
+        weight: Tensor = self.network.get_output_embeddings().weight
+        return weight
+
+    def save_network(self, folder: Path) -> None:
+        """Writes the network for plain transformers, with any adapter merged into its weights."""
+        weights = self._weights_on_host()
+        self.network.save_pretrained(folder, state_dict=self.adapter.merged(weights) if self.adapter else weights)
+
+    def save_adapter(self, folder: Path, config: ModelConfig) -> None:
+        if self.adapter:
+            assert isinstance(config, FromPretrainedConfig)
+            weights = self._weights_on_host()
+            self.adapter.save(folder / ADAPTER_FOLDER, weights, config, embeddings=self.has_new_embeddings)
+
+    def _weights_on_host(self) -> dict[str, Tensor]:
+        # The library knows tied weights by their memory, so they must share it on the host too.
+        weights = self.network.state_dict(keep_vars=True)
+        on_host = {tensor: tensor.detach().cpu() for tensor in set(weights.values())}
+        return {name: on_host[tensor] for name, tensor in weights.items()}
+
+
+def weights_fingerprint(network: Any) -> str:
+    """Returns a digest of a network's own weights, which an adapter doesn't change."""
+    sha = hashlib.sha256()
+    for _, parameter in sorted(lora.without_adapter(dict(network.named_parameters())).items()):
+        sha.update(parameter.detach().cpu().contiguous().numpy().data)
+    return sha.hexdigest()[:16]
