@@ -36,7 +36,7 @@ def test_families(monkeypatch):
 def model(request, test_families):
     """The spec's model section for each family, a newly added one included."""
     section = {"family": request.param} | SMALL.get(request.param, {})
-    if request.param == "t5":
+    if request.param in ("t5", "seq2seq"):
         section["pretrained"] = str(request.getfixturevalue("tiny_t5"))
     return section
 

@@ -100,7 +100,7 @@ def _read_earlier(spec: ExperimentSpec) -> FolderIndex:
         model = loading.load(results.start.spec).model
     except BadInput as error:
         raise BadSpec(_KEY, str(error)) from None
-    if model.family != spec.model.family:
+    if model.stored_family != spec.model.stored_family:
         raise BadSpec(
             _KEY,
             f"{folder} tuned {model.description}, whose learning rates say nothing of those of "

@@ -65,6 +65,7 @@ class ModelConfig(Section):
     keys of the spec, and can be searched. The class variables below name keys without their `model.` prefix.
     """
 
+    same_family_as: ClassVar[str | None] = None  # the family's first name, if this config only gives it another
     default_clip: ClassVar[float] = 0.0  # the default of `train.clip`, where 0 means no clipping
     takes_task_prefix: ClassVar[bool] = False  # whether sources get a prefix such as "summarize: "
     studies: ClassVar[tuple[str, ...]] = ()  # the values of `report.study` whose published scores are of this family
@@ -90,6 +91,11 @@ class ModelConfig(Section):
     def may_report_attention(self, searched_keys: Collection[str]) -> bool:
         """Tells whether any trial's `Stepper` may return attention weights, which the coverage penalty needs."""
         return False
+
+    @property
+    def stored_family(self) -> str:
+        """The name of the family in stored keys and in comparisons, whichever of its names the spec has."""
+        return self.same_family_as or self.family
 
     @property
     def weights_name(self) -> str:
@@ -150,7 +156,7 @@ class ModelConfig(Section):
         document = self.model_dump(mode="json", exclude=set(self.location_keys()))
         for key in self.files:
             del document[key]["path"]
-        return document
+        return document | {"family": self.stored_family}
 
 
 def _dotted_keys(section: type[Section], skip: Collection[str], prefix: str = "") -> Iterator[str]:

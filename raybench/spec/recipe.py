@@ -55,7 +55,7 @@ class Recipe(BaseModel):
         length = None if self.train.schedule == "constant" else self.length
         train = _stated(self.train, "steps", "epochs", "evals")
         weights = self.weights.get(self.model.weights_name, "")
-        model = [self.model.family, weights, self.model.identity()]
+        model = [self.model.stored_family, weights, self.model.identity()]
         return digest(self.data, model, self.optimizer, self.hyperparameters, self.seed, train, length)
 
     @property

@@ -49,8 +49,12 @@ def changes_family(section: Mapping[str, Any], key: str, value: object) -> bool:
     """Tells whether setting a key of an unvalidated `model` section moves it to another family."""
     family = family_of(section)
     if key == "family":
-        return bool(value != family)
+        return bool(_first_name(value) != _first_name(family))
     return key == "pretrained" and (family not in names() or key not in config_class(family).valid_keys())
+
+
+def _first_name(family: object) -> object:
+    return (config_class(family).same_family_as or family) if family in names() else family
 
 
 def section_for(weights_name: str) -> dict[str, Any]:
