@@ -65,9 +65,9 @@ def test_loss_gradients_and_outputs_are_those_of_plain_peft_and_of_the_merged_mo
 
     outputs = [output.text for output in loaded.score("test", recipe.metrics, recipe.generate)[1]]
     assert any(outputs)
-    for plain in (adapted, merged):
-        generated = plain.generate(**inputs, generation_config=merged.generation_config)
-        assert outputs == tokenizer.batch_decode(generated, skip_special_tokens=True)
+    for plain in (adapted.get_base_model(), merged):
+        plain.generation_config = merged.generation_config
+        assert outputs == tokenizer.batch_decode(plain.generate(**inputs), skip_special_tokens=True)
 
 
 def test_the_fast_projection_drops_out_only_the_adapters_input_and_only_in_training(tiny_t5):
@@ -135,7 +135,9 @@ def test_every_optimizer_trains_it_and_resumes_from_a_checkpoint_of_the_adapter_
 def test_its_keys_are_searched_on_weights_that_are_loaded_once(tiny_t5, tmp_path, monkeypatch):
     created = []
     create = models.create
-    monkeypatch.setattr(models, "create", lambda *given, weights=True: created.append(weights) or create(*given, weights=weights))
+    monkeypatch.setattr(
+        models, "create", lambda *given, weights=True: created.append(weights) or create(*given, weights=weights)
+    )
     space = {
         "model.lora.rank": {"choice": [2, 4]},
         "model.lora.alpha": {"log": [4, 16]},

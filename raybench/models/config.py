@@ -190,7 +190,9 @@ class Lora(Section):
     rank: int = Field(16, ge=1, le=4096)
     alpha: float = Field(32.0, gt=0)
     dropout: float = Field(0.0, ge=0, lt=1)
-    modules: str = ALL_LINEAR  # or the layers' names, sorted and joined by commas: one value, so that it can be searched
+    modules: str = (
+        ALL_LINEAR  # or the layers' names, sorted and joined by commas: one value, so that it can be searched
+    )
 
     @field_validator("modules", mode="before")
     @classmethod
