@@ -7,11 +7,13 @@ from collections import Counter
 
 import pytest
 import torch
-from helpers import CPU
+import transformers
+from helpers import CPU, save_tiny_model
 from scipy.stats import chisquare
 from small_models import tiny_lstm, trained
 
 from raybench.models import decoding
+from raybench.models.constraints import Constraints
 from raybench.models.contract import Output, Padded
 from raybench.models.families.lstm.model import LstmStepper
 from raybench.models.vocabulary import END, START
@@ -147,3 +149,65 @@ def test_t5s_beam_finds_outputs_as_likely_as_those_of_transformers(tiny_t5):
     theirs = model.network.generate(source.ids, attention_mask=source.mask, **settings)[:, 1:].tolist()
     ours = decoded(model, sources, method="beam", beam_width=model.vocabulary_size, max_new_tokens=2)
     assert [output.ids for output in ours] == [row[: row.index(end)] if end in row else row for row in theirs]
+
+
+CONSTRAINTS = [
+    {"no_repeat_ngram_size": 1, "min_new_tokens": 10},
+    {"no_repeat_ngram_size": 2, "min_new_tokens": 10},
+    {"repetition_penalty": 3.0, "min_new_tokens": 10},
+    {"repetition_penalty": 0.5},
+    {"min_new_tokens": 9},
+    {"no_repeat_ngram_size": 3, "repetition_penalty": 1.3, "min_new_tokens": 12},
+]
+
+
+@pytest.mark.parametrize("kind", ["t5", "bart"])
+def test_constrained_outputs_are_those_of_transformers_on_the_saved_model(kind, tmp_path):
+    with torch.enable_grad():
+        model_and_data, _ = trained({"pretrained": str(save_tiny_model(tmp_path / "start", kind))})
+    model, sources = model_and_data.model, [example.source for example in model_and_data.examples["test"]][:5]
+    source = Padded.of(sources, CPU.device)
+    [prompt, *_] = model.preceding_tokens(source)
+    assert len(prompt) == {"t5": 1, "bart": 2}[kind]
+    for method in ({"max_new_tokens": 14}, {"max_new_tokens": 14, "method": "beam", "beam_width": 3}):
+        found = {str(decoded(model, sources, **method))}
+        for constraints in CONSTRAINTS:
+            model.save(tmp_path / "saved", Generate(**method, **constraints))
+            config = transformers.GenerationConfig.from_pretrained(tmp_path / "saved")
+            rows = model.network.generate(source.ids, attention_mask=source.mask, generation_config=config)
+            theirs = [
+                row[: row.index(model.end)] if model.end in row else row for row in rows[:, len(prompt) :].tolist()
+            ]
+            ours = decoded(model, sources, **method, **constraints)
+            assert [output.ids for output in ours] == theirs
+            found.add(str(ours))
+        assert len(found) >= 4  # so the constraints have made a difference
+
+
+def test_prompts_of_any_length_count_as_in_transformers_processors():
+    torch.manual_seed(0)
+    prompts = [torch.randint(4, (length,)).tolist() for length in (1, 2, 9, 30)]
+    sentences = torch.tensor([3, 0, 0, 2, 1])
+    for size, length in itertools.product((1, 2, 3, 5), (0, 1, 6)):
+        settings = Generate(no_repeat_ngram_size=size, repetition_penalty=1.7, min_new_tokens=1)
+        scores, generated = torch.randn(5, 6), torch.randint(4, (5, length))
+        ours = Constraints(settings, prompts, 5, CPU.device).apply(scores, sentences, generated)
+        for row, sentence in enumerate(sentences.tolist()):
+            processors = [
+                transformers.RepetitionPenaltyLogitsProcessor(1.7),
+                transformers.NoRepeatNGramLogitsProcessor(size),
+                transformers.MinNewTokensLengthLogitsProcessor(len(prompts[sentence]), 1, 5),
+            ]
+            history = torch.tensor([prompts[sentence] + generated[row].tolist()])
+            assert torch.equal(ours[row], transformers.LogitsProcessorList(processors)(history, scores[[row]])[0])
+
+
+@pytest.mark.parametrize("method", ["greedy", "sample", "beam"])
+def test_an_lstm_keeps_to_the_constraints_by_every_method(five_tokens, method):
+    model, _ = five_tokens
+
+    def obey(**constraints):
+        rows = [output.ids for output in decoded(model, SOURCES, method=method, max_new_tokens=9, **constraints)]
+        return all(len(ids) >= 7 and len(set(itertools.pairwise(ids))) == len(ids) - 1 for ids in rows)
+
+    assert obey(no_repeat_ngram_size=2, min_new_tokens=7) and not obey()

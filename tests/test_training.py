@@ -121,7 +121,16 @@ def test_schedules_follow_their_formulas():
 
     assert shares(warmup_steps=2) == [0.5, 1, 1, 1, 1, 1]
     assert shares(schedule="linear", warmup_steps=2) == [0.5, 1, 1, 0.75, 0.5, 0.25]
+    assert shares(warmup_ratio=0.2) == shares(warmup_steps=2)
+    assert shares(schedule="warmup", warmup_ratio=0) == [1] * 6
     assert shares(schedule="cosine") == pytest.approx([math.cos(math.pi * step / 12) ** 2 for step in range(6)])
+
+
+def test_trainings_that_warm_up_for_a_share_of_different_lengths_are_never_shared():
+    _, steady = model_and_recipe({"train.warmup_steps": 2})
+    _, by_ratio = model_and_recipe({"train.warmup_steps": 2, "train.warmup_ratio": 0.5})
+    assert steady.training == steady.with_length(4).training
+    assert by_ratio.training != by_ratio.with_length(4).training
 
 
 @pytest.mark.parametrize("lr", [1e3, 1e38])

@@ -232,6 +232,13 @@ class Seq2Seq(nn.Module, ABC):
         """Returns the most tokens that each source's output may have, with its end token, as (sentences,)."""
         return source.ids.new_full((len(source.ids),), settings.max_new_tokens or self.most_tokens[1])
 
+    def preceding_tokens(self, source: Padded) -> list[Ids]:
+        """Returns, for each source, all that the decoder reads before the output's first token, without padding.
+
+        As in transformers, these count in `generate.repetition_penalty` and `generate.no_repeat_ngram_size`.
+        """
+        return [[self.start]] * len(source.ids)
+
     def room_for(self, longest: int, share_over_double: float) -> int | None:
         """Returns the default of `generate.max_new_tokens`, or None to leave it to `limits`.
 

@@ -5,31 +5,50 @@ Only unfinished outputs are computed, and no output depends on the others in its
 
 import random
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from raybench.models.contract import Output, Padded, Seq2Seq, Stepper
+from raybench.models.constraints import Constraints
+from raybench.models.contract import Ids, Output, Padded, Seq2Seq, Stepper
 from raybench.models.cpu.linear import recurrence
 from raybench.spec.model import Generate
 
 
 def generate(model: Seq2Seq, source: Padded, settings: Generate) -> list[Output]:
     """Returns an output for each source, by the method that `settings` names."""
-    return decode(model.stepper(source, settings), source, model.limits(source, settings), settings)
+    stepper = model.stepper(source, settings)
+    return decode(stepper, source, model.limits(source, settings), model.preceding_tokens(source), settings)
 
 
 @recurrence()
-def decode(model: Stepper, source: Padded, limits: Tensor, settings: Generate) -> list[Output]:
-    """Runs a stepper to the end. `limits` is (sentences,): the most tokens of each output, with its end token."""
-    if settings.method == "beam":
-        tokens = _beam_search(model, source.mask, limits, settings)
+def decode(model: Stepper, source: Padded, limits: Tensor, preceding: list[Ids], settings: Generate) -> list[Output]:
+    """Runs a stepper to the end. `limits` and `preceding` come from the `Seq2Seq` methods of those names."""
+    constraints = Constraints(settings, preceding, model.end, limits.device)
+    if settings.width > 1:
+        tokens = _beam_search(model, source.mask, limits, constraints, settings)
     elif settings.method == "sample":
-        tokens = _token_by_token(model, limits, _sampler(source, settings))
+        tokens = _token_by_token(model, limits, constraints, _sampler(source, settings))
     else:
-        tokens = _token_by_token(model, limits, _argmax)
+        tokens = _token_by_token(model, limits, constraints, _argmax)
     rows = [row[:limit] for row, limit in zip(tokens.tolist(), limits.tolist(), strict=True)]
     return [_output(row, model.end) for row in rows]
+
+
+def nearest_in_transformers(settings: Generate, forced_tokens: int = 0) -> dict[str, Any]:
+    """Returns the `GenerationConfig` arguments that come closest to these settings, less `max_new_tokens`.
+
+    `forced_tokens` start every output, as a language tag does. That library counts them as new tokens.
+    """
+    arguments = settings.model_dump(include={"no_repeat_ngram_size", "repetition_penalty"}, exclude_defaults=True)
+    if settings.min_new_tokens:
+        arguments["min_new_tokens"] = settings.min_new_tokens + forced_tokens
+    if settings.method == "sample":
+        arguments |= {"do_sample": True, "temperature": settings.temperature, "top_k": 0}
+    elif settings.width > 1:
+        arguments |= {"num_beams": settings.width, "length_penalty": settings.length_penalty}
+    return arguments
 
 
 def _output(tokens: list[int], end: int) -> Output:
@@ -42,14 +61,14 @@ def _output(tokens: list[int], end: int) -> Output:
 ChooseTokens = Callable[[Tensor, Tensor], Tensor]
 
 
-def _token_by_token(model: Stepper, limits: Tensor, choose: ChooseTokens) -> Tensor:
+def _token_by_token(model: Stepper, limits: Tensor, constraints: Constraints, choose: ChooseTokens) -> Tensor:
     """Decodes one hypothesis per sentence, and returns (sentences, tokens), padded with the end token."""
     outputs = limits.new_full((len(limits), int(limits.max())), model.end)
     sentences = torch.arange(len(limits), device=limits.device)
     tokens = torch.full_like(limits, model.start)
     for position in range(outputs.shape[1]):
         logits, _ = model.step(tokens)
-        tokens = choose(logits, sentences)
+        tokens = choose(constraints.apply(logits, sentences, outputs[sentences, :position]), sentences)
         outputs[sentences, position] = tokens
         [rows] = ((tokens != model.end) & (limits[sentences] > position + 1)).nonzero(as_tuple=True)
         if not len(rows):
@@ -79,7 +98,9 @@ def _sampler(source: Padded, settings: Generate) -> ChooseTokens:
     return choose
 
 
-def _beam_search(model: Stepper, source_mask: Tensor, limits: Tensor, settings: Generate) -> Tensor:
+def _beam_search(
+    model: Stepper, source_mask: Tensor, limits: Tensor, constraints: Constraints, settings: Generate
+) -> Tensor:
     """Ranks by `log P / ((5 + n) / 6)^α + β Σ log min(attention received, 1)` (Wu et al. 2016).
 
     Each step takes a sentence's best `width` continuations. Those that end, or reach the limit, compete for its
@@ -103,8 +124,13 @@ def _beam_search(model: Stepper, source_mask: Tensor, limits: Tensor, settings: 
     for length in range(1, outputs.shape[1] + 1):
         logits, attention = model.step(tokens[:, -1])
         # (rows, options): no row can have more than `width` of its continuations chosen.
-        top, options = logits.topk(min(width, logits.shape[1]))
-        option_log_p = log_p[:, None] + (top - logits.logsumexp(1, keepdim=True))
+        most = min(width, logits.shape[1])
+        if constraints.are_set:  # as in transformers, a beam's act on log P, which is not normalized again
+            top, options = constraints.apply(logits.log_softmax(1), sentences, tokens[:, 1:]).topk(most)
+        else:
+            top, options = logits.topk(most)
+            top = top - logits.logsumexp(1, keepdim=True)
+        option_log_p = log_p[:, None] + top
         scores = option_log_p / ((5 + length) / 6) ** settings.length_penalty
         if settings.coverage_penalty and attention is not None:
             received = received + attention

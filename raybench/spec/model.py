@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveInt, SerializeAsAny
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt, SerializeAsAny
 from pydantic_core import PydanticKnownError
 
 from raybench.models import families
@@ -30,6 +30,9 @@ class Generate(Section):
 
     method: Literal["greedy", "sample", "beam"] = "greedy"
     max_new_tokens: PositiveInt | None = None
+    min_new_tokens: NonNegativeInt = 0
+    no_repeat_ngram_size: NonNegativeInt = 0
+    repetition_penalty: float = Field(1.0, gt=0)
     temperature: float = Field(1.0, gt=0)
     seed: int = Field(0, ge=0, lt=2**32)
     beam_width: int = Field(10, gt=0, le=10_000)

@@ -9,7 +9,7 @@ from raybench.spec.base import as_list
 from raybench.spec.space import SCALES
 
 # Setting one of these removes the others.
-_EXCLUSIVE_KEYS: list[set[str]] = [{"steps", "epochs"}, set(SCALES)]
+_EXCLUSIVE_KEYS: list[set[str]] = [{"steps", "epochs"}, {"warmup_steps", "warmup_ratio"}, set(SCALES)]
 _SEARCHABLE_SECTIONS = ("model", "train", "generate")
 _LISTS_OF_NAMES = ("optimizers", "metrics")
 

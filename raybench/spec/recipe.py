@@ -52,7 +52,7 @@ class Recipe(BaseModel):
     @property
     def training(self) -> str:
         """The stored key of this training. Recipes with the same key have the same weights at every step."""
-        length = None if self.train.schedule == "constant" else self.length
+        length = self.length if self.train.depends_on_length else None
         train = _stated(self.train, "steps", "epochs", "evals")
         weights = self.weights.get(self.model.weights_name, "")
         model = [self.model.stored_family, weights, self.model.identity()]

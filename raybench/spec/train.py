@@ -19,6 +19,7 @@ class TrainConfig(Section):
     evals: PositiveInt = 9
     schedule: str = "constant"
     warmup_steps: NonNegativeInt | None = None
+    warmup_ratio: float | None = Field(None, ge=0, le=1)
     raise_by: float = Field(0.5, gt=0)
     raise_after: PositiveInt = 1
     clip: NonNegativeFloat | None = None
@@ -29,7 +30,14 @@ class TrainConfig(Section):
     def _one_length(self) -> Self:
         if self.steps is not None and self.epochs is not None:
             raise ValueError("give steps or epochs, not both")
+        if self.warmup_steps is not None and self.warmup_ratio is not None:
+            raise ValueError("give warmup_steps or warmup_ratio, not both")
         return self
+
+    @property
+    def depends_on_length(self) -> bool:
+        """Whether the learning rate of a step may differ between a long training and a short one."""
+        return self.schedule != "constant" or bool(self.warmup_ratio)
 
     def check_warmup(self, steps: int, key: str = "train.warmup_steps") -> None:
         """Raises BadSpec, blaming `key`, if the warm-up is longer than a training of `steps` steps."""

@@ -15,7 +15,7 @@ class Schedule:
 
     about: str
     factor: Callable[[int, int, int], float]  # multiplies the learning rate, given (step, warm-up steps, length)
-    warm_up: float = 0.0  # as a fraction of the length, where the spec gives no `warmup_steps`
+    warm_up: float = 0.0  # as a fraction of the length, where the spec gives no warm-up
 
 
 def _constant(step: int, warm_up: int, length: int) -> float:
@@ -63,7 +63,12 @@ SCHEDULES: dict[str, Schedule] = {
 def learning_rate_factor(train: TrainConfig, step: int, length: int) -> float:
     """Returns what the learning rate is multiplied by, in the update that follows `step` earlier ones."""
     schedule = SCHEDULES[train.schedule]
-    warm_up = int(schedule.warm_up * length) if train.warmup_steps is None else train.warmup_steps
+    if train.warmup_steps is not None:
+        warm_up = train.warmup_steps
+    elif train.warmup_ratio is not None:
+        warm_up = math.ceil(train.warmup_ratio * length)
+    else:
+        warm_up = int(schedule.warm_up * length)
     if step < warm_up:
         return (step + 1) / warm_up
     return schedule.factor(step, warm_up, length)

@@ -128,6 +128,8 @@ def test_decoding_gives_the_cpus_outputs_and_no_length_compiles(xla, small):
         return {len(output.text.split()) for output in ours}
 
     beam = {"method": "beam", "beam_width": 3, "length_penalty": 1}
+    constrained = {"no_repeat_ngram_size": 2, "repetition_penalty": 1.5, "min_new_tokens": 9, "max_new_tokens": 12}
+    assert min(agree(**constrained) | agree(**beam, **constrained)) > min(agree(max_new_tokens=12))
     agree(max_new_tokens=4)
     agree(max_new_tokens=4, **beam)
     with unchanged(compiles):

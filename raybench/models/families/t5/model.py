@@ -16,6 +16,7 @@ from transformers import GenerationConfig
 from raybench.corpora.dataset import Dataset, Direction
 from raybench.digests import digest
 from raybench.models.contract import IGNORED, Ids, Padded, Stepper
+from raybench.models.decoding import nearest_in_transformers
 from raybench.models.families.t5 import characters, packed
 from raybench.models.families.t5.config import HuggingFaceConfig
 from raybench.models.families.t5.embeddings import add_embeddings
@@ -214,6 +215,9 @@ class HuggingFaceSeq2Seq(FromPretrained):
     def limits(self, source: Padded, settings: Generate) -> Tensor:
         return source.ids.new_full((len(source.ids),), self._max_new_tokens(settings))
 
+    def preceding_tokens(self, source: Padded) -> list[Ids]:
+        return [self._prompt] * len(source.ids)
+
     def stepper(self, source: Padded, settings: Generate) -> Stepper:
         max_new_tokens = self._max_new_tokens(settings)
         if self._can_pack and packed_stepper_works():
@@ -234,7 +238,7 @@ class HuggingFaceSeq2Seq(FromPretrained):
             **self.network.generation_config.to_diff_dict(),
             forced_bos_token_id=self._prompt[1] if len(self._prompt) > 1 else None,
             max_new_tokens=max_new_tokens + len(self._prompt) - 1,
-            **_nearest_in_transformers(settings),
+            **nearest_in_transformers(settings, forced_tokens=len(self._prompt) - 1),
         ).save_pretrained(folder)
         prefix = self.prefix if len(self._tags) > 1 else self._source_prefix
         (folder / "prefix.json").write_text(json.dumps(prefix), encoding="utf-8")
@@ -275,10 +279,3 @@ def _tokenizer_fingerprint(tokenizer: Any) -> str:
         rules = [hashlib.sha256(proto).hexdigest() for proto in protos]
     settings = [type(tokenizer).__name__, tokenizer.all_special_tokens, tokenizer.clean_up_tokenization_spaces]
     return digest(transformers.__version__, rules, tokenizer.get_vocab(), settings)
-
-
-def _nearest_in_transformers(settings: Generate) -> dict[str, Any]:
-    """Returns the `GenerationConfig` arguments that come closest to these settings."""
-    if settings.method == "sample":
-        return {"do_sample": True, "temperature": settings.temperature, "top_k": 0}
-    return {"num_beams": settings.width, "length_penalty": settings.length_penalty} if settings.width > 1 else {}

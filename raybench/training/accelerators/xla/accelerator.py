@@ -144,7 +144,7 @@ class Xla(Accelerator):
         stepper = model.stepper(self._to_device(filled_sources(sources, shape)), settings)
         rows = FixedRows(stepper, shape.rows, len(sources), self.mesh)
         source = Padded.of(sources, _HOST, shape.source)
-        return decoding.decode(rows, source, model.limits(source, settings), settings)
+        return decoding.decode(rows, source, model.limits(source, settings), model.preceding_tokens(source), settings)
 
     def manual_seed(self, seed: int) -> None:
         super().manual_seed(seed)  # some models draw on the host which layers to drop
