@@ -44,7 +44,7 @@ def _write(arguments: Namespace, table_names: Sequence[str], figure_names: Seque
     files = files_of(tables, plots)
     write_files(files, folder, "analysis")
     for table in tables:
-        print(f"{table.caption}:\n{formats.grid(table)}\n{table.note}\n")
+        print(f"{formats.plain(table)}\n")
     print(f"Wrote {len(files)} files in {folder}." if files else "These results have nothing for this script.")
 
 

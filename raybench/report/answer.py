@@ -10,6 +10,7 @@ from raybench.report import questions
 from raybench.report.caveats import caveats
 from raybench.report.evidence import Arm, Evidence, distinct
 from raybench.report.formats import entry_text, spread
+from raybench.report.labels import baseline_name
 from raybench.report.ranks import rankings
 from raybench.report.standing import Standing, best_model_of, standing
 from raybench.report.text import counted, duration, hyperparameter, listed
@@ -200,7 +201,7 @@ def _model_scores(evidence: Evidence, search: SearchRecord, final: Final) -> str
     if untrained is None or not all(metric in untrained.test for metric in metrics):
         return f"Its model has test {scores}."
     before = listed([format(untrained.test[metric], evidence.score_format(metric)) for metric in metrics])
-    return f"Its model has test {scores}, against {before} untrained."
+    return f"Its model has test {scores}, against {before} {baseline_name(evidence)}."
 
 
 def _how_sure(evidence: Evidence, dataset: str, now: Standing) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from raybench.metrics.registry import LOSS
 from raybench.report import time_to_target
 from raybench.report.evidence import Arm, Evidence
+from raybench.report.labels import baseline_name
 from raybench.report.margins import margin_in, sign_of
 from raybench.report.standing import chosen_model
 from raybench.report.text import counted, duration, listed
@@ -45,7 +46,7 @@ def _worse_text(evidence: Evidence, cell: Cell, final: Final) -> Iterator[str]:
     if evidence.start.objective == LOSS:
         advice += f", or tune for the text with `search.objective: {fallen[0]}`"
     yield (
-        "The chosen model's loss improved, but its text scores worse than the untrained model's: "
+        f"The chosen model's loss improved, but its text scores worse than the {baseline_name(evidence)} model's: "
         f"test {listed(changes)}. {advice}."
     )
 

@@ -1,13 +1,14 @@
-"""The `Table` type, and its rendering as plain text, Markdown, CSV and LaTeX.
+"""The `Table` type, and its rendering as plain text, Markdown and CSV. latex.py and page.py render it too.
 
+People see a column's label and an entry's text. CSV is for programs, and has the column's key and the entry's value.
 Names and outputs come from the user, so each format escapes them.
 """
 
 import re
 import statistics
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from raybench.report import text
 from raybench.results.csv_files import csv_text
@@ -20,17 +21,42 @@ class Number(NamedTuple):
 
     value: float
     format_spec: str
+    factor: int = 1  # it is shown multiplied by this
+    bold: str = ""  # if it is in bold, what that means: the words that follow "Bold marks" in the table's note
 
 
 class Spread(NamedTuple):
-    """A table entry that is shown as `mean ± standard deviation`."""
+    """A table entry that is shown as `mean ± standard deviation`. The last two fields are those of `Number`."""
 
     mean: float
     deviation: float | None  # None if there was only one value
     format_spec: str
+    factor: int = 1
+    bold: str = ""
 
 
-Entry = str | int | Number | Spread | None
+class Label(NamedTuple):
+    """A table entry whose text for people differs from its value in CSV."""
+
+    value: str
+    text: str
+    note: str = ""  # a sentence for the table's note
+
+
+Entry = str | int | Number | Spread | Label | None
+
+# In LaTeX and on the page, the `name` columns come first, and are repeated if a wide table is split. A `group` column
+# becomes a heading above the rows that share its entry, and a `remark` becomes a line under its row.
+Role = Literal["name", "value", "group", "remark"]
+
+
+class Column(NamedTuple):
+    """One column's heading."""
+
+    key: str
+    label: str
+    role: Role = "value"
+    notes: tuple[str, ...] = ()  # sentences for the table's note
 
 
 @dataclass(frozen=True)
@@ -40,16 +66,30 @@ class Table:
     name: str  # the file name, less the dataset and the suffix
     dataset: str | None  # None if the table covers all datasets
     title: str
-    header: list[str]
+    header: Sequence[str | Column]
     rows: list[list[Entry]]
     note: str  # shown under the table, to say what the numbers are
     signatures: list[str] = field(default_factory=list)  # of the metrics in the table
     subset: str = ""  # which of the corpus's pairs were used, if not all of them
 
     @property
+    def full_title(self) -> str:
+        return f"{self.title}, on {self.dataset}" if self.dataset else self.title
+
+    @property
     def caption(self) -> str:
-        caption = f"{self.title}, on {self.dataset}" if self.dataset else self.title
-        return f"{caption} ({self.subset})" if self.subset else caption
+        return f"{self.full_title} ({self.subset})" if self.subset else self.full_title
+
+    @property
+    def headings(self) -> list[Column]:
+        """Returns the header as columns. A bare key is capitalized, and is a `name` if no number stands before it."""
+        headings = []
+        numeric = self.numeric
+        for index, heading in enumerate(self.header):
+            if isinstance(heading, str):
+                heading = Column(heading, text.capitalized(heading), "value" if any(numeric[: index + 1]) else "name")
+            headings.append(heading)
+        return headings
 
     @property
     def columns(self) -> list[list[Entry]]:
@@ -58,7 +98,19 @@ class Table:
     @property
     def numeric(self) -> list[bool]:
         """Says for each column whether it holds a number, and so is aligned to the right."""
-        return [any(not isinstance(entry, str | None) for entry in column) for column in self.columns]
+        return [any(isinstance(entry, int | Number | Spread) for entry in column) for column in self.columns]
+
+    def full_note(self, mark: str = "Bold") -> str:
+        """Returns the note, and what the columns and entries add to it. `mark` says how bold entries are shown."""
+        sentences = [self.note]
+        for heading, column in zip(self.headings, self.columns, strict=True):
+            if heading.key == "mode":
+                sentences.append(text.modes_explained(map(entry_text, column)))
+            sentences += heading.notes
+        entries = [entry for row in self.rows for entry in row]
+        sentences += [f"{mark} marks {bold_of(entry)}" for entry in entries if bold_of(entry)]
+        sentences += [entry.note for entry in entries if isinstance(entry, Label)]
+        return " ".join(filter(None, dict.fromkeys(sentences)))
 
 
 def number(value: float | None, format_spec: str) -> Number | None:
@@ -85,11 +137,52 @@ def entry_text(entry: Entry) -> str:
     match entry:
         case None:
             return "–"
-        case Spread(value, None, format_spec) | Number(value, format_spec):
-            return format(value, format_spec)
-        case Spread(value, deviation, format_spec):
-            return f"{value:{format_spec}} ± {deviation:{format_spec}}"
+        case Label():
+            return entry.text
+        case Number(value, format_spec, factor):
+            return format(factor * value, format_spec)
+        case Spread(value, deviation, format_spec, factor):
+            values = [value] if deviation is None else [value, deviation]
+            return " ± ".join(format(factor * each, format_spec) for each in values)
     return f"{entry:,}" if isinstance(entry, int) else str(entry)
+
+
+def bold_of(entry: Entry) -> str:
+    """Returns what it means that the entry is in bold, or nothing if it isn't."""
+    return entry.bold if isinstance(entry, Number | Spread) else ""
+
+
+class Row(NamedTuple):
+    """One row of a `Sheet`."""
+
+    group: str  # the heading that it stands under, if any
+    entries: list[Entry]
+    remark: str
+
+
+class Sheet(NamedTuple):
+    """A table as LaTeX and the page lay it out: by the roles of its columns, and without the empty ones."""
+
+    headings: list[Column]
+    numeric: list[bool]
+    rows: list[Row]
+
+
+def sheet(table: Table) -> Sheet:
+    headings = table.headings
+    filled = [index for index, column in enumerate(table.columns) if any(entry not in (None, "") for entry in column)]
+
+    def having(role: Role) -> list[int]:
+        return [index for index in filled if headings[index].role == role]
+
+    shown = having("name") + having("value")
+    rows = []
+    for row in table.rows:
+        group = ". ".join(f"{headings[index].label}: {entry_text(row[index])}" for index in having("group"))
+        remark = "; ".join(entry_text(row[index]) for index in having("remark") if row[index])
+        rows.append(Row(group, [row[index] for index in shown], remark))
+    numeric = table.numeric
+    return Sheet([headings[index] for index in shown], [numeric[index] for index in shown], rows)
 
 
 # Plain text and Markdown
@@ -106,18 +199,26 @@ def escape_markdown(words: str) -> str:
     return re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", without_html)
 
 
-def grid(table: Table, escape: Callable[[str], str] = one_line) -> str:
+def _grid(table: Table, escape: Callable[[str], str], bold_pattern: str) -> str:
     """Returns the header and the rows in aligned columns, without the caption and the note."""
-    header = [escape(name) for name in table.header]
-    rows = [[escape(entry_text(entry)) for entry in row] for row in table.rows]
-    return text.aligned(header, rows, table.numeric)
+
+    def cell(entry: Entry) -> str:
+        return (bold_pattern if bold_of(entry) else "{}").format(escape(entry_text(entry)))
+
+    header = [escape(heading.label) for heading in table.headings]
+    return text.aligned(header, [list(map(cell, row)) for row in table.rows], table.numeric)
+
+
+def plain(table: Table) -> str:
+    """Returns the table for a terminal, where a star stands for bold."""
+    return f"{one_line(table.caption)}:\n{_grid(table, one_line, '*{}')}\n{one_line(table.full_note('A star'))}"
 
 
 def markdown(table: Table) -> str:
     paragraphs = [
         f"**{escape_markdown(table.caption)}**",
-        grid(table, escape_markdown),
-        escape_markdown(table.note),
+        _grid(table, escape_markdown, "**{}**"),
+        escape_markdown(table.full_note()),
         "\n".join(f"- {escape_markdown(signature)}" for signature in table.signatures),
     ]
     return "\n\n".join(filter(None, paragraphs)) + "\n"
@@ -136,8 +237,8 @@ def csv(table: Table) -> str:
     repeated = {name: value for name, value in repeated.items() if value}
 
     header: list[str] = []
-    for name, two_columns in zip(table.header, has_spreads, strict=True):
-        header += [f"{name} mean", f"{name} sd"] if two_columns else [name]
+    for heading, two_columns in zip(table.headings, has_spreads, strict=True):
+        header += [f"{heading.key} mean", f"{heading.key} sd"] if two_columns else [heading.key]
     rows = []
     for row in table.rows:
         values: list[object] = []
@@ -150,108 +251,5 @@ def csv(table: Table) -> str:
 def _csv_values(entry: Entry, two_columns: bool) -> list[object]:
     if isinstance(entry, Spread):
         return [entry.mean, entry.deviation]
-    value = entry.value if isinstance(entry, Number) else entry
+    value = entry.value if isinstance(entry, Number | Label) else entry
     return [value, None] if two_columns else [value]
-
-
-# LaTeX
-
-_ROWS_PER_FLOAT = 30  # a LaTeX float can't break across pages
-_MAX_UNWRAPPED_CHARACTERS = 36  # a column with a longer entry is wrapped
-_FEW_COLUMNS = 8  # a table with more leaves less room for its wrapped columns
-
-_TEX_ESCAPES = {char: f"\\{char}" for char in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar\allowbreak{}",
-    '"': r"\texttt{\symbol{34}}",
-    "`": r"\texttt{\symbol{18}}",
-    "[": "{[}",  # at the start of a row, [ and * would be read as part of the \\ before them
-    "*": "{*}",
-    "±": r"$\pm$",
-    "×": r"$\times$",
-    "→": r"$\to$",
-    "−": "$-$",
-    "–": "--",
-}
-_TEX_TRANSLATION = str.maketrans(_TEX_ESCAPES)
-
-
-def escape_tex(words: str) -> str:
-    # LaTeX would join two hyphens into a dash, so the text is split between them and joined with empty braces.
-    pieces = re.split("(?<=-)(?=-)", one_line(words))
-    return "{}".join(piece.translate(_TEX_TRANSLATION) for piece in pieces)
-
-
-def latex(table: Table) -> str:
-    """Returns the table as one or more LaTeX floats, which need the booktabs package and no other."""
-    floats = [
-        _latex_float(table, table.rows[start : start + _ROWS_PER_FLOAT], continued=start > 0)
-        for start in range(0, len(table.rows), _ROWS_PER_FLOAT)
-    ]
-    # The page is cleared after each float, since LaTeX can queue only a limited number of them.
-    return "\\clearpage\n".join(floats)
-
-
-def _latex_float(table: Table, rows: list[list[Entry]], continued: bool) -> str:
-    caption = escape_tex(table.caption)
-    if continued:
-        caption += " (continued)"
-    notes = r"\par ".join(map(escape_tex, [table.note, *table.signatures]))
-    lines = [
-        r"\begin{table}[htbp]",
-        r"\centering\footnotesize",
-        rf"\caption{{{caption}}}\smallskip",
-        rf"\begin{{tabular}}{{{_latex_column_types(table)}}}",
-        r"\toprule",
-        _latex_row(table.header),
-        r"\midrule",
-        *map(_latex_row, rows),
-        r"\bottomrule",
-        r"\end{tabular}",
-        rf"\par\smallskip\parbox{{\linewidth}}{{\scriptsize\raggedright {notes}}}",
-        r"\end{table}",
-    ]
-    return "\n".join(lines) + "\n"
-
-
-def _latex_column_types(table: Table) -> str:
-    """Returns the argument of `tabular`: r for numbers, l for words, and a paragraph column for long text."""
-    wraps = [any(len(entry_text(entry)) > _MAX_UNWRAPPED_CHARACTERS for entry in column) for column in table.columns]
-    share_of_line = 0.35 if len(table.header) <= _FEW_COLUMNS else 0.18  # for all wrapped columns together
-    types = []
-    for is_wrapped, is_numeric in zip(wraps, table.numeric, strict=True):
-        if is_wrapped:
-            types.append(rf"p{{{share_of_line / sum(wraps):.2f}\linewidth}}")
-        else:
-            types.append("r" if is_numeric else "l")
-    return "".join(types)
-
-
-def _latex_row(entries: Iterable[Entry]) -> str:
-    return "  " + " & ".join(map(_latex_entry, entries)) + r" \\"
-
-
-def _latex_entry(entry: Entry) -> str:
-    if not isinstance(entry, Number | Spread):
-        return escape_tex(entry_text(entry))
-    with_powers_of_ten = re.sub(r"e\+?(-?)0*(\d+)", r"\\cdot 10^{\1\2}", entry_text(entry))
-    return "$" + with_powers_of_ten.replace("±", r"\pm").replace(",", "{,}").replace("%", r"\%") + "$"
-
-
-def latex_document(file_names: Iterable[str]) -> str:
-    """Returns a whole LaTeX document that inputs the tables in these files."""
-    lines = [
-        r"\documentclass{article}",
-        r"\usepackage[a4paper,landscape,margin=15mm]{geometry}",
-        r"\usepackage{booktabs}",
-        "% pdflatex has only Latin letters, and would stop at any other. This makes it set a question mark.",
-        r"\makeatletter\def\UTFviii@undefined@err#1{?}\def\TextSymbolUnavailable#1{}\makeatother",
-        r"\begin{document}",
-        *(rf"\input{{{name}}}\clearpage" for name in file_names),
-        r"\end{document}",
-    ]
-    return "\n".join(lines) + "\n"

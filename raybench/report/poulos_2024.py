@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 from raybench.models import families
 from raybench.report.evidence import Arm, Evidence, distinct
-from raybench.report.formats import MEAN_AND_DEVIATION, Entry, Spread, Table, spread
+from raybench.report.formats import MEAN_AND_DEVIATION, Column, Entry, Label, Spread, Table
+from raybench.report.labels import built_in_label, metric_label
 from raybench.report.verdicts import Comparison, Contrast, compare, mode_contrast, optimizer_contrast, scopes
 
 ADAPTIVE = ("adam", "adamw", "nadam")
@@ -79,7 +80,8 @@ def published(evidence: Evidence, dataset: str) -> Table:
     epochs = evidence.start.spec["train"].get("epochs")
     if epochs not in (None, 5):
         note += f" Ours trained for {epochs:g} epochs, not 5."
-    header = ["metric", "optimizer", "mode", "seeds", "ours", "published", "its table", "caveat"]
+    header: list[str | Column] = [Column("metric", "Metric", "group"), "optimizer", "mode", "seeds", "ours"]
+    header += ["published", "its table", Column("caveat", "Caveat", "remark")]
     return evidence.table("published", dataset, "Beside Poulos 2024", header, rows, note, metrics)
 
 
@@ -87,13 +89,16 @@ def _side_by_side(evidence: Evidence, dataset: str, arm: Arm, row: dict[str, str
     metric = row["metric"]
     ours = evidence.scores(dataset, arm, metric).values()
     deviation = float(row["spread"]) if row["spread"] else None
-    theirs = Spread(float(row["mean"]), deviation, ".4f")
+    label = built_in_label(metric, maximize=metric != "loss")
+    label = label._replace(decimals=label.decimals + 1)  # as many digits as were published
+    theirs = Spread(float(row["mean"]), deviation, f".{label.decimals}f", label.factor)
     caveats = []
     if metric == "loss":
         caveats.append("counts padding")
     if row["caveat"]:
         caveats.append(row["caveat"])
-    return [metric, arm.optimizer, arm.mode, len(ours), spread(ours, ".4f"), theirs, row["table"], "; ".join(caveats)]
+    name = Label(metric, label.with_arrow, label.scale_note)
+    return [name, arm.optimizer, arm.mode, len(ours), label.spread(ours), theirs, row["table"], "; ".join(caveats)]
 
 
 def _claims(evidence: Evidence) -> Iterator[Claim]:
@@ -131,16 +136,18 @@ def claims(evidence: Evidence) -> Table:
         for index, claim in enumerate(_claims(evidence), start=1):
             for scope in scopes(evidence):
                 rows.append([f"{index}. {claim.text}", scope, *_test_claim(evidence, claim, scope)])
+    label = metric_label(evidence)
     note = (
         "The claims are: (1) for adaptive optimizers, tuning the learning rate is as good as tuning everything; (2) "
         "tuned adaptive optimizers tie; (3) they beat SGD and SGDM; (4) SGDM beats SGD only once its momentum is "
-        f"tuned. Each is judged on test {evidence.metric}, by its own family of paired intervals, with a margin of "
-        f"{evidence.margin:g}. It is supported if every comparison agrees with it, and contradicted if any rules it "
-        "out. A tie is ruled out only by an interval that is wholly beyond the margin. If the experiment lacks some "
-        "of a claim's optimizers or modes, the claim is supported in part at most, or not tested. A row for all "
-        "datasets is on their mean."
+        f"tuned. Each is judged on test {label.name}, by its own family of paired intervals, with a margin of "
+        f"{label.amount(evidence.margin)}. It is supported if every comparison agrees with it, and contradicted if any "
+        "rules it out. A tie is ruled out only by an interval that is wholly beyond the margin. If the experiment "
+        "lacks some of a claim's optimizers or modes, the claim is supported in part at most, or not tested. A row for "
+        "all datasets is on their mean."
     )
-    header = ["claim", "dataset", "seeds", "verdict", "grounds"]
+    header: list[str | Column] = ["claim", "dataset", "seeds", Column("verdict", "Verdict", "name")]
+    header.append(Column("grounds", "Grounds", "remark"))
     return evidence.table("claims", None, "The claims of Poulos 2024", header, rows, note, [evidence.metric])
 
 

@@ -5,7 +5,8 @@ from itertools import groupby
 from typing import NamedTuple
 
 from raybench.report.evidence import Evidence, distinct
-from raybench.report.formats import Entry, Number, Table, number
+from raybench.report.formats import Column, Entry, Number, Table
+from raybench.report.labels import metric_label
 from raybench.report.text import hyperparameter_format
 from raybench.results.rows import Cell, TrialRecord
 from raybench.search.registry import described
@@ -72,7 +73,7 @@ def _table(
     evidence: Evidence, dataset: str, name: str, title: str, own_columns: list[str], trial_rows: list[_TrialRow]
 ) -> Table:
     objective = evidence.start.objective
-    score_format = evidence.score_format(objective)
+    label = metric_label(evidence, objective)
     cells = distinct(row.trial.cell for row in trial_rows)
     keys = distinct(key for cell in cells for key in evidence.space(cell.optimizer, cell.mode) if key != OPTIMIZER)
 
@@ -87,13 +88,15 @@ def _table(
                 *own_entries,
                 trial.optimizer,
                 *(_hyperparameter_entry(trial, key) for key in keys),
-                number(trial.objective, score_format),
-                number(test_score, score_format),
+                label.number(trial.objective),
+                label.number(test_score),
                 trial.status if trial.objective is None else outcome,
             ]
         )
-    header = ["mode", "seed", *own_columns, "optimizer", *(key.removeprefix("model.") for key in keys)]
-    header += [f"validation {objective}", f"test {objective}", "outcome"]
+    header: list[str | Column] = [Column(key, key.capitalize(), "group") for key in ("mode", "seed", *own_columns)]
+    header.append(Column("optimizer", "Optimizer", "name"))
+    header += [Column(key.removeprefix("model."), key.removeprefix("model.")) for key in keys]
+    header += [label.column("validation"), label.column("test"), "outcome"]
     return evidence.table(name, dataset, title, header, rows, _NOTE, [objective])
 
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from raybench.report import formats, ranks, tables
+from raybench.report import formats, score_tables, tables
 from raybench.report.answer import answer_for, opening
 from raybench.report.evidence import Evidence
 from raybench.report.formats import Table, escape_markdown, one_line
@@ -54,9 +54,8 @@ def answer_and_warnings(records: JournalIndex) -> str:
 def for_terminal(evidence: Evidence, comparisons: list[Comparison], warning_texts: list[str]) -> str:
     """Returns the answer, the first few warnings and the scores, as plain text."""
     blocks = _opening_and_warnings(evidence, comparisons, warning_texts)
-    score_tables = _tables_for_terminal(evidence)
-    blocks += [f"{table.caption}:\n{formats.grid(table)}" for table in score_tables]
-    blocks.append(f"{score_tables[0].note}\nIn all: {tables.steps_spent(evidence)}")
+    blocks.append(formats.plain(_table_for_terminal(evidence)))
+    blocks.append(f"In all: {tables.steps_spent(evidence)}")
     return "\n\n".join(blocks)
 
 
@@ -70,14 +69,12 @@ def _opening_and_warnings(evidence: Evidence, comparisons: list[Comparison], war
     return blocks
 
 
-def _tables_for_terminal(evidence: Evidence) -> list[Table]:
-    """Returns the ranks if there are several datasets, and otherwise the most detailed scores that fit."""
+def _table_for_terminal(evidence: Evidence) -> Table:
+    """Returns the most detailed scores that fit. Each of these tables has the recommended row."""
     if len(evidence.datasets) > 1:
-        ranked = ranks.optimizers(evidence)
-        if ranked.rows:
-            return [ranked]
-    build = tables.searches if len(evidence.datasets) * len(evidence.arms) <= MAX_ROWS else tables.scores
-    return [build(evidence, dataset) for dataset in evidence.datasets]
+        return score_tables.by_dataset(evidence)
+    build = score_tables.searches if len(evidence.arms) <= MAX_ROWS else score_tables.scores
+    return build(evidence, evidence.datasets[0])
 
 
 def markdown(
@@ -89,7 +86,7 @@ def markdown(
     for heading, items in {"Warnings": warning_texts, "Found in the data": evidence.data_findings()}.items():
         if items:
             blocks += [f"## {heading}", "\n".join(f"- {escape_markdown(item)}" for item in items)]
-    main_tables = {"claims", "scores", "race", "time_to_target", "strategies"}
+    main_tables = {"by_dataset", "claims", "scores", "race", "time_to_target", "strategies"}
     if len(evidence.datasets) > 1:
         main_tables.add("optimizer_ranks")
     blocks.append("## Tables")

@@ -1,129 +1,23 @@
 """Builds the report's tables from the evidence. `build`, at the end, picks them by name."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
 from raybench.params import Value
-from raybench.report import poulos_2024, ranks, rounds, time_to_target
-from raybench.report.evidence import BASELINE, Arm, Evidence, distinct
-from raybench.report.formats import MEAN_AND_DEVIATION, Entry, Number, Table, mean, number, spread
+from raybench.report import poulos_2024, ranks, rounds, score_tables, time_to_target
+from raybench.report.bold import bold_rows
+from raybench.report.evidence import Arm, Evidence
+from raybench.report.formats import MEAN_AND_DEVIATION, Column, Entry, Number, Table, mean, spread
+from raybench.report.labels import metric_label
 from raybench.report.spending import finishers
-from raybench.report.standing import Standing, standing
 from raybench.report.statistics import CONFIDENCE
-from raybench.report.text import hyperparameter_format
+from raybench.report.text import hyperparameter_format, modes_explained
 from raybench.report.verdicts import QUESTIONS, Comparison, scopes
-from raybench.results.rows import UNTRAINED, SearchRecord
 from raybench.spec.space import OPTIMIZER
 
 RACE_LEAVES_OPEN = "The race runs only the seeds that its choice needs, on validation, so these may stay undecided."
-
-
-def scores(evidence: Evidence, dataset: str) -> Table:
-    """Builds the table of test scores for each optimizer and mode, under the report's strategy."""
-    rows: list[list[Entry]] = []
-    for arm in [BASELINE, *evidence.tuning.compared_arms(dataset)]:
-        optimizer, mode, _ = _label(arm)
-        rows.append([optimizer, mode, _seeds_entry(evidence, dataset, arm), *_test_scores(evidence, dataset, arm)])
-    note = (
-        f"Scores are on the test split: {MEAN_AND_DEVIATION}.{_searched_by(evidence)} "
-        "The seeds column counts the seeds that gave a model, out of those planned."
-        f"{_raced(evidence, dataset)}"
-    )
-    metrics = evidence.start.metrics
-    header = ["optimizer", "mode", "seeds", *metrics]
-    return evidence.table("scores", dataset, "Test scores by optimizer and mode", header, rows, note, metrics)
-
-
-def searches(evidence: Evidence, dataset: str) -> Table:
-    """Builds the table of test scores and steps for every optimizer, mode and strategy."""
-    rows: list[list[Entry]] = []
-    for arm in [BASELINE, *evidence.tuning.arms_of(dataset)]:
-        seeds = _seeds_entry(evidence, dataset, arm)
-        steps = _steps_entry(evidence.tuning.searches(dataset, arm).values())
-        rows.append([*_label(arm), seeds, steps, *_test_scores(evidence, dataset, arm)])
-    charged_to = "a search, and to its sweep" if evidence.has_sweeps else "a search"
-    note = f"Scores are on the test split: {MEAN_AND_DEVIATION}. Steps are those charged to {charged_to}."
-    note += _raced(evidence, dataset)
-    metrics = evidence.start.metrics
-    header = ["optimizer", "mode", "strategy", "seeds", "steps", *metrics]
-    return evidence.table("searches", dataset, "Every search", header, rows, note, metrics)
-
-
-def _label(arm: Arm) -> tuple[str, str, str]:
-    return (UNTRAINED, "", "") if arm == BASELINE else arm
-
-
-def _seeds_entry(evidence: Evidence, dataset: str, arm: Arm) -> Entry:
-    """Returns the number of seeds with a model, or a phrase such as `3 of 4: no winner in 1` if some have none."""
-    if not evidence.cells(dataset, arm):  # its search gave it no place in the race
-        evidence = evidence.tuning
-    tested = len(evidence.finals(dataset, arm))
-    planned = len(evidence.cells(dataset, arm))
-    if tested == planned:
-        return tested
-    no_winner = sum(search.winner is None for search in evidence.searches(dataset, arm).values())
-    if arm == BASELINE or no_winner == 0:
-        return f"{tested} of {planned}"
-    if no_winner == planned:
-        return f"{tested} of {planned}: no winner"
-    return f"{tested} of {planned}: no winner in {no_winner}"
-
-
-def _steps_entry(finished: Collection[SearchRecord]) -> Entry:
-    """Returns the mean steps charged to these searches, as in `90 + 45` if sweeps followed them."""
-    if not any(search.swept for search in finished):
-        return mean((search.charged for search in finished), ",.0f")
-    charged = fmean(search.charged for search in finished)
-    swept = fmean(search.swept for search in finished)
-    return f"{charged:,.0f} + {swept:,.0f}"
-
-
-def _test_scores(evidence: Evidence, dataset: str, arm: Arm) -> list[Entry]:
-    return [
-        spread(evidence.scores(dataset, arm, metric).values(), evidence.score_format(metric))
-        for metric in evidence.start.metrics
-    ]
-
-
-def _raced(evidence: Evidence, dataset: str) -> str:
-    if not evidence.is_raced(dataset):
-        return ""
-    return " Each row is one setting on fresh seeds. A row with fewer seeds was retired earlier in the race."
-
-
-def race(evidence: Evidence, dataset: str) -> Table:
-    """Builds the table of where each arm stands in the race, by the validation scores that decide it."""
-    now = standing(evidence, dataset) if evidence.is_raced(dataset) else None
-    rows: list[list[Entry]] = []
-    if now:
-        format_spec = evidence.score_format(evidence.metric)
-        own = evidence.scores(dataset, now.choice, split="validation")
-        for arm in distinct([now.choice, *now.left, *now.equivalent, *evidence.arms_of(dataset)]):
-            theirs = evidence.scores(dataset, arm, split="validation")
-            gaps = [score - own[seed] for seed, score in theirs.items() if seed in own and arm != now.choice]
-            entries = [spread(theirs.values(), format_spec), mean(gaps, f"+{format_spec}")]
-            rows.append([*arm, _seeds_entry(evidence, dataset, arm), *entries, _place_in_race(now, arm)])
-    note = (
-        f"Scores are on the validation split, which decides the race: {MEAN_AND_DEVIATION}. The gap is a row's score "
-        "less the choice's, on the seeds that both have. A rival is retired once the choice is shown to beat it, or to "
-        f"be within {evidence.margin:g} of it. It is equivalent if the reverse is shown too."
-    )
-    header = ["optimizer", "mode", "strategy", "seeds", f"validation {evidence.metric}", "gap", "standing"]
-    return evidence.table("race", dataset, "The race", header, rows, note, [evidence.metric])
-
-
-def _place_in_race(now: Standing, arm: Arm) -> str:
-    if arm == now.choice:
-        return "the choice"
-    if arm in now.left:
-        return "may be better"
-    return "equivalent" if arm in now.equivalent else "retired"
-
-
-def _searched_by(evidence: Evidence) -> str:
-    return f" Tuned modes were searched by {evidence.strategy}." if evidence.strategies else ""
 
 
 def splits(evidence: Evidence, dataset: str) -> Table:
@@ -156,12 +50,14 @@ def hyperparameters(evidence: Evidence, dataset: str) -> Table:
                 if values:
                     rows.append([optimizer, arm.mode, key, str(searched), len(values), *_summarise(values)])
     objective = evidence.start.objective
+    searched_by = f" Tuned modes were searched by {evidence.strategy}." if evidence.strategies else ""
     note = (
         f"The winners' values: {MEAN_AND_DEVIATION}, and their extremes. A choice shows how often each value won."
-        f"{_searched_by(evidence)} Winners are chosen on validation {objective}."
+        f"{searched_by} Winners are chosen on validation {metric_label(evidence, objective).name}."
     )
-    header = ["optimizer", "mode", "key", "range", "seeds", "value", "lowest", "highest"]
-    return evidence.table("hyperparameters", dataset, "Tuned hyperparameters", header, rows, note, [objective])
+    header = [Column("optimizer", "Optimizer", "group"), Column("mode", "Mode", "group"), Column("key", "Name", "name")]
+    columns: list[str | Column] = [*header, Column("range", "Range"), "seeds", "value", "lowest", "highest"]
+    return evidence.table("hyperparameters", dataset, "Tuned hyperparameters", columns, rows, note, [objective])
 
 
 def _summarise(values: list[Value]) -> list[Entry]:
@@ -179,19 +75,20 @@ def strategies(evidence: Evidence, dataset: str) -> Table:
     rows: list[list[Entry]] = []
     for mode in evidence.modes:
         arms, seeds = _comparable_arms_and_seeds(evidence, dataset, mode)
-        for strategy in evidence.strategies:
-            own_arms = [arm for arm in arms if arm.strategy == strategy]
-            if own_arms and seeds:
-                entries = _strategy_entries(evidence, dataset, own_arms, seeds)
-                rows.append([mode, strategy, len(own_arms), len(seeds), *entries])
-    objective = evidence.start.objective
-    metric = evidence.metric
+        by_strategy = {name: [arm for arm in arms if arm.strategy == name] for name in evidence.strategies}
+        by_strategy = {name: own_arms for name, own_arms in by_strategy.items() if own_arms and seeds}
+        marks = bold_rows(evidence, dataset, list(by_strategy.values()))
+        for (strategy, own_arms), bold in zip(by_strategy.items(), marks, strict=True):
+            entries = _strategy_entries(evidence, dataset, own_arms, seeds, bold)
+            rows.append([mode, strategy, len(own_arms), len(seeds), *entries])
+    objective = metric_label(evidence, evidence.start.objective)
+    metric = metric_label(evidence)
     note = (
         f"Each search may spend {evidence.start.spec['search']['budget']:g} full trainings. A seed's value is its mean "
         f"over the optimizers, and scores are {MEAN_AND_DEVIATION}. Only seeds on which every search gave a model "
         "count. Steps to winner is what a search had spent when it finished its best trial. Seconds count training "
         "and evaluation, also where they were shared with other searches. "
-        f"The objective is the winner's validation {objective} at its last step. The "
+        f"The objective is the winner's validation {objective.name} at its last step. The "
         "other two scores are from its best checkpoint"
     )
     if evidence.records.rounds:
@@ -200,9 +97,12 @@ def strategies(evidence: Evidence, dataset: str) -> Table:
         note += ", and the recommendation follows the one on validation."
     if evidence.has_sweeps:
         note += " Those two are from after the learning-rate sweep, and the other columns from before it."
-    header = ["mode", "strategy", "optimizers", "seeds", "trials", "steps", "steps to winner", "seconds"]
-    header += ["objective", f"validation {metric}", f"test {metric}"]
-    return evidence.table("strategies", dataset, "Strategies at equal budget", header, rows, note, [objective, metric])
+    header: list[str | Column] = [Column("mode", "Mode", "group"), "strategy", "optimizers", "seeds", "trials", "steps"]
+    header += ["steps to winner", "seconds"]
+    header.append(objective.column()._replace(key="objective", label=f"Objective: {objective.with_arrow}"))
+    header += [metric.column("validation"), metric.column("test")]
+    metrics = [objective.key, metric.key]
+    return evidence.table("strategies", dataset, "Strategies at equal budget", header, rows, note, metrics)
 
 
 def _comparable_arms_and_seeds(evidence: Evidence, dataset: str, mode: str) -> tuple[list[Arm], list[int]]:
@@ -246,7 +146,7 @@ def _measure_search(evidence: Evidence, dataset: str, arm: Arm, seed: int) -> _S
     )
 
 
-def _strategy_entries(evidence: Evidence, dataset: str, arms: list[Arm], seeds: list[int]) -> list[Entry]:
+def _strategy_entries(evidence: Evidence, dataset: str, arms: list[Arm], seeds: list[int], bold: str) -> list[Entry]:
     """Averages each measure over the arms within a seed, and then over the seeds."""
     by_seed = []
     for seed in seeds:
@@ -257,9 +157,9 @@ def _strategy_entries(evidence: Evidence, dataset: str, arms: list[Arm], seeds: 
         mean((each.steps for each in by_seed), ",.0f"),
         mean((each.steps_to_winner for each in by_seed), ",.0f"),
         mean((each.seconds for each in by_seed), ",.1f"),
-        spread((each.objective for each in by_seed), evidence.score_format(evidence.start.objective)),
-        spread((each.validation for each in by_seed), evidence.score_format(evidence.metric)),
-        spread((each.test for each in by_seed), evidence.score_format(evidence.metric)),
+        metric_label(evidence, evidence.start.objective).spread(each.objective for each in by_seed),
+        metric_label(evidence).spread(each.validation for each in by_seed),
+        metric_label(evidence).spread((each.test for each in by_seed), bold),
     ]
 
 
@@ -314,7 +214,7 @@ def steps_spent(evidence: Evidence) -> str:
 
 def verdicts(evidence: Evidence, scope: str, comparisons: Iterable[Comparison], name: str = "verdicts") -> Table:
     """Builds the table of a scope's comparisons, without those that have no results yet."""
-    format_spec = "+" + evidence.score_format(evidence.metric, extra_digits=1)
+    label = metric_label(evidence)
     dataset = scope if scope in evidence.datasets else None
     is_raced = evidence.is_raced(dataset)  # then nobody can add the seeds that an open verdict would need
     rows: list[list[Entry]] = []
@@ -327,7 +227,7 @@ def verdicts(evidence: Evidence, scope: str, comparisons: Iterable[Comparison], 
                     *comparison.sides,
                     comparison.contrast.at,
                     comparison.seeds,
-                    *(number(value, format_spec) for value in interval),
+                    *(label.number(value, signed=True, extra_digits=1) for value in interval),
                     comparison.verdict,
                     *([] if is_raced else [comparison.more_seeds]),
                     comparison.note,
@@ -336,11 +236,14 @@ def verdicts(evidence: Evidence, scope: str, comparisons: Iterable[Comparison], 
     reading = "that may be read after every seed" if evidence.reading == "anytime" else "for a fixed number of seeds"
     better = "higher" if evidence.sign > 0 else "lower"
     note = (
-        f"The mean of a − b in test {evidence.metric} over the seeds that both have, where {better} is better. "
+        f"The mean of A − B in test {label.name} over the seeds that both have, where {better} is better. "
         f"Low and high are a {CONFIDENCE:.0%} interval {reading}, with Bonferroni's correction within each question. "
-        f"Equivalent means within ±{evidence.margin:g}. "
+        f"The verdict is on A. Equivalent means within ±{label.amount(evidence.margin)}. "
     )
-    header = ["question", "a", "b", "at", "seeds", "difference", "low", "high", "verdict", "more seeds", "note"]
+    difference = Column("difference", "A − B", "value", (label.scale_note, modes_explained(evidence.modes)))
+    header: list[str | Column] = [Column("question", "Question", "group"), "a", "b", Column("at", "Setting", "group")]
+    header += ["seeds", difference, "low", "high", Column("verdict", "Verdict", "name"), "more seeds"]
+    header.append(Column("note", "Note", "remark"))
     if is_raced:
         header.remove("more seeds")
         note += f"{RACE_LEAVES_OPEN} To settle every pair, list the seeds."
@@ -352,15 +255,15 @@ def verdicts(evidence: Evidence, scope: str, comparisons: Iterable[Comparison], 
 
 # The tables by name. docs/report.md lists these names, and `raybench.analyse` takes them.
 _FOR_EACH_DATASET: dict[str, Callable[[Evidence, str], Table]] = {
-    "scores": scores,
-    "race": race,
+    "scores": score_tables.scores,
+    "race": score_tables.race,
     "time_to_target": time_to_target.table,
     "hyperparameters": hyperparameters,
     "strategies": strategies,
     "rounds": rounds.rounds,
     "sweep": rounds.sweep,
     "published": poulos_2024.published,
-    "searches": searches,
+    "searches": score_tables.searches,
     "cost": cost,
     "splits": splits,
 }
@@ -370,6 +273,7 @@ _FOR_EACH_SCOPE: dict[str, Sequence[str]] = {  # the questions that each table o
     **{f"{question}_verdicts": [question] for question in QUESTIONS},
 }
 _FOR_THE_EXPERIMENT: dict[str, Callable[[Evidence], Table]] = {
+    "by_dataset": score_tables.by_dataset,
     "optimizer_ranks": ranks.optimizers,
     "strategy_ranks": ranks.strategies,
     "claims": poulos_2024.claims,

@@ -1,8 +1,10 @@
 """Formats numbers, lists and tables as plain text. It imports little, since the command line uses it too."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from raybench.metrics.registry import METRICS
+
+WHAT_MODES_TUNE = {"default": "nothing", "basic": "only the learning rate", "full": "all hyperparameters"}
 
 
 def number(value: float, metric: str) -> str:
@@ -39,6 +41,18 @@ def listed(names: Sequence[str], most: int | None = None) -> str:
     if len(names) < 2:
         return "".join(names)
     return f"{', '.join(names[:-1])} and {names[-1]}"
+
+
+def capitalized(words: str) -> str:
+    """Capitalizes the first letter, and unlike `str.capitalize` leaves the others as they are."""
+    return words[:1].upper() + words[1:]
+
+
+def modes_explained(modes: Iterable[str]) -> str:
+    """Says in a sentence what each of these modes tunes. It is empty if none of the words is a mode."""
+    words = {word for mode in modes for word in mode.split()}
+    clauses = [f"{mode} tunes {what}" for mode, what in WHAT_MODES_TUNE.items() if mode in words]
+    return f"Mode {listed(clauses)}." if clauses else ""
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], left: int) -> str:

@@ -9,7 +9,8 @@ from statistics import fmean, median
 from typing import NamedTuple
 
 from raybench.report.evidence import BASELINE, Arm, Evidence
-from raybench.report.formats import Entry, Number, Table
+from raybench.report.formats import Column, Entry, Number, Table, entry_text
+from raybench.report.labels import baseline_name, metric_label
 from raybench.report.margins import margin_in, sign_of
 from raybench.report.statistics import paired_interval
 from raybench.results.rows import Evaluation
@@ -174,9 +175,11 @@ def table(evidence: Evidence, dataset: str) -> Table:
                 _median_entry((1000 * fmean(_paces(curve)) for curve in curves), ",.1f") if curves else None,
             ]
         )
+    label = metric_label(evidence, target.metric)
+    goal = f"validation {label.name} {entry_text(label.number(target.score))}"
     note = (
-        f"The target, {describe(evidence, target)}, is the best score that more than half of the optimizers reach on "
-        "every seed, eased by the margin. Those that gain nothing over the untrained model don't count. The values are "
+        f"The target, {goal}, is the best score that more than half of the optimizers reach on every seed, eased by "
+        f"the margin. Those that gain nothing over the {baseline_name(evidence)} model don't count. The values are "
         "medians over seeds, and one that never reaches the target counts as the slowest. They are interpolated "
         "linearly between evaluations. The clock runs during training alone. To leave out a worker's start-up, each "
         "training's slowest interval counts at the pace of its second slowest. The settings were tuned for their last "
@@ -184,8 +187,9 @@ def table(evidence: Evidence, dataset: str) -> Table:
     )
     if _has_several_devices(evidence):
         note += " These trainings ran on more than one device, so compare the steps, and not the seconds."
-    header = ["optimizer", "mode", "strategy", "seeds", "reached", "seconds", "steps", "ms per step"]
-    title = f"Time to {describe(evidence, target)}"
+    header: list[str | Column] = ["optimizer", "mode", "strategy", "seeds", "reached"]
+    header += [Column("seconds", "Seconds ↓"), Column("steps", "Steps ↓"), Column("ms per step", "ms per step")]
+    title = f"Time to {goal}"
     return evidence.table("time_to_target", dataset, title, header, rows, note, [target.metric])
 
 

@@ -11,6 +11,7 @@ from raybench.optimizers.registry import OPTIMIZERS
 from raybench.params import AUTO
 from raybench.report.bounds import open_brackets, winners_at_bounds
 from raybench.report.evidence import Arm, Evidence, distinct
+from raybench.report.labels import baseline_name
 from raybench.report.standing import chosen_model, standing
 from raybench.report.text import counted, hyperparameter, listed
 from raybench.report.tuning import unpruned
@@ -200,8 +201,8 @@ def _no_gain(evidence: Evidence, dataset: str) -> Iterator[str]:
             arms.append(str(arm))
     if arms:
         yield (
-            f"No gain over the untrained model, beyond the margin of {evidence.margin:g} in test {evidence.metric}: "
-            f"{listed(arms, 4)}. Train for longer, or at other learning rates."
+            f"No gain over the {baseline_name(evidence)} model, beyond the margin of {evidence.margin:g} in test "
+            f"{evidence.metric}: {listed(arms, 4)}. Train for longer, or at other learning rates."
         )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from raybench.report import formats, summary, tables
+from raybench.report import formats, latex, summary, tables
 from raybench.report.evidence import Evidence
 from raybench.report.formats import Table
 from raybench.report.page import page
@@ -19,8 +19,9 @@ if TYPE_CHECKING:
 
 # The report's tables and figures, in order. Each group of tables is built for every dataset before the next group.
 _TABLE_GROUPS = [
+    ["by_dataset"],
+    ["scores", "race", "verdicts", "time_to_target"],
     ["optimizer_ranks", "strategy_ranks", "claims"],
-    ["scores", "race", "time_to_target", "verdicts"],
     ["hyperparameters", "strategies", "rounds", "sweep", "published", "searches", "cost", "splits"],
 ]
 _FIGURES = ["differences", "curves", "best_so_far", "learning_rate", "expected_best", "importance"]
@@ -34,7 +35,7 @@ def write_report(evidence: Evidence, folder: Path, *, figures: bool = True) -> s
     plots = _plots(evidence, comparisons) if figures else []
 
     files = files_of(all_tables, plots)
-    files["tables/all.tex"] = formats.latex_document(Path(name).name for name in files if name.endswith(".tex"))
+    files["tables/all.tex"] = latex.document(Path(name).name for name in files if name.endswith(".tex"))
     files["verdicts.csv"] = csv_text(*verdict_rows(evidence, comparisons))
     files["summary.md"] = summary.markdown(evidence, comparisons, warning_texts, all_tables)
     files["index.html"] = page(evidence, comparisons, warning_texts, all_tables, plots)
@@ -66,7 +67,7 @@ def files_of(built_tables: Sequence[Table], plots: Sequence["Plot"]) -> dict[str
     for table, stem in zip(built_tables, _file_stems(built_tables), strict=True):
         files[f"tables/{stem}.md"] = formats.markdown(table)
         files[f"tables/{stem}.csv"] = formats.csv(table)
-        files[f"tables/{stem}.tex"] = formats.latex(table)
+        files[f"tables/{stem}.tex"] = latex.latex(table, f"tab:{stem}")
     for plot, stem in zip(plots, _file_stems(plots), strict=True):
         files[f"figures/{stem}.pdf"] = plot.pdf
         files[f"figures/{stem}.svg"] = plot.svg

@@ -1,0 +1,40 @@
+"""Which scores of a column are in bold: the best, and those that are not shown to be worse."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from raybench.report.evidence import BASELINE, Arm, Evidence
+from raybench.report.margins import in_metric
+from raybench.report.verdicts import Contrast, compare, scopes
+
+NOT_SHOWN_WORSE = "the best, and those that a test paired by seed doesn't show to be worse (95%, corrected)."
+BEST_OF_ONE_SEED = "the best on the one seed, which can't show that another is worse."
+
+
+def bold_rows(evidence: Evidence, scope: str, rows: Sequence[Sequence[Arm]], metric: str | None = None) -> list[str]:
+    """Returns the `bold` field of each row's test score. A row is the mean over its arms, and all have as many.
+
+    Each row is compared with the best by the rule of the verdicts, corrected for the number of rows. The best is
+    taken from the rows with the most seeds, since a mean over fewer may have left out the hard ones.
+    """
+    evidence = in_metric(evidence, metric or evidence.metric)
+    scores = [
+        [score for dataset in scopes(evidence)[scope] for arm in arms for score in evidence.scores(dataset, arm).values()]
+        for arms in rows
+    ]
+    means = {index: evidence.sign * fmean(own) for index, own in enumerate(scores) if own}
+    if len(means) < 2:
+        return [""] * len(rows)
+    most_scores = max(len(scores[index]) for index in means if BASELINE not in rows[index])
+    best = max((index for index in means if len(scores[index]) >= most_scores), key=means.__getitem__)
+
+    others = [index for index in means if index != best]
+    contrasts = [Contrast("", "", "", list(zip(rows[index], rows[best], strict=True))) for index in others]
+    comparisons = compare(evidence, "bold", scope, contrasts)
+    marked = {best}
+    for index, comparison in zip(others, comparisons, strict=True):
+        is_marked = comparison.verdict != "worse" if comparison.verdict else means[index] >= means[best]
+        if is_marked:
+            marked.add(index)
+    meaning = NOT_SHOWN_WORSE if any(comparison.verdict for comparison in comparisons) else BEST_OF_ONE_SEED
+    return [meaning if index in marked else "" for index in range(len(rows))]
