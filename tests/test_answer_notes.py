@@ -337,7 +337,7 @@ def test_a_races_page_speaks_of_the_race(raced):
     evidence = Evidence(JournalIndex(raced))
     html = page(evidence, verdicts(evidence), [], tables.build(evidence, verdicts(evidence), ["verdicts"]), [])
     assert "Tuned on seed 1, and raced on seeds 101 to 10" in html and "decided on validation loss" in html
-    assert "<th>verdict</th>" in html and "more seeds" not in html.lower()
+    assert ">Verdict<" in html and "more seeds" not in html.lower()
     adam, sgd = table_rows(evidence, "race")
     assert (adam["optimizer"], adam["standing"], sgd["standing"]) == ("adam", "the choice", "retired")
     assert float(sgd["gap"]) == pytest.approx(float(sgd["validation loss mean"]) - float(adam["validation loss mean"]))

@@ -3,7 +3,6 @@
 import csv
 import io
 import math
-from dataclasses import replace
 from statistics import fmean, stdev
 
 import numpy as np
@@ -11,7 +10,7 @@ import pytest
 from scipy import stats
 from simulated import UNTRAINED_LOSS, simulated_rows, usual_law
 
-from raybench.report import canvas, formats, poulos_2024, ranks, rounds, tables, tuning
+from raybench.report import canvas, formats, poulos_2024, ranks, rounds, score_tables, tables, tuning
 from raybench.report.answer import answer_for, opening
 from raybench.report.evidence import Evidence
 from raybench.report.merging import merge
@@ -132,7 +131,7 @@ def test_an_optimizer_cannot_win_on_the_seeds_that_it_survived():
     comparison = found(evidence, "adam", "sgd")
     assert comparison.interval.high < 0 and (comparison.seeds, comparison.verdict) == (3, "undecided")
     assert said(evidence).startswith("Use sgd") and "adam gave no model in 1" in said(evidence)
-    assert rows(tables.scores(evidence, DATA))[1]["seeds"] == "3 of 4: no winner in 1"
+    assert rows(score_tables.scores(evidence, DATA))[1]["seeds"] == "3 of 4: no winner in 1"
 
 
 def test_searches_that_agreed_by_luck_are_not_found_equivalent():
@@ -223,7 +222,7 @@ def test_a_search_merged_without_the_primary_metric_is_not_ranked_last():
     evidence = Evidence(merge({str(n): JournalIndex(simulated_rows(part)) for n, part in enumerate(parts)}))
     assert said(evidence).startswith("Use adam") and "Not scored by bleu" in warnings(evidence)[0]
     assert [row["average mean"] for row in rows(ranks.optimizers(evidence))] == ["2.0", "1.0"]
-    assert rows(tables.scores(evidence, DATA))[-1]["seeds"] == "2 of 4"
+    assert rows(score_tables.scores(evidence, DATA))[-1]["seeds"] == "2 of 4"
 
 
 def test_a_dataset_without_any_model_is_not_counted_or_waited_for():
@@ -236,7 +235,7 @@ def test_a_dataset_without_any_model_is_not_counted_or_waited_for():
 
 
 def test_tables_hold_the_mean_and_the_sample_deviation(usual):
-    [row] = [r for r in rows(tables.scores(usual, DATA)) if (r["optimizer"], r["mode"]) == ("adam", "basic")]
+    [row] = [r for r in rows(score_tables.scores(usual, DATA)) if (r["optimizer"], r["mode"]) == ("adam", "basic")]
     bleu = scores_of(usual, "adam", "basic", "random", metric="bleu")
     assert (float(row["bleu mean"]), float(row["bleu sd"])) == pytest.approx((fmean(bleu), stdev(bleu)))
     assert row["seeds"] == "4" and "bleu: simulated|metric:bleu" in row["signatures"]
@@ -281,11 +280,6 @@ def test_a_line_of_one_point_shows_its_spread():
     _, [axes] = canvas.panels([""], "", "", {})
     canvas.band(axes, [5], [[1], [2], [3]], {"color": "black"})
     assert axes.collections[-1].get_segments()[0].tolist() == [[5, 1], [5, 3]]
-
-
-def test_a_long_note_leaves_room_for_the_other_columns_in_latex(usual):
-    comparison = replace(found(usual, "sgd", "adam"), left_out=("a dataset with a very long name",))
-    assert r"p{0.18\linewidth}}" in formats.latex(tables.verdicts(usual, DATA, [comparison]))
 
 
 def test_expected_best_reads_random_search_alone(usual):

@@ -1,22 +1,19 @@
 """The report's files, read by the programs that they are for, and the commands that write them."""
 
 import ast
-import http.server
 import json
 import math
-import os
 import re
 import runpy
 import shutil
 import subprocess
 import sys
-import threading
-from functools import partial
 from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from browser import chromium
 from helpers import chosen, command, read_csv, run_in_process
 from markdown_it import MarkdownIt
 from simulated import simulate
@@ -116,7 +113,8 @@ def test_names_stay_text_in_figures_and_an_optimizer_keeps_its_colour(hostile):
     for path in hostile.glob("figures/*.svg"):
         elements = list(ElementTree.parse(path).iter())
         assert not any(element.tag.endswith("script") for element in elements)
-        assert any(f"{HOSTILE} adam" in (element.text or "") for element in elements)
+        texts = [element.text for element in elements if element.tag.endswith("text")]  # a label may be wrapped
+        assert f"{HOSTILE} adam".replace(" ", "") in "".join(texts).replace(" ", "")
         if not path.stem.startswith("best_so_far"):  # there, the lines are strategies
             assert "#e69f00" in path.read_text()  # sgd's colour
 
@@ -135,39 +133,21 @@ def test_the_latex_tables_compile_and_names_stay_text(hostile, tmp_path):
     assert "=cmd|<script>alert(1)</script>&5%" in "".join(text.split()) and "(continued)" in text
 
 
-def browse(folder, profile):
-    """The page's document once loaded, the console's messages, and the paths that were asked for."""
-    asked = []
-
-    class Handler(http.server.SimpleHTTPRequestHandler):
-        def log_message(self, *_):
-            asked.append(self.path)
-
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
-    flags += " disable-sync dump-dom enable-logging=stderr"
-    if os.geteuid() == 0:
-        flags += " no-sandbox"
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder)) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        arguments = [*(f"--{flag}" for flag in flags.split()), f"--user-data-dir={profile}"]
-        arguments.append("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
-        url = f"http://127.0.0.1:{server.server_port}/index.html"
-        done = subprocess.run(["chromium", *arguments, url], capture_output=True, text=True, timeout=90, check=True)
-        server.shutdown()
-    return done.stdout, [line for line in done.stderr.splitlines() if "CONSOLE" in line], asked
-
-
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
 def test_the_page_loads_with_no_error_and_no_request(hostile, tmp_path):
-    document, messages, asked = browse(hostile, tmp_path / "profile")
-    page = Parsed(document)
-    assert (messages, asked) == ([], ["/index.html"])
-    assert "svg" in page.tags and "script" not in page.tags
-    assert {f"{HOSTILE} {word}" for word in ("NAME", "adam", "An output.", "Its reference.")} <= set(page.texts)
+    with chromium(tmp_path / "profile") as browser:
+        browser.open(hostile / "index.html")
+        page = Parsed(browser.evaluate("document.documentElement.outerHTML"))
+        asked = [event["request"]["url"] for event in browser.seen("Network.requestWillBeSent")]
+        assert (browser.seen("Log.entryAdded"), asked) == ([], [(hostile / "index.html").as_uri()])
+        assert "svg" in page.tags and "script" not in page.tags
+        assert {f"{HOSTILE} {word}" for word in ("NAME", "adam", "An output.", "Its reference.")} <= set(page.texts)
 
-    # The page forbids every request, so one that was tried would be a message on the console.
-    (tmp_path / "index.html").write_text((hostile / "index.html").read_text().replace("<main>", '<img src="x.png">'))
-    assert "x.png" in "".join(browse(tmp_path, tmp_path / "profile")[1])
+        # The page forbids every request, so one that was tried would be a message on the console.
+        html = (hostile / "index.html").read_text()
+        (tmp_path / "index.html").write_text(html.replace("<main>", '<img src="x.png">'))
+        browser.open(tmp_path / "index.html")
+        assert "x.png" in str(browser.seen("Log.entryAdded"))
 
 
 def without_figures(folder):

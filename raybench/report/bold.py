@@ -19,7 +19,12 @@ def bold_rows(evidence: Evidence, scope: str, rows: Sequence[Sequence[Arm]], met
     """
     evidence = in_metric(evidence, metric or evidence.metric)
     scores = [
-        [score for dataset in scopes(evidence)[scope] for arm in arms for score in evidence.scores(dataset, arm).values()]
+        [
+            score
+            for dataset in scopes(evidence)[scope]
+            for arm in arms
+            for score in evidence.scores(dataset, arm).values()
+        ]
         for arms in rows
     ]
     means = {index: evidence.sign * fmean(own) for index, own in enumerate(scores) if own}

@@ -12,13 +12,13 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from raybench.metrics.registry import LOSS
 from raybench.report import canvas, tuning
-from raybench.report.canvas import LineStyle, Plot
+from raybench.report.canvas import LabelledRow, LineStyle, Plot
 from raybench.report.evidence import Arm, Evidence, distinct
-from raybench.report.formats import one_line
 from raybench.report.known_trials import all_trials
+from raybench.report.labels import MetricLabel, baseline_name, built_in_label, metric_label
 from raybench.report.spending import finishers
 from raybench.report.tables import RACE_LEAVES_OPEN
-from raybench.report.text import counted
+from raybench.report.text import capitalized, counted
 from raybench.report.verdicts import QUESTIONS, Comparison, scopes
 from raybench.results.rows import Evaluation, TrialRecord
 from raybench.search.curves import common_curve
@@ -29,6 +29,9 @@ class _SeedCurves(NamedTuple):
 
     x: npt.ArrayLike
     y: npt.ArrayLike  # (seeds, len(x))
+
+    def shown_as(self, label: MetricLabel) -> tuple[npt.ArrayLike, npt.ArrayLike]:
+        return self.x, label.factor * np.asarray(self.y, float)
 
 
 def _styles(evidence: Evidence) -> dict[str, LineStyle]:
@@ -45,6 +48,10 @@ def _band_note(evidence: Evidence) -> str:
     if len(evidence.seeds) == 1:
         return f"This is from seed {evidence.seeds[0]}."
     return "Lines are means over seeds, and bands ± one sample standard deviation."
+
+
+def _objective(evidence: Evidence) -> MetricLabel:
+    return metric_label(evidence, evidence.start.objective)
 
 
 def _tuned_modes(evidence: Evidence) -> list[str]:
@@ -70,15 +77,17 @@ def curves(evidence: Evidence, dataset: str) -> Iterator[Plot]:
         lines = {arm: _final_curves(evidence, dataset, arm, metric) for arm in arms}
         if not any(lines.values()):
             continue
-        label = f"validation {metric}" if metric else "training loss"
-        figure, all_axes = canvas.panels(titles, "steps", label, _legend(evidence))
+        label = metric_label(evidence, metric) if metric else built_in_label(LOSS, maximize=False)
+        split = "validation" if metric else "training"
+        figure, all_axes = canvas.panels(titles, "steps", f"{split} {label.name}", _legend(evidence))
         for arm, line in lines.items():
             if line:
-                canvas.band(all_axes[modes.index(arm.mode)], line.x, line.y, _styles(evidence)[arm.optimizer])
+                canvas.band(all_axes[modes.index(arm.mode)], *line.shown_as(label), _styles(evidence)[arm.optimizer])
         if metric in (None, LOSS):
             canvas.use_log_y_if_wide(all_axes)
-        title = f"{label[0].upper()}{label[1:]} against steps"
-        yield canvas.render(figure, label.replace(" ", "_"), dataset, title, note)
+        name = f"{split} {label.key}".replace(" ", "_")
+        title = f"{capitalized(split)} {label.name} against steps"
+        yield canvas.render(figure, name, dataset, title, f"{note} {label.scale_note}".rstrip())
 
 
 def _seed_counts(evidence: Evidence, dataset: str, arms: list[Arm], mode: str) -> str:
@@ -125,11 +134,11 @@ def best_so_far(evidence: Evidence, dataset: str) -> Iterator[Plot]:
     optimizers = {arm.optimizer for arm in lines}
     columns = max(2, min(5, len(optimizers)))  # so that each mode has a row
     styles = canvas.strategy_styles(evidence.strategies)
-    y_label = f"best validation {evidence.start.objective}"
+    y_label = f"best validation {_objective(evidence).name}"
     figure, all_axes = canvas.panels(titles, "full trainings", y_label, styles, max_columns=columns, share_y=False)
     for arm, line in lines.items():
         axes = all_axes[titles.index(f"{arm.optimizer} {arm.mode}")]
-        canvas.band(axes, line.x, line.y, styles[arm.strategy], stepped=True)
+        canvas.band(axes, *line.shown_as(_objective(evidence)), styles[arm.strategy], stepped=True)
     for axes in all_axes:
         axes.set_xlim(0, 1.04 * evidence.start.spec["search"]["budget"])
         _scale_objective_axis(evidence, [axes])
@@ -176,7 +185,8 @@ def learning_rate(evidence: Evidence, dataset: str) -> Iterator[Plot]:
     titles = [title for title in ("basic", "full", "sweep") if title in by_panel]
     styles = _styles(evidence)
     markers = {optimizer: styles[optimizer] | {"linestyle": ""} for optimizer in evidence.start.spaces}
-    figure, all_axes = canvas.panels(titles, "learning rate", f"validation {evidence.start.objective}", markers)
+    objective = _objective(evidence)
+    figure, all_axes = canvas.panels(titles, "learning rate", f"validation {objective.name}", markers)
     for title, axes in zip(titles, all_axes, strict=True):
         trials = by_panel[title]
         low = min(map(_learning_rate_of, trials))
@@ -187,7 +197,7 @@ def learning_rate(evidence: Evidence, dataset: str) -> Iterator[Plot]:
         else:
             axes.xaxis.set_major_locator(MaxNLocator(4))
         for optimizer, marker in markers.items():
-            _scatter(axes, [trial for trial in trials if trial.optimizer == optimizer], marker)
+            _scatter(axes, [trial for trial in trials if trial.optimizer == optimizer], marker, objective.factor)
     _scale_objective_axis(evidence, all_axes)
     note = (
         "Each point is a trial that reached full length, from any seed or strategy. Early stopping leaves out bad "
@@ -204,13 +214,14 @@ def _learning_rate_of(trial: TrialRecord) -> float:
     return float(trial.params["lr"] or 0)
 
 
-def _scatter(axes: Axes, trials: list[TrialRecord], marker: LineStyle) -> None:
+def _scatter(axes: Axes, trials: list[TrialRecord], marker: LineStyle, factor: int) -> None:
     """Draws a point for each trial, a line through each sweep, and a cross at the top for each trial that diverged."""
     colour = marker["color"]
-    axes.plot(*_points(trials), alpha=0.7, markeredgewidth=0, **marker)
+    axes.plot(*_points(trials, factor), alpha=0.7, markeredgewidth=0, **marker)
     swept = [trial for trial in trials if trial.stage == "sweep"]
     for _, one_sweep in groupby(swept, lambda trial: trial.cell):
-        axes.plot(*_points(sorted(one_sweep, key=_learning_rate_of)), color=colour, linewidth=0.7, alpha=0.7)
+        in_order = sorted(one_sweep, key=_learning_rate_of)
+        axes.plot(*_points(in_order, factor), color=colour, linewidth=0.7, alpha=0.7)
     diverged_at = distinct(_learning_rate_of(trial) for trial in trials if trial.objective is None)
     if diverged_at:
         transform = axes.get_xaxis_transform()  # x is a learning rate, and y goes from 0 to 1 up the panel
@@ -218,10 +229,10 @@ def _scatter(axes: Axes, trials: list[TrialRecord], marker: LineStyle) -> None:
         axes.scatter(diverged_at, top, s=14, c=colour, marker="x", lw=0.8, transform=transform, clip_on=False)
 
 
-def _points(trials: Iterable[TrialRecord]) -> tuple[list[float], list[float]]:
+def _points(trials: Iterable[TrialRecord], factor: int) -> tuple[list[float], list[float]]:
     """Returns the learning rates and the objectives of the trials that have one, without repeated points."""
     points = distinct((_learning_rate_of(trial), trial.objective) for trial in trials if trial.objective is not None)
-    return [x for x, _ in points], [y for _, y in points]
+    return [x for x, _ in points], [factor * y for _, y in points]
 
 
 def expected_best(evidence: Evidence, dataset: str) -> Iterator[Plot]:
@@ -236,38 +247,36 @@ def expected_best(evidence: Evidence, dataset: str) -> Iterator[Plot]:
     if not lines:
         return
     modes = distinct(mode for _, mode in lines)
-    y_label = f"expected best validation {evidence.start.objective}"
+    y_label = f"expected best validation {_objective(evidence).name}"
     figure, all_axes = canvas.panels(modes, "random trials", y_label, _legend(evidence))
     for (optimizer, mode), line in lines.items():
-        canvas.band(all_axes[modes.index(mode)], line.x, line.y, _styles(evidence)[optimizer])
+        canvas.band(all_axes[modes.index(mode)], *line.shown_as(_objective(evidence)), _styles(evidence)[optimizer])
     _scale_objective_axis(evidence, all_axes)
     note = (
         "The best score to expect from this many trials. It uses only the strategy random, which prunes no trial. "
-        f"A trial that diverged counts as the untrained model. {_band_note(evidence)}"
+        f"A trial that diverged counts as the {baseline_name(evidence)} model. {_band_note(evidence)}"
     )
     yield canvas.render(figure, "expected_best", dataset, "Expected best score against the number of trials", note)
 
 
 def importance(evidence: Evidence, dataset: str) -> Iterator[Plot]:
     """Draws a bar for the importance of each hyperparameter of each optimizer."""
-    labels = []
-    shares = []
-    colours = []
+    shares = {}
     trial_counts = []
     for optimizer in evidence.optimizers:
         share_by_key, trials = tuning.importance(evidence, dataset, optimizer)
         if trials:
             trial_counts.append(f"{trials} for {optimizer}")
-        for key, share in share_by_key.items():
-            labels.append(f"{optimizer}: {key}")
-            shares.append(share)
-            colours.append(_styles(evidence)[optimizer]["color"])
-    if not labels:
+        if share_by_key:
+            shares[optimizer] = share_by_key
+    if not shares:
         return
-    figure, [axes] = canvas.stacked_panels([labels])
-    axes.barh(range(len(labels)), shares, height=0.7, color=colours)
-    axes.set(xlim=(0, 1), xlabel="share of the optimizer's importance")
-    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    rows = {optimizer: [LabelledRow(key) for key in by_key] for optimizer, by_key in shares.items()}
+    figure, all_axes = canvas.row_panels(rows, "share of the optimizer's importance")
+    for axes, (optimizer, by_key) in zip(all_axes, shares.items(), strict=True):
+        axes.barh(range(len(by_key)), list(by_key.values()), height=0.3, color=_styles(evidence)[optimizer]["color"])
+        axes.set_xlim(0, 1)
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
     note = (
         "The bars show how far each hyperparameter sets the best trials of mode full apart, by Optuna's PED-ANOVA. "
         f"With few trials, even one that does nothing gets a share. Trials: {', '.join(trial_counts)}."
@@ -278,30 +287,45 @@ def importance(evidence: Evidence, dataset: str) -> Iterator[Plot]:
 def differences(evidence: Evidence, scope: str, comparisons: Sequence[Comparison], name: str) -> Iterator[Plot]:
     """Draws the interval and the verdict of each of a scope's comparisons, with a panel for each question."""
     with_interval = [comparison for comparison in comparisons if comparison.scope == scope and comparison.interval]
-    by_question = [list(group) for _, group in groupby(with_interval, lambda comparison: comparison.question)]
+    by_question = {question: list(group) for question, group in groupby(with_interval, lambda each: each.question)}
     if not by_question:
         return
-    row_labels = [[" − ".join(comparison.sides) for comparison in group] for group in by_question]
-    figure, all_axes = canvas.stacked_panels(row_labels)
-    for axes, group in zip(all_axes, by_question, strict=True):
-        axes.set_title(group[0].question, loc="left")
-        axes.axvspan(-evidence.margin, evidence.margin, color="#DDDDDD", linewidth=0)
-        axes.axvline(0, color="#555555", linewidth=0.6)
-        for row, comparison in enumerate(group):
-            assert comparison.interval
-            mean, low, high = comparison.interval
-            first_arm, _ = comparison.contrast.pairs[0]
-            colour = "#333333" if comparison.question == "strategy" else _styles(evidence)[first_arm.optimizer]["color"]
-            fill = "white" if comparison.verdict == "undecided" else colour
-            axes.plot([low, mean, high], [row] * 3, "-o", color=colour, markevery=[1], mfc=fill, markersize=5)
-            axes.text(1.02, row, str(comparison.verdict), va="center", transform=axes.get_yaxis_transform())
+    label = metric_label(evidence)
+    rows = {
+        question: [LabelledRow(" − ".join(each.sides), str(each.verdict)) for each in group]
+        for question, group in by_question.items()
+    }
     direction = "right" if evidence.sign > 0 else "left"
-    all_axes[-1].set_xlabel(one_line(f"difference in test {evidence.metric} (the first is better to the {direction})"))
-    note = f"Paired by seed, with corrected 95% intervals. The grey band is the margin, ±{evidence.margin:g}."
+    x_label = f"difference in test {label.name} (the first is better to the {direction})"
+    figure, all_axes = canvas.row_panels(rows, x_label)
+    is_logarithmic = [
+        _draw_intervals(evidence, axes, group) for axes, group in zip(all_axes, by_question.values(), strict=True)
+    ]
+    note = (
+        f"Paired by seed, with corrected 95% intervals. The grey band is the margin, ±{label.amount(evidence.margin)}."
+    )
+    if any(is_logarithmic):
+        note += " Where it would be too thin to see, the axis is logarithmic outside it."
     dataset = scope if scope in evidence.datasets else None
     if evidence.is_raced(dataset):
         note += f" {RACE_LEAVES_OPEN}"
     yield canvas.render(figure, name, dataset, "Paired differences", note)
+
+
+def _draw_intervals(evidence: Evidence, axes: Axes, comparisons: list[Comparison]) -> bool:
+    """Draws each comparison in a row, over the margin's band. Returns whether the axis is logarithmic."""
+    factor = metric_label(evidence).factor
+    ends = []
+    for row, comparison in enumerate(comparisons):
+        assert comparison.interval
+        mean, low, high = (factor * value for value in comparison.interval)
+        first_arm, _ = comparison.contrast.pairs[0]
+        is_of_one_optimizer = comparison.question in ("optimizer", "mode")
+        colour = _styles(evidence)[first_arm.optimizer]["color"] if is_of_one_optimizer else "#333333"
+        fill = "white" if comparison.verdict == "undecided" else colour
+        axes.plot([low, mean, high], [row] * 3, "-o", color=colour, markevery=[1], mfc=fill, markersize=5)
+        ends += [low, high]
+    return canvas.show_margin(axes, factor * evidence.margin, min(ends), max(ends))
 
 
 # The figures by name. docs/report.md lists these names, and `raybench.analyse` takes them.

@@ -6,12 +6,15 @@ Names and outputs come from the user, so each format escapes them.
 
 import re
 import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from raybench.report import text
 from raybench.results.csv_files import csv_text
+
+if TYPE_CHECKING:
+    from raybench.report.canvas import Plot
 
 MEAN_AND_DEVIATION = "the mean ± the sample standard deviation over seeds"
 
@@ -183,6 +186,18 @@ def sheet(table: Table) -> Sheet:
         rows.append(Row(group, [row[index] for index in shown], remark))
     numeric = table.numeric
     return Sheet([headings[index] for index in shown], [numeric[index] for index in shown], rows)
+
+
+def file_stems(items: Sequence["Table | Plot"]) -> Iterator[str]:
+    """Yields a file name for each item, which every file system and LaTeX accept. They differ in more than case."""
+    taken = set()
+    for item in items:
+        name = f"{item.name}-{item.dataset}" if item.dataset else item.name
+        stem = re.sub(r"[^A-Za-z0-9_+-]+", "_", name)[:120]
+        while stem.lower() in taken:
+            stem += "_"
+        taken.add(stem.lower())
+        yield stem
 
 
 # Plain text and Markdown

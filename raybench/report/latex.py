@@ -9,7 +9,8 @@ from raybench.report.latex_layout import COLUMN_WIDTH, GAP, SetColumn, block_wid
 from raybench.report.wrapping import pieces, width_of, wrap
 
 _LINES_PER_FLOAT = 43  # a float can't break across pages, and one of 12 points has room for 45 lines of a table
-_CAPTION_WIDTH = 28  # in em, with room for the ends of lines
+_ROWS_IN_ONE_STRETCH = 30
+_CAPTION_WIDTH = 29  # in em, with room for the ends of lines
 _NOTE_WIDTH = 40
 _LONGEST_UNBROKEN = 10  # in em. A longer word in a paragraph may be broken
 
@@ -69,12 +70,15 @@ def latex(table: Table, label: str) -> str:
     caption = table.caption if table.dataset else table.full_title
     subsets = [] if table.dataset or not table.subset else table.subset.split("; ")
 
-    caption_height = 2 + 1.3 * len(wrap(f"Table 100: {caption} (continued)", _CAPTION_WIDTH))
+    caption_height = 1.5 + 1.25 * len(wrap(f"Table 100: {caption} (continued)", _CAPTION_WIDTH))
+    notes = {note: 0.85 * len(wrap(note, _NOTE_WIDTH)) for note in [table.full_note(), *subsets, *table.signatures]}
     floats = [_Float(caption_height)]
-    for block in layout.blocks:
-        _add_block(floats, block, laid_out.rows, caption_height)
-    for note in [table.full_note(), *subsets, *table.signatures]:
-        height = 0.9 * len(wrap(note, _NOTE_WIDTH))
+    parts = [(block, rows) for rows in _stretches(len(laid_out.rows), len(layout.blocks)) for block in layout.blocks]
+    for number, (block, indices) in enumerate(parts, start=1):
+        # The last rows stay with the notes, so that no float holds those alone.
+        reserved = min(sum(notes.values()), _LINES_PER_FLOAT / 2) if number == len(parts) else 0
+        _add_block(floats, block, {index: laid_out.rows[index] for index in indices}, caption_height, reserved)
+    for note, height in notes.items():
         if floats[-1].height + height > _LINES_PER_FLOAT:
             floats.append(_Float(caption_height))
         floats[-1].height += height
@@ -93,6 +97,12 @@ def latex(table: Table, label: str) -> str:
     return "\\clearpage\n".join(texts)
 
 
+def _stretches(rows: int, blocks: int) -> list[range]:
+    """Cuts the rows of a long table in blocks into stretches, so that a row's blocks are not many pages apart."""
+    length = rows if blocks == 1 or rows <= _ROWS_IN_ONE_STRETCH else _ROWS_IN_ONE_STRETCH // 2
+    return [range(rows)[start : start + length] for start in range(0, rows, length or 1)]
+
+
 def _float_text(content: _Float, environment: str, size: str, caption: str) -> str:
     notes = "\\par\n".join(content.notes)
     lines = [
@@ -106,22 +116,30 @@ def _float_text(content: _Float, environment: str, size: str, caption: str) -> s
     return "\n".join(lines) + "\n"
 
 
-def _add_block(floats: list[_Float], columns: list[SetColumn], rows: list[Row], caption_height: float) -> None:
-    """Adds a `tabular` to the last float, and goes on in new ones where a page is full."""
+def _add_block(
+    floats: list[_Float], columns: list[SetColumn], rows: dict[int, Row], caption_height: float, reserved: float
+) -> None:
+    """Adds a `tabular` to the last float, and goes on in new ones where a page is full.
+
+    `rows` are by their index in the table. `reserved` lines are kept free below the last of them.
+    """
     types = "".join("r" if column.is_numeric else "l" for column in columns)
     header = _row(_stacked(column.heading, column, "b") for column in columns)
     opening = [rf"\begin{{tabular}}{{@{{}}{types}@{{}}}}", r"\toprule", header, r"\midrule"]
     closing = [r"\bottomrule", r"\end{tabular}\par\medskip"]
     frame_height = 2.5 + max(len(column.heading) for column in columns)
 
+    last = max(rows)
     is_open = False
-    for index, row in enumerate(rows):
+    for index, row in rows.items():
         cells = [column.cells[index] for column in columns]
         heading = list(_across(row.group, columns, r"\textit{%s}"))
         remark = list(_across(row.remark, columns, r"\quad{\scriptsize %s}"))
         height = max(1 if isinstance(cell, Number | Spread) else len(cell) for cell in cells) + len(remark)
         heading_height = len(heading) + 0.6 * bool(heading)
         needed = height + heading_height + (0 if is_open else frame_height)
+        if index >= last - 2:
+            needed += reserved + last - index
         if floats[-1].lines and floats[-1].height + needed > _LINES_PER_FLOAT:
             floats[-1].lines += closing if is_open else []
             floats.append(_Float(caption_height))

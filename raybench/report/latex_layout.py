@@ -5,6 +5,7 @@ The usual fonts of papers are narrower.
 """
 
 import math
+from collections.abc import Collection
 from typing import NamedTuple
 
 from raybench.report.formats import Column, Entry, Number, Sheet, Spread, bold_of, entry_text
@@ -16,6 +17,10 @@ COLUMN_WIDTH = 23.5  # of a paper in two columns
 GAP = 0.9  # between two columns of a table
 
 _LONGEST_WORD = 9.0  # a longer one is broken where its table doesn't fit otherwise
+_ATTEMPTS = [  # a size of type, and the width at which words are wrapped
+    *(("footnotesize", width) for width in (math.inf, 18, 12, 8)),
+    *(("scriptsize", width) for width in (8, 6, 4)),
+]
 
 
 class SetColumn(NamedTuple):
@@ -40,8 +45,7 @@ def block_width(columns: list[SetColumn]) -> float:
 
 def fit(sheet: Sheet) -> Layout:
     """Returns the first layout that fits, in order of how well they read."""
-    wraps = [math.inf, 18, 12, 8, 4]
-    for size, wrap_at in [*(("footnotesize", each) for each in wraps), ("scriptsize", 8), ("scriptsize", 4)]:
+    for size, wrap_at in _ATTEMPTS:
         columns = _set_columns(sheet, wrap_at, _LONGEST_WORD)
         if block_width(columns) <= LINE_WIDTHS[size]:
             return Layout(size, [columns])
@@ -82,16 +86,21 @@ def _set_column(
 ) -> SetColumn:
     """Wraps at `wrap_at`, or wider where a number, a word of up to `longest_word` or much text needs the room."""
     numbers = [entry for entry in entries if isinstance(entry, Number | Spread)]
-    texts = {heading.label, *(entry_text(entry) for entry in entries if not isinstance(entry, Number | Spread))}
+    texts = {entry_text(entry) for entry in entries if not isinstance(entry, Number | Spread)}
     number_width = max(map(_number_width, numbers), default=0)
-    word_width = max(width_of(word) for words in texts for word in words_of(words))
-    in_three_lines = max(map(width_of, texts)) / 3
-    limit = max(wrap_at, number_width, min(longest_word, max(word_width, in_three_lines)))
-
-    heading_lines = wrap(heading.label, limit)
+    limit = max(wrap_at, number_width, _least_width(texts, longest_word))
     cells = [entry if isinstance(entry, Number | Spread) else wrap(entry_text(entry), limit) for entry in entries]
-    text_width = max(width_of(line) for words in texts for line in wrap(words, limit))
-    return SetColumn(heading_lines, cells, is_numeric, max(number_width, text_width))
+    width = max([number_width, *(width_of(line) for words in texts for line in wrap(words, limit))])
+
+    heading_limit = math.inf if math.isinf(wrap_at) else max(width, _least_width([heading.label], longest_word))
+    heading_lines = wrap(heading.label, heading_limit)
+    return SetColumn(heading_lines, cells, is_numeric, max(width, *map(width_of, heading_lines)))
+
+
+def _least_width(texts: Collection[str], most: float) -> float:
+    """Returns the width in which no word is broken and each text takes about three lines, but no more than `most`."""
+    word_widths = [width_of(word) for words in texts for word in words_of(words)]
+    return min(most, max([*word_widths, *(width_of(words) / 3 for words in texts)], default=0))
 
 
 def _number_width(entry: Number | Spread) -> float:

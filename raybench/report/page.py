@@ -1,23 +1,31 @@
 """Renders index.html: the whole report in one file, with no script and nothing to fetch."""
 
+import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
+from urllib.parse import quote
 
 import jinja2
 
+from raybench.report import inline_figures
 from raybench.report.answer import paragraphs_for
 from raybench.report.evidence import BASELINE, Evidence, distinct
-from raybench.report.formats import Table, entry_text
-from raybench.report.standing import standing
+from raybench.report.formats import Table, bold_of, entry_text, file_stems, sheet
+from raybench.report.labels import baseline_name
+from raybench.report.standing import chosen_model, standing
 from raybench.report.summary import in_blocks, opening_blocks
+from raybench.report.text import modes_explained
 from raybench.report.verdicts import Comparison
+from raybench.results.index import FolderIndex
 
 if TYPE_CHECKING:
     from raybench.report.canvas import Plot
 
 MAX_ROWS = 200  # of one table on the page. The table's own files have all its rows
-# The other tables and figures may start folded.
-_UNFOLDED = ("scores", "race", "time_to_target", "claims", "optimizer_ranks", "differences", "validation_loss")
+# These start folded, and so do the curves of other metrics where there are several datasets.
+_FOLDED_TABLES = ("hyperparameters", "strategies", "rounds", "sweep", "published", "searches", "cost", "splits")
+_MAIN_FIGURES = ("differences", "validation_loss")
 
 
 class Sample(NamedTuple):
@@ -29,32 +37,49 @@ class Sample(NamedTuple):
     outputs: dict[str, str]  # by the arm's name
 
 
+class SavedModel(NamedTuple):
+    """The link to one dataset's folder in `models/`."""
+
+    dataset: str
+    address: str  # relative to the page
+    is_the_answers: bool
+
+
 def page(
     evidence: Evidence,
     comparisons: list[Comparison],
     warning_texts: list[str],
     tables: Sequence[Table],
     plots: Sequence["Plot"],
+    folder: Path | None = None,
 ) -> str:
-    """Fills in the template page.html, with a section for each dataset and one for what covers them all."""
+    """Fills in the template page.html, with a section for each dataset and one for what covers them all.
+
+    `folder` is where the page will lie. Its links to the saved models start from there.
+    """
     has_several_datasets = len(evidence.datasets) > 1
-    overall_title = "All datasets" if has_several_datasets else "Overall"
+    tables_with_stems = list(zip(tables, file_stems(tables), strict=True))
+    plots_with_stems = list(zip(plots, file_stems(plots), strict=True))
+    figures = {stem: inline_figures.inline(plot, f"f{index}") for index, (plot, stem) in enumerate(plots_with_stems)}
 
     def section(dataset: str | None) -> dict[str, Any]:
         answer = None
         if dataset and has_several_datasets:
             answer = in_blocks(evidence, dataset, paragraphs_for(evidence, dataset, comparisons))
+
+        def belongs(item: "Table | Plot") -> bool:
+            return item.dataset == dataset or not has_several_datasets
+
         return {
-            "title": dataset or overall_title,
+            "title": dataset or "All datasets",
             "answer": answer,
             "subset": evidence.subset(dataset) if dataset else "",
-            "tables": [table for table in tables if table.dataset == dataset],
-            "plots": [plot for plot in plots if plot.dataset == dataset],
+            "tables": [(table, stem) for table, stem in tables_with_stems if belongs(table)],
+            "plots": [(plot, stem) for plot, stem in plots_with_stems if belongs(plot)],
             "samples": _samples(evidence, dataset) if dataset else [],
         }
 
-    order = [None, *evidence.datasets] if has_several_datasets else [*evidence.datasets, None]
-    sections = [section(dataset) for dataset in order]
+    sections = [section(dataset) for dataset in [*([None] if has_several_datasets else []), *evidence.datasets]]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("raybench.report", "."),
         autoescape=True,
@@ -62,9 +87,14 @@ def page(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"entry_text": entry_text, "svg_element": _svg_element}
+    environment.filters |= {"entry_text": entry_text, "bold_of": bold_of, "sheet": sheet}
     return environment.get_template("page.html").render(
         evidence=evidence,
+        has_several_datasets=has_several_datasets,
+        modes_explained=modes_explained(evidence.modes),
+        saved_models=_saved_models(evidence, folder) if folder else [],
+        figures=figures,
+        dark_colours=inline_figures.dark_colours(plots),
         seeds_and_grounds=_seeds_and_grounds(evidence),
         opening=opening_blocks(evidence, comparisons),
         warnings=warning_texts,
@@ -73,7 +103,8 @@ def page(
         driver_setups=distinct(_describe_setup(start.device, start.versions) for start in evidence.records.starts),
         worker_setups=distinct(_describe_setup(setup.device, setup.versions) for setup in evidence.records.setups),
         max_rows=MAX_ROWS,
-        unfolded=_UNFOLDED,
+        folded_tables=_FOLDED_TABLES,
+        main_figures=_MAIN_FIGURES,
     )
 
 
@@ -91,9 +122,18 @@ def _seeds_and_grounds(evidence: Evidence) -> str:
     )
 
 
-def _svg_element(svg_file: str) -> str:
-    """Drops an SVG file's XML prologue. The rest is safe in a page, since matplotlib has escaped its text."""
-    return svg_file[svg_file.index("<svg") :]
+def _saved_models(evidence: Evidence, folder: Path) -> list[SavedModel]:
+    """Returns the models that the results folder holds. Merged or tracked experiments have no such folder."""
+    records = evidence.records
+    if not isinstance(records, FolderIndex):
+        return []
+    models = []
+    for dataset in filter(records.saved_model, evidence.datasets):
+        path = os.path.relpath(records.folder.models / Path(dataset).name, folder)
+        chosen = chosen_model(evidence, dataset)
+        is_the_answers = bool(chosen and chosen[1].key == records.saved_model(dataset))
+        models.append(SavedModel(dataset, f"{quote(path)}/", is_the_answers))
+    return models
 
 
 def _describe_setup(device: str, versions: dict[str, str]) -> str:
@@ -116,7 +156,7 @@ def _samples(evidence: Evidence, dataset: str) -> list[Sample]:
         final = evidence.finals(dataset, arm).get(seed)
         predictions = evidence.records.samples(final.key) if final else []
         if predictions:
-            predictions_of[str(arm)] = predictions
+            predictions_of[baseline_name(evidence) if arm == BASELINE else str(arm)] = predictions
     samples = []
     for of_example in zip(*predictions_of.values(), strict=False):
         outputs = {name: prediction.output for name, prediction in zip(predictions_of, of_example, strict=True)}

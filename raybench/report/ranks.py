@@ -78,9 +78,9 @@ def _table(evidence: Evidence, question: str, options: Mapping[str, list[Arm]], 
             assert average
             rows.append([name, *entries, average._replace(bold=marks[widest_scope][index]), fewest_seeds])
     note = (
-        f"Ranks by test {metric_label(evidence).name} within each dataset and seed, {conditions}. 1 is best, ties share "
-        "a rank, and a search without a model is last. A dataset's column is the mean over seeds. The average is the "
-        "mean ± the sample standard deviation over datasets, and seeds is the fewest that any of them has. What is "
+        f"Ranks by test {metric_label(evidence).name} within each dataset and seed, {conditions}. 1 is best, ties "
+        "share a rank, and a search without a model is last. A dataset's column is the mean over seeds. The average is "
+        "the mean ± the sample standard deviation over datasets, and seeds is the fewest that any of them has. What is "
         "marked goes by the scores, and not by the ranks."
     )
     header: list[str | Column] = [question, *(Column(dataset, dataset) for dataset in by_dataset)]

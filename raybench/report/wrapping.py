@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterator
-from functools import cache
+from functools import lru_cache
 
 from raybench.report.formats import one_line
 
@@ -20,9 +20,10 @@ _CHARACTERS_BY_WIDTH = {
 }
 _WIDTHS = {character: width for width, characters in _CHARACTERS_BY_WIDTH.items() for character in characters}
 _WIDEST = 1.05
+_ROUNDING = 1e-6  # sums of the same widths may differ by their order
 
 
-@cache
+@lru_cache(maxsize=10_000)
 def width_of(words: str) -> float:
     letters = (letter for letter in unicodedata.normalize("NFD", words) if not unicodedata.combining(letter))
     return sum(_WIDTHS.get(letter, _WIDEST) for letter in letters)
@@ -38,15 +39,18 @@ def pieces(word: str, width: float) -> Iterator[str]:
     parts = [word] if width_of(word) <= width else re.split(r"(?<=[-_/|:+,])", word)
     for part in parts:
         piece = ""
+        used = 0.0
         for character in part:
-            if piece and width_of(piece + character) > width:
+            used += width_of(character)
+            if piece and used > width + _ROUNDING:
                 yield piece
                 piece = ""
+                used = width_of(character)
             piece += character
         yield piece
 
 
-@cache
+@lru_cache(maxsize=10_000)
 def wrap(words: str, width: float) -> tuple[str, ...]:
     """Returns the words in lines of at most this width."""
     lines = [""]

@@ -1,13 +1,12 @@
 """Puts the report together, and writes its files into a folder."""
 
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from raybench.report import formats, latex, summary, tables
 from raybench.report.evidence import Evidence
-from raybench.report.formats import Table
+from raybench.report.formats import Table, file_stems
 from raybench.report.page import page
 from raybench.report.verdicts import Comparison, verdicts
 from raybench.report.warnings import warnings
@@ -38,7 +37,7 @@ def write_report(evidence: Evidence, folder: Path, *, figures: bool = True) -> s
     files["tables/all.tex"] = latex.document(Path(name).name for name in files if name.endswith(".tex"))
     files["verdicts.csv"] = csv_text(*verdict_rows(evidence, comparisons))
     files["summary.md"] = summary.markdown(evidence, comparisons, warning_texts, all_tables)
-    files["index.html"] = page(evidence, comparisons, warning_texts, all_tables, plots)
+    files["index.html"] = page(evidence, comparisons, warning_texts, all_tables, plots, folder)
     write_files(files, folder, "report", replacing=True)
     return summary.for_terminal(evidence, comparisons, warning_texts)
 
@@ -64,23 +63,11 @@ def verdict_rows(evidence: Evidence, comparisons: list[Comparison]) -> HeaderAnd
 def files_of(built_tables: Sequence[Table], plots: Sequence["Plot"]) -> dict[str, str | bytes]:
     """Renders each table and figure in all its formats. Returns the contents by their paths within the folder."""
     files: dict[str, str | bytes] = {}
-    for table, stem in zip(built_tables, _file_stems(built_tables), strict=True):
+    for table, stem in zip(built_tables, file_stems(built_tables), strict=True):
         files[f"tables/{stem}.md"] = formats.markdown(table)
         files[f"tables/{stem}.csv"] = formats.csv(table)
         files[f"tables/{stem}.tex"] = latex.latex(table, f"tab:{stem}")
-    for plot, stem in zip(plots, _file_stems(plots), strict=True):
+    for plot, stem in zip(plots, file_stems(plots), strict=True):
         files[f"figures/{stem}.pdf"] = plot.pdf
         files[f"figures/{stem}.svg"] = plot.svg
     return files
-
-
-def _file_stems(items: Sequence["Table | Plot"]) -> Iterator[str]:
-    """Yields a file name for each item, which every file system and LaTeX accept. They differ in more than case."""
-    taken = set()
-    for item in items:
-        name = f"{item.name}-{item.dataset}" if item.dataset else item.name
-        stem = re.sub(r"[^A-Za-z0-9_+-]+", "_", name)[:120]
-        while stem.lower() in taken:
-            stem += "_"
-        taken.add(stem.lower())
-        yield stem
