@@ -6,7 +6,7 @@ from functools import cached_property
 from statistics import fmean
 from typing import NamedTuple, TypeVar, get_args
 
-from raybench.report.formats import Column, Entry, Table
+from raybench.report.formats import Entry, Header, Table
 from raybench.report.text import listed
 from raybench.results.index import JournalIndex
 from raybench.results.rows import UNTRAINED, Cell, Final, Round, SearchRecord, TrialRecord
@@ -321,7 +321,7 @@ class Evidence:
         name: str,
         dataset: str | None,
         title: str,
-        header: Sequence[str | Column],
+        header: Header,
         rows: list[list[Entry]],
         note: str,
         metrics: Iterable[str] = (),

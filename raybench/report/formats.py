@@ -62,6 +62,9 @@ class Column(NamedTuple):
     notes: tuple[str, ...] = ()  # sentences for the table's note
 
 
+Header = list[str | Column]  # a bare key stands for a column with the defaults of `Table.headings`
+
+
 @dataclass(frozen=True)
 class Table:
     """One table of the report, before it is rendered in any format."""
@@ -69,7 +72,7 @@ class Table:
     name: str  # the file name, less the dataset and the suffix
     dataset: str | None  # None if the table covers all datasets
     title: str
-    header: Sequence[str | Column]
+    header: Header
     rows: list[list[Entry]]
     note: str  # shown under the table, to say what the numbers are
     signatures: list[str] = field(default_factory=list)  # of the metrics in the table

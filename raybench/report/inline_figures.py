@@ -73,7 +73,7 @@ def dark_colours(plots: Iterable["Plot"]) -> dict[str, str]:
 
 
 def _for_dark_paper(digits: str) -> str:
-    """Inverts a grey, so that white becomes the page's own dark. Any other colour is mixed with white until it shows."""
+    """Inverts a grey, so that white becomes the page's own dark. Another colour is mixed with white until it shows."""
     red, green, blue = channels = bytes.fromhex(digits)
     if red == green == blue:
         return bytes([round(230 - 207 * red / 255)] * 3).hex()

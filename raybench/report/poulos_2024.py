@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from raybench.models import families
 from raybench.report.evidence import Arm, Evidence, distinct
-from raybench.report.formats import MEAN_AND_DEVIATION, Column, Entry, Label, Spread, Table
+from raybench.report.formats import MEAN_AND_DEVIATION, Column, Entry, Header, Label, Spread, Table
 from raybench.report.labels import built_in_label, metric_label
 from raybench.report.verdicts import Comparison, Contrast, compare, mode_contrast, optimizer_contrast, scopes
 
@@ -80,7 +80,7 @@ def published(evidence: Evidence, dataset: str) -> Table:
     epochs = evidence.start.spec["train"].get("epochs")
     if epochs not in (None, 5):
         note += f" Ours trained for {epochs:g} epochs, not 5."
-    header: list[str | Column] = [Column("metric", "Metric", "group"), "optimizer", "mode", "seeds", "ours"]
+    header: Header = [Column("metric", "Metric", "group"), "optimizer", "mode", "seeds", "ours"]
     header += ["published", "its table", Column("caveat", "Caveat", "remark")]
     return evidence.table("published", dataset, "Beside Poulos 2024", header, rows, note, metrics)
 
@@ -146,7 +146,7 @@ def claims(evidence: Evidence) -> Table:
         "lacks some of a claim's optimizers or modes, the claim is supported in part at most, or not tested. A row for "
         "all datasets is on their mean."
     )
-    header: list[str | Column] = ["claim", "dataset", "seeds", Column("verdict", "Verdict", "name")]
+    header: Header = ["claim", "dataset", "seeds", Column("verdict", "Verdict", "name")]
     header.append(Column("grounds", "Grounds", "remark"))
     return evidence.table("claims", None, "The claims of Poulos 2024", header, rows, note, [evidence.metric])
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from raybench.report.bold import bold_rows
 from raybench.report.evidence import Arm, Evidence
-from raybench.report.formats import Column, Entry, Number, Table, spread
+from raybench.report.formats import Column, Entry, Header, Number, Table, spread
 from raybench.report.labels import metric_label
 from raybench.report.statistics import average_ranks
 from raybench.report.verdicts import scopes
@@ -83,7 +83,7 @@ def _table(evidence: Evidence, question: str, options: Mapping[str, list[Arm]], 
         "the mean ± the sample standard deviation over datasets, and seeds is the fewest that any of them has. What is "
         "marked goes by the scores, and not by the ranks."
     )
-    header: list[str | Column] = [question, *(Column(dataset, dataset) for dataset in by_dataset)]
+    header: Header = [question, *(Column(dataset, dataset) for dataset in by_dataset)]
     header += [Column("average", "Average ↓"), "seeds"]
     title = f"Average rank of each {question}"
     return evidence.table(f"{question}_ranks", None, title, header, rows, note, [evidence.metric])

@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from raybench.report.evidence import Evidence, distinct
-from raybench.report.formats import Column, Entry, Number, Table
+from raybench.report.formats import Column, Entry, Header, Number, Table
 from raybench.report.labels import metric_label
 from raybench.report.text import hyperparameter_format
 from raybench.results.rows import Cell, TrialRecord
@@ -93,7 +93,7 @@ def _table(
                 trial.status if trial.objective is None else outcome,
             ]
         )
-    header: list[str | Column] = [Column(key, key.capitalize(), "group") for key in ("mode", "seed", *own_columns)]
+    header: Header = [Column(key, key.capitalize(), "group") for key in ("mode", "seed", *own_columns)]
     header.append(Column("optimizer", "Optimizer", "name"))
     header += [Column(key.removeprefix("model."), key.removeprefix("model.")) for key in keys]
     header += [label.column("validation"), label.column("test"), "outcome"]

@@ -6,7 +6,7 @@ from statistics import fmean
 from raybench.report.answer import answer_for
 from raybench.report.bold import bold_rows
 from raybench.report.evidence import BASELINE, Arm, Evidence, distinct
-from raybench.report.formats import MEAN_AND_DEVIATION, Column, Entry, Label, Table, mean
+from raybench.report.formats import MEAN_AND_DEVIATION, Column, Entry, Header, Label, Table, mean
 from raybench.report.labels import baseline_name, metric_label
 from raybench.report.standing import Standing, standing
 from raybench.report.verdicts import scopes
@@ -26,7 +26,7 @@ def scores(evidence: Evidence, dataset: str) -> Table:
         "The seeds column counts the seeds that gave a model, out of those planned."
         f"{_raced(evidence, dataset)}"
     )
-    header = ["optimizer", "mode", Column("seeds", "Seeds"), *_metric_columns(evidence)]
+    header: Header = ["optimizer", "mode", Column("seeds", "Seeds"), *_metric_columns(evidence)]
     title = "Test scores by optimizer and mode"
     return evidence.table("scores", dataset, title, header, rows, note, evidence.start.metrics)
 
@@ -42,9 +42,9 @@ def searches(evidence: Evidence, dataset: str) -> Table:
     charged_to = "a search, and to its sweep" if evidence.has_sweeps else "a search"
     note = f"Scores are on the test split: {MEAN_AND_DEVIATION}. Steps are those charged to {charged_to}."
     note += _raced(evidence, dataset)
-    header = ["optimizer", "mode", "strategy", Column("seeds", "Seeds"), Column("steps", "Steps")]
-    columns = [*header, *_metric_columns(evidence)]
-    return evidence.table("searches", dataset, "Every search", columns, rows, note, evidence.start.metrics)
+    header: Header = ["optimizer", "mode", "strategy", Column("seeds", "Seeds"), Column("steps", "Steps")]
+    header += _metric_columns(evidence)
+    return evidence.table("searches", dataset, "Every search", header, rows, note, evidence.start.metrics)
 
 
 def by_dataset(evidence: Evidence) -> Table:
@@ -61,7 +61,7 @@ def by_dataset(evidence: Evidence) -> Table:
             for row, arm, bold in zip(rows, arms, marks, strict=True):
                 row.append(label.spread(evidence.scores(dataset, arm).values(), bold))
     note = f"Scores are on the test split: {MEAN_AND_DEVIATION}.{_searched_by(evidence, arms)}"
-    header: list[str | Column] = ["optimizer", "mode"]
+    header: Header = ["optimizer", "mode"]
     header += [Column(dataset, dataset, "value", label.column().notes) for dataset in evidence.datasets]
     title = f"Test {label.with_arrow} on each dataset"
     return evidence.table("by_dataset", None, title, header, rows, note, [evidence.metric])
@@ -87,7 +87,8 @@ def race(evidence: Evidence, dataset: str) -> Table:
         "less the choice's, on the seeds that both have. A rival is retired once the choice is shown to beat it, or to "
         f"be within {label.amount(evidence.margin)} of it. It is equivalent if the reverse is shown too."
     )
-    header = ["optimizer", "mode", "strategy", Column("seeds", "Seeds"), label.column("validation"), "gap", "standing"]
+    header: Header = ["optimizer", "mode", "strategy", Column("seeds", "Seeds")]
+    header += [label.column("validation"), "gap", "standing"]
     return evidence.table("race", dataset, "The race", header, rows, note, [evidence.metric])
 
 

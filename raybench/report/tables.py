@@ -9,7 +9,7 @@ from raybench.params import Value
 from raybench.report import poulos_2024, ranks, rounds, score_tables, time_to_target
 from raybench.report.bold import bold_rows
 from raybench.report.evidence import Arm, Evidence
-from raybench.report.formats import MEAN_AND_DEVIATION, Column, Entry, Number, Table, mean, spread
+from raybench.report.formats import MEAN_AND_DEVIATION, Column, Entry, Header, Number, Table, mean, spread
 from raybench.report.labels import metric_label
 from raybench.report.spending import finishers
 from raybench.report.statistics import CONFIDENCE
@@ -55,9 +55,9 @@ def hyperparameters(evidence: Evidence, dataset: str) -> Table:
         f"The winners' values: {MEAN_AND_DEVIATION}, and their extremes. A choice shows how often each value won."
         f"{searched_by} Winners are chosen on validation {metric_label(evidence, objective).name}."
     )
-    header = [Column("optimizer", "Optimizer", "group"), Column("mode", "Mode", "group"), Column("key", "Name", "name")]
-    columns: list[str | Column] = [*header, Column("range", "Range"), "seeds", "value", "lowest", "highest"]
-    return evidence.table("hyperparameters", dataset, "Tuned hyperparameters", columns, rows, note, [objective])
+    header: Header = [Column("optimizer", "Optimizer", "group"), Column("mode", "Mode", "group")]
+    header += [Column("key", "Name", "name"), Column("range", "Range"), "seeds", "value", "lowest", "highest"]
+    return evidence.table("hyperparameters", dataset, "Tuned hyperparameters", header, rows, note, [objective])
 
 
 def _summarise(values: list[Value]) -> list[Entry]:
@@ -97,7 +97,7 @@ def strategies(evidence: Evidence, dataset: str) -> Table:
         note += ", and the recommendation follows the one on validation."
     if evidence.has_sweeps:
         note += " Those two are from after the learning-rate sweep, and the other columns from before it."
-    header: list[str | Column] = [Column("mode", "Mode", "group"), "strategy", "optimizers", "seeds", "trials", "steps"]
+    header: Header = [Column("mode", "Mode", "group"), "strategy", "optimizers", "seeds", "trials", "steps"]
     header += ["steps to winner", "seconds"]
     header.append(objective.column()._replace(key="objective", label=f"Objective: {objective.with_arrow}"))
     header += [metric.column("validation"), metric.column("test")]
@@ -182,7 +182,7 @@ def cost(evidence: Evidence, dataset: str) -> Table:
                 mean((sum(evaluation.eval_seconds for evaluation in curve) for curve in curves), ",.1f"),
             ]
         )
-    header = ["optimizer", "mode", "strategy", "seeds", "steps charged", "unspent", "swept"]
+    header: Header = ["optimizer", "mode", "strategy", "seeds", "steps charged", "unspent", "swept"]
     header += ["search seconds", "final: training", "final: evaluation"]
     note = (
         f"The values are means over the seeds that have finished. A search's seconds are {MEAN_AND_DEVIATION}, and "
@@ -241,7 +241,7 @@ def verdicts(evidence: Evidence, scope: str, comparisons: Iterable[Comparison], 
         f"The verdict is on A. Equivalent means within ±{label.amount(evidence.margin)}. "
     )
     difference = Column("difference", "A − B", "value", (label.scale_note, modes_explained(evidence.modes)))
-    header: list[str | Column] = [Column("question", "Question", "group"), "a", "b", Column("at", "Setting", "group")]
+    header: Header = [Column("question", "Question", "group"), "a", "b", Column("at", "Setting", "group")]
     header += ["seeds", difference, "low", "high", Column("verdict", "Verdict", "name"), "more seeds"]
     header.append(Column("note", "Note", "remark"))
     if is_raced:

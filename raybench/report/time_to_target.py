@@ -9,7 +9,7 @@ from statistics import fmean, median
 from typing import NamedTuple
 
 from raybench.report.evidence import BASELINE, Arm, Evidence
-from raybench.report.formats import Column, Entry, Number, Table, entry_text
+from raybench.report.formats import Column, Entry, Header, Number, Table, entry_text
 from raybench.report.labels import baseline_name, metric_label
 from raybench.report.margins import margin_in, sign_of
 from raybench.report.statistics import paired_interval
@@ -187,7 +187,7 @@ def table(evidence: Evidence, dataset: str) -> Table:
     )
     if _has_several_devices(evidence):
         note += " These trainings ran on more than one device, so compare the steps, and not the seconds."
-    header: list[str | Column] = ["optimizer", "mode", "strategy", "seeds", "reached"]
+    header: Header = ["optimizer", "mode", "strategy", "seeds", "reached"]
     header += [Column("seconds", "Seconds ↓"), Column("steps", "Steps ↓"), Column("ms per step", "ms per step")]
     title = f"Time to {goal}"
     return evidence.table("time_to_target", dataset, title, header, rows, note, [target.metric])
