@@ -47,6 +47,13 @@ def tiny_t5(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("tiny-t5"), "t5")
 
 
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    from small_causal import save_causal
+
+    return save_causal(tmp_path_factory.mktemp("tiny-llama"), "llama")
+
+
 @pytest.fixture(params=["lstm", "t5"])
 def model(request):
     """The spec's model section, for each family."""

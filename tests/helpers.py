@@ -10,6 +10,7 @@ import torch
 
 from raybench import cli
 from raybench.corpora import grammar
+from raybench.corpora.dataset import by_fingerprint
 from raybench.engine.opening import open_journal
 from raybench.engine.plan import make_plan, prepare, recipe_for
 from raybench.engine.progress import ProgressTracker
@@ -96,7 +97,7 @@ def run_in_process(out, overrides, *, lanes=1, order=0, stop_after=None, watch=l
     torch.set_num_threads(1)  # as a worker has. A module's fixture runs before the one that sees to this
     recorded = recorded_in(ResultsFolder(out))
     plan = make_plan(prepare(as_begun(loading.load(TINY, overrides), recorded)), last_start=last_start(recorded))
-    inputs = Inputs({dataset.fingerprint: dataset for dataset in plan.datasets.values()})
+    inputs = Inputs(by_fingerprint(plan.datasets.values()))
     folder, every = ResultsFolder(out), plan.spec.resources.checkpoint_every
     workers = [Worker(CPU, inputs, Directory(folder.checkpoints), every, slot) for slot in range(lanes)]
     dice, jobs, served = random.Random(order), [], 0

@@ -38,6 +38,8 @@ def model(request, test_families):
     section = {"family": request.param} | SMALL.get(request.param, {})
     if request.param in ("t5", "seq2seq"):
         section["pretrained"] = str(request.getfixturevalue("tiny_t5"))
+    if request.param == "causal":
+        section["pretrained"] = str(request.getfixturevalue("tiny_llama"))
     return section
 
 
@@ -98,7 +100,7 @@ def test_a_saved_model_gives_the_same_outputs(model, tmp_path):
     texts = [pair.source for pair in model_and_data.dataset.splits["test"]]
     expected = model_and_data.score("test", recipe.metrics, recipe.generate)[1]
     assert generate(loaded, loaded.encode_sources(texts), settings, CPU) == expected
-    assert {path.suffix for path in tmp_path.iterdir()} - {".model"} == {".json", ".safetensors"}
+    assert {path.suffix for path in tmp_path.iterdir()} - {".model", ".jinja"} == {".json", ".safetensors"}
 
 
 def test_the_default_reset_follows_the_seed_and_leaves_the_random_state(test_families):

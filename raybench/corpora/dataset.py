@@ -1,7 +1,7 @@
 """A corpus's pairs, split for one seed. These classes are views of stores, and hold no text themselves."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from raybench.corpora.store import SPLITS, Pair, PairStore, Rows, Split, system_
 from raybench.digests import digest
 from raybench.spec.data import Task
 
-__all__ = ["SPLITS", "Dataset", "Direction", "Pair", "Pairs", "Split", "View"]
+__all__ = ["SPLITS", "Dataset", "Direction", "Pair", "Pairs", "Split", "View", "by_fingerprint"]
 
 
 class Direction(NamedTuple):
@@ -150,10 +150,9 @@ class Dataset:
         texts = [self.splits[split].fingerprint for split in SPLITS]
         return digest(self.task, languages, self.prefix, self.t5_prefix, texts)
 
-    @cached_property
-    def fingerprint_with_system(self) -> str:
-        """Returns a digest that covers the system messages too. Without any, it equals `fingerprint`."""
-        messages = [self.splits[split].system_fingerprint for split in SPLITS]
+    def fingerprint_for(self, *, system_messages: bool) -> str:
+        """Returns `fingerprint`, or for a model that reads system messages, one that covers any that there are."""
+        messages = [self.splits[split].system_fingerprint for split in SPLITS if system_messages]
         return digest(self.fingerprint, messages) if any(messages) else self.fingerprint
 
     @property
@@ -168,3 +167,10 @@ class Dataset:
     @property
     def stores(self) -> set[PairStore]:
         return {view.store for pairs in self.splits.values() for view in pairs.views}
+
+
+def by_fingerprint(datasets: Collection[Dataset]) -> dict[str, Dataset]:
+    """Returns the datasets under each fingerprint that a recipe may have for them."""
+    # Of two with the same pairs, the one without system messages must keep the fingerprint that both have.
+    with_system = {dataset.fingerprint_for(system_messages=True): dataset for dataset in datasets}
+    return {dataset.fingerprint: dataset for dataset in datasets} | with_system

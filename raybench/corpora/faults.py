@@ -10,18 +10,20 @@ import numpy.typing as npt
 
 from raybench.corpora.corpus import Corpus, overlap_of
 from raybench.corpora.dataset import Pairs, Split, View
+from raybench.corpora.formats.chats import SYSTEM_IS_UNREAD
 from raybench.corpora.splits import among
 
 _WINDOW = 100  # pairs
 _FEWEST = 20  # pairs, below which a part isn't checked
 
 
-def findings(corpus: Corpus) -> Iterator[str]:
-    """Yields a sentence for each thing that the user should know of a corpus, whatever the model."""
+def findings(corpus: Corpus, *, system_messages: bool = False) -> Iterator[str]:
+    """Yields a sentence for each thing that the user should know of a corpus. `system_messages` says they are read."""
     for reason, count in corpus.left_out.items():
         yield f"pairs left out because {reason}: {count:,}."
     for reason, count in corpus.changed.items():
-        yield f"pairs changed because {reason}: {count:,}."
+        if not (system_messages and reason == SYSTEM_IS_UNREAD):
+            yield f"pairs changed because {reason}: {count:,}."
     yield from leaks(corpus)
     yield from misalignments(corpus)
 

@@ -200,6 +200,8 @@ def _fingerprints(
     for (name, seed), dataset in real_datasets.items():
         if seed == spec.search_seeds[0]:
             found[f"text of data {name}"] = dataset.whole_corpus
+        if spec.model.reads_system_messages:
+            found[f"system messages of data {name}, seed {seed}"] = dataset.fingerprint_for(system_messages=True)
     languages = {direction.target for dataset in checked.datasets.values() for direction in dataset.directions}
     for metric in spec.metrics or []:
         found |= metric_checks.fingerprints(metric, languages)
@@ -332,7 +334,7 @@ def recipe_for(
         steps = steps_in(train.epochs, pairs, train.batch_size)
     train.check_warmup(steps)
     return Recipe(
-        data=dataset.fingerprint,
+        data=dataset.fingerprint_for(system_messages=spec.model.reads_system_messages),
         weights=models.fingerprints if models else {},
         model=spec.model,
         optimizer=optimizer.row,

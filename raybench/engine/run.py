@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from raybench.corpora.dataset import by_fingerprint
 from raybench.engine import machine as machines
 from raybench.engine.executor import Executor
 from raybench.engine.opening import folder_for, open_journal, restored_from_storage, storage_errors
@@ -117,7 +118,7 @@ def _train(
         context = RunContext(
             layout=layout,
             resources=plan.spec.resources,
-            datasets={dataset.fingerprint: dataset for dataset in plan.datasets.values()},
+            datasets=by_fingerprint(plan.datasets.values()),
             recipes=[search.recipe for search in plan.searches],
             optimizers=[optimizer.row for optimizer in plan.optimizers],
             checkpoints=scheduler.checkpoints.store,

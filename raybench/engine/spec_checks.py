@@ -110,7 +110,8 @@ def read_corpora(
         if stand_in:
             log.info("%s isn't downloaded yet, so it is priced at its published size.", corpus.name)
             continue
-        findings = tuple(faults.findings(corpus))
+        system_messages = spec.model.reads_system_messages
+        findings = tuple(faults.findings(corpus, system_messages=system_messages))
         warn(corpus.name, findings)
         # The readers have logged their own warnings.
         stores = [part.store for parts in corpus.readings.values() for part in parts]

@@ -108,6 +108,11 @@ class ModelConfig(Section):
         return None
 
     @property
+    def reads_system_messages(self) -> bool:
+        """Whether the system messages of a corpus of chats are part of the model's input."""
+        return False
+
+    @property
     def description(self) -> str:
         """What a message calls the model."""
         return self.weights_name or f"the {self.family} model"

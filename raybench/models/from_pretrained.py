@@ -1,12 +1,15 @@
 """The base class of models that fine-tune a network of transformers, whole or through a LoRA adapter."""
 
 import hashlib
+import json
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 
+from raybench.digests import digest
 from raybench.models import lora
 from raybench.models.config import FromPretrainedConfig, ModelConfig
 from raybench.models.contract import Seq2Seq
@@ -88,3 +91,16 @@ def weights_fingerprint(network: Any) -> str:
     for _, parameter in sorted(lora.without_adapter(dict(network.named_parameters())).items()):
         sha.update(parameter.detach().cpu().contiguous().numpy().data)
     return sha.hexdigest()[:16]
+
+
+def tokenizer_fingerprint(tokenizer: Any) -> str:
+    """Returns a digest of a tokenizer's vocabulary and rules, which doesn't depend on where its files are."""
+    if tokenizer.is_fast:
+        parts = json.loads(tokenizer.backend_tokenizer.to_str())
+        rules = [parts[name] for name in ("model", "normalizer", "pre_tokenizer", "decoder")]
+    else:
+        models = [value for name, value in sorted(vars(tokenizer).items()) if name.startswith(("spm_", "sp_model"))]
+        protos = [model.serialized_model_proto() for model in models if hasattr(model, "serialized_model_proto")]
+        rules = [hashlib.sha256(proto).hexdigest() for proto in protos]
+    settings = [type(tokenizer).__name__, tokenizer.all_special_tokens, tokenizer.clean_up_tokenization_spaces]
+    return digest(transformers.__version__, rules, tokenizer.get_vocab(), settings)

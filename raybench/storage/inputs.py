@@ -18,7 +18,15 @@ from raybench.storage.stores import FileAccess
 
 KIND = "inputs"  # the folder of the cache that holds the copies
 
-_SETTINGS_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "spiece.model", "vocab.json", "merges.txt")
+_SETTINGS_FILES = (
+    "config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "spiece.model",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+)
 # The models from which bert-score chooses by language, where the spec names none.
 BERTSCORE_DEFAULTS = (
     "roberta-large",

@@ -34,6 +34,7 @@ class ModelAndData:
         """Builds the spec's model, unless a loaded `model` is given."""
         self.spec = spec
         self.dataset = dataset
+        self.data = dataset.fingerprint_for(system_messages=spec.reads_system_messages)  # as in a recipe
         self.accelerator = accelerator
         self.model = accelerator.adopt(model or models.create(spec, dataset))
         self.examples = {s: Examples(self.model, dataset.splits[s], for_training=s == "train") for s in SPLITS}

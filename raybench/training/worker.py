@@ -94,9 +94,7 @@ class Worker:
         recipe = self._inputs.localized(recipe)
         if self._loaded and self._loaded.spec != recipe.model:
             self._last_trainer = None  # its weights are about to go
-        if not (
-            self._loaded and self._loaded.dataset.fingerprint == recipe.data and self._loaded.switch_to(recipe.model)
-        ):
+        if not (self._loaded and self._loaded.data == recipe.data and self._loaded.switch_to(recipe.model)):
             self._loaded = self._last_trainer = None  # frees the old model's memory first
             self._seconds_to_keep, self._times_kept = math.inf, 0
             updates.flush(loading=True)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
 
+from raybench.corpora.dataset import by_fingerprint
 from raybench.engine.doctor.timing import Timings, time_units
 from raybench.engine.doctor.workload import WorkUnit, workload
 from raybench.engine.plan import Plan
@@ -32,7 +33,7 @@ class Estimate(NamedTuple):
 def estimate(plan: Plan, layout: SlotLayout, runner: NodeRunner, host: Host) -> Estimate | Exception:
     """Times the plan's units of work on `host`. Returns the estimate, or the exception that the timing raised."""
     recipes = _recipes(plan)
-    datasets = {dataset.fingerprint: dataset for dataset in plan.datasets.values()}
+    datasets = by_fingerprint(plan.datasets.values())
     with runner.serving_inputs(datasets, [of_dataset[0] for of_dataset in recipes.values()]) as get_inputs:
         function = partial(time_units, recipes, get_inputs, layout, plan.spec.resources)
         count = {"cpu": 0, "cuda": 1, "tpu": layout.workers}[layout.device]

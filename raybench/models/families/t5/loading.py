@@ -21,7 +21,8 @@ def open_pretrained(spec: HuggingFaceConfig, where: str, *, weights: bool) -> tu
         folder = pretrained.check(where)
         config = pretrained.load_config(where)
         if not config.is_encoder_decoder:
-            raise BadSpec("model.pretrained", f"{where} is a {config.model_type} model, not an encoder-decoder one.")
+            problem = f"{where} is a {config.model_type} model, not an encoder-decoder one."
+            raise BadSpec("model.pretrained", f"{problem} For a decoder-only one, set model.family: causal.")
         if spec.dropout is not None:
             config.update({name: spec.dropout for name in _DROPOUTS if hasattr(config, name)})
         tokenizer = pretrained.load_tokenizer(where)

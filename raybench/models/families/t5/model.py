@@ -1,6 +1,5 @@
 """A pretrained Hugging Face encoder-decoder, with its tokenizer."""
 
-import hashlib
 import json
 import math
 from functools import cached_property
@@ -8,7 +7,6 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-import transformers
 from torch import Tensor
 from torch.nn import functional
 from transformers import GenerationConfig
@@ -23,7 +21,7 @@ from raybench.models.families.t5.embeddings import add_embeddings
 from raybench.models.families.t5.language_tags import Tags, tags_for
 from raybench.models.families.t5.loading import open_pretrained
 from raybench.models.families.t5.steppers import LibraryStepper, PackedStepper, fixed_cache, packed_stepper_works
-from raybench.models.from_pretrained import FromPretrained, weights_fingerprint
+from raybench.models.from_pretrained import FromPretrained, tokenizer_fingerprint, weights_fingerprint
 from raybench.spec.model import Generate
 
 UNKNOWN_MARK = "⁇"  # how an output shows the unknown token, as in SentencePiece
@@ -87,7 +85,7 @@ class HuggingFaceSeq2Seq(FromPretrained):
             extension = characters.extension_for(tokenizer, found._replace(source=found.source + prefix))
             if extension.added:
                 fingerprint = weights_fingerprint(network) if weights else ""
-                extended = characters.extended(tokenizer, extension, _tokenizer_fingerprint(tokenizer))
+                extended = characters.extended(tokenizer, extension, tokenizer_fingerprint(tokenizer))
                 add_embeddings(network, tokenizer, extended, extension.added)
                 tokenizer = extended
                 has_new_embeddings = True
@@ -144,7 +142,7 @@ class HuggingFaceSeq2Seq(FromPretrained):
 
     @cached_property
     def _tokenizer_fingerprint(self) -> str:
-        return _tokenizer_fingerprint(self.tokenizer)
+        return tokenizer_fingerprint(self.tokenizer)
 
     @property
     def tokenization(self) -> str:
@@ -266,16 +264,3 @@ class HuggingFaceSeq2Seq(FromPretrained):
         tags = {direction: Tags(**own) for direction, own in stored.items()}
         network, tokenizer = open_pretrained(config, str(folder), weights=True)
         return cls(config, network, tokenizer, prefix, tags)
-
-
-def _tokenizer_fingerprint(tokenizer: Any) -> str:
-    """Returns a digest of a tokenizer's vocabulary and rules, which doesn't depend on where its files are."""
-    if tokenizer.is_fast:
-        parts = json.loads(tokenizer.backend_tokenizer.to_str())
-        rules = [parts[name] for name in ("model", "normalizer", "pre_tokenizer", "decoder")]
-    else:
-        models = [value for name, value in sorted(vars(tokenizer).items()) if name.startswith(("spm_", "sp_model"))]
-        protos = [model.serialized_model_proto() for model in models if hasattr(model, "serialized_model_proto")]
-        rules = [hashlib.sha256(proto).hexdigest() for proto in protos]
-    settings = [type(tokenizer).__name__, tokenizer.all_special_tokens, tokenizer.clean_up_tokenization_spaces]
-    return digest(transformers.__version__, rules, tokenizer.get_vocab(), settings)
