@@ -12,7 +12,7 @@ from raybench.tracking.writer import choose_uri
 
 
 class Experiment(ExperimentSpec):
-    """Datasets × optimizers × modes × strategies × seeds."""
+    """Datasets × models × optimizers × modes × strategies × seeds."""
 
     def __init__(self, /, **keys: Any) -> None:
         """Takes the keys as a file has them, and raises `BadInput` for any mistake that the spec alone shows.
@@ -20,7 +20,9 @@ class Experiment(ExperimentSpec):
         It reads no corpus, loads no model, and imports none of the code that the spec names.
         """
         super().__init__(**keys)
-        _check(self)
+        spec_checks.check_names(self)
+        for name in self.models:
+            _check(self.for_model(name))
 
 
 def _check(spec: ExperimentSpec) -> None:
@@ -28,7 +30,6 @@ def _check(spec: ExperimentSpec) -> None:
     if spec.tracking.uri:
         choose_uri(spec.tracking.uri, ResultsFolder(spec.name))
     optimizers = spaces.optimizer_entries(spec, load_classes=False)
-    spec_checks.check_names(spec)
     spec.train.check_warmup(spec.train.steps or 0)
     for optimizer in optimizers:
         list(preflight.check_sections(optimizer, _recipe_without_data(spec, optimizer)))

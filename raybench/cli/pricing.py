@@ -98,17 +98,18 @@ def _searches(plan: Plan) -> str:
                 f"The batch sizes that are searched take {span} steps for the same epochs. Each is charged as "
                 f"batches of {spec.train.batch_size} would be, and the steps below are of those."
             )
+    names = ["dataset", *(["model"] if spec.lists_models else []), "optimizer", "mode", "strategy"]
     rows = [
         [
-            *map(str, cost.planned.cell[:4]),
+            *(str(getattr(cost.planned.cell, name)) for name in names),
             _space(cost.planned),
             f"{'' if cost.exact else 'about '}{cost.trials}",
             f"{cost.planned.problem.budget:,}",
         ]
         for cost in first
     ]
-    header = ["dataset", "optimizer", "mode", "strategy", "tunes", "trials", "steps"]
-    return "\n".join([*lines, "", table(header, rows, left=5)])
+    header = [*names, "tunes", "trials", "steps"]
+    return "\n".join([*lines, "", table(header, rows, left=len(names) + 1)])
 
 
 def _lengths_by_batch_size(planned: SearchPlan) -> Iterator[int]:

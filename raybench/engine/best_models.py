@@ -186,7 +186,7 @@ class BestModels:
         else:
             _copy_model(self._earlier_path(planned.cell.dataset, result.key), new)
         write_atomically(new / "spec.yaml", to_yaml(self._spec_of(search, recipe)))
-        origin = search.cell._asdict() | {"params": search.params, "final": result.key}
+        origin = search.cell.stated() | {"params": search.params, "final": result.key}
         origin |= result.model_dump(include={"best_step", "validation", "test", "signatures"})
         origin["files"] = {path.name: path.stat().st_size for path in sorted(new.iterdir())}
         write_atomically(new / ORIGIN, json.dumps(origin, indent=2) + "\n")
@@ -225,7 +225,7 @@ class BestModels:
 
     def _spec_of(self, search: SearchRecord, recipe: Recipe) -> ExperimentSpec:
         """Returns a spec that trains only this search's winner."""
-        spec = self._spec
+        spec = self._spec.for_model(search.cell.model).with_model(recipe.model)
         start = self._results.start
         cell = search.cell
         name = search.params.get(OPTIMIZER, cell.optimizer)
@@ -234,7 +234,6 @@ class BestModels:
             update={
                 "name": f"{spec.name[:75]}-best",
                 "data": [data for data in spec.data if data.name == cell.dataset],
-                "model": recipe.model,
                 "optimizers": [
                     optimizer.model_copy(
                         update={"fixed": recipe.hyperparameters, "space": {}, "sweep": None, "start_lr": None}

@@ -169,10 +169,10 @@ def _paused_bytes(plan: Plan, jobs: int) -> int:
     """Counts the checkpoints of trials that may go on.
 
     A search starts only if all those under way are waiting for a job. Several can wait for the same one, if they
-    have the same dataset, optimizer and seed. So there are as many such groups under way as there are jobs.
+    have the same dataset, model, optimizer and seed. So there are as many such groups under way as there are jobs.
     """
     by_group: Counter[tuple[str, str, int]] = Counter()
     for cost in costs(plan):
         cell = cost.planned.cell
-        by_group[cell.dataset, cell.optimizer, cell.seed] += cost.checkpoints * cost.planned.checkpoint_bytes
+        by_group[cell.dataset_and_model, cell.optimizer, cell.seed] += cost.checkpoints * cost.planned.checkpoint_bytes
     return sum(size for _, size in by_group.most_common(jobs))

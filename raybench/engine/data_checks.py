@@ -20,9 +20,9 @@ log = logging.getLogger(__name__)
 
 
 def before_training(
-    spec: ExperimentSpec, datasets: Mapping[tuple[str, int], Dataset], *, tokenize: bool
+    spec: ExperimentSpec, datasets: Mapping[tuple[str, int], Dataset], model_name: str = "", *, tokenize: bool
 ) -> dict[str, DataSummary]:
-    """Warns about each corpus, as its first seed splits it, and returns its summary for the journal.
+    """Warns where the model misfits a corpus, as its first seed splits it, and returns its summary for the journal.
 
     With `tokenize`, the training split is also tokenized into the cache, so that no worker has to wait for that.
     """
@@ -30,11 +30,12 @@ def before_training(
     from raybench.training.tokens import Examples
 
     summaries = {}
+    for_model = f"for {model_name}, " if model_name else ""
     seeds = [*spec.search_seeds, *spec.race_seeds]
     for name in dict.fromkeys(name for name, _ in datasets):
         dataset = datasets[name, spec.search_seeds[0]]
         model = create(spec.model, dataset, weights=False)
-        found = [*overlap(dataset), *misfits(model, dataset)]
+        found = [for_model + misfit for misfit in misfits(model, dataset)]
         warn(name, found)
         if tokenize:
             Examples(model, dataset.splits["train"])
@@ -45,7 +46,7 @@ def before_training(
                 )
                 for split, pairs in dataset.splits.items()
             },
-            findings=[*dataset.findings, *found],
+            findings=[*dataset.findings, *overlap(dataset), *found],
             validation={seed: datasets[name, seed].splits["validation"].fingerprint for seed in seeds},
             corrections=list(dict.fromkeys(_corrections(spec, dataset, model, whole=tokenize))),
         )

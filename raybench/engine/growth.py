@@ -69,7 +69,7 @@ def growth_of(results: JournalIndex, start: Start) -> Growth | None:
     """Compares a start that the journal doesn't have yet with its last one. Returns None if the plan is the same."""
     if not (results.starts and results.has_findings):
         return None
-    changes = list(_changes(results.start, start))
+    changes = distinct(_changes_for_all_models(results.start, start))
     planned = {cell: asked for cell, asked in definitions.of_searches(start).items() if cell.optimizer != UNTRAINED}
     new = [cell for cell in planned if cell not in results.definitions]
     again = [cell for cell, asked in planned.items() if results.definitions.get(cell, asked) != asked]
@@ -80,6 +80,14 @@ def _counted(cells: list[Cell], singular: str, plural: str) -> str:
     arms = distinct(str(Arm.of(cell)) for cell in cells)
     count = f"1 search {singular}" if len(cells) == 1 else f"{len(cells):,} searches {plural}"
     return f"{count} ({listed(arms, _MOST_NAMED)})"
+
+
+def _changes_for_all_models(old: Start, new: Start) -> Iterator[Change]:
+    added = [name for name in new.models if name not in old.models]
+    if added:
+        yield Change(f"model now has {listed(added)} too" if old.models else f"model is now a list of {listed(added)}")
+    for name in old.models or [""]:
+        yield from _changes(old.for_model(name), new.for_model(name))
 
 
 def _changes(old: Start, new: Start) -> Iterator[Change]:

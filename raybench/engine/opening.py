@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from raybench.engine.checkpoint_cache import CheckpointCache
 from raybench.engine.growth import growth_of
@@ -21,7 +22,7 @@ from raybench.metrics.registry import METRICS, maximizes, metric_info
 from raybench.redaction import redact, without_secrets
 from raybench.results.folder import ResultsFolder, write_atomically
 from raybench.results.index import FolderIndex, Journal
-from raybench.results.rows import Measure, Start
+from raybench.results.rows import Measure, ModelPlan, Start
 from raybench.search.samplers import random_start
 from raybench.spec import loading
 from raybench.spec.experiment import ExperimentSpec
@@ -78,12 +79,7 @@ def start_row(plan: Plan, layout: SlotLayout) -> Start:
     """Returns all that a report needs to know of the plan."""
     spec = plan.spec
     searches = [search for search in plan.searches if search.strategy]
-    spaces = {}
-    sweeps = {}
-    for optimizer in plan.optimizers:
-        spaces[optimizer.entry.name] = {key: values.model_dump() for key, values in optimizer.whole_space.items()}
-        if optimizer.sweep:
-            sweeps[optimizer.entry.name] = optimizer.sweep.lr.model_dump()
+    sweeps = {each.entry.name: each.sweep.lr.model_dump() for each in plan.optimizers if each.sweep}
     return Start(
         time=time.time(),
         name=spec.name,
@@ -91,7 +87,7 @@ def start_row(plan: Plan, layout: SlotLayout) -> Start:
         cells=[search.cell for search in plan.searches],
         objective=spec.search.objective,
         measures={metric.name: _measure(metric) for metric in spec.metrics or []},
-        spaces=spaces,
+        spaces=_spaces(plan),
         sweeps=sweeps,
         grids={search.cell.dataset: search.problem.grid for search in searches},
         random_start=max(random_start(search.problem) for search in searches),
@@ -106,7 +102,15 @@ def start_row(plan: Plan, layout: SlotLayout) -> Start:
         optimizer_states=plan.optimizer_states,
         priors=plan.priors,
         margin=searches[0].problem.margin,
+        models={name: ModelPlan(spaces=_spaces(own), priors=own.priors) for name, own in plan.of_models.items()},
     )
+
+
+def _spaces(plan: Plan) -> dict[str, dict[str, Any]]:
+    return {
+        optimizer.entry.name: {key: values.model_dump() for key, values in optimizer.whole_space.items()}
+        for optimizer in plan.optimizers
+    }
 
 
 def _measure(metric: Metric) -> Measure:

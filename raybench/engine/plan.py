@@ -26,6 +26,7 @@ from raybench.search.registry import StrategyInfo, described
 from raybench.search.study import Strategy, Trial
 from raybench.spec.base import Mode
 from raybench.spec.experiment import ExperimentSpec, Sweep
+from raybench.spec.model_list import UNNAMED, blamed_on_entry
 from raybench.spec.recipe import Recipe
 from raybench.spec.space import OPTIMIZER, Space, joined, plain
 from raybench.spec.steps import StepScale, steps_in
@@ -43,7 +44,7 @@ class CheckedSpec(NamedTuple):
 
     spec: ExperimentSpec  # with every default filled in
     datasets: dict[tuple[str, int], Dataset]  # by name and seed, seed by seed
-    optimizers: list[OptimizerEntry]
+    optimizers: list[OptimizerEntry]  # with the ranges of the first model
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,11 @@ class Plan:
     optimizer_states: dict[str, float]  # by name: the size of its state, as a multiple of the weights'
     race_templates: dict[Cell, SearchPlan]  # a whole search for each seed that a race may come to. None of them is run
     priors: dict[str, dict[str, Prior]]  # by dataset and optimizer
+    of_models: dict[str, "Plan"] = field(default_factory=dict)  # by name: each listed model's own plan
+
+    def of_model(self, name: str) -> "Plan":
+        """Returns the plan of one listed model alone. Where the spec has no list, the name is empty."""
+        return self.of_models[name] if name else self
 
 
 def prepare(spec: ExperimentSpec, *, download: bool = True) -> CheckedSpec:
@@ -110,18 +116,20 @@ def prepare(spec: ExperimentSpec, *, download: bool = True) -> CheckedSpec:
 
     Without `download`, nothing is fetched, and the result can only be priced.
     """
-    optimizers = spaces.optimizer_entries(spec)
+    optimizers = {name: spaces.optimizer_entries(spec.for_model(name)) for name in spec.models}
     spec, corpora = spec_checks.settle(spec, download=download)
     seeds = [*spec.search_seeds, *spec.race_seeds]
     datasets = {(corpus.name, seed): corpus.draw(seed) for seed in seeds for corpus in corpora}
     dataset = next(iter(datasets.values()))
     caveats: list[str] = []
-    for optimizer in optimizers:
-        caveats += preflight.check_sections(optimizer, recipe_for(spec, dataset, optimizer, spec.search_seeds[0]))
+    for name, entries in optimizers.items():
+        own = spec.for_model(name)
+        for optimizer in entries:
+            caveats += preflight.check_sections(optimizer, recipe_for(own, dataset, optimizer, spec.search_seeds[0]))
+        caveats += spaces.decoding_caveats(own, entries)
     for caveat in dict.fromkeys(caveats):
         log.warning(caveat)
-    spaces.check_decoding(spec, optimizers)
-    return CheckedSpec(spec, datasets, optimizers)
+    return CheckedSpec(spec, datasets, next(iter(optimizers.values())))
 
 
 def make_plan(checked: CheckedSpec, *, weights: bool = True, last_start: Start | None = None) -> Plan:
@@ -130,10 +138,56 @@ def make_plan(checked: CheckedSpec, *, weights: bool = True, last_start: Start |
     Without `weights`, no pretrained weights are downloaded, and the plan can only be priced. `last_start` is that of
     the results folder, whose priors a resumed experiment keeps.
     """
+    spec = checked.spec
+    plans = {}
+    caveats: list[str] = []
+    for index, name in enumerate(spec.models):
+        own = spec.for_model(name)
+        optimizers = spaces.optimizer_entries(own) if index else checked.optimizers
+        own_checked = CheckedSpec(own, checked.datasets, optimizers)
+        own_start = last_start.for_model(name) if last_start and name in (last_start.models or [UNNAMED]) else None
+        with blamed_on_entry(index, name):
+            plans[name] = _plan_for_one_model(own_checked, name, weights, own_start)
+        caveats += [*spaces.range_caveats(own, optimizers), *_caveats(own_checked, plans[name].searches)]
+    for (name, seed), dataset in checked.datasets.items():
+        if seed == spec.search_seeds[0]:
+            data_checks.warn(name, data_checks.overlap(dataset))
+    for caveat in dict.fromkeys(caveats):
+        log.warning(caveat)
+    return _combined(spec, plans) if spec.lists_models else plans[UNNAMED]
+
+
+def _combined(spec: ExperimentSpec, plans: dict[str, Plan]) -> Plan:
+    """Joins the plans of the listed models. The searches still start seed by seed, and within one, model by model."""
+    first = next(iter(plans.values()))
+    searches = []
+    templates = []
+    fingerprints: dict[str, str] = {}
+    for name, plan in plans.items():
+        searches += [replace(search, cell=search.cell._replace(model=name)) for search in plan.searches]
+        templates += [replace(search, cell=cell._replace(model=name)) for cell, search in plan.race_templates.items()]
+        fingerprints |= plan.fingerprints
+    data = {}
+    for dataset, summary in first.data.items():
+        findings = [finding for plan in plans.values() for finding in plan.data[dataset].findings]
+        data[dataset] = summary.model_copy(update={"findings": list(dict.fromkeys(findings))})
+    return replace(
+        first,
+        spec=spec,
+        model_bytes={name: max(plan.model_bytes[name] for plan in plans.values()) for name in first.model_bytes},
+        fingerprints=fingerprints,
+        searches=sorted(searches, key=lambda search: spec.search_seeds.index(search.cell.seed)),
+        data=data,
+        race_templates={search.cell: search for search in templates},
+        priors={},
+        of_models=plans,
+    )
+
+
+def _plan_for_one_model(checked: CheckedSpec, model_name: str, weights: bool, last_start: Start | None) -> Plan:
     spec, datasets, optimizers = checked
     spaces.check_modes(spec, optimizers)
     spec_checks.check_trains(spec)
-    spaces.warn_of_ranges(spec, optimizers)
     strategies = load_strategies(spec)
     first_recipes = {
         name: recipe_for(spec, dataset, optimizers[0], seed)
@@ -149,7 +203,7 @@ def make_plan(checked: CheckedSpec, *, weights: bool = True, last_start: Start |
 
     # A stand-in for a corpus that isn't downloaded has made-up text, so it is neither checked nor fingerprinted.
     real_datasets = {key: dataset for key, dataset in datasets.items() if not dataset.is_stand_in}
-    summaries = data_checks.before_training(spec, real_datasets, tokenize=weights)
+    summaries = data_checks.before_training(spec, real_datasets, model_name, tokenize=weights)
 
     searches = []
     for (name, seed), dataset in datasets.items():  # seed by seed, so that a run cut short has whole comparisons
@@ -168,10 +222,8 @@ def make_plan(checked: CheckedSpec, *, weights: bool = True, last_start: Start |
     race_templates = {search.cell: search for search in searches if search.cell.seed not in spec.search_seeds}
     searches = [search for search in searches if search.cell not in race_templates]
     _try_samplers(spec, searches, strategies)
-    for caveat in dict.fromkeys(_caveats(checked, searches)):
-        log.warning(caveat)
 
-    fingerprints = _fingerprints(checked, real_datasets, models)
+    fingerprints = _fingerprints(checked, real_datasets, models, model_name)
     states = {optimizer.entry.name: size for optimizer, size in zip(optimizers, state_sizes, strict=True)}
     return Plan(
         spec, datasets, optimizers, models.sizes, fingerprints, searches, summaries, states, race_templates, starts
@@ -187,7 +239,7 @@ def _try_samplers(spec: ExperimentSpec, searches: list[SearchPlan], strategies: 
 
 
 def _fingerprints(
-    checked: CheckedSpec, real_datasets: dict[tuple[str, int], Dataset], models: ModelInfo
+    checked: CheckedSpec, real_datasets: dict[tuple[str, int], Dataset], models: ModelInfo, model_name: str
 ) -> dict[str, str]:
     """Returns a digest of each thing outside the spec that results depend on: data, metrics, weights and code.
 
@@ -205,12 +257,13 @@ def _fingerprints(
     languages = {direction.target for dataset in checked.datasets.values() for direction in dataset.directions}
     for metric in spec.metrics or []:
         found |= metric_checks.fingerprints(metric, languages)
-    found["pretrained weights"] = models.fingerprints.get(spec.model.weights_name, "")
+    of_model = f" of model {model_name}" if model_name else ""
+    found[f"pretrained weights{of_model}"] = models.fingerprints.get(spec.model.weights_name, "")
     for name, fingerprint in models.fingerprints.items():
         found[f"pretrained weights {name}"] = fingerprint
     if spec.model.weights_name:
         for file_name, fingerprint in settings_fingerprints(spec.model.weights_name).items():
-            found[f"pretrained model's {file_name}"] = fingerprint
+            found[f"pretrained model's {file_name}{of_model}"] = fingerprint
     for optimizer in checked.optimizers:
         if optimizer.row not in OPTIMIZERS:
             found[f"code of optimizer {optimizer.entry.name}"] = optimizer.row

@@ -16,7 +16,7 @@ class Progress:
     share: float  # of the planned steps, from 0 to 1
     searches_done: int
     searches: int
-    best: dict[str, float]  # the best objective of a full-length trial, by dataset
+    best: dict[str, float]  # the best objective of a full-length trial, by dataset and model
     objective: str
     seconds_left: float | None
     racing: dict[str, tuple[int, list[str]]]  # by dataset: the seeds that its round reaches, and who is still in

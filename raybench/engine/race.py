@@ -6,10 +6,10 @@ from functools import partial
 
 from raybench.engine.plan import Plan, SearchPlan
 from raybench.params import Params
-from raybench.report.evidence import BASELINE, Arm, Evidence
+from raybench.report.evidence import Arm, Evidence, distinct
 from raybench.report.standing import standing
 from raybench.results.index import JournalIndex
-from raybench.results.rows import Cell, Entrant, Round
+from raybench.results.rows import Entrant, Round
 from raybench.search.grid import given
 from raybench.spec.experiment import MIN_RACE_SEEDS
 
@@ -52,13 +52,15 @@ class Race:
 
     def _settings(self, dataset: str, arm: Arm) -> Params | None:
         """Returns the values with which the arm's search won, or None if it has no winner."""
-        search = self._journal.search(Cell(dataset, *arm, self._plan.spec.search_seeds[0]))
+        search = self._journal.search(arm.cell(dataset, self._plan.spec.search_seeds[0]))
         return search.params if search and search.winner is not None else None
 
     def _start_round(self, dataset: str, seeds: Sequence[int], arms: list[Arm]) -> list[SearchPlan]:
         """Plans a training for each arm on each of these seeds that it hasn't had, and the seeds' untrained models."""
         earlier = {search.cell for search in self.searches}
-        cells = [Cell(dataset, *arm, seed) for seed in seeds for arm in [BASELINE, *arms]]
+        with_baselines = distinct(each for arm in arms for each in (arm.baseline, arm))
+        in_order = sorted(with_baselines, key=lambda arm: arm.model)  # so that a worker seldom loads another model
+        cells = [arm.cell(dataset, seed) for seed in seeds for arm in in_order]
         entrants = [
             Entrant(cell=cell, params=self._settings(dataset, Arm.of(cell)) or {})
             for cell in cells

@@ -17,6 +17,7 @@ from raybench.spec import loading
 from raybench.spec.changes import conflicts, disagreements
 from raybench.spec.data import Data
 from raybench.spec.experiment import ExperimentSpec
+from raybench.spec.model_list import UNNAMED
 
 SectionT = TypeVar("SectionT", bound=BaseModel)
 
@@ -57,9 +58,11 @@ def as_begun(spec: ExperimentSpec, results: FolderIndex) -> ExperimentSpec:
     for index, entry in enumerate(spec.data):
         old = _stored_entry(entry, index, stored.data)
         data.append(inherit(entry, old, "data", _CHANGED_DATA_KEYS) if old else entry)
-    model = spec.model
-    if type(model) is type(stored.model):
-        model = inherit(model, stored.model, "model", model.format_1_defaults)
+    models = dict(spec.models)
+    for name, model in spec.models.items():
+        old_model = stored.models.get(name if stored.lists_models else UNNAMED)
+        if old_model and type(model) is type(old_model):
+            models[name] = inherit(model, old_model, "model", model.format_1_defaults)
     search = inherit(spec.search, stored.search, "search", ["tune_weight_decay"] if "full" in stored.modes else [])
     strategies = spec.strategies
     if "strategies" not in spec.model_fields_set and stored.strategy_names == [_FORMAT_1_STRATEGY]:
@@ -72,7 +75,7 @@ def as_begun(spec: ExperimentSpec, results: FolderIndex) -> ExperimentSpec:
             results.folder.root,
             ", ".join(f"{key}: {str(value).lower()}" for key, value in kept.items()),
         )
-    return spec.model_copy(update={"data": data, "model": model, "search": search, "strategies": strategies})
+    return spec.model_copy(update={"data": data, "models": models, "search": search, "strategies": strategies})
 
 
 def _stored_spec(results: FolderIndex) -> ExperimentSpec:

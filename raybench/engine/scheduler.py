@@ -153,6 +153,8 @@ class JobScheduler:
             )
         )
         config = {"dataset": cell.dataset, "optimizer": cell.optimizer, "seed": cell.seed} | params
+        if cell.model:
+            config["model"] = cell.model
         return TrialLabel(id=f"{cell}/{trial.number}", config=config)
 
     def _segment_job(self, runner: SearchRunner, trial: Trial, keyed: KeyedRecipe, label: TrialLabel) -> Job:

@@ -115,7 +115,11 @@ def _without_hang_limit(spec: ExperimentSpec) -> ExperimentSpec:
 
 
 def _narrowed(spec: ExperimentSpec, trial: rows.TrialRecord | None) -> ExperimentSpec:
-    """Keeps one corpus and seed. For a trial it keeps one optimizer too, so that no other's code is loaded."""
+    """Keeps one model, corpus and seed. For a trial it keeps one optimizer too, so that no other's code is loaded."""
+    model = trial.cell.model if trial and trial.cell.model else next(iter(spec.models))
+    if model not in spec.models:
+        raise BadInput(f"--set has left out the model {model}. Change only its keys.")
+    spec = spec.for_model(model)
     if trial is None:
         return spec.model_copy(update={"data": spec.data[:1], "seeds": spec.search_seeds[:1]})
     of_sections = {key: values for key, values in spec.search.space.items() if "." in key}

@@ -1,6 +1,6 @@
 """Works out each optimizer's hyperparameters and search space, from its registry entry and the spec's changes."""
 
-import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from raybench.errors import BadSpec, unknown
@@ -16,8 +16,6 @@ from raybench.spec.train import TrainConfig
 # These keys define what a budget means, so no search may vary them.
 _BUDGET_KEYS = ("train.steps", "train.epochs", "train.evals")
 _AROUND_DEFAULT = 100  # how far to either side of its default rate the range of a user's optimizer reaches
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -164,8 +162,8 @@ def _check_key(spec: ExperimentSpec, where: str, key: str, kind: str, valid: lis
         )
 
 
-def check_decoding(spec: ExperimentSpec, entries: list[OptimizerEntry]) -> None:
-    """Warns of `generate` keys that nothing will read."""
+def decoding_caveats(spec: ExperimentSpec, entries: list[OptimizerEntry]) -> Iterator[str]:
+    """Yields a warning for each `generate` key that nothing will read."""
     searched = {key for optimizer in entries for mode in spec.modes for key in optimizer.space(mode)}
     if "generate.method" not in searched:
         unused = spec.generate.ignored_keys | {
@@ -175,11 +173,11 @@ def check_decoding(spec: ExperimentSpec, entries: list[OptimizerEntry]) -> None:
             if f"generate.{key}" in searched and method != spec.generate.method
         }
         for key, method in unused.items():
-            log.warning("generate.%s has no effect unless generate.method is %s.", key, method)
+            yield f"generate.{key} has no effect unless generate.method is {method}."
     model_keys = [key.removeprefix("model.") for key in searched if key.startswith("model.")]
     attends = spec.model.may_report_attention(model_keys)
     if not attends and (spec.generate.coverage_penalty or "generate.coverage_penalty" in searched):
-        log.warning("generate.coverage_penalty has no effect, since this model reports no attention weights.")
+        yield f"generate.coverage_penalty has no effect, since {spec.model.description} reports no attention weights."
 
 
 def check_modes(spec: ExperimentSpec, entries: list[OptimizerEntry]) -> None:
@@ -195,25 +193,23 @@ def check_modes(spec: ExperimentSpec, entries: list[OptimizerEntry]) -> None:
                 )
 
 
-def warn_of_ranges(spec: ExperimentSpec, entries: list[OptimizerEntry]) -> None:
-    """Warns of ranges that no search uses, or that make a comparison unfair."""
+def range_caveats(spec: ExperimentSpec, entries: list[OptimizerEntry]) -> Iterator[str]:
+    """Yields a warning for each range that no search uses, or that makes a comparison unfair."""
     given = {key for space in (spec.search.space, *(entry.space for entry in spec.optimizers)) for key in space}
     tuned = {key for optimizer in entries for mode in spec.modes for key in optimizer.space(mode)}
     unused = sorted(given - tuned)
     if unused:
-        log.warning("No search tunes %s. Mode basic tunes lr alone, and mode full the rest.", ", ".join(unused))
+        yield f"No search tunes {', '.join(unused)}. Mode basic tunes lr alone, and mode full the rest."
     for key in spec.search.space.keys() & tuned:
         if all(key in optimizer.entry.space for optimizer in entries if key in optimizer.whole_space):
-            log.warning("search.space.%s has no effect, since each optimizer's own range comes before it.", key)
+            yield f"search.space.{key} has no effect, since each optimizer's own range comes before it."
     if spec.search.objective == "loss":
         if any(key.startswith("generate.") for key in tuned):
-            log.warning(
-                "Decoding is searched, but can't change the loss. Set search.objective to a metric such as bleu."
-            )
+            yield ("Decoding is searched, but can't change the loss. Set search.objective to a metric such as bleu.")
         if f"model.{spec.model.weights_key}" in tuned:
-            log.warning("Losses can be compared only if these pretrained models share their vocabulary.")
+            yield ("Losses can be compared only if these pretrained models share their vocabulary.")
     if "train.batch_size" in tuned and spec.train.steps is not None:
-        log.warning(
+        yield (
             "With train.steps, a trial with a larger train.batch_size reads more data for the same price. "
             "Give train.epochs to have all read the same."
         )

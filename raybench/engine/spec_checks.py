@@ -13,6 +13,7 @@ from raybench.errors import BadSpec, unknown
 from raybench.metrics.registry import LOSS, USUAL
 from raybench.search.loading import check_strategy_names
 from raybench.spec.experiment import ExperimentSpec
+from raybench.spec.report import LOSSES_DIFFER
 from raybench.training.schedules import SCHEDULES
 
 DEFAULT_EPOCHS = 3
@@ -30,11 +31,14 @@ def settle(spec: ExperimentSpec, *, download: bool = True) -> tuple[ExperimentSp
     metrics = metric_checks.settle(spec.metrics, spec.search.objective, corpora, download=download)
     spec.report.check([metric.name for metric in metrics], spec.modes, spec.strategy_names)
     train = spec.train
-    if train.clip is None:
+    if train.clip is None and not spec.lists_models:  # each listed model gets its own, from `for_model`
         train = train.model_copy(update={"clip": spec.model.default_clip})
     if train.steps is None and train.epochs is None:
         train = train.model_copy(update={"epochs": DEFAULT_EPOCHS})
     filled = {"data": [corpus.data for corpus in corpora], "metrics": metrics, "train": train}
+    if len(spec.models) > 1:
+        metric = spec.report.primary_metric(spec.search.objective, [each.name for each in metrics], len(spec.models))
+        filled["report"] = spec.report.model_copy(update={"metric": metric})
     return spec.model_copy(update=filled), corpora
 
 
@@ -51,6 +55,7 @@ def check_names(spec: ExperimentSpec) -> None:
     check("train.schedule", "schedule", spec.train.schedule, SCHEDULES)
     metric_checks.check_names(spec.metrics or [], spec.search.objective)
     spec.report.check(_possible_metrics(spec), spec.modes, spec.strategy_names)
+    _check_models_can_be_compared(spec)
     names: list[str] = []
     for index, data in enumerate(spec.data):
         with _blamed_on_data(index):
@@ -58,6 +63,18 @@ def check_names(spec: ExperimentSpec) -> None:
         if data.name:
             _check_is_new(index, data.name, names)
             names.append(data.name.lower())
+
+
+def _check_models_can_be_compared(spec: ExperimentSpec) -> None:
+    """Each of several models may be tuned by its loss, but a spec that names only the loss would compare them by it."""
+    metric = spec.report.primary_metric(spec.search.objective, _possible_metrics(spec), len(spec.models))
+    asks_for_loss = "objective" in spec.search.model_fields_set and spec.search.objective == LOSS
+    if asks_for_loss and metric != LOSS and spec.report.metric is None:
+        raise BadSpec(
+            "search.objective",
+            f"{LOSSES_DIFFER} Set this to a metric of the text. Or, to tune each model by its loss and then compare "
+            "them by their text, remove this key or name that metric in report.metric.",
+        )
 
 
 def _possible_metrics(spec: ExperimentSpec) -> list[str]:
@@ -110,7 +127,7 @@ def read_corpora(
         if stand_in:
             log.info("%s isn't downloaded yet, so it is priced at its published size.", corpus.name)
             continue
-        system_messages = spec.model.reads_system_messages
+        system_messages = all(model.reads_system_messages for model in spec.models.values())
         findings = tuple(faults.findings(corpus, system_messages=system_messages))
         warn(corpus.name, findings)
         # The readers have logged their own warnings.
@@ -118,7 +135,7 @@ def read_corpora(
         warnings = dict.fromkeys(warning for store in stores for warning in store.facts["warnings"])
         corpora[corpus.name.lower()] = replace(corpus, findings=(*warnings, *findings))
         unknown_task = data.prefix is None and not corpus.t5_prefix and len(corpus.directions) <= 1
-        if prefixed and spec.model.takes_task_prefix and unknown_task:
+        if prefixed and any(model.takes_task_prefix for model in spec.models.values()) and unknown_task:
             log.warning(
                 "%s: the languages are unknown, so the model gets no task prefix. "
                 "For T5, give data.source and data.target as languages, or set data.prefix.",

@@ -58,7 +58,7 @@ def _from_results(results: FolderIndex) -> list[CurveSet]:
     for trial in results.trials:
         cell = trial.cell
         if trial.status in ("completed", "diverged") and cell.mode != "default" and trial.stage == "search":
-            groups[f"{cell.dataset}/{cell.optimizer}/{cell.mode}"].append(trial)
+            groups[f"{cell.dataset_and_model}/{cell.optimizer}/{cell.mode}"].append(trial)
     return [_least_biased_task(name, trials, results) for name, trials in groups.items()]
 
 
@@ -88,7 +88,7 @@ def _task(name: str, trials: list[TrialRecord], results: FolderIndex, caveat: st
         caveat += f" They are on {subset}."
     start = results.start
     cell = trials[0].cell if trials else None
-    prior = start.priors.get(cell.dataset, {}).get(cell.optimizer) if cell else None
+    prior = start.for_model(cell.model).priors.get(cell.dataset, {}).get(cell.optimizer) if cell else None
     decays = start.spec["train"]["schedule"] not in STEADY_SCHEDULES
     return CurveSet(
         name, start.objective, start.maximize, without_gaps, caveat.strip(), survivors, prior, decays, start.margin

@@ -1,7 +1,7 @@
 """The answer: what to use, how sure that is, and what it cost. Validation alone chooses."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -14,7 +14,7 @@ from raybench.report.labels import baseline_name
 from raybench.report.ranks import rankings
 from raybench.report.standing import Standing, best_model_of, standing
 from raybench.report.text import counted, duration, hyperparameter, listed
-from raybench.report.verdicts import Comparison, scopes
+from raybench.report.verdicts import Comparison, scopes, within
 from raybench.results.rows import UNTRAINED, Final, SearchRecord
 from raybench.results.selection import is_best_only_in_sum
 from raybench.spec.protocol import notice
@@ -37,6 +37,7 @@ class Answer:
     metric: str
     score: float | None  # on test, of the one model that has `settings` and is saved
     lines: tuple[str, str, str]  # what to use, how sure that is, and what it cost
+    model: str = ""  # its name, where the spec's `model` is a list
 
     def __str__(self) -> str:
         return "\n".join(self.lines)
@@ -68,6 +69,7 @@ def answer_for(evidence: Evidence, scope: str) -> Answer | None:
         metric=evidence.metric,
         score=final.test[evidence.metric],
         lines=(what, _how_sure(evidence, scope, now), _cost(evidence, [scope])),
+        model=now.choice.model,
     )
 
 
@@ -100,16 +102,27 @@ def paragraphs_for(evidence: Evidence, scope: str, comparisons: list[Comparison]
     if scope not in evidence.datasets:
         if answer is None:
             return ["Nothing leads overall yet: no dataset has a finished seed that gave a model."]
-        by_question = [] if evidence.is_raced() else questions.by_question(evidence, scope, comparisons)
-        return [*answer.lines, *by_question, *against]
+        return [*answer.lines, *_verdicts(evidence, scope, answer, comparisons), *against]
     now = standing(evidence, scope)
     if answer is None or now is None:
         return [_no_recommendation(evidence, scope)]
-    if evidence.is_raced(scope):
-        verdicts = questions.after_race(evidence, scope, now.choice, comparisons)
-    else:
-        verdicts = questions.by_question(evidence, scope, comparisons)
+    verdicts = _verdicts(evidence, scope, answer, comparisons)
     return [*answer.lines, *_about_the_model(evidence, scope, now), *verdicts, *against]
+
+
+def _verdicts(evidence: Evidence, scope: str, answer: Answer, comparisons: list[Comparison]) -> Iterator[str]:
+    """Yields the verdicts between the listed models, and then those on the other questions, for the chosen one."""
+    yield from questions.which_model(answer.model, scope, comparisons)
+    own = evidence.for_model[answer.model]
+    comparisons = within(answer.model, comparisons)
+    now = standing(evidence, scope) if evidence.is_raced(scope) else None
+    paragraphs: Iterable[str] = []
+    if now:
+        paragraphs = questions.after_race(own, scope, now.choice._replace(model=""), comparisons)
+    elif scope in scopes(own) and (scope in evidence.datasets or not evidence.is_raced()):
+        paragraphs = questions.by_question(own, scope, comparisons)
+    prefix = f"Within {answer.model}: " if answer.model else ""
+    yield from (prefix + paragraph for paragraph in paragraphs)
 
 
 def _model_of(evidence: Evidence, dataset: str, now: Standing) -> tuple[SearchRecord, Final]:
@@ -174,11 +187,15 @@ def _answer_over_datasets(evidence: Evidence) -> Answer | None:
         metric=evidence.metric,
         score=None,
         lines=(what, f"{how_sure} Each dataset's settings are given below.", _cost(evidence, evidence.datasets)),
+        model=choice.model,
     )
 
 
 def _describe_choice(evidence: Evidence, arm: Arm, optimizer: str, settings: Params) -> str:
     """Names the optimizer, how it was tuned, and those of `settings` that were. A joint search picked `optimizer`."""
+    if arm.model:
+        method = _describe_choice(evidence.for_model[arm.model], arm._replace(model=""), optimizer, settings)
+        return f"the model {arm.model} and {method}"
     if arm.mode == "default":
         learning_rate = f" (lr {hyperparameter(settings['lr'])})" if "lr" in settings else ""
         return f"{optimizer}, untuned{learning_rate}"
@@ -194,7 +211,7 @@ def _describe_choice(evidence: Evidence, arm: Arm, optimizer: str, settings: Par
 
 def _model_scores(evidence: Evidence, search: SearchRecord, final: Final) -> str:
     """Gives the test scores of the one saved model, in the primary metric and the next, beside the untrained ones."""
-    baseline = evidence.records.search(search.cell.untrained(search.cell.dataset, search.cell.seed))
+    baseline = evidence.records.search(search.cell.baseline)
     untrained = evidence.records.final_of(baseline) if baseline else None
     metrics = [metric for metric in distinct([evidence.metric, *evidence.start.metrics]) if metric in final.test][:2]
     scores = listed([f"{metric} {final.test[metric]:{evidence.score_format(metric)}}" for metric in metrics])
@@ -291,7 +308,9 @@ def _about_the_model(evidence: Evidence, dataset: str, now: Standing) -> Iterato
         if now.choice.mode != "default" and not evidence.is_raced(dataset):
             seeds += ", each with its own winner"
         best = "the best on validation"
-        if is_best_only_in_sum(final, evidence.models(dataset, now.choice), evidence.records.starts, evidence.metric):
+        if is_best_only_in_sum(
+            final, evidence.tested_finals(dataset, now.choice), evidence.records.starts, evidence.metric
+        ):
             best += " by its loss over the whole text, since the seeds' vocabularies differ"
         sentences.append(f"That model is seed {search.cell.seed}'s, {best}.")
         sentences.append(f"Over {seeds}, test {evidence.metric} is {mean}.")

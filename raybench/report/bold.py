@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from raybench.report.evidence import BASELINE, Arm, Evidence
+from raybench.report.evidence import Arm, Evidence
 from raybench.report.margins import in_metric
 from raybench.report.verdicts import Contrast, compare, scopes
+from raybench.results.rows import UNTRAINED
 
 NOT_SHOWN_WORSE = "the best, and those that a test paired by seed doesn't show to be worse (95%, corrected)."
 BEST_OF_ONE_SEED = "the best on the one seed, which can't show that another is worse."
@@ -30,7 +31,7 @@ def bold_rows(evidence: Evidence, scope: str, rows: Sequence[Sequence[Arm]], met
     means = {index: evidence.sign * fmean(own) for index, own in enumerate(scores) if own}
     if len(means) < 2:
         return [""] * len(rows)
-    most_scores = max(len(scores[index]) for index in means if BASELINE not in rows[index])
+    most_scores = max(len(scores[index]) for index in means if rows[index][0].optimizer != UNTRAINED)
     best = max((index for index in means if len(scores[index]) >= most_scores), key=means.__getitem__)
 
     others = [index for index in means if index != best]

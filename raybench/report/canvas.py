@@ -92,6 +92,7 @@ class Plot(NamedTuple):
     pdf: bytes
     boxes: Sequence[Box] = ()  # one for each panel
     legend: Mapping[str, LineStyle] = {}
+    model: str = ""  # the listed model that it is about, if it isn't about all
 
 
 def optimizer_styles(optimizers: Sequence[str]) -> dict[str, LineStyle]:

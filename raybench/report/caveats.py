@@ -26,7 +26,7 @@ def caveats(evidence: Evidence, scope: str) -> Iterator[str]:
 
 def _worse_text(evidence: Evidence, cell: Cell, final: Final) -> Iterator[str]:
     """Says so if the chosen model has a better loss than its seed's untrained model, but a worse score of its text."""
-    baseline = evidence.records.search(Cell.untrained(cell.dataset, cell.seed))
+    baseline = evidence.records.search(cell.baseline)
     untrained = evidence.records.final_of(baseline) if baseline else None
     if untrained is None:
         return
@@ -52,6 +52,8 @@ def _worse_text(evidence: Evidence, cell: Cell, final: Final) -> Iterator[str]:
 
 
 def _slower(evidence: Evidence, dataset: str, choice: Arm) -> Iterator[str]:
+    evidence = evidence.for_model[choice.model]
+    choice = choice._replace(model="")
     lead = time_to_target.faster_rival(evidence, dataset, choice)
     if lead:
         yield (

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar, get_args
 from raybench.report.formats import Entry, Header, Table
 from raybench.report.text import listed
 from raybench.results.index import JournalIndex
+from raybench.results.model_view import ModelView
 from raybench.results.rows import UNTRAINED, Cell, Final, Round, SearchRecord, TrialRecord
 from raybench.spec.base import Mode, entry_names
 from raybench.spec.report import ReportConfig, default_margin
@@ -23,15 +24,31 @@ class Arm(NamedTuple):
     optimizer: str
     mode: str
     strategy: str
+    model: str = ""  # its name, where the spec's `model` is a list
 
     @classmethod
     def of(cls, cell: Cell) -> "Arm":
-        return cls(cell.optimizer, cell.mode, cell.strategy)
+        return cls(cell.optimizer, cell.mode, cell.strategy, cell.model)
+
+    def cell(self, dataset: str, seed: int) -> Cell:
+        return Cell(dataset, self.optimizer, self.mode, self.strategy, seed, self.model)
+
+    @property
+    def baseline(self) -> "Arm":
+        """The arm of the untrained model that this one starts from."""
+        return BASELINE._replace(model=self.model)
+
+    @property
+    def method(self) -> tuple[str, str, str]:
+        """The optimizer, the mode and the strategy."""
+        return self.optimizer, self.mode, self.strategy
 
     def __str__(self) -> str:
+        if self.model:
+            return f"{self.model} {self._replace(model='')}"
         if self == BASELINE:
             return UNTRAINED
-        return f"{self.optimizer} default" if self.mode == "default" else " ".join(self)
+        return f"{self.optimizer} default" if self.mode == "default" else " ".join(self.method)
 
 
 BASELINE = Arm(UNTRAINED, "default", "none")
@@ -51,6 +68,9 @@ class Evidence:
     Once a dataset's race has finished a round, its searches and scores are those of the finished rounds alone, which
     are free of the winner's curse. `tuning` has the searches that came before. With `rounds`, only so many
     of each dataset's first rounds count.
+
+    Where the spec lists `models`, the arms of all of them are rivals. Optimizers, modes and strategies are compared
+    within one model, on the evidence that `for_model` gives.
     """
 
     def __init__(
@@ -60,6 +80,7 @@ class Evidence:
         self.start = records.start
         entrants = {entrant.cell for each in records.rounds for entrant in each.entrants}
         whole_searches = [cell for cell in self.start.cells if cell not in entrants]
+        self._most_rounds = rounds
         self._rounds = _finished_rounds(records, rounds)
         raced = distinct(entrant.cell for each in self._rounds for entrant in each.entrants)
         self._raced_datasets = {cell.dataset for cell in raced}
@@ -73,22 +94,37 @@ class Evidence:
 
         self.datasets = distinct(cell.dataset for cell in whole_searches)
         self.seeds = distinct(cell.seed for cell in cells)
-        arms = distinct(Arm.of(cell) for cell in whole_searches if Arm.of(cell) != BASELINE)
+        arms = distinct(Arm.of(cell) for cell in whole_searches if cell.optimizer != UNTRAINED)
+        self.models = list(self.start.models)
+        self.model = records.model if isinstance(records, ModelView) else ""  # the one that this is a view of
         self.optimizers = distinct(arm.optimizer for arm in arms)
         self.modes = [mode for mode in get_args(Mode) if any(arm.mode == mode for arm in arms)]
         self.strategies = distinct(arm.strategy for arm in arms if arm.mode != "default")
-        self.arms = sorted(arms, key=lambda arm: (self.optimizers.index(arm.optimizer), self.modes.index(arm.mode)))
+        self.arms = sorted(arms, key=self._position)
 
         self.settings = settings or ReportConfig.model_validate(self.start.spec.get("report"))
         self.settings.check(
             self.start.metrics, self.modes, self.strategies or entry_names(self.start.spec["strategies"])
         )
         # These are fixed before any score is seen. Choosing them by the scores would bias the comparisons.
-        self.metric = self.settings.metric or self.start.objective
+        self.metric = self.settings.primary_metric(self.start.objective, self.start.metrics, len(self.models))
         self.mode: str = self.settings.mode or self.modes[-1]
         self.strategy = self.settings.strategy or next(iter(self.strategies), "none")
         self.margin = self.settings.margin or default_margin(self.metric, self.scale(self.metric))
         self.reading = "anytime" if records.rounds else self.settings.intervals
+
+    def _position(self, arm: Arm) -> tuple[int, int, int]:
+        model = self.models.index(arm.model) if arm.model else 0
+        return model, self.optimizers.index(arm.optimizer), self.modes.index(arm.mode)
+
+    @cached_property
+    def for_model(self) -> dict[str, "Evidence"]:
+        """The evidence on each listed model alone, by its name. With no list, it is this, under an empty name."""
+        settings = self.settings.model_copy(update={"metric": self.metric})
+        views = {
+            name: Evidence(ModelView(self.records, name), settings, rounds=self._most_rounds) for name in self.models
+        }
+        return views or {"": self}
 
     @cached_property
     def tuning(self) -> "Evidence":
@@ -111,7 +147,9 @@ class Evidence:
 
     def name(self, arm: Arm) -> str:
         """Returns the arm's name, without the parts that all arms share."""
-        parts = [arm.optimizer]
+        parts = [arm.model] if arm.model else []
+        if len(self.optimizers) > 1 or not arm.model:
+            parts.append(arm.optimizer)
         if len(self.modes) > 1:
             parts.append(arm.mode)
         if len(self.strategies) > 1 and arm.mode != "default":
@@ -177,7 +215,7 @@ class Evidence:
         finals = {seed: self.records.final_of(search) for seed, search in self.searches(dataset, arm).items()}
         return {seed: final for seed, final in finals.items() if final and final.test}
 
-    def models(self, dataset: str, arm: Arm) -> list[tuple[SearchRecord, Final]]:
+    def tested_finals(self, dataset: str, arm: Arm) -> list[tuple[SearchRecord, Final]]:
         """Returns all the arm's tested finals: of its searches, and of every round of a race, finished or not."""
         searches = filter(None, map(self.records.search, self._cells_of_all_stages.get((dataset, arm), [])))
         finals = [(search, self.records.final_of(search)) for search in searches]
@@ -195,7 +233,7 @@ class Evidence:
 
     def gains(self, dataset: str, arm: Arm, *, split: str = "test") -> list[float]:
         """Returns each seed's gain in score over its untrained model. Above 0 is better, in any metric."""
-        untrained = self.scores(dataset, BASELINE, split=split)
+        untrained = self.scores(dataset, arm.baseline, split=split)
         trained = self.scores(dataset, arm, split=split)
         return [self.sign * (score - untrained[seed]) for seed, score in trained.items() if seed in untrained]
 
@@ -235,14 +273,18 @@ class Evidence:
         summary = self.start.data.get(dataset)
         return summary.splits[split].used if summary else None
 
-    def expense(self, dataset: str, arm: Arm) -> tuple[int, float, float]:
-        """Returns a key that sorts the cheaper arm first: by less tuning, a smaller state, and a shorter search.
+    def expense(self, dataset: str, arm: Arm) -> tuple[float, ...]:
+        """Returns a key that sorts the cheaper arm first.
 
+        It goes by the arithmetic of a model's step, and then by less tuning, a smaller state, and a shorter search.
         Seconds would make the choice depend on the machine.
         """
+        finals = self.tuning.finals(dataset, arm).values() if arm.model else []
+        # Every weight takes part in the forward and the backward pass, and a trained one needs its own gradient too.
+        arithmetic = max((2 * (final.parameters or 0) + (final.trained_parameters or 0) for final in finals), default=0)
         state = max(self.start.optimizer_states.get(name, 0) for name in [arm.optimizer, *arm.optimizer.split("+")])
         charged = [search.charged + search.swept for search in self.tuning.searches(dataset, arm).values()]
-        return self.modes.index(arm.mode), round(state, 1), fmean(charged or [0])
+        return arithmetic, self.modes.index(arm.mode), round(state, 1), fmean(charged or [0])
 
     def trials(self, dataset: str, arms: Iterable[Arm]) -> list[TrialRecord]:
         """Returns the finished trials of these arms, over all seeds."""
@@ -316,6 +358,10 @@ class Evidence:
             if metric in final.signatures
         )
 
+    def titled(self, title: str) -> str:
+        """Says in a title which of the listed models it is about."""
+        return f"{title}, for {self.model}" if self.model else title
+
     def table(
         self,
         name: str,
@@ -331,7 +377,9 @@ class Evidence:
             subset = self.subset(dataset)
         else:
             subset = "; ".join(f"{each}: {self.subset(each)}" for each in self.datasets if self.subset(each))
-        return Table(name, dataset, title, header, rows, note, self.signatures(metrics, dataset), subset)
+        return Table(
+            name, dataset, self.titled(title), header, rows, note, self.signatures(metrics, dataset), subset, self.model
+        )
 
     def subset(self, dataset: str) -> str:
         """Says which pairs were used, as in `8 of the 819 test pairs`. It is empty for the corpus's own splits."""

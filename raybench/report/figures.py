@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from raybench.metrics.registry import LOSS
-from raybench.report import canvas, tuning
+from raybench.report import canvas, model_tables, tuning
 from raybench.report.canvas import LabelledRow, LineStyle, Plot
 from raybench.report.evidence import Arm, Evidence, distinct
 from raybench.report.known_trials import all_trials
@@ -19,7 +19,7 @@ from raybench.report.labels import MetricLabel, baseline_name, built_in_label, m
 from raybench.report.spending import finishers
 from raybench.report.tables import RACE_LEAVES_OPEN
 from raybench.report.text import capitalized, counted
-from raybench.report.verdicts import QUESTIONS, Comparison, scopes
+from raybench.report.verdicts import QUESTIONS, Comparison, best_arms, scopes, within
 from raybench.results.rows import Evaluation, TrialRecord
 from raybench.search.curves import common_curve
 
@@ -328,8 +328,37 @@ def _draw_intervals(evidence: Evidence, axes: Axes, comparisons: list[Comparison
     return canvas.show_margin(axes, factor * evidence.margin, min(ends), max(ends))
 
 
+def model_cost(evidence: Evidence, dataset: str) -> Iterator[Plot]:
+    """Draws each listed model's test score against its training time, and against its size."""
+    label = metric_label(evidence)
+    styles = canvas.strategy_styles(evidence.models)
+    costs = {arm: model_tables.cost_of(evidence, dataset, arm) for arm in best_arms(evidence, dataset).values()}
+    known = {arm: cost for arm, cost in costs.items() if cost}
+    if len(known) < 2:
+        return
+    markers = {arm.model: styles[arm.model] | {"linestyle": "", "markersize": 6} for arm in known}
+    figure, (by_time, by_size) = canvas.panels(["time", "size"], "", f"test {label.name}", markers)
+    panels = [
+        (by_time, "seconds for one training", {arm: cost.seconds for arm, cost in known.items()}),
+        (by_size, "million parameters", {arm: cost.parameters / 1e6 for arm, cost in known.items()}),
+    ]
+    for axes, x_label, amounts in panels:
+        for arm, amount in amounts.items():
+            scores = label.factor * np.array(list(evidence.scores(dataset, arm).values()))
+            deviation = scores.std(ddof=1) if len(scores) > 1 else None
+            axes.errorbar(amount, scores.mean(), deviation, elinewidth=1, alpha=0.85, **markers[arm.model])
+        axes.set(xlabel=x_label, xlim=(0, 1.1 * max(amounts.values())))
+        axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+    note = (
+        "Each model has the settings that lead on validation. Points are means over seeds, and bars ± one sample "
+        f"standard deviation. {model_tables.note_on_seconds(evidence)}"
+    )
+    yield canvas.render(figure, "model_cost", dataset, "Score against training time and size", note)
+
+
 # The figures by name. docs/report.md lists these names, and `raybench.analyse` takes them.
 _FOR_EACH_DATASET: dict[str, Callable[[Evidence, str], Iterator[Plot]]] = {
+    "model_cost": model_cost,
     "curves": curves,
     "best_so_far": best_so_far,
     "learning_rate": learning_rate,
@@ -349,9 +378,18 @@ def draw(evidence: Evidence, comparisons: Sequence[Comparison], names: Sequence[
     gc.freeze()
     try:
         with canvas.style():
-            return list(_draw(evidence, comparisons, names))
+            return list(_draw_for_all_models(evidence, comparisons, names))
     finally:
         gc.unfreeze()
+
+
+def _draw_for_all_models(evidence: Evidence, comparisons: Sequence[Comparison], names: Sequence[str]) -> Iterator[Plot]:
+    if evidence.models:
+        across = [name for name in names if name == "model_cost" or name in _FOR_EACH_SCOPE]
+        yield from _draw(evidence, within("", comparisons), across)
+    for model, own in evidence.for_model.items():
+        for plot in _draw(own, within(model, comparisons), names):
+            yield plot._replace(title=own.titled(plot.title), model=model)
 
 
 def _draw(evidence: Evidence, comparisons: Sequence[Comparison], names: Sequence[str]) -> Iterator[Plot]:
@@ -361,4 +399,6 @@ def _draw(evidence: Evidence, comparisons: Sequence[Comparison], names: Sequence
                 shown = [comparison for comparison in comparisons if comparison.question in _FOR_EACH_SCOPE[name]]
                 yield from differences(evidence, scope, shown, name)
             elif scope in evidence.datasets:
-                yield from _FOR_EACH_DATASET[name](evidence if name == "curves" else evidence.tuning, scope)
+                yield from _FOR_EACH_DATASET[name](
+                    evidence if name in ("curves", "model_cost") else evidence.tuning, scope
+                )

@@ -77,6 +77,7 @@ class Table:
     note: str  # shown under the table, to say what the numbers are
     signatures: list[str] = field(default_factory=list)  # of the metrics in the table
     subset: str = ""  # which of the corpus's pairs were used, if not all of them
+    model: str = ""  # the listed model that it is about, if it isn't about all
 
     @property
     def full_title(self) -> str:
@@ -195,7 +196,7 @@ def file_stems(items: Sequence["Table | Plot"]) -> Iterator[str]:
     """Yields a file name for each item, which every file system and LaTeX accept. They differ in more than case."""
     taken = set()
     for item in items:
-        name = f"{item.name}-{item.dataset}" if item.dataset else item.name
+        name = "-".join(filter(None, [item.name, item.dataset, item.model]))
         stem = re.sub(r"[^A-Za-z0-9_+-]+", "_", name)[:120]
         while stem.lower() in taken:
             stem += "_"

@@ -11,12 +11,11 @@ from raybench.report.verdicts import verdicts
 from raybench.report.writing import verdict_rows
 from raybench.results.csv_files import HeaderAndRows, result_rows, trial_rows
 from raybench.results.index import FolderIndex
-from raybench.results.rows import Cell
 
 # The dtypes of the columns that are not floats. They are named, so that they hold for an empty table too.
 _DTYPES = {
     **dict.fromkeys(("dataset", "optimizer", "mode", "strategy", "trial", "stage", "status", "reason"), "string"),
-    **dict.fromkeys(("params", "question", "metric", "a", "b", "verdict", "at", "note"), "string"),
+    **dict.fromkeys(("model", "params", "question", "metric", "a", "b", "verdict", "at", "note"), "string"),
     **dict.fromkeys(("seed", "seeds", "step", "steps", "steps_charged", "steps_unspent", "steps_swept"), "int64"),
     **dict.fromkeys(("best_step", "more_seeds"), "Int64"),  # pandas's integers that may be missing
     "diverged": "bool",
@@ -53,7 +52,8 @@ def _dtype_of(values: Iterable[object]) -> str:
 def _curve_rows(records: FolderIndex) -> HeaderAndRows:
     """Returns a row for each evaluation of each finished trial. A winner's have its final's other metrics too."""
     metrics = records.start.metrics
-    header = [*Cell._fields, "trial", "stage", "step", "diverged", "train_loss"]
+    names = records.start.cell_columns
+    header = [*names, "trial", "stage", "step", "diverged", "train_loss"]
     header += [*(f"validation_{metric}" for metric in metrics), "train_seconds", "eval_seconds", "params"]
     scores_in_finals = {
         (each.training, each.decoding, each.step): each.scores
@@ -65,7 +65,7 @@ def _curve_rows(records: FolderIndex) -> HeaderAndRows:
         params = json.dumps(trial.params)
         for each in records.curve(trial):
             scores = scores_in_finals.get((each.training, each.decoding, each.step), {}) | each.scores
-            row = [*trial.cell, trial.id, trial.stage, each.step, each.diverged, each.train_loss]
+            row = [*trial.cell[: len(names)], trial.id, trial.stage, each.step, each.diverged, each.train_loss]
             rows.append([*row, *map(scores.get, metrics), each.train_seconds, each.eval_seconds, params])
     return header, rows
 

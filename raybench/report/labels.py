@@ -82,4 +82,5 @@ def built_in_label(metric: str, maximize: bool) -> MetricLabel:
 
 def baseline_name(evidence: Evidence) -> str:
     """Returns the word for the model before training: `zero-shot` if it is pretrained, and else `untrained`."""
-    return "zero-shot" if evidence.start.spec["model"].get("pretrained") else UNTRAINED
+    is_pretrained = all(own.start.spec["model"].get("pretrained") for own in evidence.for_model.values())
+    return "zero-shot" if is_pretrained else UNTRAINED

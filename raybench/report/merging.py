@@ -9,7 +9,7 @@ from raybench.errors import BadInput
 from raybench.report.evidence import distinct
 from raybench.report.text import listed
 from raybench.results.index import JournalIndex
-from raybench.results.rows import Cell, Prediction, Start
+from raybench.results.rows import Cell, ModelPlan, Prediction, Start
 from raybench.spec import loading
 from raybench.spec.changes import disagreements
 
@@ -91,4 +91,16 @@ def _merge_starts(starts: list[Start]) -> Start:
     }
     for field in ("measures", "spaces", "sweeps", "grids", "data", "optimizer_states", "priors"):
         merged[field] = {name: value for start in starts for name, value in getattr(start, field).items()}
+    if starts[0].models:
+        entries = {entry["name"]: entry for start in starts for entry in start.spec["model"]}
+        merged["spec"] = starts[0].spec | {"model": list(entries.values())}
+        merged["models"] = {name: _merge_models(name, starts) for name in entries}
     return starts[0].model_copy(update=merged)
+
+
+def _merge_models(name: str, starts: list[Start]) -> ModelPlan:
+    merged: dict[str, Any] = {field: {} for field in ModelPlan.model_fields}
+    for plan in [start.models[name] for start in starts if name in start.models]:
+        for field, values in plan:
+            merged[field] |= values
+    return ModelPlan(**merged)

@@ -10,13 +10,13 @@ import jinja2
 
 from raybench.report import inline_figures
 from raybench.report.answer import paragraphs_for
-from raybench.report.evidence import BASELINE, Evidence, distinct
+from raybench.report.evidence import Evidence, distinct
 from raybench.report.formats import Table, bold_of, entry_text, file_stems, sheet
 from raybench.report.labels import baseline_name
 from raybench.report.standing import chosen_model, standing
 from raybench.report.summary import in_blocks, opening_blocks
 from raybench.report.text import modes_explained
-from raybench.report.verdicts import Comparison
+from raybench.report.verdicts import Comparison, best_arms
 from raybench.results.index import FolderIndex
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 MAX_ROWS = 200  # of one table on the page. The table's own files have all its rows
 # These start folded, and so do the curves of other metrics where there are several datasets.
 _FOLDED_TABLES = ("hyperparameters", "strategies", "rounds", "sweep", "published", "searches", "cost", "splits")
-_MAIN_FIGURES = ("differences", "validation_loss")
+_MAIN_FIGURES = ("model_cost", "differences", "validation_loss")
 
 
 class Sample(NamedTuple):
@@ -115,7 +115,7 @@ def _seeds_and_grounds(evidence: Evidence) -> str:
     if not evidence.is_raced():
         return f"Seeds: {search_seeds}. Verdicts are on test {evidence.metric}, {margin}."
     raced_datasets = filter(evidence.is_raced, evidence.datasets)
-    race_seeds = [cell.seed for dataset in raced_datasets for cell in evidence.cells(dataset, BASELINE)]
+    race_seeds = [cell.seed for name in raced_datasets for arm in evidence.arms for cell in evidence.cells(name, arm)]
     return (
         f"Tuned on seed {search_seeds}, and raced on seeds {min(race_seeds)} to {max(race_seeds)}. The race is decided "
         f"on validation {evidence.metric}, {margin}. The verdicts between two rivals are on test."
@@ -141,7 +141,7 @@ def _describe_setup(device: str, versions: dict[str, str]) -> str:
 
 
 def _samples(evidence: Evidence, dataset: str) -> list[Sample]:
-    """Returns the first test examples, with the outputs of the leader, of each optimizer and of the untrained model.
+    """Returns the first test examples, with the outputs of the leader, of its rivals and of the untrained model.
 
     They are all from one seed, since seeds may have different test splits.
     """
@@ -150,13 +150,14 @@ def _samples(evidence: Evidence, dataset: str) -> list[Sample]:
         return []
     leader = now.choice
     seed = next(iter(evidence.finals(dataset, leader)))
-    optimizers_arms = [evidence.arm(optimizer) for optimizer in evidence.optimizers_in(evidence.mode)]
+    rivals = best_arms(evidence, dataset).values() or map(evidence.arm, evidence.optimizers_in(evidence.mode))
+    untrained = f"{leader.model} {baseline_name(evidence.for_model[leader.model])}".lstrip()
     predictions_of = {}
-    for arm in distinct([leader, *optimizers_arms, BASELINE]):
+    for arm in distinct([leader, *rivals, leader.baseline]):
         final = evidence.finals(dataset, arm).get(seed)
         predictions = evidence.records.samples(final.key) if final else []
         if predictions:
-            predictions_of[baseline_name(evidence) if arm == BASELINE else str(arm)] = predictions
+            predictions_of[untrained if arm == leader.baseline else str(arm)] = predictions
     samples = []
     for of_example in zip(*predictions_of.values(), strict=False):
         outputs = {name: prediction.output for name, prediction in zip(predictions_of, of_example, strict=True)}

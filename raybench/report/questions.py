@@ -37,6 +37,14 @@ def by_question(evidence: Evidence, scope: str, comparisons: list[Comparison]) -
     yield from _which_strategy(evidence, datasets, about("strategy"))
 
 
+def which_model(choice: str, scope: str, comparisons: list[Comparison]) -> Iterator[str]:
+    """Yields the verdicts between the chosen model and the others, once there are any."""
+    between_models = [each for each in comparisons if (each.scope, each.question) == (scope, "model")]
+    if any(comparison.verdict for comparison in between_models):
+        verdicts = _leader_against_the_rest(choice, between_models)
+        yield f"Model (each at its own best settings): on test, {choice} is {verdicts}."
+
+
 def after_race(evidence: Evidence, dataset: str, choice: Arm, comparisons: list[Comparison]) -> Iterator[str]:
     """Yields the verdicts that a race has brought on test. It runs no seed for their sake, so it leaves many open."""
     rivals = [arm for arm in evidence.arms_of(dataset) if arm != choice]

@@ -12,6 +12,8 @@ from raybench.report.standing import Standing, standing
 from raybench.report.verdicts import scopes
 from raybench.results.rows import UNTRAINED, SearchRecord
 
+_RECOMMENDED = "the recommended one"
+
 
 def scores(evidence: Evidence, dataset: str) -> Table:
     """Builds the table of test scores for each optimizer and mode under the report's strategy, and for the choice."""
@@ -20,7 +22,7 @@ def scores(evidence: Evidence, dataset: str) -> Table:
     arms = [arm for arm in arms if arm == BASELINE or evidence.tuning.cells(dataset, arm)]
     rows: list[list[Entry]] = []
     for arm, entries in zip(arms, _test_scores(evidence, dataset, arms), strict=True):
-        rows.append([*_optimizer_and_mode(evidence, arm, choice), _seeds_entry(evidence, dataset, arm), *entries])
+        rows.append([*_optimizer_and_mode(evidence, arm, choice), seeds_entry(evidence, dataset, arm), *entries])
     note = (
         f"Scores are on the test split: {MEAN_AND_DEVIATION}.{_searched_by(evidence, arms)} "
         "The seeds column counts the seeds that gave a model, out of those planned."
@@ -38,7 +40,7 @@ def searches(evidence: Evidence, dataset: str) -> Table:
     rows: list[list[Entry]] = []
     for arm, entries in zip(arms, _test_scores(evidence, dataset, arms), strict=True):
         steps = _steps_entry(evidence.tuning.searches(dataset, arm).values())
-        rows.append([*_names(evidence, arm, choice), _seeds_entry(evidence, dataset, arm), steps, *entries])
+        rows.append([*_names(evidence, arm, choice), seeds_entry(evidence, dataset, arm), steps, *entries])
     charged_to = "a search, and to its sweep" if evidence.has_sweeps else "a search"
     note = f"Scores are on the test split: {MEAN_AND_DEVIATION}. Steps are those charged to {charged_to}."
     note += _raced(evidence, dataset)
@@ -80,8 +82,9 @@ def race(evidence: Evidence, dataset: str) -> Table:
             gaps = [score - own[seed] for seed, score in theirs.items() if seed in own and arm != now.choice]
             score = label.spread(theirs.values(), "those that are not retired." if arm in not_retired else "")
             gap = label.number(fmean(gaps) if gaps else None, signed=True)
-            seeds = _seeds_entry(evidence, dataset, arm)
-            rows.append([*_names(evidence, arm, None), seeds, score, gap, _place_in_race(now, arm)])
+            seeds = seeds_entry(evidence, dataset, arm)
+            names = [arm.model, *arm.method] if evidence.models else arm.method
+            rows.append([*names, seeds, score, gap, _place_in_race(now, arm)])
     note = (
         f"Scores are on the validation split, which decides the race: {MEAN_AND_DEVIATION}. The gap is a row's score "
         "less the choice's, on the seeds that both have. A rival is retired once the choice is shown to beat it, or to "
@@ -89,6 +92,8 @@ def race(evidence: Evidence, dataset: str) -> Table:
     )
     header: Header = ["optimizer", "mode", "strategy", Column("seeds", "Seeds")]
     header += [label.column("validation"), "gap", "standing"]
+    if evidence.models:
+        header.insert(0, "model")
     return evidence.table("race", dataset, "The race", header, rows, note, [evidence.metric])
 
 
@@ -125,8 +130,12 @@ def _names(evidence: Evidence, arm: Arm, choice: Arm | None) -> list[Entry]:
         return [Label(UNTRAINED, baseline_name(evidence)), "", ""]
     optimizer: Entry = arm.optimizer
     if arm == choice:
-        optimizer = Label(arm.optimizer, f"{arm.optimizer} †", "† is the recommended one, as chosen on validation.")
+        optimizer = recommended(arm.optimizer, f"the best for {evidence.model}" if evidence.model else _RECOMMENDED)
     return [optimizer, arm.mode, arm.strategy]
+
+
+def recommended(name: str, meaning: str = _RECOMMENDED) -> Label:
+    return Label(name, f"{name} †", f"† is {meaning}, as chosen on validation.")
 
 
 def _optimizer_and_mode(evidence: Evidence, arm: Arm, choice: Arm | None) -> list[Entry]:
@@ -141,7 +150,7 @@ def _searched_by(evidence: Evidence, arms: Sequence[Arm]) -> str:
     return f" Tuned modes were searched by {evidence.strategy}{exception}."
 
 
-def _seeds_entry(evidence: Evidence, dataset: str, arm: Arm) -> Entry:
+def seeds_entry(evidence: Evidence, dataset: str, arm: Arm) -> Entry:
     """Returns the number of seeds with a model, or a phrase such as `3 of 4: no winner in 1` if some have none."""
     if not evidence.cells(dataset, arm):  # its search gave it no place in the race
         evidence = evidence.tuning

@@ -10,7 +10,7 @@ from functools import cached_property
 from itertools import permutations
 from statistics import fmean
 
-from raybench.report.evidence import BASELINE, Arm, Evidence
+from raybench.report.evidence import Arm, Evidence
 from raybench.report.statistics import MIN_PAIRS, bootstrap_interval, paired_interval
 from raybench.results.rows import Final, SearchRecord
 from raybench.results.selection import best_of
@@ -108,7 +108,7 @@ def chosen_model(evidence: Evidence, dataset: str) -> tuple[SearchRecord, Final]
 
 def best_model_of(evidence: Evidence, dataset: str, arm: Arm) -> tuple[SearchRecord, Final] | None:
     """Returns an arm's best final on validation. In a race, the one on the seed that it was tuned on counts too."""
-    return best_of(evidence.models(dataset, arm), evidence.records.starts, evidence.metric)
+    return best_of(evidence.tested_finals(dataset, arm), evidence.records.starts, evidence.metric)
 
 
 def _contenders(evidence: Evidence, dataset: str) -> list[Arm]:
@@ -178,12 +178,14 @@ class _Bounds:
         rival_failed = self._evidence.seeds_without_model(self._dataset, rival)
         bound = -math.inf if arm_failed & theirs.keys() else self._low(ours, theirs, family)
         if ours and (arm_failed or rival_failed):
-            untrained = self._scores(BASELINE)
-            ours = ours | {seed: score for seed, score in untrained.items() if seed in arm_failed}
-            theirs = theirs | {seed: score for seed, score in untrained.items() if seed in rival_failed}
+            ours = ours | self._untrained_scores(arm, arm_failed)
+            theirs = theirs | self._untrained_scores(rival, rival_failed)
             if arm_failed <= ours.keys():
                 bound = max(bound, self._low(ours, theirs, family))
         return bound
+
+    def _untrained_scores(self, arm: Arm, seeds: set[int]) -> dict[int, float]:
+        return {seed: score for seed, score in self._scores(arm.baseline).items() if seed in seeds}
 
     def _agree_by_luck(self, arm: Arm, rival: Arm) -> bool:
         gains = _gains(self._scores(arm), self._scores(rival))

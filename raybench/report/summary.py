@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from raybench.report import formats, score_tables, tables
+from raybench.report import formats, model_tables, score_tables, tables
 from raybench.report.answer import answer_for, opening
 from raybench.report.evidence import Evidence
 from raybench.report.formats import Table, escape_markdown, one_line
@@ -71,6 +71,9 @@ def _opening_and_warnings(evidence: Evidence, comparisons: list[Comparison], war
 
 def _table_for_terminal(evidence: Evidence) -> Table:
     """Returns the most detailed scores that fit. Each of these tables has the recommended row."""
+    if evidence.models:
+        first, *others = evidence.datasets
+        return model_tables.by_dataset(evidence) if others else model_tables.models(evidence, first)
     if len(evidence.datasets) > 1:
         return score_tables.by_dataset(evidence)
     build = score_tables.searches if len(evidence.arms) <= MAX_ROWS else score_tables.scores
@@ -86,7 +89,7 @@ def markdown(
     for heading, items in {"Warnings": warning_texts, "Found in the data": evidence.data_findings()}.items():
         if items:
             blocks += [f"## {heading}", "\n".join(f"- {escape_markdown(item)}" for item in items)]
-    main_tables = {"by_dataset", "claims", "scores", "race", "time_to_target", "strategies"}
+    main_tables = {"by_dataset", "models", "claims", "scores", "race", "time_to_target", "strategies"}
     if len(evidence.datasets) > 1:
         main_tables.add("optimizer_ranks")
     blocks.append("## Tables")

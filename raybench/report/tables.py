@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from raybench.params import Value
-from raybench.report import poulos_2024, ranks, rounds, score_tables, time_to_target
+from raybench.report import model_tables, poulos_2024, ranks, rounds, score_tables, time_to_target
 from raybench.report.bold import bold_rows
 from raybench.report.evidence import Arm, Evidence
 from raybench.report.formats import MEAN_AND_DEVIATION, Column, Entry, Header, Number, Table, mean, spread
@@ -14,7 +14,7 @@ from raybench.report.labels import metric_label
 from raybench.report.spending import finishers
 from raybench.report.statistics import CONFIDENCE
 from raybench.report.text import hyperparameter_format, modes_explained
-from raybench.report.verdicts import QUESTIONS, Comparison, scopes
+from raybench.report.verdicts import QUESTIONS, Comparison, scopes, within
 from raybench.spec.space import OPTIMIZER
 
 RACE_LEAVES_OPEN = "The race runs only the seeds that its choice needs, on validation, so these may stay undecided."
@@ -172,7 +172,7 @@ def cost(evidence: Evidence, dataset: str) -> Table:
         curves = [final.curve for final in evidence.finals(dataset, arm).values()]
         rows.append(
             [
-                *arm,
+                *arm.method,
                 len(finished),
                 mean((search.charged for search in finished), ",.0f"),
                 mean((search.budget - search.charged for search in finished), ",.0f"),
@@ -255,6 +255,7 @@ def verdicts(evidence: Evidence, scope: str, comparisons: Iterable[Comparison], 
 
 # The tables by name. docs/report.md lists these names, and `raybench.analyse` takes them.
 _FOR_EACH_DATASET: dict[str, Callable[[Evidence, str], Table]] = {
+    "models": model_tables.models,
     "scores": score_tables.scores,
     "race": score_tables.race,
     "time_to_target": time_to_target.table,
@@ -280,9 +281,23 @@ _FOR_THE_EXPERIMENT: dict[str, Callable[[Evidence], Table]] = {
 }
 NAMES = [*_FOR_EACH_DATASET, *_FOR_EACH_SCOPE, *_FOR_THE_EXPERIMENT]
 
+# Where the spec lists models, these cover them all, and any other table is built for each.
+_ACROSS_MODELS = ("models", "race", "splits")
+
 
 def build(evidence: Evidence, comparisons: Sequence[Comparison], names: Sequence[str]) -> list[Table]:
     """Builds the named tables for each dataset in turn, and then those over all datasets. Empty ones are dropped."""
+    if not evidence.models:
+        return _build(evidence, comparisons, names)
+    tables = [model_tables.by_dataset(evidence)] if "by_dataset" in names else []
+    across = [name for name in names if name in _ACROSS_MODELS or name in _FOR_EACH_SCOPE]
+    tables += _build(evidence, within("", comparisons), across)
+    for model, own in evidence.for_model.items():
+        tables += _build(own, within(model, comparisons), [name for name in names if name not in _ACROSS_MODELS])
+    return [table for table in tables if table.rows]
+
+
+def _build(evidence: Evidence, comparisons: Sequence[Comparison], names: Sequence[str]) -> list[Table]:
     tables = []
     for scope in scopes(evidence):
         for name in names:

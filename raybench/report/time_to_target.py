@@ -105,6 +105,12 @@ def _arrival(curve: Sequence[Evaluation], untrained: float | None, target: Targe
     return Arrival()
 
 
+def training_seconds(curve: Sequence[Evaluation]) -> float:
+    """Returns how long a whole training took, without its evaluations and a worker's start-up."""
+    starts = [0, *(evaluation.step for evaluation in curve[:-1])]
+    return sum(pace * (each.step - start) for each, start, pace in zip(curve, starts, _paces(curve), strict=True))
+
+
 def _paces(curve: Sequence[Evaluation]) -> list[float]:
     """Returns the training seconds per step before each evaluation, with the highest lowered to the second highest.
 
@@ -120,7 +126,7 @@ def _paces(curve: Sequence[Evaluation]) -> list[float]:
 def faster_rival(evidence: Evidence, dataset: str, choice: Arm) -> Lead | None:
     """Returns the rival with the widest lead over the choice in seconds, among those whose lead is clear."""
     target = target_for(evidence, dataset)
-    if target is None or _has_several_devices(evidence):
+    if target is None or has_several_devices(evidence):
         return None
     own = arrivals(evidence, dataset, choice, target)
     rivals = [arm for arm in evidence.arms_of(dataset) if arm != choice]
@@ -143,7 +149,7 @@ def _is_clear_lead(faster: list[float], slower: list[float], family: int) -> boo
     return median(log_ratios) >= math.log(CLEAR_RATIO) and paired_interval(log_ratios, family, "once").low > 0
 
 
-def _has_several_devices(evidence: Evidence) -> bool:
+def has_several_devices(evidence: Evidence) -> bool:
     records = evidence.records
     driver_devices = {start.device for start in records.starts}
     worker_devices = {setup.device for setup in records.setups}
@@ -167,7 +173,7 @@ def table(evidence: Evidence, dataset: str) -> Table:
         curves = [final.curve for final in evidence.finals(dataset, arm).values()]
         rows.append(
             [
-                *arm,
+                *arm.method,
                 len(by_seed),
                 sum(arrival.steps < math.inf for arrival in by_seed),
                 _median_entry((arrival.seconds for arrival in by_seed), ",.2f"),
@@ -185,7 +191,7 @@ def table(evidence: Evidence, dataset: str) -> Table:
         "training's slowest interval counts at the pace of its second slowest. The settings were tuned for their last "
         "step, not for this target."
     )
-    if _has_several_devices(evidence):
+    if has_several_devices(evidence):
         note += " These trainings ran on more than one device, so compare the steps, and not the seconds."
     header: Header = ["optimizer", "mode", "strategy", "seeds", "reached"]
     header += [Column("seconds", "Seconds ↓"), Column("steps", "Steps ↓"), Column("ms per step", "ms per step")]

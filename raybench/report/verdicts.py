@@ -1,19 +1,20 @@
-"""Compares optimizers, modes and strategies by their test scores, paired by seed.
+"""Compares models, optimizers, modes and strategies by their test scores, paired by seed.
 
 A comparison has a scope: either one dataset, or the mean over all of them.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations, pairwise
 from statistics import fmean
 from typing import NamedTuple
 
 from raybench.report.evidence import Arm, Evidence, distinct
+from raybench.report.standing import standing
 from raybench.report.statistics import Interval, Verdict, bootstrap_interval, judge, more_seeds, paired_interval
 from raybench.report.text import listed
 
-QUESTIONS = ("optimizer", "mode", "strategy")
+QUESTIONS = ("model", "optimizer", "mode", "strategy")
 _OPPOSITE: dict[Verdict | None, Verdict] = {"better": "worse", "worse": "better"}
 
 
@@ -43,6 +44,7 @@ class Comparison:
     lacks_pairs: bool = False  # the seeds agree, but the test pairs are too few for their verdict
     left_out: tuple[str, ...] = ()  # the scope's datasets on which the two sides have no seed in common
     contrary: tuple[tuple[str, Verdict], ...] = ()  # the datasets whose own verdict the mean over datasets hides
+    model: str = ""  # the listed model that both sides have. It is empty between models, and where there is no list
 
     def mirrored(self) -> "Comparison":
         """Returns the same comparison with its two sides swapped."""
@@ -105,17 +107,28 @@ def verdicts(evidence: Evidence, questions: Sequence[str] = QUESTIONS) -> list[C
     contrasts_of = {"optimizer": _optimizer_contrasts, "mode": _mode_contrasts, "strategy": _strategy_contrasts}
     comparisons = []
     for scope in scopes(evidence):
-        for question in questions:
-            comparisons += compare(evidence, question, scope, list(contrasts_of[question](evidence)))
+        if "model" in questions:
+            comparisons += compare(evidence, "model", scope, list(_model_contrasts(evidence, scope)))
+        for model, own in evidence.for_model.items():
+            for question in [each for each in questions if each != "model" and scope in scopes(own)]:
+                found = compare(own, question, scope, list(contrasts_of[question](own)))
+                comparisons += [replace(each, model=model) for each in found]
     return [each if each.scope in evidence.datasets else _with_contrary(each, comparisons) for each in comparisons]
+
+
+def within(model: str, comparisons: Iterable[Comparison]) -> list[Comparison]:
+    """Returns the comparisons within one listed model. An empty name gives all the others."""
+    return [comparison for comparison in comparisons if comparison.model == model]
 
 
 def _with_contrary(overall: Comparison, comparisons: list[Comparison]) -> Comparison:
     """Adds the datasets whose verdict differs from that on the mean, in which a gain and a setback can cancel."""
     contrary = tuple(
         (each.scope, each.verdict)
-        for each in comparisons
-        if each.contrast == overall.contrast and each.verdict in ("better", "worse") and each.verdict != overall.verdict
+        for each in within(overall.model, comparisons)
+        if (each.question, each.sides) == (overall.question, overall.sides)
+        and each.verdict in ("better", "worse")
+        and each.verdict != overall.verdict
     )
     return replace(overall, contrary=contrary)
 
@@ -131,6 +144,27 @@ def mode_contrast(evidence: Evidence, optimizer: str, a: str, b: str) -> Contras
     """Contrasts two modes of one optimizer."""
     pair = evidence.arm(optimizer, a), evidence.arm(optimizer, b)
     return Contrast(f"{optimizer} {a}", f"{optimizer} {b}", evidence.strategy, [pair])
+
+
+def best_arms(evidence: Evidence, scope: str) -> dict[str, Arm]:
+    """Returns the arm that stands for each listed model: its best on validation, or its first if none has a model."""
+    datasets = scopes(evidence)[scope]
+    best = {}
+    for model in evidence.models:
+        arms = [arm for arm in evidence.arms if arm.model == model]
+        if len(datasets) > 1:
+            leader = evidence.leader({arm: [(dataset, arm) for dataset in datasets] for arm in arms})
+        else:
+            now = standing(evidence.for_model[model], scope)
+            leader = now.choice._replace(model=model) if now else None
+        best[model] = leader or arms[0]
+    overall = standing(evidence, scope) if evidence.models and len(datasets) == 1 else None
+    return best | ({overall.choice.model: overall.choice} if overall else {})
+
+
+def _model_contrasts(evidence: Evidence, scope: str) -> Iterator[Contrast]:
+    for a, b in combinations(best_arms(evidence, scope).values(), 2):
+        yield Contrast(a.model, b.model, "each at its best", [(a, b)])
 
 
 def _optimizer_contrasts(evidence: Evidence) -> Iterator[Contrast]:

@@ -1,7 +1,7 @@
 """Finds what a reader must know before trusting the answer. Each check yields sentences that include the remedy."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import product
 from statistics import fmean
 
@@ -15,7 +15,7 @@ from raybench.report.labels import baseline_name
 from raybench.report.standing import chosen_model, standing
 from raybench.report.text import counted, hyperparameter, listed
 from raybench.report.tuning import unpruned
-from raybench.results.rows import Cell, TrialRecord
+from raybench.results.rows import TrialRecord
 from raybench.search.curves import CurveSet, curve_of
 from raybench.search.problem import Problem
 from raybench.search.registry import described
@@ -27,6 +27,8 @@ MAX_REASON_CHARACTERS = 300
 MIN_TPE_TRIALS = 5  # that TPE must choose itself, to be more than random search
 MIN_CURVES_FOR_EARLY_STOPPING = 10  # with fewer full curves, nothing is said of its safety
 
+_Check = Callable[[Evidence, str], Iterator[str]]  # is given a dataset's name
+
 
 def warnings(evidence: Evidence) -> list[str]:
     """Returns the warnings about the whole experiment, and then those about each dataset."""
@@ -37,16 +39,16 @@ def warnings(evidence: Evidence) -> list[str]:
         *_mixed_setups(evidence),
         *_failed_finals(evidence),
     ]
-    dataset_checks = [  # each with the evidence that it is about
+    dataset_checks: list[tuple[_Check, Evidence]] = [  # each with the evidence that it is about
         (_another_model_is_saved, evidence),
         (_no_model, evidence.tuning),
-        (_no_model_in_race, evidence),
+        (_for_each_model(_no_model_in_race), evidence),
         (_no_gain, evidence),
-        (_diverged_and_failed_trials, evidence.tuning),
+        (_for_each_model(_diverged_and_failed_trials), evidence.tuning),
         (_bad_outputs, evidence),
-        (winners_at_bounds, evidence.tuning),
-        (open_brackets, evidence.tuning),
-        (_unsafe_early_stopping, evidence.tuning),
+        (_for_each_model(winners_at_bounds), evidence.tuning),
+        (_for_each_model(open_brackets), evidence.tuning),
+        (_for_each_model(_unsafe_early_stopping), evidence.tuning),
         (_won_by_sweep, evidence.tuning),
     ]
     for dataset in evidence.datasets:
@@ -56,11 +58,22 @@ def warnings(evidence: Evidence) -> list[str]:
     return sentences
 
 
+def _for_each_model(check: _Check) -> _Check:
+    """Makes a check look at each listed model alone, and say which one it has found something about."""
+
+    def checked(evidence: Evidence, dataset: str) -> Iterator[str]:
+        for model, own in evidence.for_model.items():
+            if dataset in own.datasets:
+                yield from (f"{model}: {sentence}" if model else sentence for sentence in check(own, dataset))
+
+    return checked
+
+
 def _missing_results(evidence: Evidence) -> Iterator[str]:
     records = evidence.records
     planned = set(evidence.start.cells)
     every_combination = product(evidence.seeds, evidence.datasets, evidence.arms)
-    cells = [Cell(dataset, *arm, seed) for seed, dataset, arm in every_combination]
+    cells = [arm.cell(dataset, seed) for seed, dataset, arm in every_combination]
     waiting = [str(cell) for cell in cells if cell in planned and not records.search(cell)]
     if waiting:
         yield f"Missing searches: {listed(waiting, 3)}. If the run has stopped, repeat its command to resume it."

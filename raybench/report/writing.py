@@ -19,11 +19,11 @@ if TYPE_CHECKING:
 # The report's tables and figures, in order. Each group of tables is built for every dataset before the next group.
 _TABLE_GROUPS = [
     ["by_dataset"],
-    ["scores", "race", "verdicts", "time_to_target"],
+    ["models", "scores", "race", "verdicts", "time_to_target"],
     ["optimizer_ranks", "strategy_ranks", "claims"],
     ["hyperparameters", "strategies", "rounds", "sweep", "published", "searches", "cost", "splits"],
 ]
-_FIGURES = ["differences", "curves", "best_so_far", "learning_rate", "expected_best", "importance"]
+_FIGURES = ["model_cost", "differences", "curves", "best_so_far", "learning_rate", "expected_best", "importance"]
 
 
 def write_report(evidence: Evidence, folder: Path, *, figures: bool = True) -> str:
@@ -52,11 +52,14 @@ def verdict_rows(evidence: Evidence, comparisons: list[Comparison]) -> HeaderAnd
     """Returns what verdicts.csv holds, which is for programs: one row for each comparison that has an interval."""
     header = ["question", "dataset", "metric", "a", "b", "difference", "low", "high", "verdict"]
     header += ["at", "seeds", "more_seeds", "margin", "note"]
+    if evidence.models:
+        header.append("model")
     rows = []
     for each in comparisons:
         if each.interval:
             row = [each.question, each.scope, evidence.metric, *each.sides, *each.interval, each.verdict]
-            rows.append([*row, each.contrast.at, each.seeds, each.more_seeds, evidence.margin, each.note])
+            row += [each.contrast.at, each.seeds, each.more_seeds, evidence.margin, each.note]
+            rows.append([*row, each.model] if evidence.models else row)
     return header, rows
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from raybench.results.folder import write_atomically
 from raybench.results.index import FolderIndex
-from raybench.results.rows import UNTRAINED, Cell, Final, SearchRecord, TrialRecord
+from raybench.results.rows import UNTRAINED, Final, SearchRecord, TrialRecord
 
 HeaderAndRows = tuple[Sequence[str], Iterable[Sequence[object]]]
 
@@ -22,29 +22,34 @@ def write_csv_files(results: FolderIndex) -> None:
 def trial_rows(results: FolderIndex) -> HeaderAndRows:
     """Returns what trials.csv holds, before it is turned into text."""
     columns = ["trial", "status", "steps", "objective", "params", "seconds", "stage", "reason", "steps_charged"]
-    return [*Cell._fields, *columns], map(_trial_row, [*results.trials, *results.earlier_trials])
+    names = results.start.cell_columns
+    trials = [*results.trials, *results.earlier_trials]
+    return [*names, *columns], ([*trial.cell[: len(names)], *_trial_row(trial)] for trial in trials)
 
 
 def result_rows(results: FolderIndex) -> HeaderAndRows:
     """Returns what results.csv holds, before it is turned into text."""
     metrics = results.start.metrics
+    names = results.start.cell_columns
     staged = [(search, results.stage_of(search.cell)) for search in results.searches]
     staged += [(search, "earlier") for search in results.earlier_searches]
     return (
         [
-            *Cell._fields,
+            *names,
             *("steps_charged", "objective", "params"),
             *(f"test_{metric}" for metric in metrics),
             *("steps_unspent", "steps_swept", "objective_before_sweep"),
             *("best_step", "empty_share", "capped_share", "status", "stage"),
         ],
-        ([*_result_row(search, results.final_of(search), metrics), stage] for search, stage in staged),
+        (
+            [*search.cell[: len(names)], *_result_row(search, results.final_of(search), metrics), stage]
+            for search, stage in staged
+        ),
     )
 
 
 def _trial_row(trial: TrialRecord) -> list[object]:
     return [
-        *trial.cell,
         *(trial.id, trial.status, trial.steps, trial.objective, json.dumps(trial.params)),
         *(round(trial.seconds, 3), trial.stage, trial.reason, trial.charged),
     ]
@@ -54,7 +59,6 @@ def _result_row(search: SearchRecord, final: Final | None, metrics: list[str]) -
     status = _status(search, final)
     final = final or Final(key="", curve=[])
     return [
-        *search.cell,
         *(search.charged, search.objective, json.dumps(search.params)),
         *(final.test.get(metric) for metric in metrics),
         *(search.budget - search.charged, search.swept, search.before_sweep),

@@ -14,6 +14,12 @@ _NOTHING_TUNED = "untuned"
 
 def of_searches(start: Start) -> dict[Cell, str]:
     """Returns the definition of each search that a start plans."""
+    if start.models:
+        return {
+            cell._replace(model=name): definition
+            for name in start.models
+            for cell, definition in of_searches(start.for_model(name)).items()
+        }
     by_arm: dict[tuple[str, str], str] = {}
     for cell in start.cells:
         if (cell.optimizer, cell.mode) not in by_arm:

@@ -47,7 +47,7 @@ class JournalIndex:
         self.failed: dict[str, Failure] = {}  # by what they fail, since the last start
         self.begun: set[Cell] = set()  # the searches that have had a job
         self.underway: dict[str, Underway] = {}  # by training: its latest job since the last start
-        self.leaders: dict[str, float] = {}  # by dataset: the best objective of a full-length trial
+        self.leaders: dict[str, float] = {}  # by dataset and model: the best objective of a full-length trial
         self.definitions: dict[Cell, str] = {}  # of every search that was ever planned: the latest
         self.planned: set[Cell] = set()  # `start.cells`, for look-up
         self.finals_before_growth: set[str] = set()  # the keys of those that were recorded when the plan last changed
@@ -115,8 +115,9 @@ class JournalIndex:
 
     def _update_leader(self, trial: TrialRecord) -> None:
         if trial.status == "completed" and trial.objective is not None:
-            leader = self.leaders.get(trial.cell.dataset, trial.objective)
-            self.leaders[trial.cell.dataset] = min(leader, trial.objective, key=self.loss_to_minimize)
+            key = trial.cell.dataset_and_model
+            leader = self.leaders.get(key, trial.objective)
+            self.leaders[key] = min(leader, trial.objective, key=self.loss_to_minimize)
 
     def _notice_growth(self, start: Start, searches: dict[Cell, str]) -> None:
         most_seeds = start.spec["search"]["max_seeds"] if start.spec["seeds"] == "auto" else None

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, TypeAdapter, model_validator
 
 from raybench.digests import digest
 from raybench.params import Params
@@ -21,14 +21,31 @@ class Cell(NamedTuple):
     mode: str
     strategy: str
     seed: int
+    model: str = ""  # its name, where the spec's `model` is a list
 
     def __str__(self) -> str:
-        return "/".join(map(str, self))
+        return f"{self.dataset_and_model}/{self.optimizer}/{self.mode}/{self.strategy}/{self.seed}"
+
+    @property
+    def dataset_and_model(self) -> str:
+        """Names the searches whose losses can be compared, and whose steps take as long."""
+        return f"{self.dataset}/{self.model}" if self.model else self.dataset
+
+    def stated(self) -> dict[str, str | int]:
+        """Returns the fields as they are stored, which is without `model` unless that has a name."""
+        return {field: value for field, value in self._asdict().items() if field != "model" or value}
 
     @classmethod
-    def untrained(cls, dataset: str, seed: int) -> "Cell":
-        return cls(dataset, UNTRAINED, "default", "none", seed)
+    def untrained(cls, dataset: str, seed: int, model: str = "") -> "Cell":
+        return cls(dataset, UNTRAINED, "default", "none", seed, model)
 
+    @property
+    def baseline(self) -> "Cell":
+        """The untrained model that this search starts from."""
+        return self.untrained(self.dataset, self.seed, self.model)
+
+
+StoredCell = Annotated[Cell, PlainSerializer(lambda cell: tuple(cell.stated().values()))]
 
 UNTRAINED = "untrained"
 
@@ -88,6 +105,13 @@ class Prior(_Row):
     bounded: bool = False  # the spec gives the range, so the search stays within it
 
 
+class ModelPlan(_Row):
+    """What is particular to one entry of the spec's list of models."""
+
+    spaces: dict[str, dict[str, Any]]  # as in `Start`
+    priors: dict[str, dict[str, Prior]]
+
+
 class Start(_Row):
     """The plan and the setting of a run. One is written each time the experiment is started or resumed."""
 
@@ -96,7 +120,7 @@ class Start(_Row):
     time: float
     name: str
     spec: dict[str, Any]  # spec.yaml is a copy for people, who may edit it
-    cells: list[Cell]  # in the plan's order
+    cells: list[StoredCell]  # in the plan's order
     objective: str
     measures: dict[str, Measure]  # by metric
     spaces: dict[str, dict[str, Any]]  # by optimizer and key: each range that mode `full` would tune, as in a spec
@@ -114,6 +138,7 @@ class Start(_Row):
     optimizer_states: dict[str, float] = Field(default_factory=dict)  # their sizes, as multiples of the weights'
     priors: dict[str, dict[str, Prior]] = Field(default_factory=dict)  # by dataset and optimizer
     margin: float = 0.0  # a gain in the objective that `auto` spends no more trials on
+    models: dict[str, ModelPlan] = Field(default_factory=dict)  # by name, where the spec's `model` is a list
 
     @model_validator(mode="before")
     @classmethod
@@ -121,6 +146,25 @@ class Start(_Row):
         if not isinstance(row, dict) or row.get("format") != 1 or "spec" not in row:
             return row
         return row | {"spec": migrated_spec(row["spec"]), "cells": [Cell(*cell) for cell in row["cells"]]}
+
+    def for_model(self, name: str) -> "Start":
+        """Returns the start that one of the listed models would have alone. With no list, its name is empty."""
+        if not name:
+            return self
+        [entry] = [entry for entry in self.spec["model"] if entry["name"] == name]
+        own = {
+            "spec": self.spec | {"model": {key: value for key, value in entry.items() if key != "name"}},
+            "cells": [cell._replace(model="") for cell in self.cells if cell.model == name],
+            "spaces": self.models[name].spaces,
+            "priors": self.models[name].priors,
+            "models": {},
+        }
+        return self.model_copy(update=own)
+
+    @property
+    def cell_columns(self) -> tuple[str, ...]:
+        """The fields of a cell that a table needs."""
+        return Cell._fields if self.models else Cell._fields[:-1]
 
     @property
     def metrics(self) -> list[str]:
@@ -134,7 +178,7 @@ class Start(_Row):
 class Entrant(_Row):
     """One training of a race: an arm's tuned settings on a fresh seed, or that seed's untrained model."""
 
-    cell: Cell
+    cell: StoredCell
     params: Params
 
 
@@ -190,6 +234,8 @@ class Final(_Row):
     target_tokens_per_second: float = 0.0
     validation_tokens: int | None = None  # the target tokens over which the validation loss is a mean
     by_pair: dict[str, PairScores] = Field(default_factory=dict)  # by split. Format 1 has none
+    parameters: int | None = None  # with those of an adapter. Format 1 has neither count
+    trained_parameters: int | None = None
 
 
 class Prediction(_Row):
@@ -214,7 +260,7 @@ class TrialRecord(_Row):
     """A finished trial."""
 
     kind: Literal["trial"] = "trial"
-    cell: Cell
+    cell: StoredCell
     number: int
     training: str
     decoding: str
@@ -254,7 +300,7 @@ class SearchRecord(_Row):
     """A finished search, or an untrained baseline. A search whose trials all diverged has no winner."""
 
     kind: Literal["search"] = "search"
-    cell: Cell
+    cell: StoredCell
     budget: int = 0  # in optimizer steps, like `charged`
     charged: int = 0
     swept: int = 0  # the steps of the learning-rate sweep, which are outside the budget
@@ -270,7 +316,7 @@ class Underway(_Row):
     """A trial was handed to a slot. It tells MLflow whose curve is growing. Like `Work`, it depends on timing."""
 
     kind: Literal["underway"] = "underway"
-    cell: Cell
+    cell: StoredCell
     number: int
     training: str
     decoding: str

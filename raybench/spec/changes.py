@@ -15,12 +15,18 @@ _IGNORED = {
     "optimizers": {"__all__": {"constructor"}},
     "search": {"warm_start"},
 }
-_EXTENDABLE = ("data", "optimizers", "modes", "strategies", "seeds", "metrics")
+_EXTENDABLE = ("data", "model", "optimizers", "modes", "strategies", "seeds", "metrics")
 _IRRELEVANT_TO_POOLING = ("name", "search.test_trials")  # these change no result
 
 
 def conflicts(old: ExperimentSpec, new: ExperimentSpec) -> Iterator[str]:
     """Describes each difference that keeps `new` from going on in the results folder of `old`."""
+    if new.lists_models and not old.lists_models:  # its one model may become an entry of the list
+        names = [name for name, model in new.models.items() if model == old.model]
+        old = old.model_copy(update={"models": {names[0]: old.model}}) if names else old
+    if old.lists_models != new.lists_models:
+        yield f"model was {_models_in_words(old)}, and is now {_models_in_words(new)}"
+        return
     before, after = _settings(_without_search_plans(old)), _settings(_without_search_plans(new))
     for key in _EXTENDABLE:
         if key != "seeds" or not new.races:
@@ -28,6 +34,10 @@ def conflicts(old: ExperimentSpec, new: ExperimentSpec) -> Iterator[str]:
     if new.search.budget < old.search.budget:
         yield f"search.budget was {old.search.budget:g}, and is now only {new.search.budget:g}"
     yield from (f"{key} was {was}, and is now {now}" for key, was, now in _shared_differences(before, after))
+
+
+def _models_in_words(spec: ExperimentSpec) -> str:
+    return f"a list of {', '.join(spec.models)}" if spec.lists_models else f"{spec.model.description} alone"
 
 
 def _without_search_plans(spec: ExperimentSpec) -> ExperimentSpec:
@@ -41,6 +51,9 @@ def _without_search_plans(spec: ExperimentSpec) -> ExperimentSpec:
 
 def disagreements(one: ExperimentSpec, other: ExperimentSpec) -> Iterator[str]:
     """Describes each difference that keeps two experiments from being pooled. Their lists may differ."""
+    if one.lists_models != other.lists_models:
+        yield f"model is {_models_in_words(one)} in the first, and {_models_in_words(other)} in the second"
+        return
     irrelevant = list(_IRRELEVANT_TO_POOLING)
     if not ("full" in one.modes and "full" in other.modes):
         irrelevant.append("search.tune_weight_decay")
@@ -52,7 +65,11 @@ def disagreements(one: ExperimentSpec, other: ExperimentSpec) -> Iterator[str]:
 def _settings(spec: ExperimentSpec) -> dict[str, Any]:
     """Returns the keys that are compared, with each extendable list as a mapping by name."""
     settings = spec.model_dump(mode="json", exclude=_IGNORED)  # type: ignore[arg-type]
-    settings["model"] = spec.model.without_paths()
+    settings["model"] = [{"name": name} | model.without_paths() for name, model in spec.models.items()]
+    if spec.lists_models:  # each has its own default
+        del settings["train"]["clip"]
+        for entry in settings["model"]:
+            entry["train.clip"] = spec.for_model(entry["name"]).train.clip
     settings["metrics"] = [metric.portable for metric in spec.metrics or []]
     for entry in settings["strategies"]:
         if isinstance(entry, dict) and entry["sampler"]:  # an edit to its file shows when it decides otherwise
@@ -70,7 +87,7 @@ def _shared_differences(one: dict[str, Any], other: dict[str, Any]) -> Iterator[
     for key in one:
         if key in _EXTENDABLE:
             for name in [name for name in one[key] if name in other[key]]:
-                yield from _differences(f"{key}.{name}", one[key][name], other[key][name])
+                yield from _differences(f"{key}.{name}".rstrip("."), one[key][name], other[key][name])
         else:
             yield from _differences(key, one[key], other[key])
 

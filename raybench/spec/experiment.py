@@ -1,7 +1,7 @@
 """The spec of an experiment. docs/spec.md says what each key means."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     BeforeValidator,
@@ -16,6 +16,7 @@ from pydantic import (
     model_serializer,
 )
 
+from raybench.errors import BadSpec
 from raybench.params import AUTO, Params
 from raybench.spec import limits
 from raybench.spec.base import Many, Mode, Section
@@ -23,6 +24,7 @@ from raybench.spec.classes import ClassReference
 from raybench.spec.data import NAME, SYNTHETIC, Data
 from raybench.spec.metric import Metric
 from raybench.spec.model import Generate, Model
+from raybench.spec.model_list import UNNAMED, Models, has_key
 from raybench.spec.report import ReportConfig
 from raybench.spec.resources import Resources
 from raybench.spec.space import Range, Space
@@ -102,6 +104,9 @@ class SearchConfig(Section):
         return str(Path(folder).expanduser().absolute()) if isinstance(folder, str | Path) else folder
 
 
+_WithSpace = TypeVar("_WithSpace", Optimizer, SearchConfig)
+
+
 class TrackingConfig(Section):
     """The `tracking` section, which says where MLflow's records go."""
 
@@ -109,13 +114,13 @@ class TrackingConfig(Section):
 
 
 class ExperimentSpec(Section):
-    """Datasets × optimizers × modes × strategies × seeds."""
+    """Datasets × models × optimizers × modes × strategies × seeds."""
 
     model_config = ConfigDict(validate_default=True)
 
     name: str = Field("experiment", pattern=NAME)
     data: Many[Data] = Field([Data(name=SYNTHETIC)], min_length=1)
-    model: Model = Field(default_factory=dict)  # type: ignore[assignment]  # validated into the default family
+    models: Models = Field(default_factory=dict, alias="model")  # by name. Left out, it is the default family
     optimizers: Many[Annotated[Optimizer, BeforeValidator(_named)]] = Field([Optimizer(name="adam")], min_length=1)
     modes: Many[Mode] = Field(["basic"], min_length=1)
     strategies: Many[Annotated[StrategyEntry, BeforeValidator(_named)]] = Field(
@@ -141,6 +146,39 @@ class ExperimentSpec(Section):
         except ValidationError as error:
             raise explain(error, ExperimentSpec) from None
         limits.check_amounts(self)
+
+    @property
+    def lists_models(self) -> bool:
+        return UNNAMED not in self.models
+
+    @property
+    def model(self) -> Model:
+        """The one model. Where there are several, take it from `for_model`."""
+        if len(self.models) > 1:
+            raise BadSpec("model", f"this takes one model, and the spec lists {', '.join(self.models)}.")
+        return next(iter(self.models.values()))
+
+    def with_model(self, model: Model) -> Self:
+        return self.model_copy(update={"models": {UNNAMED: model}})
+
+    def for_model(self, name: str) -> Self:
+        """Returns the spec of one of the models alone, without the ranges of keys that only the others have."""
+        if not self.lists_models:
+            return self
+        model = self.models[name]
+
+        def applies(key: str) -> bool:
+            section, _, rest = key.partition(".")
+            return section != "model" or has_key(model, rest) or not any(has_key(m, rest) for m in self.models.values())
+
+        def narrowed(section: _WithSpace) -> _WithSpace:
+            space = {key: values for key, values in section.space.items() if applies(key)}
+            return section.model_copy(update={"space": space})
+
+        own: dict[str, Any] = {"optimizers": list(map(narrowed, self.optimizers)), "search": narrowed(self.search)}
+        if self.train.clip is None:
+            own["train"] = self.train.model_copy(update={"clip": model.default_clip})
+        return self.with_model(model).model_copy(update=own)
 
     @property
     def strategy_names(self) -> list[str]:

@@ -75,11 +75,11 @@ def check_amounts(spec: "ExperimentSpec") -> None:
         if amount > most:
             raise BadSpec(key, f"this is past the limit of {most:,}. Give fewer.")
     per_optimizer = sum(1 if mode == "default" else len(spec.strategies) for mode in spec.modes)
-    searches = len(spec.data) * len(spec.optimizers) * per_optimizer * len(spec.search_seeds)
+    searches = len(spec.data) * len(spec.models) * len(spec.optimizers) * per_optimizer * len(spec.search_seeds)
     if searches > SEARCHES:
         raise BadSpec(
             "",
-            f"data × optimizers × modes × strategies × seeds make {searches:,} searches, past the limit of "
+            f"data × models × optimizers × modes × strategies × seeds make {searches:,} searches, past the limit of "
             f"{SEARCHES:,}. Run them as several experiments, which `raybench report` merges.",
         )
     for entry in spec.optimizers:

@@ -14,6 +14,7 @@ from raybench.spec import limits, yaml
 from raybench.spec import overrides as overriding
 from raybench.spec.experiment import ExperimentSpec
 from raybench.spec.metric import METRIC_PATH_OPTIONS
+from raybench.spec.model_list import as_written
 
 SpecSource = ExperimentSpec | Mapping[str, Any] | str | Path
 
@@ -45,9 +46,13 @@ def _read(source: SpecSource) -> tuple[dict[str, Any], str, dict[str, int]]:
     """Returns the unvalidated spec, a name for where it came from, and the line of each dotted key."""
     if isinstance(source, ExperimentSpec):
         # Which of these keys were left to their defaults matters when an older experiment is resumed.
+        models = {
+            name: model.model_dump(exclude_unset=True) | {"family": model.family}
+            for name, model in source.models.items()
+        }
         stated = {
             "data": [entry.model_dump(exclude_unset=True) for entry in source.data],
-            "model": source.model.model_dump(exclude_unset=True) | {"family": source.model.family},
+            "model": as_written(models),
             "search": source.search.model_dump(exclude_unset=True),
         }
         unset = {"strategies"} - source.model_fields_set
@@ -117,7 +122,8 @@ def _locate(key: str, origin: str, lines: dict[str, int], overrides: Mapping[str
     for changed in overrides:
         if any(f"{name}.".startswith(f"{changed}.") or changed.startswith(f"{name}.") for name in (key, bare)):
             return bare, "--set" if origin else ""
-    written = key if any(line_key.startswith("data.1") for line_key in lines) else bare
+    is_in_list = "data.1" in lines or (key.startswith("model.") and "model.0" in lines)
+    written = key if is_in_list else bare
     parts = (key if ".".join(key.split(".")[:2]) in lines else bare).split(".")
     for length in range(len(parts), 0, -1):
         line = lines.get(".".join(parts[:length]))

@@ -332,7 +332,7 @@ class Mirror:
 
     def _create_run(self, cell: Cell, content: RunContent, tags: dict[str, str]) -> _MirroredRun:
         search_key = names.search_key(cell)
-        tags = tags | {field: str(value) for field, value in cell._asdict().items()}
+        tags = tags | {field: str(value) for field, value in cell.stated().items()}
         tags |= {SEARCH: search_key, MIRRORS: content.mirrors}
         if content.mirrors != MIRRORS_SEARCH:
             tags[PARENT_RUN] = self._parents[search_key].id

@@ -29,6 +29,8 @@ SAMPLES = "samples.jsonl"  # an artifact of each final
 VIEW = "raybench"  # the saved view of the UI's table of runs
 JOURNAL_RUN = "journal, for raybench report"  # the name of the run that holds the journal
 
+_CELL_TAGS = Cell._fields[:-1]  # `model` is a tag only where the spec lists several
+
 # Any other tag or metric is a user's. Add a name here when `run_content` or `overview` starts to write it.
 _OWN_TAGS = {*Cell._fields, "kind", "status", "trial", "stage", "winner", "protocol", PARENT_RUN, "mlflow.runName"}
 _OWN_METRICS = {"train_loss", "objective", "steps", "steps_charged", "trials", "empty_share", "capped_share"}
@@ -44,9 +46,9 @@ def is_own_metric(name: str) -> bool:
 
 def is_own_run_name(name: str, tags: Mapping[str, str]) -> bool:
     """Returns whether a run with these tags still has the name that raybench gave it."""
-    if not tags.keys() >= set(Cell._fields):
+    if not tags.keys() >= set(_CELL_TAGS):
         return name == JOURNAL_RUN
-    search = re.escape(search_run(Cell._make(tags[field] for field in Cell._fields)))
+    search = re.escape(search_run(Cell._make(tags.get(field, "") for field in Cell._fields)))
     return bool(re.fullmatch(rf"{search}|(final|trial \d+(, lr \S+)?) \({search}\)", name))
 
 
@@ -59,7 +61,7 @@ def check_format(tags: Mapping[str, str], origin: str) -> None:
 
 def experiment_tags(metrics: list[str], note: str) -> dict[str, str]:
     """Returns the tags that make the UI open on a table of runs with scores, and not on its pages for traces."""
-    columns = [f"tags.`{tag}`" for tag in (*Cell._fields, "status")]
+    columns = [f"tags.`{tag}`" for tag in (*_CELL_TAGS, "status")]
     columns += [f"metrics.`{key(name)}`" for name in ("objective", *(f"test_{metric}" for metric in metrics))]
     view = {"selectedColumns": columns, "orderByKey": "attributes.start_time", "orderByAsc": True}
     tags = {
@@ -74,7 +76,7 @@ def experiment_tags(metrics: list[str], note: str) -> dict[str, str]:
 
 def search_key(cell: Cell) -> str:
     """Returns the value of the SEARCH tag. It is a hash, since a user's names can't safely go into a filter."""
-    return digest(*cell)
+    return digest(*cell.stated().values())
 
 
 def mirrors_final(final_key: str) -> str:
@@ -96,6 +98,8 @@ def search_run(cell: Cell) -> str:
         method = f"{cell.optimizer} {cell.mode}"
     else:
         method = f"{cell.optimizer} {cell.mode} {cell.strategy}"
+    if cell.model:
+        method = f"{cell.model}: {method}"
     return f"{method}, seed {cell.seed}, {cell.dataset}"
 
 

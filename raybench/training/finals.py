@@ -115,6 +115,8 @@ class FinalTrainer:
             target_tokens_per_second=trainer.tokens / seconds if seconds else 0.0,
             validation_tokens=self.loaded.target_tokens("validation"),
             by_pair={split: pair_scores(self.loaded, split, scores) for split, scores in by_split.items()},
+            parameters=sum(parameter.numel() for parameter in self.loaded.model.parameters()),
+            trained_parameters=sum(parameter.numel() for parameter in trainer.parameters),
         )
         return final, outputs
 

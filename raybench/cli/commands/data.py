@@ -40,7 +40,8 @@ def command(arguments: Namespace) -> None:
                     print(line)
             else:
                 print(_describe(corpus, dataset, spec.search_seeds[0]), flush=True)
-                _check_with_model(spec, corpus.name, dataset)
+                for name in spec.models:
+                    _check_with_model(spec.for_model(name), corpus.name, dataset)
 
 
 def _dump(corpus: Corpus, dataset: Dataset) -> Iterator[str]:

@@ -52,5 +52,5 @@ def _recipes(plan: Plan) -> dict[str, list[Recipe]]:
             for recipe in planned.choices.values() or [planned.recipe]:
                 unset = [key for key, value in recipe.hyperparameters.items() if value is None]
                 values = {key: space.at(0.5) for key, space in spaces[recipe.optimizer].items() if key in unset}
-                found.setdefault(planned.cell.dataset, {})[recipe.optimizer] = recipe.with_params(values)
+                found.setdefault(planned.cell.dataset_and_model, {})[recipe.optimizer] = recipe.with_params(values)
     return {name: list(of_dataset.values()) for name, of_dataset in found.items()}

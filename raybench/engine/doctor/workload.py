@@ -16,7 +16,7 @@ class WorkUnit(NamedTuple):
     """A step, an evaluation of the objective alone, one of all metrics, or a test of all metrics."""
 
     kind: Literal["step", "objective", "metrics", "test"]
-    dataset: str
+    dataset: str  # with the model's name, where the spec lists several
     optimizer: str = ""  # only for a step
 
 
@@ -45,7 +45,7 @@ def workload(plan: Plan, *, shared: bool) -> Counter[WorkUnit]:
             for number, training in enumerate(trainings):
                 key = training.key if shared else (index, number)
                 if key not in longest or training.steps > longest[key][1].steps:
-                    longest[key] = planned.cell.dataset, training
+                    longest[key] = planned.cell.dataset_and_model, training
     for dataset, training in longest.values():
         work[WorkUnit("step", dataset, training.recipe.optimizer)] += training.steps
         work[WorkUnit("metrics" if training.final else "objective", dataset)] += training.evaluations
