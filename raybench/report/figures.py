@@ -336,7 +336,7 @@ def model_cost(evidence: Evidence, dataset: str) -> Iterator[Plot]:
     known = {arm: cost for arm, cost in costs.items() if cost}
     if len(known) < 2:
         return
-    markers = {arm.model: styles[arm.model] | {"linestyle": "", "markersize": 6} for arm in known}
+    markers: dict[str, LineStyle] = {arm.model: styles[arm.model] | {"linestyle": "", "markersize": 6} for arm in known}
     figure, (by_time, by_size) = canvas.panels(["time", "size"], "", f"test {label.name}", markers)
     panels = [
         (by_time, "seconds for one training", {arm: cost.seconds for arm, cost in known.items()}),
