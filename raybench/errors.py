@@ -69,9 +69,13 @@ def is_disk_full(error: BaseException | None) -> bool:
 def first_line(error: BaseException) -> str:
     """Returns the first line of an error's message, without its full stop, to be quoted within a sentence."""
     if isinstance(error, SystemExit):
-        location = _location_in_user_code(traceback.extract_tb(error.__traceback__))
-        return f"it raised SystemExit({error.code!r}){location}"
+        return f"it raised SystemExit({error.code!r}){where_raised(error)}"
     return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+
+
+def where_raised(error: BaseException) -> str:
+    """Returns where in the user's code an error arose, as in ", at mine.py, line 7", or else ""."""
+    return _location_in_user_code(traceback.extract_tb(error.__traceback__))
 
 
 def reason_in(text: str) -> str:

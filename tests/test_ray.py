@@ -62,7 +62,7 @@ def watched(trace):
 SCRIPT = """
 import json, pathlib, raybench
 from ray import tune
-from ray.tune.logger import CSVLoggerCallback
+from ray.tune.logger import CSVLoggerCallback, TBXLoggerCallback
 from raybench.executors.ray import tuner
 
 class Recorder(tune.Callback):
@@ -77,7 +77,8 @@ class Recorder(tune.Callback):
         self.add("complete", trial)
 
 tuner.TRIALS_PER_TUNER = 6
-raybench.run("spec.yaml", "out", overrides={"resources.slots": 2}, callbacks=[Recorder(), CSVLoggerCallback()])
+callbacks = [Recorder(), CSVLoggerCallback(), TBXLoggerCallback()]
+raybench.run("spec.yaml", "out", overrides={"resources.slots": 2}, callbacks=callbacks)
 pathlib.Path("events.json").write_text(json.dumps(Recorder.events))
 """
 
@@ -85,7 +86,9 @@ pathlib.Path("events.json").write_text(json.dumps(Recorder.events))
 @pytest.fixture(scope="module")
 def two_slots(tmp_path_factory):
     root = tmp_path_factory.mktemp("two-slots")
-    (root / "spec.yaml").write_text(loading.to_yaml(loading.load(TINY, SPEC)))
+    (root / "mine.py").write_text("def length(outputs, references): return list(map(len, outputs))")
+    metrics = ["bleu", {"name": "length", "class": f"{root}/mine.py:length", "maximize": True}]
+    (root / "spec.yaml").write_text(loading.to_yaml(loading.load(TINY, SPEC | {"metrics": metrics})))
     (root / "home").mkdir()
     bare = {k: v for k, v in os.environ.items() if not k.startswith(("RAY_", "MLFLOW_", "GLOO_", "XDG_", "PYTEST_"))}
     bare.pop("CI", None)  # MLflow is quiet by itself under CI and pytest, which would prove nothing
@@ -117,7 +120,14 @@ def test_a_run_is_quiet_and_leaves_nothing_outside_its_folder(two_slots):
     home = two_slots.root / "home"
     caches = {".cache", ".cache/raybench", ".cache/matplotlib", ".config", ".config/matplotlib"}
     assert {path.relative_to(home).as_posix() for path in [*home.glob("*"), *home.glob("*/*")]} <= caches
-    assert {path.name for path in two_slots.root.iterdir()} <= {"home", "out", "spec.yaml", "trace", "events.json"}
+    assert {path.name for path in two_slots.root.iterdir()} <= {
+        "home",
+        "out",
+        "spec.yaml",
+        "trace",
+        "events.json",
+        "mine.py",
+    }
     assert {work.slot for work in FolderIndex.read(two_slots.out).work} == {0, 1}
 
 
@@ -160,6 +170,11 @@ def test_tunes_loggers_write_into_the_results_folder_and_a_full_tuner_hands_over
     logs = list(two_slots.out.glob("tune/*/synthetic-en-de_*/progress.csv"))
     assert len(logs) == len({trial_id for _, trial_id, _, _ in two_slots.events})
     assert all({"loss", "train_loss", "step"} <= read_csv(log)[0].keys() for log in logs)
+    assert all(
+        b"ray/tune/train_loss" in next(log.parent.glob("events.*")).read_bytes()
+        for log in logs
+        if read_csv(log)[0]["train_loss"]
+    )
     assert {log.parent.parent.name for log in logs} == {"run-1", "run-2"}
 
 

@@ -28,7 +28,9 @@ def settle(spec: ExperimentSpec, *, download: bool = True) -> tuple[ExperimentSp
     """
     check_names(spec)
     corpora = read_corpora(spec, download=download)
-    metrics = metric_checks.settle(spec.metrics, spec.search.objective, corpora, download=download)
+    metrics = metric_checks.settle(
+        spec.metrics, spec.search.objective, corpora, download=download, hang_after=spec.resources.hang_after
+    )
     spec.report.check([metric.name for metric in metrics], spec.modes, spec.strategy_names)
     train = spec.train
     if train.clip is None and not spec.lists_models:  # each listed model gets its own, from `for_model`

@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from raybench.metrics import own
 from raybench.metrics.cleaning import clean
 from raybench.metrics.texts import Score, Texts
-from raybench.spec.metric import Metric
+from raybench.spec.metric import FUNCTION, Metric
 from raybench.spec.recipe import Recipe
 
 LOSS = "loss"
@@ -68,12 +69,15 @@ METRICS: dict[str, MetricInfo] = {
 # A metric that has this option is one of the `evaluate` library's, and may have any name.
 EVALUATE = "evaluate"
 _FROM_EVALUATE = MetricInfo("", "library:score", reads_lines=True)
+_OWN_FUNCTION = MetricInfo("", "own:score", reads_lines=True)
 
 # The metrics of a spec that lists none, by task.
 USUAL = {"translation": ["bleu", "chrf"], "summarization": ["rouge1", "rouge2", "rougeL"]}
 
 
 def metric_info(metric: Metric) -> MetricInfo:
+    if FUNCTION in metric.options:
+        return _OWN_FUNCTION
     return _FROM_EVALUATE if EVALUATE in metric.options else METRICS[metric.name]
 
 
@@ -90,7 +94,7 @@ def curve_metrics(recipe: Recipe) -> list[Metric]:
 def cleaned_for(metric: Metric, texts: Texts) -> tuple[Texts, list[str]]:
     """Returns the texts as this metric scores them, and what its signature has to say of the changes."""
     info = metric_info(metric)
-    options = {} if info is _FROM_EVALUATE else info.defaults | metric.options
+    options = {} if info in (_FROM_EVALUATE, _OWN_FUNCTION) else info.defaults | metric.options
     lowercases = (info.lowercases or options.get("lowercase", False)) and not options.get("ascii")
     return clean(texts, boundary="\n" if info.reads_lines else " ", lowercases=lowercases)
 
@@ -99,10 +103,14 @@ def score(metric: Metric, texts: Texts) -> Score:
     """Cleans the texts, and scores them with one metric."""
     info = metric_info(metric)
     assert len(texts.outputs) == len(texts.references)
-    function = pkgutil.resolve_name(f"{__package__}.{info.function}")
     options = {name: value for name, value in (info.defaults | metric.options).items() if name != CURVE}
     cleaned, notes = cleaned_for(metric, texts)
-    result: Score = function(cleaned, **options)
+    if info is _OWN_FUNCTION:
+        result = own.score(
+            cleaned, metric, {name: options[name] for name in options if name not in (FUNCTION, "maximize")}
+        )
+    else:
+        result = pkgutil.resolve_name(f"{__package__}.{info.function}")(cleaned, **options)
     return result._replace(signature="|".join([result.signature, *notes]))
 
 

@@ -80,7 +80,7 @@ def _anchor(document: dict[str, Any], folder: Path) -> None:
     for entry in _mappings(document.get("data")):
         if entry.get("path") is not None:
             entry["path"] = str(folder / Path(str(entry["path"])).expanduser())
-    for section_name, key in (("optimizers", "class"), ("strategies", "sampler")):
+    for section_name, key in (("optimizers", "class"), ("strategies", "sampler"), ("metrics", "class")):
         for entry in _mappings(document.get(section_name)):
             if ".py:" in str(entry.get(key)):
                 entry[key] = str(folder / Path(entry[key]).expanduser())

@@ -9,6 +9,7 @@ from typing import Any
 from raybench.errors import BadInput
 from raybench.spec import loading
 from raybench.spec.experiment import ExperimentSpec
+from raybench.spec.metric import FUNCTION
 
 
 def refuse_code(document: Mapping[str, Any], optimizer: str, overrides: Mapping[str, Any], folder: Path) -> None:
@@ -19,8 +20,8 @@ def refuse_code(document: Mapping[str, Any], optimizer: str, overrides: Mapping[
     for key, value in unconfirmed.items():
         if str(value).startswith("__main__:"):
             raise BadInput(
-                f"{optimizer} was defined in a script or a notebook. Put its class in a file, and name that: "
-                f"--set {key}=FILE.py:CLASS"
+                f"{str(value).partition(':')[2]} was defined in a script or a notebook. Put it in a file, "
+                f"and name that: --set {key}=FILE.py:NAME"
             )
     flags = " ".join(f"--set {shlex.quote(f'{key}={value}')}" for key, value in unconfirmed.items())
     raise BadInput(
@@ -35,7 +36,9 @@ def _code(spec: ExperimentSpec, name: str) -> Iterator[tuple[str, object]]:
         if optimizer.name == name and optimizer.constructor is not None:
             yield f"optimizers.{index}.class", optimizer.constructor
     for index, metric in enumerate(spec.metrics or []):
-        if "evaluate" in metric.options or re.search("^evaluate:|/", metric.name):
+        if FUNCTION in metric.options:
+            yield f"metrics.{index}.class", metric.options[FUNCTION]
+        elif "evaluate" in metric.options or re.search("^evaluate:|/", metric.name):
             yield f"metrics.{index}.evaluate", metric.options.get("evaluate", metric.name.removeprefix("evaluate:"))
         elif metric.options.get("model"):  # BERTScore's, which its library would read from a pickle
             yield f"metrics.{index}.model", metric.options["model"]

@@ -1,11 +1,11 @@
-"""Finds the modules that hold a user's optimizer class, and fingerprints their code."""
+"""Finds the modules that hold a user's class or function, and fingerprints their code."""
 
 import dis
 import hashlib
 import inspect
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -15,23 +15,24 @@ from typing import Any
 _SEEN_SOURCES: dict[str, tuple[object, bytes]] = {}
 
 
-def fingerprint(optimizer: type) -> str:
+def fingerprint(definition: Callable[..., Any]) -> str:
     """Returns a digest of the user's code, so that two versions' results never mix. Installed code isn't read."""
     sha = hashlib.sha256()
-    modules = local_modules(cls for cls in optimizer.__mro__ if cls.__module__ != "__main__")
+    with_bases = definition.__mro__ if isinstance(definition, type) else [definition]
+    modules = local_modules(one for one in with_bases if one.__module__ != "__main__")
     for source in sorted(map(_source, modules.values())):
         sha.update(source)
-    if optimizer.__module__ not in modules:
-        sha.update(optimizer.__module__.encode())
-    if optimizer.__module__ == "__main__":  # a script or a notebook, of which only what the class uses counts
-        sha.update(repr(_outline(optimizer, set())).encode())
+    if definition.__module__ not in modules:
+        sha.update(definition.__module__.encode())
+    if definition.__module__ == "__main__":  # a script or a notebook, of which only what it uses counts
+        sha.update(repr(_outline(definition, set())).encode())
     return sha.hexdigest()[:12]
 
 
-def local_modules(classes: Iterable[type]) -> dict[str, ModuleType]:
-    """Returns the user's modules that define these classes, and those that they import, however indirectly."""
+def local_modules(definitions: Iterable[Callable[..., Any]]) -> dict[str, ModuleType]:
+    """Returns the user's modules that define these, and the modules that they import, however indirectly."""
     found: dict[str, ModuleType] = {}
-    roots = [sys.modules.get(cls.__module__) for cls in classes]
+    roots = [sys.modules.get(definition.__module__) for definition in definitions]
     waiting = [module for module in roots if module and (_is_local(module) or module.__name__ == "__main__")]
     while waiting:
         module = waiting.pop()

@@ -16,7 +16,7 @@ from raybench.user_code.watchdog import Hung, call_with_timeout
 LOCAL_MODULES: dict[str, ModuleType] = {}
 
 
-def load(reference: str, hang_after: float) -> object:
+def load(reference: str, hang_after: float, kind: str = "Class") -> object:
     """Imports `file.py:Class`, or `module:Class` from a module that is installed or in the current directory."""
     where, _, name = reference.rpartition(":")
     file = Path(where) if where.endswith(".py") else None
@@ -39,7 +39,7 @@ def load(reference: str, hang_after: float) -> object:
         raise ValueError(f"can't load {reference}: {first_line(error)}. {remedy}") from None
     except Exception as error:
         raise ValueError(
-            f"can't load {reference} ({type(error).__name__}: {error}). Write file.py:Class or module:Class"
+            f"can't load {reference} ({type(error).__name__}: {error}). Write file.py:{kind} or module:{kind}"
         ) from None
 
 

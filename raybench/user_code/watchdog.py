@@ -1,4 +1,4 @@
-"""Puts a time limit on calls to the user's optimizer in the driver, where nothing else would notice a hang."""
+"""Puts a time limit on calls to the user's code in the driver, where nothing else would notice a hang."""
 
 import ctypes
 import logging

@@ -10,6 +10,8 @@ from typing import Any, BinaryIO, NamedTuple
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from raybench.spec.metric import FUNCTION
+from raybench.spec.recipe import Recipe
 from raybench.storage.stores import Directory, FileAccess
 
 CHUNK_BYTES = 2**24
@@ -86,16 +88,29 @@ class FileClient(FileAccess):
         ray.get(self._server.write.remote(name, upload_id, b""))
 
 
-def pickled_own_optimizers(names: Iterable[str]) -> bytes:
-    """Pickles the user's optimizers among these with their code, since other machines don't have the user's files."""
+def pickled_own_code(optimizers: Iterable[str], recipes: Iterable[Recipe]) -> bytes:
+    """Pickles the user's among these optimizers and these recipes' metrics, since other machines lack their files."""
+    from raybench.metrics.own import OWN_METRICS
     from raybench.optimizers.registry import OWN
     from raybench.user_code.loading import LOCAL_MODULES
 
+    used = {(metric.name, metric.options.get(FUNCTION)) for recipe in recipes for metric in recipe.metrics}
+    metrics = {key: own for key, own in OWN_METRICS.items() if key in used}
     modules = [module for name, module in LOCAL_MODULES.items() if sys.modules.get(name) is module]
     for module in modules:
         ray.cloudpickle.register_pickle_by_value(module)
     try:
-        return bytes(ray.cloudpickle.dumps({name: OWN[name] for name in names if name in OWN}))
+        return bytes(ray.cloudpickle.dumps(({name: OWN[name] for name in optimizers if name in OWN}, metrics)))
     finally:
         for module in modules:
             ray.cloudpickle.unregister_pickle_by_value(module)
+
+
+def register_own_code(pickled: bytes) -> None:
+    """Adds what `pickled_own_code` holds to this process's registries."""
+    from raybench.metrics.own import OWN_METRICS
+    from raybench.optimizers.registry import OWN
+
+    optimizers, metrics = ray.cloudpickle.loads(pickled)
+    OWN.update(optimizers)
+    OWN_METRICS.update(metrics)

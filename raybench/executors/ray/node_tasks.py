@@ -16,7 +16,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from raybench.corpora.dataset import Dataset
 from raybench.executors.layout import Node
 from raybench.executors.ray import backends, nodes, private
-from raybench.executors.ray.file_transfer import FileClient, pickled_own_optimizers, start_file_server
+from raybench.executors.ray.file_transfer import FileClient, pickled_own_code, register_own_code, start_file_server
 from raybench.optimizers.registry import OWN
 from raybench.spec.recipe import Recipe
 from raybench.spec.resources import Device
@@ -119,7 +119,7 @@ class ClusterNodes:
         with tempfile.TemporaryDirectory(prefix="raybench-") as empty:
             file_server = start_file_server(files, Path(empty))
             try:
-                yield partial(_fetched_inputs, datasets, input_files, file_server, pickled_own_optimizers(OWN))
+                yield partial(_fetched_inputs, datasets, input_files, file_server, pickled_own_code(OWN, recipes))
             finally:
                 ray.kill(file_server)
 
@@ -134,7 +134,7 @@ def _run_task(task: NodeTask[T]) -> T:
 
 
 def _fetched_inputs(
-    datasets: Mapping[str, Dataset], input_files: Mapping[str, InputFiles], file_server: Any, optimizers: bytes
+    datasets: Mapping[str, Dataset], input_files: Mapping[str, InputFiles], file_server: Any, own_code: bytes
 ) -> Inputs:
-    OWN.update(ray.cloudpickle.loads(optimizers))
+    register_own_code(own_code)
     return FetchedInputs(datasets, input_files, FileClient(file_server))

@@ -19,7 +19,7 @@ from raybench.executors.base import JobSource, RunContext
 from raybench.executors.layout import Machine
 from raybench.executors.ray import nodes
 from raybench.executors.ray.broker import Broker, BrokerStatus, SubmittedJob
-from raybench.executors.ray.file_transfer import on_this_node, pickled_own_optimizers, start_file_server
+from raybench.executors.ray.file_transfer import on_this_node, pickled_own_code, start_file_server
 from raybench.executors.ray.logs import StartupMonitor
 from raybench.executors.ray.slots import RayOwner, SlotConfig
 from raybench.executors.ray.train_worker import WorkerConfig
@@ -104,7 +104,7 @@ class WorkerPool:
             layout=context.layout,
             resources=context.resources,
             datasets=context.datasets,
-            own_optimizers=pickled_own_optimizers(context.optimizers),
+            own_code=pickled_own_code(context.optimizers, context.recipes),
             checkpoints=context.checkpoints,
             storage=context.storage,
             driver_node=ray.get_runtime_context().get_node_id(),

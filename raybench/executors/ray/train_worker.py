@@ -15,8 +15,7 @@ from raybench.corpora.dataset import Dataset
 from raybench.errors import BadSpec, place_in_own_code
 from raybench.executors.layout import SlotLayout
 from raybench.executors.ray.broker import WorkerDismissed
-from raybench.executors.ray.file_transfer import FileClient
-from raybench.optimizers.registry import OWN
+from raybench.executors.ray.file_transfer import FileClient, register_own_code
 from raybench.patching import fewer_collections
 from raybench.results.folder import JOURNAL
 from raybench.spec.resources import Resources
@@ -35,7 +34,7 @@ class WorkerConfig:
     layout: SlotLayout
     resources: Resources
     datasets: Mapping[str, Dataset]  # by fingerprint
-    own_optimizers: bytes  # the user's classes, pickled with their code
+    own_code: bytes  # the user's optimizers and metrics, pickled with their code
     checkpoints: FileStore
     storage: FileStore | None  # the results folder's copy. If there is one, the checkpoints are within it
     driver_node: str
@@ -83,7 +82,7 @@ def _run_jobs(broker: Any, slot: int, config: WorkerConfig) -> None:
         torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports torch's compiler, which takes as long again
 
     os.environ["PYTHONBREAKPOINT"] = "0"  # at a forgotten one, Ray would wait for a debugger that nobody knows of
-    OWN.update(ray.cloudpickle.loads(config.own_optimizers))
+    register_own_code(config.own_code)
     torch.set_num_threads(config.layout.threads)
     accelerator = open_accelerator(config.layout.device, config.resources, rank, config.layout.processes)
     node = runtime.get_node_id()
