@@ -9,6 +9,7 @@ from raybench.optimizers.registry import OPTIMIZERS, OptimizerInfo, optimizer_in
 from raybench.params import Params, Value
 from raybench.spec.base import Mode
 from raybench.spec.experiment import ExperimentSpec, Optimizer, Sweep
+from raybench.spec.huggingface_keys import in_our_terms
 from raybench.spec.model import METHOD_KEYS, Generate
 from raybench.spec.space import Range, Space
 from raybench.spec.train import TrainConfig
@@ -81,7 +82,8 @@ def _optimizer_entry(spec: ExperimentSpec, entry: Optimizer, where: str, load_cl
         info = OptimizerInfo("Not loaded", entry.constructor, dict.fromkeys(named) | default_rate, {})
     for key in entry.fixed:
         if key not in info.defaults:
-            raise BadSpec(f"{where}.fixed.{key}", unknown(f"hyperparameter of {entry.name}", key, info.defaults))
+            problem = in_our_terms(key) or unknown(f"hyperparameter of {entry.name}", key, info.defaults)
+            raise BadSpec(f"{where}.fixed.{key}", problem)
         if key in entry.space:
             raise BadSpec(f"{where}.fixed.{key}", f"{entry.name} has {key} in both fixed and space. Remove one.")
     for key in entry.space:
@@ -155,7 +157,9 @@ def _check_key(spec: ExperimentSpec, where: str, key: str, kind: str, valid: lis
         raise BadSpec(where, f"{key} must be the same for all trials. Run an experiment for each value.")
     if key not in valid:
         alike = [name for name in valid if ("." in name) == ("." in key) or name.endswith(f".{key}")]
-        raise BadSpec(where, unknown("key" if "." in key else kind, key, alike))
+        raise BadSpec(
+            where, in_our_terms(key, in_section="." in key) or unknown("key" if "." in key else kind, key, alike)
+        )
     if model_key in spec.model.loss_changing_keys and spec.search.objective == "loss":
         raise BadSpec(
             where, "this changes what the loss is measured on. Set search.objective to a metric such as bleu."

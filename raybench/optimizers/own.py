@@ -9,6 +9,7 @@ from typing import Any
 from raybench.errors import unknown
 from raybench.optimizers.registry import OWN, OptimizerInfo
 from raybench.params import Params
+from raybench.spec.huggingface_keys import in_our_terms
 from raybench.user_code.fingerprint import fingerprint, local_modules
 from raybench.user_code.loading import LOCAL_MODULES, load
 
@@ -56,7 +57,8 @@ def _arguments(optimizer: type, mentioned: Collection[str]) -> dict[str, Any]:
     }
     for key in mentioned:
         if key not in named.keys() | strings | inherited:
-            raise ValueError(unknown(f"argument of {optimizer.__name__}", key, named).removesuffix("."))
+            problem = in_our_terms(key) or unknown(f"argument of {optimizer.__name__}", key, named)
+            raise ValueError(problem.removesuffix("."))
     return named
 
 

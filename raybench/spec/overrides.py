@@ -6,6 +6,7 @@ from raybench.errors import BadInput, BadSpec, unknown
 from raybench.models import families
 from raybench.spec import limits, yaml
 from raybench.spec.base import as_list
+from raybench.spec.huggingface_keys import in_our_terms
 from raybench.spec.space import SCALES
 
 # Setting one of these removes the others.
@@ -87,7 +88,7 @@ def _assign(node: Any, path: list[str], value: Any, key: str) -> None:
         names = [str(entry["name"]) if isinstance(entry, dict) and "name" in entry else "" for entry in node]
         if head not in names and not head.isdecimal():
             if key.split(".")[0] == "optimizers" and head not in ("fixed", "space", "sweep"):
-                raise BadSpec(key, unknown("entry", head, names))
+                raise BadSpec(key, in_our_terms(head, in_section=True) or unknown("entry", head, names))
             for entry in node:
                 _assign(entry, path, value, key)
             return

@@ -6,6 +6,7 @@ from pydantic import ValidationError
 
 from raybench.errors import BadSpec, unknown
 from raybench.spec.base import Section
+from raybench.spec.huggingface_keys import in_our_terms
 
 
 def explain(error: ValidationError, whole: type[Section] = Section) -> BadSpec:
@@ -19,7 +20,10 @@ def explain(error: ValidationError, whole: type[Section] = Section) -> BadSpec:
         path.append(context["at"])
         problem = context["problem"]
         proper_keys = _proper_keys(context["at"], whole)
-        if kind == "unknown_key" and proper_keys and len(path) <= 2:
+        advice = in_our_terms(context["at"], in_section=True)
+        if kind == "unknown_key" and advice:
+            problem = advice
+        elif kind == "unknown_key" and proper_keys and len(path) <= 2:
             problem = f"unknown key. Did you mean {' or '.join(proper_keys)}?"
     elif kind == "literal_error":
         problem = unknown("value", value, re.findall(r"'(.*?)'", context["expected"]))
