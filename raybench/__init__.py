@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from raybench.api.experiment import Experiment
+    from raybench.api.inference import Scores, evaluate, generate, score
     from raybench.api.results import Results, load_results
     from raybench.api.run import run
+    from raybench.api.train import TrainedModel, train
     from raybench.cli import main
     from raybench.cli.analysing import analyse
     from raybench.errors import BadInput, RaybenchError, TimeUp
@@ -22,12 +24,18 @@ __all__ = [
     "Experiment",
     "RaybenchError",
     "Results",
+    "Scores",
     "TimeUp",
+    "TrainedModel",
     "Variant",
     "analyse",
+    "evaluate",
+    "generate",
     "load_results",
     "main",
     "run",
+    "score",
+    "train",
 ]
 
 # Each name is imported on first use, so that `raybench --help` and Ray's helper processes start quickly.
@@ -39,12 +47,18 @@ _MODULE_OF = {
     "Experiment": "raybench.api.experiment",
     "RaybenchError": "raybench.errors",
     "Results": "raybench.api.results",
+    "Scores": "raybench.api.inference",
     "TimeUp": "raybench.errors",
+    "TrainedModel": "raybench.api.train",
     "Variant": "raybench.spec.variants",
     "analyse": "raybench.cli.analysing",
+    "evaluate": "raybench.api.inference",
+    "generate": "raybench.api.inference",
     "load_results": "raybench.api.results",
     "main": "raybench.cli",
     "run": "raybench.api.run",
+    "score": "raybench.api.inference",
+    "train": "raybench.api.train",
 }
 
 

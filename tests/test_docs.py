@@ -51,7 +51,7 @@ def test_the_manual_lists_the_public_api_and_no_more():
     members = set(re.findall(r"`\.(\w+)", PAGES["spec.md"].partition("## Python")[2]))
     assert members == {name for name in dir(raybench.Results) if not name.startswith("_")}
     assert listed == set(raybench.__all__) and all(getattr(raybench, name) for name in listed)
-    for function in (raybench.run, raybench.main):
+    for function in (raybench.run, raybench.main, raybench.train, raybench.generate, raybench.evaluate, raybench.score):
         [row] = [row for row in rows if row.startswith(f"`{function.__name__}(")]
         assert re.findall(r"[( ](\w+)(?=[,=)])", row) == list(inspect.signature(function).parameters)
 

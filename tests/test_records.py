@@ -9,10 +9,10 @@ import pytest
 from corpus_files import pairs_in, read, write_files
 from pyarrow import feather, parquet
 
-from raybench.cli import scored_files
 from raybench.corpora import limits
 from raybench.corpora.dataset import Pair
 from raybench.corpora.store import system_message
+from raybench.engine import text_columns
 from raybench.errors import BadInput
 from raybench.spec.data import Data
 
@@ -247,7 +247,7 @@ SCORED = {
 @pytest.mark.parametrize("name", SCORED)
 def test_one_column_keeps_its_empty_records(name, tmp_path):
     write_files(tmp_path, {name: SCORED[name]})
-    column = scored_files.read(tmp_path / name, scored_files.OUTPUTS, None, None, Data(name="text"), warnings=[])
+    column = text_columns.read(tmp_path / name, text_columns.OUTPUTS, None, None, Data(name="text"), warnings=[])
     assert column.texts == [[text] for text in OUTPUTS]
 
 

@@ -63,7 +63,8 @@ def use_utf8() -> None:
 
 def execute(arguments: Namespace) -> int:
     """Runs the command that the parsed arguments name, and returns its exit status."""
-    return guarded(lambda: _run_command(arguments), resumable=arguments.command == "run")
+    resumable = arguments.command == "run" or (arguments.command == "train" and arguments.out is not None)
+    return guarded(lambda: _run_command(arguments), resumable=resumable)
 
 
 def _run_command(arguments: Namespace) -> int | None:

@@ -1,12 +1,24 @@
 """Defines every command's arguments. Nothing heavy is imported, so that --help answers at once."""
 
 import argparse
+import re
 import sys
 from pathlib import Path
+from typing import NoReturn
 
 from raybench import __version__
+from raybench.spec.huggingface_keys import in_our_terms
 
-_MODEL_HELP = "a folder in a run's models/, or a Hugging Face model's name or folder"
+_MODEL_HELP = "a folder in a run's models/ or from `train --out`, or a Hugging Face model's name or folder"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """Answers a flag of Hugging Face's scripts, such as --learning_rate, with our key."""
+        flags = re.findall(r" --([\w-]+)", message) if message.startswith("unrecognized") else []
+        for advice in filter(None, (in_our_terms(flag.replace("-", "_"), in_section=True) for flag in flags)):
+            message += f"\n{advice}"
+        super().error(message)
 
 
 def _add_set(command: argparse.ArgumentParser, example: str = "train.steps=100 or seeds=1,2,3") -> None:
@@ -32,7 +44,7 @@ def _add_scoring(command: argparse.ArgumentParser, example: str) -> None:
 
 def script_parser(default_description: str) -> argparse.ArgumentParser:
     """Returns an empty parser for a user's script, which shows the script's docstring in its --help."""
-    return argparse.ArgumentParser(
+    return _Parser(
         description=sys.modules["__main__"].__doc__ or default_description,
         allow_abbrev=False,
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -69,7 +81,7 @@ def add_report_arguments(command: argparse.ArgumentParser) -> None:
 
 def parser() -> argparse.ArgumentParser:
     """Returns the parser of the `raybench` command, with a subparser for each module in commands/."""
-    root = argparse.ArgumentParser(
+    root = _Parser(
         prog="raybench",
         description="Compares optimizers, tuning modes and search strategies on your translation or "
         "summarization data, at equal compute, and hands back the best model.",
@@ -87,10 +99,14 @@ def parser() -> argparse.ArgumentParser:
     run.add_argument("spec", metavar="SPEC", help="a YAML file, or a preset's name")
     add_run_arguments(run)
 
-    train = add("train", "train once, in this process, with no Ray")
+    train = add("train", "train once, such as a run's best.yaml, and keep the model")
     train.add_argument("spec", metavar="SPEC|DIR", help="a spec (its first optimizer and seed), or a results folder")
+    train.add_argument("--out", type=Path, metavar="DIR", help="keep the model here; the same command resumes")
+    train.add_argument(
+        "--all-data", action="store_true", help="train on all pairs but a test split's, and keep the last step"
+    )
     train.add_argument("--trial", metavar="ID", help="the id of a trial to train again, from the folder's trials.csv")
-    _add_set(train)
+    _add_set(train, "train.epochs=10 or data.limit.train=null")
     train.add_argument("--json", action="store_true", help="print the scores as JSON")
 
     report = add("report", "write the verdicts, tables, figures and page of a run, finished or not")
@@ -133,8 +149,13 @@ def parser() -> argparse.ArgumentParser:
     _add_scoring(evaluate, "data.limit.test=200 or generate.max_new_tokens=128")
     evaluate.add_argument("--outputs", type=Path, metavar="FILE", help="write each output and its scores here")
 
-    generate = add("generate", "translate or summarize standard input, line by line")
+    generate = add("generate", "translate or summarize each line or record of a file")
     generate.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    generate.add_argument(
+        "file", nargs="?", type=Path, metavar="FILE", help="text, JSON Lines or a table (default: standard input)"
+    )
+    generate.add_argument("--field", metavar="NAME", help="the sources' field in a table (default: by its name)")
+    generate.add_argument("--json", action="store_true", help="print JSON Lines, with each id, source and output")
     _add_source_and_target(generate, "language, for a hub model or one that knows several")
     _add_set(generate, "generate.max_new_tokens=200 or data.task=summarization")
 

@@ -15,7 +15,11 @@ def is_a_spec(word: str) -> bool:
 
 def data_section(arguments: Namespace) -> dict[str, Any]:
     """Returns the spec's `data` section for the corpus argument, with --source and --target applied."""
-    word = arguments.corpus
+    return section_for(arguments.corpus) | sides(arguments)
+
+
+def section_for(word: str) -> dict[str, Any]:
+    """Returns the spec's `data` section for a path, a corpus's name, a spec or `hub:OWNER/NAME`."""
     path = Path(word).expanduser()
     if is_a_spec(word):
         section = loading.load(word).data[0].model_dump(exclude_defaults=True)
@@ -29,7 +33,7 @@ def data_section(arguments: Namespace) -> dict[str, Any]:
         raise BadInput(f"there is no file or folder {word}. For a dataset on the hub, write hub:{word}.")
     else:
         raise BadInput(f"there is no file or folder {word}, and it is an {unknown('corpus', word, named.CORPORA)}")
-    return section | sides(arguments)
+    return section
 
 
 def sides(arguments: Namespace) -> dict[str, Any]:

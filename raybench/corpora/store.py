@@ -142,12 +142,12 @@ def _write(folder: Path, read: Reader) -> None:
     start = count = 0
     with (folder / "text").open("wb") as text, (folder / "index").open("wb") as index:
         for pair, split in read(facts):
-            source = _tidy(pair.source)
-            references = list(filter(None, map(_tidy, pair.references)))
+            source = tidy(pair.source)
+            references = list(filter(None, map(tidy, pair.references)))
             if not (source and references):
                 facts["left_out"]["one side is empty"] += 1
                 continue
-            system_bytes = _tidy(system_message(pair.source)).encode()
+            system_bytes = tidy(system_message(pair.source)).encode()
             source_bytes = source.encode()
             target_bytes = "\0".join(references).encode()
             size = text.write(b"\0".join([system_bytes, source_bytes, target_bytes]))
@@ -160,7 +160,7 @@ def _write(folder: Path, read: Reader) -> None:
     (folder / "facts.json").write_text(json.dumps(facts | {"pairs": count}), "utf-8")
 
 
-def _tidy(text: str) -> str:
+def tidy(text: str) -> str:
     """Returns the text trimmed and in NFC, so that canonically equal Unicode is one text."""
     return unicodedata.normalize("NFC", text).replace("\r\n", "\n").replace("\0", "\ufffd").strip()
 

@@ -74,7 +74,7 @@ class BestModels:
             other.by_pair for other in self._results.finals.values()
         )
         is_wanted = origin.get("final") == final or (is_as_released and origin.get("final") in self._results.finals)
-        return is_wanted and _has_whole_weights(self._folder.models / dataset, origin)
+        return is_wanted and has_whole_weights(self._folder.models / dataset, origin)
 
     def update(self, *new_finals: str, is_pausing: bool = False) -> None:
         """Keeps each chosen model that is in the store, and deletes those that are unlikely to be chosen any more."""
@@ -96,7 +96,7 @@ class BestModels:
         kept = self._folder.models / dataset
         origin = read_origin(kept)
         is_earlier = origin.get("final") in self._results.finals_before_growth
-        return self._results.finals[origin["final"]] if is_earlier and _has_whole_weights(kept, origin) else None
+        return self._results.finals[origin["final"]] if is_earlier and has_whole_weights(kept, origin) else None
 
     def _earlier_path(self, dataset: str, final: str) -> Path:
         return self._folder.earlier_models / Path(f"{dataset}-{final}").name
@@ -104,7 +104,7 @@ class BestModels:
     def _is_among_earlier(self, dataset: str, final: str) -> bool:
         path = self._earlier_path(dataset, final)
         origin = read_origin(path)
-        return origin.get("final") == final and _has_whole_weights(path, origin) and not self._unreadable[final]
+        return origin.get("final") == final and has_whole_weights(path, origin) and not self._unreadable[final]
 
     def _spare_if_better(self, dataset: str, successor: Final) -> None:
         """Copies the kept model to `earlier_models/`, if it is from an earlier plan and beats its successor."""
@@ -190,7 +190,7 @@ class BestModels:
         origin |= result.model_dump(include={"best_step", "validation", "test", "signatures"})
         origin["files"] = {path.name: path.stat().st_size for path in sorted(new.iterdir())}
         write_atomically(new / ORIGIN, json.dumps(origin, indent=2) + "\n")
-        _flush(new)  # its only other copy is about to go
+        flush_to_disk(new)  # its only other copy is about to go
 
         self._spare_if_better(planned.cell.dataset, result)
         if planned.cell.dataset == self._datasets[0]:
@@ -265,16 +265,16 @@ def _copy_model(model: Path, target: Path) -> None:
             shutil.copytree(path, target / path.name, dirs_exist_ok=True)
         else:
             shutil.copyfile(path, target / path.name)
-    _flush(target)
+    flush_to_disk(target)
 
 
-def _flush(folder: Path) -> None:
+def flush_to_disk(folder: Path) -> None:
     for path in filter(Path.is_file, folder.rglob("*")):
         with path.open("rb") as file:
             os.fsync(file.fileno())
 
 
-def _has_whole_weights(model: Path, origin: dict[str, Any]) -> bool:
+def has_whole_weights(model: Path, origin: dict[str, Any]) -> bool:
     """Checks only the weights, since the user may edit a model's other files."""
     weights = {name: size for name, size in origin.get("files", {}).items() if name.endswith(".safetensors")}
     return all(Directory(model).size(name) == size for name, size in weights.items())

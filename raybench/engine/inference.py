@@ -1,8 +1,7 @@
-"""Runs a saved or pretrained model without training it, for `raybench evaluate` and `raybench generate`."""
+"""Runs a saved or pretrained model without training it, for `evaluate` and `generate`: commands and functions."""
 
 import logging
 import re
-import unicodedata
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -12,20 +11,25 @@ from raybench.corpora import languages
 from raybench.corpora.corpus import Corpus
 from raybench.corpora.dataset import SPLITS, Dataset, Direction, Pairs
 from raybench.corpora.reading import t5_prefix
-from raybench.engine import data_checks, metric_checks, spec_checks
+from raybench.corpora.store import system_message, tidy, with_system_message
+from raybench.engine import data_checks, metric_checks, spec_checks, text_columns
 from raybench.engine import machine as machines
+from raybench.engine.model_folder import UNFINISHED
 from raybench.errors import BadInput, BadSpec
 from raybench.metrics.texts import Score
 from raybench.models import families
+from raybench.results.folder import ORIGIN
 from raybench.results.rows import Prediction
 from raybench.spec import loading
 from raybench.spec.experiment import ExperimentSpec
+from raybench.spec.model import Generate
 
 if TYPE_CHECKING:
     from raybench.models.contract import Seq2Seq
     from raybench.training.accelerators import Accelerator
 
 DEFAULT_MAX_NEW_TOKENS = 256  # where there are no references to size the outputs by
+_MOST_LISTED = 5  # inputs that one warning names
 
 log = logging.getLogger(__name__)
 
@@ -35,19 +39,6 @@ class Scored(NamedTuple):
 
     scores: dict[str, Score]
     outputs: Callable[[], list[Prediction]]  # lazy, since scoring each example takes as long again
-    parts: str  # the names of the files or splits that were scored
-    pairs: int
-    available: int  # the test pairs from which `data.limit` drew those
-    empty: int  # the number of empty outputs
-    capped: int  # the number of outputs that the length limit stopped
-
-
-class Generated(NamedTuple):
-    """The output for one source."""
-
-    text: str
-    source_cut: bool  # the model read only the source's beginning
-    capped: bool  # the length limit stopped the output
 
 
 def _card_of(where: str) -> dict[str, Any] | None:
@@ -55,6 +46,8 @@ def _card_of(where: str) -> dict[str, Any] | None:
     from raybench.models.registry import CARD, read_card
 
     folder = Path(where).expanduser()
+    if (folder / UNFINISHED).is_dir() and not (folder / ORIGIN).exists():
+        raise BadInput(f"the training in {where} has not finished. Run its `raybench train` again, which resumes it.")
     if (folder / CARD).is_file() or (folder.exists() and not (folder / "config.json").is_file()):
         return read_card(folder)
     is_hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", where) and not ("/" in where and folder.parent.exists())
@@ -173,51 +166,97 @@ def evaluate(where: str, document: dict[str, Any], overrides: Mapping[str, Any])
     scores, texts = model_and_data.score("test", asked, spec.generate)
     stores = {view.store for view in dataset.splits["test"].views}
     part_names = [part.name for parts in corpus.readings.values() for part in parts if part.store in stores]
-    return Scored(
-        scores,
-        outputs=lambda: outputs_of(model_and_data, scores, texts),
-        parts=", ".join(dict.fromkeys(part_names)),
-        pairs=len(dataset.splits["test"]),
-        available=len(corpus.splits.get("test") or next(iter(corpus.splits.values()))),
-        empty=sum(not text.text for text in texts),
-        capped=sum(text.capped for text in texts),
-    )
+    pairs = len(dataset.splits["test"])
+    available = len(corpus.splits.get("test") or next(iter(corpus.splits.values())))
+    subset = f" of the {available:,} test" if pairs < available else ""
+    log.info("Scored %s%s pairs of %s.", f"{pairs:,}", subset, ", ".join(dict.fromkeys(part_names)))
+    empty = sum(not text.text for text in texts)
+    capped = sum(text.capped for text in texts)
+    if empty or capped:
+        log.warning("%d outputs are empty, and %d were cut at the length limit.", empty, capped)
+    return Scored(scores, outputs=lambda: outputs_of(model_and_data, scores, texts))
 
 
-def generator(
-    where: str, source: str | None, target: str | None, overrides: Mapping[str, Any]
-) -> Callable[[list[str]], list[Generated]]:
-    """Loads the model at `where`, and returns a function that generates an output for each of a list of sources."""
-    card = _card_of(where)
-    sides = [languages.identify(side or "") for side in (source, target)]
-    for flag, side, language in zip(("--source", "--target"), (source, target), sides, strict=True):
-        if side and not language:
-            raise BadInput(f"{flag} {side}: this is not a language. Give a code such as de.")
-    source_code, target_code = (side.code if side else None for side in sides)
-    direction = _with_variants(Direction(source_code, target_code), source, target)
-    if card:
-        direction = _as_trained(card, direction)
-    with loading.opened({"data": {"name": "input"}} | _spec_sections(where, card, overrides), overrides) as spec:
-        data = spec.data[0]
-        task_prefix = "summarize: " if data.task == "summarization" else t5_prefix(sides[0], sides[1])
+class TextGenerator:
+    """Generates with the model at `where`. That is loaded on first use, so that a bad input is refused before."""
+
+    def __init__(self, where: str, source: str | None, target: str | None, overrides: Mapping[str, Any]) -> None:
+        self._where = where
+        self._overrides = overrides
+        self._loaded: tuple[Seq2Seq, Accelerator, Generate] | None = None
+        self._card = card = _card_of(where)
+        sides = [languages.identify(side or "") for side in (source, target)]
+        for flag, side, language in zip(("--source", "--target"), (source, target), sides, strict=True):
+            if side and not language:
+                raise BadInput(f"{flag} {side}: this is not a language. Give a code such as de.")
+        source_code, target_code = (side.code if side else None for side in sides)
+        direction = _with_variants(Direction(source_code, target_code), source, target)
+        self.direction = _as_trained(card, direction) if card else direction
+        self._document = {"data": {"name": "input"}} | _spec_sections(where, card, overrides)
+        self._data = loading.load(self._document, overrides).data[0]
+        self._task_prefix = "summarize: " if self._data.task == "summarization" else t5_prefix(sides[0], sides[1])
+
+    def read(self, path: Path, field: str | None) -> text_columns.Column:
+        """Reads the sources in a file: its lines, or one field of its records."""
+        warnings: list[str] = []
+        column = text_columns.read(path, text_columns.INPUTS, field, self.direction.source, self._data, warnings)
+        for warning in dict.fromkeys(warnings):
+            log.warning(warning)
+        if column.field:
+            log.info("Reading the field %r of %s records.", column.field, f"{len(column.texts):,}")
+        return column
+
+    def load(self) -> tuple["Seq2Seq", "Accelerator", Generate]:
+        """Returns the model on its device, and how it decodes."""
+        self._loaded = self._loaded or self._open()
+        return self._loaded
+
+    def _open(self) -> tuple["Seq2Seq", "Accelerator", Generate]:
+        data = self._data
         no_pairs = {split: Pairs() for split in SPLITS}
-        dataset = Dataset(data.task or "translation", [direction], data.prefix, task_prefix, no_pairs)
-        model, accelerator = _open(where, card, spec, dataset)
-    model.select_direction(direction)
-    settings = spec.generate
-    if not card:
-        settings = settings.model_copy(update={"max_new_tokens": settings.max_new_tokens or DEFAULT_MAX_NEW_TOKENS})
-        if not task_prefix and data.prefix is None and not model.takes_language_tags:
-            log.warning("The model gets no task prefix. For T5, give --source and --target, or data.task.")
+        dataset = Dataset(data.task or "translation", [self.direction], data.prefix, self._task_prefix, no_pairs)
+        with loading.opened(self._document, self._overrides) as spec:
+            model, accelerator = _open(self._where, self._card, spec, dataset)
+        model.select_direction(self.direction)
+        settings = spec.generate
+        if not self._card:
+            settings = settings.model_copy(update={"max_new_tokens": settings.max_new_tokens or DEFAULT_MAX_NEW_TOKENS})
+            if not self._task_prefix and data.prefix is None and not model.takes_language_tags:
+                log.warning("The model gets no task prefix. For T5, give --source and --target, or data.task.")
+        return model, accelerator, settings
 
-    from raybench.training.model_and_data import generate
+    def generate(self, texts: list[str], noun: str, first_number: int = 1) -> list[str]:
+        """Returns an output for each text, and an empty one for an empty text.
 
-    def run(texts: list[str]) -> list[Generated]:
-        sources = model.encode_sources([direction.prefix + unicodedata.normalize("NFC", text) for text in texts])
-        outputs = generate(model, sources, settings, accelerator)
-        return [
-            Generated(output.text, len(ids) >= model.most_tokens[0], output.capped)
-            for ids, output in zip(sources, outputs, strict=True)
-        ]
+        A warning names those that were cut by `noun`, such as "line", and their numbers.
+        """
+        from raybench.training.model_and_data import generate
 
-    return run
+        model, accelerator, settings = self.load()
+        numbered = dict(enumerate(texts, first_number))
+        filled = {number: self._as_in_training(text) for number, text in numbered.items() if text.strip()}
+        sources = model.encode_sources(list(filled.values())) if filled else []
+        outputs = dict(zip(filled, generate(model, sources, settings, accelerator), strict=True))
+
+        cut = [number for number, ids in zip(filled, sources, strict=True) if len(ids) >= model.most_tokens[0]]
+        if cut:
+            log.warning("The input of %s was cut at the model's limit, model.max_source_tokens.", _numbered(noun, cut))
+        capped = [number for number, output in outputs.items() if output.capped]
+        if capped:
+            remedy = "To allow more, raise it with --set generate.max_new_tokens=N."
+            loops = "If it loops, set generate.no_repeat_ngram_size=3."
+            log.warning("The output of %s was cut at the length limit. %s %s", _numbered(noun, capped), remedy, loops)
+        return [outputs[number].text if number in outputs else "" for number in numbered]
+
+    def _as_in_training(self, text: str) -> str:
+        return with_system_message(self.direction.prefix + tidy(text), tidy(system_message(text)))
+
+
+def _numbered(noun: str, numbers: list[int]) -> str:
+    """Returns a phrase such as `line 3`, or `lines 1, 2, 3, 4, 5 and 7 more`."""
+    if len(numbers) == 1:
+        return f"{noun} {numbers[0]}"
+    phrase = f"{noun}s " + ", ".join(map(str, numbers[:_MOST_LISTED]))
+    if len(numbers) > _MOST_LISTED:
+        phrase += f" and {len(numbers) - _MOST_LISTED} more"
+    return phrase

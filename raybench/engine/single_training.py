@@ -2,19 +2,31 @@
 
 import logging
 import math
+import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from raybench.engine import data_checks
+from raybench.corpora.dataset import Pairs
+from raybench.digests import digest
+from raybench.engine import data_checks, metric_checks, spaces, spec_checks
 from raybench.engine import machine as machines
+from raybench.engine.model_folder import ModelFolder
 from raybench.engine.plan import CheckedSpec, prepare, recipe_for
 from raybench.engine.preflight import check_optimizer
-from raybench.errors import AllHeldOut, BadInput, unknown
+from raybench.errors import AllHeldOut, BadInput, BadSpec, RaybenchError, TimeUp, unknown
 from raybench.results import rows
+from raybench.results.folder import JOURNAL
 from raybench.results.index import FolderIndex
 from raybench.spec import loading, stored
 from raybench.spec.experiment import ExperimentSpec
+from raybench.spec.recipe import Recipe
+from raybench.spec.resources import as_time
+from raybench.training.schedules import PLATEAU
+
+if TYPE_CHECKING:
+    from raybench.training.model_and_data import ModelAndData
 
 StepCallback = Callable[[int, int], None]  # is given the current step and the last step
 EvaluationCallback = Callable[[rows.Evaluation], None]
@@ -22,37 +34,161 @@ EvaluationCallback = Callable[[rows.Evaluation], None]
 log = logging.getLogger(__name__)
 
 
-def train_spec(
-    source: loading.SpecSource, overrides: Mapping[str, Any], on_step: StepCallback, on_evaluation: EvaluationCallback
-) -> rows.Final:
-    """Trains the spec's first optimizer, untuned, on its first corpus and seed."""
-    return _train(source, overrides, None, on_step, on_evaluation)
+class _Training(NamedTuple):
+    """A training that is ready to start."""
+
+    spec: ExperimentSpec  # with one corpus and seed, and every default filled in
+    recipe: Recipe
+    loaded: "ModelAndData"
+    until: int  # its last step. A repeated trial may have stopped before the recipe's end
 
 
-def train_trial(
-    folder: Path, trial_id: str, overrides: Mapping[str, Any], on_step: StepCallback, on_evaluation: EvaluationCallback
+def train(
+    source: loading.SpecSource,
+    overrides: Mapping[str, Any],
+    on_step: StepCallback,
+    on_evaluation: EvaluationCallback,
+    *,
+    out: str | Path | None = None,
+    trial_id: str | None = None,
+    all_data: bool = False,
 ) -> rows.Final:
-    """Repeats a recorded trial as far as it went, with the number of threads that it had."""
+    """Trains the spec's first optimizer, untuned, on its first corpus and seed, or a trial of the folder `source`.
+
+    With `out`, the model is kept in that folder, and a training that was interrupted there goes on.
+    """
+    started = time.monotonic()
+    folder = None if out is None else ModelFolder(out)
+    trial = None
+    if trial_id:
+        if all_data:
+            raise BadInput("--trial repeats a trial on its own data. With --all-data, give the folder's best.yaml.")
+        source, overrides, trial = _recorded_trial(Path(str(source)), trial_id, overrides)
+    elif isinstance(source, str | Path) and (Path(source) / JOURNAL).exists():
+        best = Path(source) / "best.yaml"
+        raise BadInput(f"{source} is a results folder. Give {best}, or add --trial, with an id from its trials.csv.")
+    training = _ready(source, overrides, trial, all_data)
+
+    from raybench.training.finals import run_final
+
+    if folder:
+        with folder.claimed(_key_of(training), _spec_to_repeat(training)):
+            final = folder.finished()
+            if final:
+                log.info("%s already holds this model, so nothing is trained.", folder.root)
+                return final
+            deadline = started + (training.spec.resources.time_limit or math.inf)
+            notes = {"trial": trial_id, "all_data": all_data}
+            return _train_into(folder, training, notes, deadline, on_step, on_evaluation)
+    if training.until:
+        log.warning("The model will not be kept, and the training can't be resumed. For both, add --out DIR.")
+    until = training.until
+    final, _ = run_final(
+        training.loaded,
+        training.recipe,
+        until=until,
+        on_step=lambda step: on_step(step, until),
+        on_evaluation=on_evaluation,
+    )
+    _check_not_diverged(final)
+    return final
+
+
+def _check_not_diverged(final: rows.Final) -> None:
+    if final.curve[-1].diverged:
+        raise RaybenchError(f"the training diverged by step {final.curve[-1].step}. Try a lower lr.")
+
+
+def _train_into(
+    folder: ModelFolder,
+    training: _Training,
+    notes: dict[str, Any],
+    deadline: float,
+    on_step: StepCallback,
+    on_evaluation: EvaluationCallback,
+) -> rows.Final:
+    """Trains from the folder's checkpoint, if it has one, and keeps the model there."""
+    from raybench.models import registry as models
+    from raybench.training.finals import FinalTrainer
+
+    spec, recipe, loaded, until = training
+    trainer = FinalTrainer(loaded, recipe)
+    folder.resume(trainer)
+    if trainer.trainer.step:
+        log.info("Resuming at step %s of %s.", trainer.trainer.step, until)
+
+    def after_step(step: int) -> None:
+        is_time_up = time.monotonic() > deadline
+        folder.save_if_older(trainer, 0 if is_time_up else spec.resources.checkpoint_every)
+        if is_time_up:
+            raise TimeUp(f"the time limit of {as_time(spec.resources.time_limit or 0)} is reached, and all is saved.")
+        on_step(step, until)
+
+    def after_evaluation(evaluation: rows.Evaluation) -> None:
+        if evaluation.diverged:  # it would diverge again, and the folder is free for other settings
+            folder.discard_checkpoint()
+        else:
+            folder.save_if_cheap(trainer)
+        on_evaluation(evaluation)
+
+    final, _ = trainer.run(until, after_step, after_evaluation)
+    _check_not_diverged(final)
+    settings = loaded.with_output_limit(recipe.generate)
+    directions = loaded.dataset.directions
+    folder.keep(lambda path: models.save(loaded.model, recipe.model, settings, directions, path), final, notes)
+    return final
+
+
+def _key_of(training: _Training) -> str:
+    """Returns a digest of all that determines which weights are kept, and their scores."""
+    recipe = training.recipe
+    languages = {direction.target for direction in training.loaded.dataset.directions}
+    metric_code = [metric_checks.fingerprints(metric, languages) for metric in recipe.metrics]
+    return digest(recipe.final, recipe.objective, recipe.evaluations(training.until), metric_code)
+
+
+def _spec_to_repeat(training: _Training) -> ExperimentSpec:
+    """Returns a spec of this training alone, with a trial's values in it."""
+    recipe = training.recipe
+    document = loading.to_document(training.spec)
+    optimizer = document["optimizers"][0] | {"space": {}, "sweep": None, "start_lr": None}
+    document |= recipe.model_dump(mode="json", include={"model", "train", "generate"})
+    if recipe.length != recipe.steps:
+        document["train"] |= {"steps": recipe.length, "epochs": None}
+    document |= {
+        "optimizers": [optimizer | {"fixed": recipe.hyperparameters}],
+        "modes": ["default"],
+        "search": {"objective": recipe.objective},
+    }
+    document["resources"] |= {"storage": None, "time_limit": None}
+    del document["resources"]["hang_after"]  # only this process does without it
+    return loading.load(
+        {key: value for key, value in document.items() if key not in ("strategies", "tracking", "report")}
+    )
+
+
+def _recorded_trial(
+    folder: Path, trial_id: str, overrides: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any], rows.TrialRecord]:
+    """Returns the folder's spec, the overrides with the number of threads that the trial had, and the trial."""
     results = FolderIndex.read(folder)
     trials = {trial.id: trial for trial in [*results.trials, *results.earlier_trials]}
     if trial_id not in trials:
         hint = unknown("trial", trial_id, trials).partition(" Choose from")[0]
         raise BadInput(f"{folder}: {hint} The ids are in the trial column of trials.csv.")
     stored.refuse_code(results.start.spec, trials[trial_id].optimizer, overrides, folder)
-    overrides = {"resources.threads": results.start.threads, "resources.workers": 1, **overrides}
-    return _train(results.start.spec, overrides, trials[trial_id], on_step, on_evaluation)
+    as_then = {"resources.threads": results.start.threads, "resources.workers": 1, "resources.time_limit": None}
+    return results.start.spec, {**as_then, **overrides}, trials[trial_id]
 
 
-def _train(
-    source: loading.SpecSource,
-    overrides: Mapping[str, Any],
-    trial: rows.TrialRecord | None,
-    on_step: StepCallback,
-    on_evaluation: EvaluationCallback,
-) -> rows.Final:
+def _ready(
+    source: loading.SpecSource, overrides: Mapping[str, Any], trial: rows.TrialRecord | None, all_data: bool
+) -> _Training:
+    """Checks the spec, and loads the data and the model."""
     with loading.opened(source, overrides) as spec:
-        spec = _without_hang_limit(spec)
-        spec, datasets, (optimizer, *_) = _prepared(_narrowed(spec, trial))
+        spec = _narrowed(_without_hang_limit(spec), trial)
+        keeps_epochs = not {"train", "train.steps"} & overrides.keys()
+        spec, datasets, (optimizer, *_) = _with_all_data(spec, keeps_epochs) if all_data else _prepared(spec)
         [dataset] = datasets.values()
         [seed] = spec.search_seeds
         name = str(spec.data[0].name)
@@ -69,7 +205,6 @@ def _train(
         import torch
 
         from raybench.training.accelerators import open_accelerator
-        from raybench.training.finals import run_final
         from raybench.training.model_and_data import ModelAndData
 
         torch.set_num_threads(resources.threads or machine.cpus)
@@ -84,18 +219,46 @@ def _train(
         model_and_data = ModelAndData(recipe.model, dataset, accelerator)
         data_checks.warn(name, data_checks.misfits(model_and_data.model, dataset))
 
+    recipe = recipe.model_copy(update={"weights": {recipe.model.weights_name: model_and_data.model.fingerprint()}})
+    until = recipe.length
     if trial:
-        recipe = recipe.model_copy(update={"weights": {recipe.model.weights_name: model_and_data.model.fingerprint()}})
         if recipe.training != trial.training:
             differing = "The settings, the data, the pretrained model or the optimizer's code"
             log.warning("%s are not those of %s, so the scores may differ.", differing, trial.id)
-    until = recipe.length
-    if trial:  # a failed one must go past its last step to meet its failure again
+        # A failed one must go past its last step to meet its failure again.
         until = min(trial.length if trial.status == "failed" else trial.steps, recipe.steps)
-    final, _ = run_final(
-        model_and_data, recipe, until=until, on_step=lambda step: on_step(step, until), on_evaluation=on_evaluation
-    )
-    return final
+    elif until:
+        epochs = until / math.ceil(len(dataset.splits["train"]) / recipe.train.batch_size)
+        log.info("Training for %s steps, which is %.3g epochs.", f"{until:,}", epochs)
+    return _Training(spec, recipe, model_and_data, until)
+
+
+def _with_all_data(spec: ExperimentSpec, keeps_epochs: bool) -> CheckedSpec:
+    """Trains on every pair but those of the corpus's own test split. Nothing is left to validate on.
+
+    With `keeps_epochs`, a length in steps grows with the data.
+    """
+    if spec.train.schedule == PLATEAU:
+        raise BadSpec(
+            "train.schedule", f"{PLATEAU} reads the validation loss, and --all-data leaves none. Choose another."
+        )
+    optimizers = spaces.optimizer_entries(spec)
+    spec, [corpus] = spec_checks.settle(spec)
+    [seed] = spec.search_seeds
+    if "train" not in corpus.splits:
+        corpus.draw(seed)  # says which files there are
+    if keeps_epochs and spec.train.steps:
+        batches = math.ceil(len(corpus.as_it_is(seed, cut=True).splits["train"]) / spec.train.batch_size)
+        in_epochs = spec.train.model_copy(update={"steps": None, "epochs": spec.train.steps / max(1, batches)})
+        spec = spec.model_copy(update={"train": in_epochs})
+
+    splits = dict(corpus.splits)
+    splits["train"] = Pairs([*splits["train"].views, *splits.pop("validation", Pairs()).views])
+    data = corpus.data.model_copy(update={"limit": corpus.data.limit.model_copy(update={"train": None})})
+    dataset = replace(corpus, data=data, splits=splits).as_it_is(seed, cut=False)
+    if not dataset.splits["train"]:
+        corpus.draw(seed)  # says why
+    return CheckedSpec(spec, {(corpus.name, seed): dataset}, optimizers)
 
 
 def _prepared(spec: ExperimentSpec) -> CheckedSpec:

@@ -9,6 +9,7 @@ from raybench.corpora.dataset import Split
 from raybench.metrics.registry import curve_metrics, maximizes
 from raybench.metrics.texts import Score
 from raybench.results.rows import Evaluation, Final, Prediction
+from raybench.spec.metric import Metric
 from raybench.spec.recipe import Recipe
 from raybench.training.model_and_data import DecodedText, ModelAndData
 from raybench.training.pair_scores import pair_scores
@@ -36,6 +37,7 @@ class FinalTrainer:
         self.trainer = Trainer(loaded, recipe)
         maximize = any(maximizes(metric) for metric in recipe.metrics if metric.name == recipe.objective)
         self._sign = -1 if maximize else 1
+        self._validates = bool(loaded.dataset.splits["validation"])  # if not, the last step counts as the best
         self._curve: list[Evaluation] = []
         self._best_weights: list[torch.Tensor] = []
 
@@ -50,6 +52,8 @@ class FinalTrainer:
 
     @property
     def _best(self) -> Evaluation:
+        if not self._validates:
+            return self._curve[-1]
         return min(self._curve, key=lambda evaluation: self._sign * evaluation.scores[self.recipe.objective])
 
     def run(
@@ -80,7 +84,7 @@ class FinalTrainer:
         return self._test()
 
     def _evaluate(self) -> Evaluation:
-        evaluation = self.trainer.evaluate(curve_metrics(self.recipe))
+        evaluation = self.trainer.evaluate(curve_metrics(self.recipe) if self._validates else [])
         self._curve.append(evaluation)
         if not evaluation.diverged and evaluation is self._best:
             self._best_weights = self.trainer.evaluated_weights()
@@ -94,11 +98,10 @@ class FinalTrainer:
         for parameter, weight in zip(trainer.parameters, self._best_weights, strict=True):
             parameter.detach().copy_(weight)
         deferred_metrics = [metric for metric in recipe.metrics if metric not in curve_metrics(recipe)]
+        deferred_names = {metric.name for metric in deferred_metrics}
         is_trained = recipe.length > 0  # no verdict is on the untrained model, so it needs no scores by pair
-        validation, _ = self.loaded.score(
-            "validation", recipe.metrics if is_trained else deferred_metrics, recipe.generate
-        )
-        test, texts = self.loaded.score("test", recipe.metrics, recipe.generate)
+        validation, _ = self._score("validation", recipe.metrics if is_trained else deferred_metrics)
+        test, texts = self._score("test", recipe.metrics)
         outputs = outputs_of(self.loaded, test, texts)
         by_split: dict[Split, dict[str, Score]] = {"validation": validation, "test": test} if is_trained else {}
         seconds = sum(evaluation.train_seconds for evaluation in self._curve)
@@ -106,7 +109,8 @@ class FinalTrainer:
             key=recipe.final,
             curve=self._curve,
             best_step=best.step,
-            validation=best.scores | {metric.name: validation[metric.name].value for metric in deferred_metrics},
+            validation=best.scores
+            | {name: score.value for name, score in validation.items() if name in deferred_names},
             test={name: score.value for name, score in test.items()},
             signatures={name: score.signature for name, score in test.items()},
             empty_share=sum(not output.output for output in outputs) / len(outputs) if outputs else None,
@@ -119,6 +123,10 @@ class FinalTrainer:
             trained_parameters=sum(parameter.numel() for parameter in trainer.parameters),
         )
         return final, outputs
+
+    def _score(self, split: Split, metrics: list[Metric]) -> tuple[dict[str, Score], list[DecodedText]]:
+        """A split that has no pairs has no scores."""
+        return self.loaded.score(split, metrics if self.loaded.dataset.splits[split] else [], self.recipe.generate)
 
 
 def outputs_of(loaded: ModelAndData, scores: dict[str, Score], texts: list[DecodedText]) -> list[Prediction]:

@@ -159,7 +159,7 @@ class Trainer:
             scores = self._score("validation", metrics)
             if LOSS in scores:
                 self._validation_losses[self.step] = scores[LOSS]
-            diverged = self.recipe.objective == LOSS and self._is_diverged(scores[LOSS])
+            diverged = self.recipe.objective == LOSS and self._is_diverged(scores.get(LOSS))
         eval_seconds = time.perf_counter() - started
 
         test_scores: dict[str, float] = {}

@@ -1,6 +1,5 @@
 """`raybench evaluate`: scores a saved or hub model on a corpus's test split."""
 
-import logging
 from argparse import Namespace
 
 from raybench.cli import naming
@@ -10,8 +9,6 @@ from raybench.errors import BadInput
 from raybench.metrics import registry as metrics
 from raybench.results.folder import write_atomically
 from raybench.spec import overrides
-
-log = logging.getLogger(__name__)
 
 
 def command(arguments: Namespace) -> None:
@@ -23,10 +20,6 @@ def command(arguments: Namespace) -> None:
     if arguments.metrics:
         document["metrics"] = arguments.metrics
     scored = evaluate(arguments.model, document, overrides.parse(arguments.set))
-    subset = f" of the {scored.available:,} test" if scored.pairs < scored.available else ""
-    log.info("Scored %s%s pairs of %s.", f"{scored.pairs:,}", subset, scored.parts)
-    if scored.empty or scored.capped:
-        log.warning("%d outputs are empty, and %d were cut at the length limit.", scored.empty, scored.capped)
     print_scores(scored.scores, arguments.json)
     if arguments.outputs:
         write_atomically(arguments.outputs, "".join(f"{output.model_dump_json()}\n" for output in scored.outputs()))

@@ -1,56 +1,85 @@
-"""`raybench generate`: translates or summarizes standard input, with one line of output for each line of input."""
+"""`raybench generate`: translates or summarizes a file or standard input, with a line of output for each source."""
 
-import logging
+import json
 import sys
+import tempfile
 from argparse import Namespace
-from itertools import islice
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice, repeat
+from pathlib import Path
 
-from raybench.engine.inference import Generated, generator
+from raybench.engine import text_columns
+from raybench.engine.inference import TextGenerator
 from raybench.errors import BadInput
 from raybench.spec import overrides
 
-_LINES_PER_BATCH = 256
-_MAX_LINE_NUMBERS = 5  # that one warning lists
-
-log = logging.getLogger(__name__)
+_SOURCES_PER_BATCH = 256
 
 
 def command(arguments: Namespace) -> None:
-    outputs_for = generator(arguments.model, arguments.source, arguments.target, overrides.parse(arguments.set))
+    generator = TextGenerator(arguments.model, arguments.source, arguments.target, overrides.parse(arguments.set))
+    if arguments.file:
+        _print_column(generator, generator.read(arguments.file, arguments.field), arguments.json)
+        return
     if hasattr(sys.stdin, "reconfigure"):
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline="\n")  # a lone CR starts no line
-    batch_size = 1 if sys.stdin.isatty() else _LINES_PER_BATCH
-    numbered_lines = enumerate(map(str.strip, sys.stdin), start=1)
     try:
-        while batch := dict(islice(numbered_lines, batch_size)):
-            sources = {number: line for number, line in batch.items() if line}
-            generated = outputs_for(list(sources.values())) if sources else []
-            outputs = dict(zip(sources, generated, strict=True))
-            for number in batch:
-                text = outputs[number].text if number in outputs else ""  # an empty line stays empty
-                print(" ".join(text.split()))
-            sys.stdout.flush()
-            _warn_of_cuts(outputs)
+        _from_standard_input(generator, arguments.field, arguments.json)
     except UnicodeDecodeError:
-        raise BadInput("standard input is not UTF-8. Convert it, as with iconv -t utf-8.") from None
+        raise BadInput("standard input is not UTF-8. Give the file as an argument, or convert it.") from None
 
 
-def _warn_of_cuts(outputs: dict[int, Generated]) -> None:
-    """Warns of inputs and outputs that were truncated. The keys of `outputs` are line numbers."""
-    cut_sources = [number for number, output in outputs.items() if output.source_cut]
-    if cut_sources:
-        log.warning("The input of %s was cut at the model's limit, model.max_source_tokens.", _lines(cut_sources))
-    capped = [number for number, output in outputs.items() if output.capped]
-    if capped:
-        remedy = "To allow more, raise it with --set generate.max_new_tokens=N."
-        log.warning("The output of %s was cut at the length limit. %s", _lines(capped), remedy)
+def _from_standard_input(generator: TextGenerator, field: str | None, as_json: bool) -> None:
+    """Answers plain lines as they come. Records are read to their end first, as a file of them is."""
+    if sys.stdin.isatty() and not field:
+        generator.load()  # so that nobody types for a model that can't be opened
+        _print_outputs(generator, sys.stdin, as_json, batch_size=1)
+        return
+    head = list(_up_to_first_text(sys.stdin))
+    lines = chain(head, sys.stdin)
+    if not (field or (head and text_columns.may_begin_a_table(head[-1], generator.direction.source))):
+        _print_outputs(generator, lines, as_json)
+        return
+    with tempfile.TemporaryDirectory(prefix="raybench-") as folder:
+        copy = Path(folder) / "input"
+        with copy.open("w", encoding="utf-8", newline="") as file:
+            file.writelines(lines)
+        try:
+            column = generator.read(copy, field)
+        except BadInput as error:
+            raise BadInput(str(error).replace(str(copy), "standard input")) from None
+    _print_column(generator, column, as_json)
 
 
-def _lines(numbers: list[int]) -> str:
-    """Returns a phrase such as `line 3`, or `lines 1, 2, 3, 4, 5 and 7 more`."""
-    if len(numbers) == 1:
-        return f"line {numbers[0]}"
-    phrase = "lines " + ", ".join(map(str, numbers[:_MAX_LINE_NUMBERS]))
-    if len(numbers) > _MAX_LINE_NUMBERS:
-        phrase += f" and {len(numbers) - _MAX_LINE_NUMBERS} more"
-    return phrase
+def _up_to_first_text(lines: Iterable[str]) -> Iterator[str]:
+    for line in lines:
+        yield line
+        if line.strip():
+            return
+
+
+def _print_column(generator: TextGenerator, column: text_columns.Column, as_json: bool) -> None:
+    sources = [row[0] for row in column.texts]
+    _print_outputs(generator, sources, as_json, noun="record" if column.field else "line", ids=column.ids)
+
+
+def _print_outputs(
+    generator: TextGenerator,
+    sources: Iterable[str],
+    as_json: bool,
+    *,
+    noun: str = "line",
+    ids: list[str] | None = None,
+    batch_size: int = _SOURCES_PER_BATCH,
+) -> None:
+    """Prints one line for each source, a batch at a time. `noun` is what a warning calls a source."""
+    generator.load()
+    waiting = zip(sources, ids or repeat(None), strict=False)
+    done = 0
+    while batch := list(islice(waiting, batch_size)):
+        outputs = generator.generate([source for source, _ in batch], noun, first_number=done + 1)
+        for (source, record_id), output in zip(batch, outputs, strict=True):
+            record = ({"id": record_id} if ids else {}) | {"source": source.strip(), "output": output}
+            print(json.dumps(record, ensure_ascii=False) if as_json else " ".join(output.split()))
+        sys.stdout.flush()
+        done += len(batch)

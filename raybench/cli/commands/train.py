@@ -1,16 +1,12 @@
 """`raybench train`: trains one configuration in this process, from a spec or from a recorded trial."""
 
 import json
-import time
+import logging
 from argparse import Namespace
-from pathlib import Path
 
-from raybench.cli import display
-from raybench.engine.single_training import train_spec, train_trial
-from raybench.errors import BadInput, RaybenchError
-from raybench.report import text
-from raybench.results.folder import JOURNAL
-from raybench.results.rows import Evaluation, Final, Scores
+from raybench.cli.training_progress import describe_scores, training_progress
+from raybench.engine.single_training import train
+from raybench.results.rows import Final
 from raybench.spec import overrides
 
 # The fields of `Final` that --json prints under their own names.
@@ -24,51 +20,41 @@ _JSON_FIELDS = {
     "hyperparameters",
 }
 
+log = logging.getLogger(__name__)
+
 
 def command(arguments: Namespace) -> None:
     changes = overrides.parse(arguments.set)
-    if (Path(arguments.spec) / JOURNAL).exists() and not arguments.trial:
-        raise BadInput(f"{arguments.spec} is a results folder. Add --trial, with an id from its trials.csv.")
-
-    with display.progress_bar(live=False) as show:
-        first_step_time: float | None = None
-
-        def on_step(step: int, last_step: int) -> None:
-            nonlocal first_step_time
-            if first_step_time is None:
-                first_step_time = time.monotonic()
-            seconds_per_step = (time.monotonic() - first_step_time) / max(1, step - 1)
-            time_left = text.duration(seconds_per_step * (last_step - step))
-            show(step / last_step, f"step {step}/{last_step}, about {time_left} left")
-
-        if arguments.trial:
-            final = train_trial(Path(arguments.spec), arguments.trial, changes, on_step, _print_evaluation)
-        else:
-            final = train_spec(arguments.spec, changes, on_step, _print_evaluation)
-
-    last = final.curve[-1]
-    if last.diverged:
-        raise RaybenchError(f"the training diverged by step {last.step}. Try a lower lr.")
+    with training_progress() as (on_step, on_evaluation):
+        final = train(
+            arguments.spec,
+            changes,
+            on_step,
+            on_evaluation,
+            out=arguments.out,
+            trial_id=arguments.trial,
+            all_data=arguments.all_data,
+        )
     if arguments.json:
         print(_as_json(final))
     else:
-        print(f"validation at step {last.step}: {_describe_scores(last.scores)}")
-        print(f"test at step {final.best_step}, the best on validation: {_describe_scores(final.test)}")
-        if last.step:
-            print(f"{final.target_tokens_per_second:,.0f} target tokens a second")
+        _print_scores(final)
+    if arguments.out:
+        log.info("The model of step %s is in %s.", final.best_step, arguments.out)
 
 
-def _print_evaluation(evaluation: Evaluation) -> None:
-    train_loss = "" if evaluation.train_loss is None else f"train loss {evaluation.train_loss:.3f}, "
-    scores = "diverged" if evaluation.diverged else f"validation {_describe_scores(evaluation.scores)}"
-    display.console.print(f"step {evaluation.step}: {train_loss}{scores}")
+def _print_scores(final: Final) -> None:
+    last = final.curve[-1]
+    if last.scores:
+        print(f"validation at step {last.step}: {describe_scores(last.scores)}")
+    if final.test:
+        which = "the best on validation" if last.scores else "the last"
+        print(f"test at step {final.best_step}, {which}: {describe_scores(final.test)}")
+    if last.step:
+        print(f"{final.target_tokens_per_second:,.0f} target tokens a second")
 
 
 def _as_json(final: Final) -> str:
     last = final.curve[-1]
     result = {"steps": last.step, "validation": last.scores, "best_validation": final.validation}
     return json.dumps(result | final.model_dump(include=_JSON_FIELDS), indent=2)
-
-
-def _describe_scores(scores: Scores) -> str:
-    return ", ".join(f"{name} {text.number(value, name)}" for name, value in scores.items())

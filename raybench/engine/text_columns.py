@@ -1,21 +1,29 @@
-"""Reads the files of `raybench score`: lines of plain text, or one field of a table, with the empty ones in place."""
+"""Reads the files of `score` and `generate`: lines of text, or one field of a table, with the empty ones in place."""
 
 import json
+import re
+import reprlib
 from collections import Counter
+from collections.abc import Iterable, Mapping, Set
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from raybench.corpora import fields, files, languages, pairing
-from raybench.corpora.formats import catalogs, delimited, json_records, sheets, unsupported
+from raybench.corpora.formats import catalogs, chats, delimited, json_records, sheets, unsupported
 from raybench.corpora.parts import ReadOptions
 from raybench.corpora.records import LeftOut, Record, Records, are_words, joined, texts_of
+from raybench.corpora.store import with_system_message
 from raybench.corpora.text import TextFile, suffix_of
 from raybench.errors import BadInput, unknown
 from raybench.spec.data import Data
 
 TABLES = (*files.FORMATS, *files.WORKBOOKS)
 _MARKUP = (".sgm", ".sgml", ".xml", ".tmx", *catalogs.SUFFIXES)
+
+_JSON_START = re.compile(r'\s*[\[{][\s\[{]*("|$)')
+_NAME = re.compile(r"\w([\w .-]{0,30}\w)?")
 
 _IDS = ("id", "idx", "index", "doc_id", "segment_id")
 _OUTPUTS = (
@@ -28,7 +36,7 @@ _EITHER = ("translation", "assistant", "completion", "response", *fields.SUMMARI
 
 
 class Role(NamedTuple):
-    """What a file holds for the score: the outputs, the references or the sources."""
+    """What a file holds for a command: the outputs, references or sources of a score, or the inputs of a model."""
 
     noun: str
     option: str  # the option that names its field
@@ -38,6 +46,7 @@ class Role(NamedTuple):
 OUTPUTS = Role("outputs", "--hyp-field", (_OUTPUTS, ("output", "outputs"), _EITHER))
 REFERENCES = Role("references", "--ref-field", (_REFERENCES, (*_EITHER, "output", "outputs", "label")))
 SOURCES = Role("sources", "--src-field", (("source", "src"), (*fields.USUAL["source"], "user", "prompt")))
+INPUTS = Role("sources", "--field", (fields.USUAL["source"], ("user", "prompt")))
 
 
 class Column(NamedTuple):
@@ -61,21 +70,23 @@ def read(path: Path, role: Role, field: str | None, language: str | None, data: 
     else:
         groups = [*role.usual, (language,)] if language else [*role.usual]
         names = [*chain(*groups), "text"]
-    options = ReadOptions(target=None if role is SOURCES else language, encoding=data.encoding, one_column=names)
+    options = ReadOptions(
+        target=None if role in (SOURCES, INPUTS) else language, encoding=data.encoding, one_column=names
+    )
     suffix = suffix_of(path)
     if suffix in TABLES:
         records = _records(path, suffix, options, warnings)
     else:
-        _refuse_markup(path)
+        _refuse_markup(path, role)
         lines = list(TextFile(path, options, warnings))
-        if _are_json_records(lines, names):
+        if _are_json_records(lines, names) or (role is INPUTS and _are_json(lines)):
             records = json_records.records(path, options, [])
-        elif field or _start_with_a_header(lines, names):
+        elif field or _start_with_a_header(lines, names) or (role is INPUTS and _is_header(lines[:1], language)):
             records = delimited.records(path, options, [])
         else:
             return Column(path, [[line.strip()] for line in lines])
 
-    every_row = list(pairing.unnested(records, options))
+    every_row = list(_one_each(records, path, options) if role is INPUTS else pairing.unnested(records, options))
     rows = [(place, record) for place, record in every_row if not isinstance(record, LeftOut)]
     if not rows:
         raise BadInput(f"{path} holds no records. Give one for each example.")
@@ -86,13 +97,30 @@ def read(path: Path, role: Role, field: str | None, language: str | None, data: 
     return Column(path, _texts(rows, chosen, path, role, data), chosen, _ids(rows, present))
 
 
-def _refuse_markup(path: Path) -> None:
-    """Refuses a file whose tags, keys or time codes would be scored as words."""
+def _one_each(records: Records, path: Path, options: ReadOptions) -> Records:
+    """Yields the one example of each record, such as a chat's question, so that outputs and records stay in step."""
+    for place, record in records:
+        inner = [one for _, one in pairing.unnested([(place, record)], options)]
+        examples = [one for one in inner if not isinstance(one, LeftOut)]
+        if not examples:
+            reason = next(one.reason for one in inner if isinstance(one, LeftOut))
+            raise BadInput(f"{path}, {place}: this record has no source, because {reason}. Remove it.")
+        if len(examples) > 1:
+            raise BadInput(
+                f"{path}, {place}: this record has a list of {len(examples)} texts, and gets one output. "
+                "Join them into one text, or give each a record of its own."
+            )
+        yield place, examples[0]
+
+
+def _refuse_markup(path: Path, role: Role) -> None:
+    """Refuses a file whose tags, keys or time codes would be taken for words."""
     suffix = suffix_of(path)
+    verb = "read" if role is INPUTS else "scored"
     if suffix in _MARKUP:
         raise BadInput(
-            f"{path} is a {suffix} file, whose markup would be scored as words. Save one text on each line. "
-            "`raybench data PATH --dump` writes a corpus as JSON Lines, which can be scored."
+            f"{path} is a {suffix} file, whose markup would be {verb} as words. Save one text on each line. "
+            f"`raybench data PATH --dump` writes a corpus as JSON Lines, which can be {verb}."
         )
     refusal = unsupported.refusal(path, ReadOptions())
     if refusal and not languages.identify(suffix[1:]):  # test.arb is Arabic
@@ -104,7 +132,9 @@ def _records(path: Path, suffix: str, options: ReadOptions, warnings: list[str])
         return files.FORMATS[suffix](path, options, warnings)
     titles = sheets.with_pairs(path, options)
     if len(titles) > 1:
-        raise BadInput(f"{path} has several sheets to score: {', '.join(titles)}. Save one as a file of its own.")
+        raise BadInput(
+            f"{path} has several sheets with such texts: {', '.join(titles)}. Save one as a file of its own."
+        )
     return sheets.records(titles[0], path, options, warnings)
 
 
@@ -115,6 +145,31 @@ def _are_json_records(lines: list[str], names: list[str]) -> bool:
     except (ValueError, RecursionError):
         return False
     return bool(parsed) and all(isinstance(one, dict) and bool(_fitting(list(one), names)) for one in parsed)
+
+
+def may_begin_a_table(line: str, language: str | None) -> bool:
+    """Tells whether inputs that start with this line, which isn't blank, may be more than lines of plain text."""
+    return bool(_JSON_START.match(line)) or _is_header([line], language)
+
+
+def _are_json(lines: list[str]) -> bool:
+    """Tells whether the first line is a JSON object, or all the lines are one JSON document."""
+    filled = [line for line in lines if line.strip()]
+    if not (filled and _JSON_START.match(filled[0])):
+        return False
+    for text in (filled[0], "\n".join(filled)):
+        with suppress(ValueError, RecursionError):
+            json.loads(text, strict=False)
+            return True
+    return False
+
+
+def _is_header(lines: list[str], language: str | None) -> bool:
+    """Tells whether the one line is like `id,dialogue,summary`: bare names, of which one is usual for a source."""
+    labels = [label.strip('"') for line in lines for label in re.split(r"[,;\t]", line.rstrip())]
+    names = [*chain(*INPUTS.usual), *filter(None, [language])]
+    are_names = len(labels) > 1 and all(_NAME.fullmatch(label) for label in labels if label)
+    return are_names and all(labels[1:]) and bool(_fitting(labels, names))
 
 
 def _start_with_a_header(lines: list[str], names: list[str]) -> bool:
@@ -136,7 +191,7 @@ def _choose(present: list[str], groups: list[tuple[str, ...]], path: Path, role:
     if not found:
         # No name is a usual one. A field that is all that is left beside the ids and the sources will do.
         texts = [field for field in present if fields.plain(field) not in _IDS]
-        sources = [] if role is SOURCES else _fitting(texts, SOURCES.usual[0])
+        sources = [] if role in (SOURCES, INPUTS) else _fitting(texts, SOURCES.usual[0])
         found = [field for field in texts if field not in sources]
     if len(found) != 1:
         choices = ", ".join(found or present)
@@ -148,7 +203,7 @@ def _texts(rows: list[tuple[str, Record]], field: str, path: Path, role: Role, d
     """Returns each record's texts in a field. A list is either joined into one text, or is several references."""
     cells = [record.get(field) for _, record in rows]
     name = fields.plain(field)
-    if role is SOURCES:
+    if role in (SOURCES, INPUTS):
         one_text = True
     elif role is REFERENCES and name in _SEVERAL_REFERENCES:
         one_text = False
@@ -168,7 +223,8 @@ def _texts(rows: list[tuple[str, Record]], field: str, path: Path, role: Role, d
                 f"{what} holds {len(texts)} texts, and an example has one output. Keep one, or if they are its "
                 "sentences, add --set data.target_lists=sentences."
             )
-        column.append([text.strip() for text in texts])
+        system = cell.system if isinstance(cell, chats.Question) else ""
+        column.append([with_system_message(text.strip(), system) for text in texts])
     return column
 
 
@@ -180,6 +236,24 @@ def _ids(rows: list[tuple[str, Record]], present: list[str]) -> list[str] | None
             if len(set(ids)) == len(ids):
                 return ids
     return None
+
+
+def texts_in(values: Iterable[Any], name: str) -> list[str]:
+    """Returns the texts that a Python caller gave as the argument `name`, and refuses anything else."""
+    texts = listed(values, name)
+    for index, text in enumerate(texts):
+        if not isinstance(text, str):
+            raise BadInput(f'{name}[{index}] is {reprlib.repr(text)}, which is not text. For an empty one, give "".')
+    return texts
+
+
+def listed(values: Iterable[Any], name: str) -> list[Any]:
+    """Refuses what would silently be read by its characters, keys or columns, or in no order."""
+    if isinstance(values, str):
+        raise BadInput(f"{name} is one string. Give a list, as in [text], or a pathlib.Path for a file.")
+    if isinstance(values, Mapping | Set) or hasattr(values, "columns") or not isinstance(values, Iterable):
+        raise BadInput(f"{name} is a {type(values).__name__}. Give a list of texts, or one column of a table.")
+    return list(values)
 
 
 def in_order_of(column: Column, first: Column) -> Column:
