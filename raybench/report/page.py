@@ -12,7 +12,7 @@ from raybench.report import inline_figures
 from raybench.report.answer import paragraphs_for
 from raybench.report.evidence import Evidence, distinct
 from raybench.report.formats import Table, bold_of, entry_text, file_stems, sheet
-from raybench.report.labels import baseline_name
+from raybench.report.labels import baseline_name, metric_label
 from raybench.report.standing import chosen_model, standing
 from raybench.report.summary import in_blocks, opening_blocks
 from raybench.report.text import modes_explained
@@ -112,6 +112,9 @@ def _seeds_and_grounds(evidence: Evidence) -> str:
     """Says for the page's header which seeds ran, and on which scores the answer and the verdicts rest."""
     search_seeds = ", ".join(map(str, evidence.tuning.seeds))
     margin = f"with a margin of {evidence.margin:g}"
+    label = metric_label(evidence)
+    if label.factor == 100:
+        margin += f", or {label.amount(evidence.margin)} in the tables and figures, where {label.name} is out of 100"
     if not evidence.is_raced():
         return f"Seeds: {search_seeds}. Verdicts are on test {evidence.metric}, {margin}."
     raced_datasets = filter(evidence.is_raced, evidence.datasets)

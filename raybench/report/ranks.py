@@ -5,12 +5,10 @@ from collections.abc import Mapping
 from statistics import fmean
 from typing import NamedTuple
 
-from raybench.report.bold import bold_rows
 from raybench.report.evidence import Arm, Evidence
 from raybench.report.formats import Column, Entry, Header, Number, Table, spread
 from raybench.report.labels import metric_label
 from raybench.report.statistics import average_ranks
-from raybench.report.verdicts import scopes
 
 
 class Ranking(NamedTuple):
@@ -69,19 +67,14 @@ def _table(evidence: Evidence, question: str, options: Mapping[str, list[Arm]], 
     rows: list[list[Entry]] = []
     if by_dataset:
         fewest_seeds = min(ranking.seeds for ranking in by_dataset.values())
-        *_, widest_scope = scopes(evidence)
-        marks = {scope: bold_rows(evidence, scope, list(options.values())) for scope in {*by_dataset, widest_scope}}
-        for index, name in enumerate(options):
-            ranks = {dataset: ranking.mean_ranks[name] for dataset, ranking in by_dataset.items()}
-            entries = [Number(rank, ".2f", bold=marks[dataset][index]) for dataset, rank in ranks.items()]
-            average = spread(ranks.values(), ".2f")
-            assert average
-            rows.append([name, *entries, average._replace(bold=marks[widest_scope][index]), fewest_seeds])
+        for name in options:
+            ranks = [ranking.mean_ranks[name] for ranking in by_dataset.values()]
+            rows.append([name, *(Number(rank, ".2f") for rank in ranks), spread(ranks, ".2f"), fewest_seeds])
+    metric = metric_label(evidence).name
     note = (
-        f"Ranks by test {metric_label(evidence).name} within each dataset and seed, {conditions}. 1 is best, ties "
-        "share a rank, and a search without a model is last. A dataset's column is the mean over seeds. The average is "
-        "the mean ± the sample standard deviation over datasets, and seeds is the fewest that any of them has. What is "
-        "marked goes by the scores, and not by the ranks."
+        f"Ranks by test {metric} within each dataset and seed, {conditions}. 1 is best, ties share a rank, "
+        "and a search without a model is last. A dataset's column is the mean over seeds. The average is the mean ± "
+        "the sample standard deviation over datasets, and seeds is the fewest that any of them has."
     )
     header: Header = [question, *(Column(dataset, dataset) for dataset in by_dataset)]
     header += [Column("average", "Average ↓"), "seeds"]
