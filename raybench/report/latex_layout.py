@@ -6,6 +6,7 @@ The usual fonts of papers are narrower.
 
 import math
 from collections.abc import Collection
+from functools import lru_cache
 from typing import NamedTuple
 
 from raybench.report.formats import Column, Entry, Number, Sheet, Spread, bold_of, entry_text
@@ -103,6 +104,7 @@ def _least_width(texts: Collection[str], most: float) -> float:
     return min(most, max([*word_widths, *(width_of(words) / 3 for words in texts)], default=0))
 
 
+@lru_cache(maxsize=10_000)  # each attempt asks again
 def _number_width(entry: Number | Spread) -> float:
     """Follows latex.py: a true minus, a power of ten in place of `e-05`, a bold mean, and thin spaces round ±."""
     widths = [width_of(part.replace("-", "−")) + 0.3 * ("e" in part) for part in entry_text(entry).split(" ± ")]
