@@ -1,5 +1,6 @@
 """The mirror and the folder's own database, in this process. tests/faults has the writer's process and servers."""
 
+import json
 import lzma
 import random
 import shutil
@@ -10,14 +11,15 @@ from pathlib import Path
 
 import pytest
 from helpers import command, run_in_process
-from mlflow import MlflowClient
+from mlflow import MlflowClient, register_model
 from test_execution import fail_when
-from tracked import assert_synced, contents, damage_curves, history, mirror, runs_of
+from tracked import assert_synced, contents, damage_curves, history, mirror, models_of, runs_of
 
+from raybench import cache
 from raybench.errors import BadInput
 from raybench.results.folder import ResultsFolder
 from raybench.results.index import FolderIndex
-from raybench.tracking import database, embedded, names, overview, ui, writer
+from raybench.tracking import database, embedded, names, overview, pages, ui, writer
 from raybench.tracking.database import embedded_uri
 from raybench.tracking.mirror import Mirror
 from raybench.tracking.store import MlflowStore
@@ -72,12 +74,17 @@ def test_mlflow_ends_in_sync_with_the_journal_whatever_came_between(tmp_path, mo
     monkeypatch.setattr(writer, "Writer", lambda *_: pytest.fail("a database that is in sync needs no writer"))
     with ui.server_for(folder, None) as server:
         assert f"/#/experiments/{experiment}/runs?" in server.url
+    monkeypatch.setattr(database, "CONTENTS", database.CONTENTS + 1)  # as for a folder that an earlier release synced
+    assert not database.is_synced(folder)
 
 
 def test_the_folders_own_database_holds_what_any_other_store_does(folder, tmp_path):
     elsewhere = mirror(folder, f"sqlite:///{shutil.copy(embedded.empty_database(), tmp_path / 'shared.db')}")
     assert contents(mirror(folder)) == contents(elsewhere)
     assert all(run.info.artifact_uri.startswith((tmp_path / "mlartifacts").as_uri()) for run in runs_of(elsewhere))
+    [weights] = (tmp_path / "mlartifacts").rglob("model.safetensors")  # the logged model only links to that run
+    assert weights.relative_to(tmp_path).parts[1] in models_of(elsewhere)[0].tags[names.NOTE]
+    assert str(cache.root()).encode() not in folder.mlflow.read_bytes()
 
 
 def test_a_finished_trial_takes_three_requests_and_none_when_it_is_synced_again(folder, monkeypatch):
@@ -149,8 +156,62 @@ def test_a_copy_keeps_its_artifacts_to_itself_and_a_model_is_stored_once(folder,
     shutil.rmtree(folder.root)
     for run in runs_of(client, "tags.kind = 'final'"):
         assert [file.path for file in client.list_artifacts(run.info.run_id)] == ["samples.jsonl"]
-    [stored] = copy.artifacts.rglob("model.safetensors")
-    assert stored.samefile(copy.models / "synthetic-en-de/model.safetensors")
+    [model] = models_of(client)
+    assert "model.safetensors" in [file.path for file in client.list_logged_model_artifacts(model.model_id)]
+    saved = copy.models / "synthetic-en-de/model.safetensors"
+    assert all(stored.samefile(saved) for stored in copy.artifacts.rglob("model.safetensors"))
+    assert len(list(copy.artifacts.glob("models/*"))) == 1
+
+
+@pytest.mark.parametrize("is_registered", [False, True])
+def test_the_logged_model_follows_the_saved_one_when_the_study_grows(is_registered, tmp_path, monkeypatch):
+    spec = SPEC | {"modes": "default", "optimizers": ["sgd"]}
+    before = run_in_process(tmp_path, spec)
+    former_weights = (before.folder.models / "synthetic-en-de/model.safetensors").read_bytes()
+    client = mirror(before.folder)
+    [former] = models_of(client)
+    if is_registered:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", client.tracking_uri)
+        register_model(former.model_uri, "in use")
+
+    results = run_in_process(tmp_path, spec | {"optimizers": ["sgd", "adam"]})
+    assert_synced(mirror(results.folder), results)
+    kinds = {model.params["optimizer"]: model.tags["kind"] for model in models_of(client)}
+    assert kinds == {"adam": "model"} | ({"sgd": "replaced"} if is_registered else {})
+    outputs = [output.model_id for run in runs_of(client) for output in run.outputs.model_outputs]
+    assert sorted(outputs) == sorted(model.model_id for model in models_of(client))
+    linked = [path.read_bytes() for path in results.folder.artifacts.rglob("model.safetensors")]
+    assert linked.count(former_weights) == is_registered
+
+
+@pytest.mark.parametrize("call", ["create_logged_model", "log_outputs", "finalize_logged_model"])
+def test_a_model_is_logged_once_if_an_answer_is_lost(call, folder, finished, monkeypatch):
+    method = getattr(MlflowClient, call)
+
+    def unanswered(*arguments, **options):
+        method(*arguments, **options)
+        raise TimeoutError
+
+    with monkeypatch.context() as patch, pytest.raises(TimeoutError):
+        patch.setattr(MlflowClient, call, unanswered)
+        mirror(folder)
+    assert_synced(mirror(folder), finished)
+
+
+def test_the_experiment_links_to_a_view_that_follows_the_metrics_until_a_user_edits_it(finished):
+    def columns(tags):
+        return json.loads(json.loads(tags[view])["state"])["selectedColumns"]
+
+    view = "mlflow.sharedViewState.raybench"
+    released = {view: json.dumps({"selectedColumns": []})}
+    tags = pages.missing_tags(finished.start, "7", released)
+    assert "metrics.`test_bleu`" in columns(tags) and f"({pages.scores(7)})" in tags[names.NOTE]
+    assert not pages.missing_tags(finished.start, "7", tags)
+
+    grown = finished.start.model_copy(update={"measures": finished.start.measures | {"chrf++": None}})
+    assert "metrics.`test_chrf_plus_plus`" in columns(pages.missing_tags(grown, "7", tags))
+    edited = {view: json.dumps(json.loads(tags[view]) | {"updatedAt": 1}), names.NOTE: "Mine."}
+    assert not pages.missing_tags(grown, "7", edited)
 
 
 def test_a_folder_keeps_its_database_under_another_spelling_of_its_path(folder, tmp_path):
@@ -175,6 +236,7 @@ def test_what_a_user_added_survives_moving_the_folder_twice(folder, tmp_path):
     own_parent = client.create_run(own_experiment).info.run_id
     own_child = client.create_run(own_experiment, tags={names.PARENT_RUN: own_parent}).info.run_id
     client.log_param(own_child, "size", 7)
+    client.set_logged_model_tags(models_of(client)[0].model_id, {names.NOTE: "In use."})
     before = contents(client)
 
     for name in ("second", "third"):
@@ -182,6 +244,9 @@ def test_what_a_user_added_survives_moving_the_folder_twice(folder, tmp_path):
         client = mirror(folder)
     assert contents(client) == before and len(runs_of(client)) == len(before)
     assert client.get_experiment_by_name("tiny").tags[names.NOTE] == "For the paper."
+    [model] = models_of(client)
+    assert (model.tags[names.NOTE], model.status, len(model.metrics)) == ("In use.", "READY", 4)
+    assert [output.model_id for output in client.get_run(model.source_run_id).outputs.model_outputs] == [model.model_id]
     own_runs = [client.get_experiment_by_name("mine").experiment_id]
     [child] = client.search_runs(own_runs, "params.size = '7'")
     assert {run.info.run_id for run in client.search_runs(own_runs)} == {
@@ -197,6 +262,7 @@ def test_what_a_user_added_survives_moving_the_folder_twice(folder, tmp_path):
         "UPDATE runs SET artifact_uri = 'file:///etc' WHERE rowid = 3",
         "UPDATE runs SET artifact_uri = artifact_uri || '/%2e%2e/../..', lifecycle_stage = 'deleted' WHERE rowid = 3",
         "UPDATE experiments SET artifact_location = '/etc'",
+        "UPDATE logged_models SET artifact_location = 'file:///etc'",
         "UPDATE runs SET run_uuid = '../..' WHERE rowid = 1",
         "CREATE TRIGGER t AFTER UPDATE ON runs BEGIN UPDATE runs SET artifact_uri = '/etc'; END",
         "UPDATE alembic_version SET version_num = 'of another mlflow'",

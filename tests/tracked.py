@@ -40,6 +40,10 @@ def runs_of(client, wanted=""):
     return client.search_runs([experiment.experiment_id], wanted) if experiment else []
 
 
+def models_of(client):
+    return client.search_logged_models([client.get_experiment_by_name("tiny").experiment_id])
+
+
 def history(client, run, key):
     return sorted((point.step, point.value) for point in client.get_metric_history(run.info.run_id, key))
 
@@ -60,7 +64,10 @@ def contents(client):
 
 
 def assert_synced(client, results):
-    """Asserts that there is one closed run for each trial, final and search, with each point once."""
+    """Asserts that there is one closed run for each trial, final and search, with each point once.
+
+    The saved model must be there once too, as the output of a search that found it.
+    """
     runs = runs_of(client)
     named = {run.info.run_name: run for run in runs}
     assert {run.info.status for run in runs} <= {"FINISHED", "FAILED"}
@@ -82,3 +89,13 @@ def assert_synced(client, results):
             assert history(client, run, "validation_loss") == [(e.step, e.scores["loss"]) for e in final.curve]
             for metric, score in final.test.items():
                 assert history(client, run, f"test_{names.key(metric)}") == [(final.best_step, score)]
+
+    final = results.finals[results.saved_model("synthetic-en-de")]
+    [model] = [model for model in models_of(client) if model.tags["kind"] == "model"]
+    finders = [named[names.search_run(search.cell)] for search in results.searches if search.final == final.key]
+    [finder] = [run for run in finders if run.info.run_id == model.source_run_id]
+    assert [output.model_id for output in finder.outputs.model_outputs].count(model.model_id) == 1
+    assert (model.status, float(model.params["lr"])) == ("READY", final.hyperparameters["lr"])
+    splits = {"validation": final.validation, "test": final.test}
+    scores = [(names.key(f"{split}_{name}"), value) for split in splits for name, value in splits[split].items()]
+    assert sorted((metric.key, metric.value) for metric in model.metrics) == sorted(scores)

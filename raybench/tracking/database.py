@@ -13,6 +13,8 @@ from pydantic import BaseModel
 
 from raybench.results.folder import ResultsFolder, write_atomically
 
+CONTENTS = 2  # raise it when the mirror starts to write more, so that `raybench ui` adds that to a finished folder
+
 
 class _DatabaseState(BaseModel):
     """What the writer knows of mlflow.db. It is of no use in a copy of the folder, whose files have other inodes."""
@@ -21,6 +23,7 @@ class _DatabaseState(BaseModel):
     experiment_id: int
     revision: tuple[int, int] | None = None  # None while the writer has the database open
     journal_bytes: int | None = None  # None unless the database has all of the journal up to here
+    contents: int = 1
 
 
 def sqlite_uri(path: Path) -> str:
@@ -50,6 +53,7 @@ def record_closed(folder: ResultsFolder, experiment_id: str, journal_bytes: int 
         experiment_id=int(experiment_id),
         revision=_revision(folder),
         journal_bytes=journal_bytes,
+        contents=CONTENTS,
     )
     write_atomically(_state_file(folder), state.model_dump_json())
 
@@ -73,8 +77,9 @@ def is_unchanged(folder: ResultsFolder) -> bool:
 def is_synced(folder: ResultsFolder) -> bool:
     """Returns whether the database is unchanged, and has all that the journal has."""
     state = _read_state(folder)
-    has_whole_journal = state is not None and state.journal_bytes == folder.journal.stat().st_size
-    return has_whole_journal and is_unchanged(folder) and folder.artifacts.exists()
+    if state is None or state.contents < CONTENTS:
+        return False
+    return state.journal_bytes == folder.journal.stat().st_size and is_unchanged(folder) and folder.artifacts.exists()
 
 
 def _state_file(folder: ResultsFolder) -> Path:

@@ -11,23 +11,25 @@ import re
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import chdir
+from contextlib import chdir, suppress
 from importlib.metadata import version
 from itertools import count
 from pathlib import Path
 from urllib.parse import unquote
 
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, Run, ViewType
+from mlflow.entities import LoggedModel, Metric, Param, Run, ViewType
 
 from raybench import cache
 from raybench.errors import BadInput
 from raybench.results.folder import ResultsFolder
-from raybench.tracking import database, names
+from raybench.tracking import database, logged_models, names
 from raybench.tracking.store import MlflowStore, all_pages, close_connections, has_additions
 
 _DEFAULT_EXPERIMENT = "0"  # MLflow creates it in every new database
+_REGISTERED_AS = "mlflow.modelVersions"  # a logged model's tag. The registry stays in the old database
 _RUN_ID = re.compile(r"[0-9a-f]{32}")
+_MODEL_ID = re.compile(r"m-[0-9a-f]{32}")
 _RUN_ARTIFACTS = re.compile(r"/mlartifacts/((?:\d+/)?[0-9a-f]{32})/artifacts$")
 
 # SQLite's names for errors. A temporary one says nothing about what the file holds.
@@ -51,9 +53,10 @@ class EmbeddedStore(MlflowStore):
             self._changed_by_others = False
         super().__init__(database.embedded_uri(folder), journal_id)
 
-    def open_experiment(self, name: str, tags: dict[str, str]) -> None:
-        super().open_experiment(name, tags)
+    def open_experiment(self, name: str, tags: dict[str, str]) -> dict[str, str]:
+        stored_tags = super().open_experiment(name, tags)
         database.record_open(self._folder, self.experiment_id)
+        return stored_tags
 
     def upload(self, run_id: str, path: Path, artifact_path: str) -> None:
         """Hard-links a folder, so that a model is stored once. It writes to no path that the database names."""
@@ -64,6 +67,15 @@ class EmbeddedStore(MlflowStore):
             shutil.copytree(path, target, copy_function=_link)
         else:
             shutil.copyfile(path, target)
+
+    def link_model(self, model_id: str, path: Path) -> None:
+        with suppress(OSError):  # this file system has no hard links, and the experiment's run has a copy
+            shutil.copytree(path, _files_of_model(self._folder, model_id), copy_function=_relink, dirs_exist_ok=True)
+
+    def discard_model(self, model_id: str) -> None:
+        """Deletes the model's links too, which would keep the former weights on the disk."""
+        shutil.rmtree(_files_of_model(self._folder, model_id).parent, ignore_errors=True)
+        super().discard_model(model_id)
 
     def close(self, journal_bytes: int | None) -> None:
         # Someone else's database may have triggers, which our own writes have now fired.
@@ -91,6 +103,17 @@ def _artifacts_of(folder: ResultsFolder, run_id: str) -> Path:
     if not _RUN_ID.fullmatch(run_id):
         raise ValueError(f"{run_id!r} is not a run id")
     return folder.artifacts / run_id / "artifacts"
+
+
+def _files_of_model(folder: ResultsFolder, model_id: str) -> Path:
+    if not _MODEL_ID.fullmatch(model_id):
+        raise ValueError(f"{model_id!r} is not a logged model's id")
+    return folder.artifacts / "models" / model_id / "artifacts"
+
+
+def _relink(source: str, target: str) -> None:
+    Path(target).unlink(missing_ok=True)
+    os.link(source, target)
 
 
 def _link(source: str, target: str) -> None:
@@ -126,6 +149,9 @@ def _check(folder: ResultsFolder, *, read_curves: bool) -> None:
     for experiment in all_pages(client.search_experiments, ViewType.ALL):
         if experiment.lifecycle_stage == "active" or experiment.experiment_id != _DEFAULT_EXPERIMENT:
             check_inside(experiment.artifact_location)
+        for model in all_pages(client.search_logged_models, [experiment.experiment_id]):
+            check_inside(model.artifact_location)
+            check_inside(_files_of_model(folder, model.model_id).as_uri())
         for run in all_pages(client.search_runs, [experiment.experiment_id], run_view_type=ViewType.ALL):
             check_inside(run.info.artifact_uri)
             check_inside(_artifacts_of(folder, run.info.run_id).as_uri())
@@ -138,13 +164,14 @@ def empty_database() -> Path:
 
     def build(folder: Path) -> None:
         path = folder / f"{uuid.uuid4().hex}.db"  # a process creates the tables only once for each URI
-        with chdir(folder):  # the default experiment's artifact path is made from the current directory
+        # The default experiment's artifact path is made from the current directory, and goes into every results folder.
+        with chdir(folder.anchor):
             client = MlflowClient(database.sqlite_uri(path))
             client.rename_experiment(_DEFAULT_EXPERIMENT, "Default (unused)")
             client.delete_experiment(_DEFAULT_EXPERIMENT)  # that path is in no results folder
         path.rename(folder / "mlflow.db")
 
-    return cache.built_once("mlflow", version("mlflow"), build) / "mlflow.db"
+    return cache.built_once("mlflow", f"empty-{version('mlflow')}", build) / "mlflow.db"
 
 
 def _rebuild(folder: ResultsFolder, journal_id: str) -> None:
@@ -180,15 +207,23 @@ def _set_aside(folder: ResultsFolder) -> None:
 
 
 def _copy_additions(folder: ResultsFolder, journal_id: str, new: MlflowClient) -> list[Path]:
-    """Copies from mlflow.db to `new` the experiments, and each run that holds anything that the journal lacks.
+    """Copies from mlflow.db to `new` the experiments, and each run or model that holds what the journal lacks.
 
-    Returns the artifact folders of the old runs, which the new database doesn't need.
+    Returns the artifact folders of the old runs and models, which the new database doesn't need.
     """
     old = MlflowClient(database.embedded_uri(folder))
     obsolete_artifacts = []
     for experiment in all_pages(old.search_experiments, ViewType.ALL, order_by=["creation_time"]):
         is_deleted = experiment.lifecycle_stage == "deleted"  # then so are its runs, until it is restored
         view = ViewType.ALL if is_deleted else ViewType.ACTIVE_ONLY
+        models = [
+            model
+            for model in all_pages(old.search_logged_models, [experiment.experiment_id])
+            if model.tags.get(names.JOURNAL) == journal_id and _MODEL_ID.fullmatch(model.model_id)
+        ]
+        obsolete_artifacts += [_files_of_model(folder, model.model_id) for model in models]
+        original_models = list(filter(logged_models.has_additions, models))
+        source_runs = {model.source_run_id for model in original_models}
         originals = []
         for run in all_pages(old.search_runs, [experiment.experiment_id], run_view_type=view):
             if not _RUN_ID.fullmatch(run.info.run_id):  # MLflow didn't create it
@@ -200,7 +235,7 @@ def _copy_additions(folder: ResultsFolder, journal_id: str, new: MlflowClient) -
             if is_ours:
                 names.check_format(run.data.tags, "this experiment in MLflow")
             files = [path.name for path in artifacts.iterdir()] if artifacts else []
-            if not is_ours or has_additions(run, files):
+            if not is_ours or has_additions(run, files) or run.info.run_id in source_runs:
                 originals.append(run)
         if not originals and experiment.experiment_id == _DEFAULT_EXPERIMENT:
             continue
@@ -210,6 +245,8 @@ def _copy_additions(folder: ResultsFolder, journal_id: str, new: MlflowClient) -
             parent = run.data.tags.get(names.PARENT_RUN)
             if parent in copies:
                 new.set_tag(copies[run.info.run_id], names.PARENT_RUN, copies[parent])
+        for model in original_models:
+            _copy_model(folder, model, new, experiment_id, copies.get(model.source_run_id))
         if is_deleted:
             new.delete_experiment(experiment_id)
     return obsolete_artifacts
@@ -242,3 +279,19 @@ def _copy_run(folder: ResultsFolder, run: Run, old: MlflowClient, new: MlflowCli
     if artifacts:
         shutil.copytree(artifacts, _artifacts_of(folder, run_id), copy_function=_link)
     return run_id
+
+
+def _copy_model(
+    folder: ResultsFolder, model: LoggedModel, new: MlflowClient, experiment_id: str, run_id: str | None
+) -> None:
+    """Copies a logged model with its files. `run_id` is the copy of its source run, which holds its scores."""
+    tags = {name: value for name, value in model.tags.items() if name != _REGISTERED_AS}
+    model_id = new.create_logged_model(experiment_id, model.name, run_id, tags, model.params).model_id
+    if run_id:
+        scores = [Metric(m.key, m.value, m.timestamp, m.step, model_id=model_id) for m in model.metrics or []]
+        new.log_batch(run_id, scores, synchronous=True)
+    if tags.get("kind") == names.REPLACED:  # the mirror completes the other
+        new.finalize_logged_model(model_id, "READY")
+    files = _files_of_model(folder, model.model_id)
+    if files.is_dir():
+        shutil.copytree(files, _files_of_model(folder, model_id), copy_function=_link)

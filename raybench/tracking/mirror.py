@@ -13,9 +13,9 @@ from pathlib import Path
 from raybench.digests import digest
 from raybench.results.index import FolderIndex
 from raybench.results.rows import Cell, Evaluation, Final, Round, SearchRecord, Start, TrialRecord, Underway
-from raybench.spec.protocol import notice
-from raybench.tracking import database, names, run_content
+from raybench.tracking import database, names, pages, run_content
 from raybench.tracking.embedded import EmbeddedStore
+from raybench.tracking.logged_models import LoggedModels
 from raybench.tracking.names import ENDED_AS, MIRRORS, MIRRORS_SEARCH, PARENT_RUN, SEARCH
 from raybench.tracking.overview import Overview
 from raybench.tracking.run_content import RUNNING, MetricKey, RunContent
@@ -47,7 +47,8 @@ class Mirror:
         is_embedded = uri == database.embedded_uri(index.folder)
         store = EmbeddedStore(index.folder, index.id, damaged=damaged) if is_embedded else MlflowStore(uri, index.id)
         self._store = store
-        store.open_experiment(index.start.name, names.experiment_tags(index.start.metrics, notice(index.start.spec)))
+        experiment_tags = store.open_experiment(index.start.name, names.EXPERIMENT_TAGS)
+        store.tag_experiment(pages.missing_tags(index.start, store.experiment_id, experiment_tags))
         self._overview = Overview(store, index)
         for run in store.runs({"kind": names.DISCARDED}):
             store.discard(run.id)
@@ -122,7 +123,7 @@ class Mirror:
             del self._growing[training]
 
     def close(self, *, upload: bool = True) -> None:
-        """Ends every open run, and uploads the artifacts. An unfinished run is KILLED until it resumes."""
+        """Ends every open run, and adds the artifacts and models. An unfinished run is KILLED until it resumes."""
         for run in self._store.runs({}, only_running=True):
             if run.id not in self._overview.run_ids:
                 self._close_run(run)
@@ -130,6 +131,9 @@ class Mirror:
         self._overview.close(synced=synced)
         if synced and (upload or self._store.uploads_are_cheap):
             self._overview.upload_artifacts()
+            experiment_run, _ = self._overview.run_ids
+            models = LoggedModels(self._store, self._index, experiment_run, self._run_of, self._rewrite_search_run)
+            models.sync(is_finished=self._overview.experiment_is_finished)
         if self._artifact_error:
             raise self._artifact_error
         self._store.close(self._index.bytes_read if synced else None)
@@ -269,6 +273,20 @@ class Mirror:
         self._write(cell, self._parents[key], content, ended_as=self._search_digest(search))
         del self._children[key]
 
+    def _run_of(self, cell: Cell) -> str:
+        return self._parents[names.search_key(cell)].id
+
+    def _rewrite_search_run(self, run_id: str) -> None:
+        """Replaces the run of a search that has ended by an equal one, unless a user has added to it."""
+        for cell in self._index.recorded_cells:
+            search = self._index.search(cell)
+            key = names.search_key(cell)
+            is_its_run = key in self._parents and self._parents[key].id == run_id
+            if search and is_its_run and not self._store.was_added_to(run_id):
+                self._store.discard(self._parents.pop(key).id)
+                self._begun_earlier.add(cell)
+                self._finish_search(search)
+
     def _upload_samples(self, run_id: str, final: Final) -> None:
         samples = self._index.samples(final.key)
         if not samples or self._artifact_error:
@@ -332,7 +350,7 @@ class Mirror:
 
     def _create_run(self, cell: Cell, content: RunContent, tags: dict[str, str]) -> _MirroredRun:
         search_key = names.search_key(cell)
-        tags = tags | {field: str(value) for field, value in cell.stated().items()}
+        tags = tags | names.cell_tags(cell)
         tags |= {SEARCH: search_key, MIRRORS: content.mirrors}
         if content.mirrors != MIRRORS_SEARCH:
             tags[PARENT_RUN] = self._parents[search_key].id

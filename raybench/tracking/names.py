@@ -1,6 +1,5 @@
 """The names of raybench's tags, metrics and runs in MLflow. They are stored, so they must not change."""
 
-import json
 import re
 from collections.abc import Mapping
 
@@ -18,6 +17,7 @@ SEARCH = "raybench.search"
 MIRRORS = "raybench.mirrors"
 ENDED_AS = "raybench.ended_as"
 EXPERIMENT_TAG = "raybench"  # marks an experiment as raybench's
+EXPERIMENT_TAGS = {EXPERIMENT_TAG: "true", "mlflow.experimentKind": "custom_model_development"}
 
 PARENT_RUN = "mlflow.parentRunId"
 NOTE = "mlflow.note.content"
@@ -59,19 +59,9 @@ def check_format(tags: Mapping[str, str], origin: str) -> None:
         raise NewerFormat(origin, int(found), FORMAT)
 
 
-def experiment_tags(metrics: list[str], note: str) -> dict[str, str]:
-    """Returns the tags that make the UI open on a table of runs with scores, and not on its pages for traces."""
-    columns = [f"tags.`{tag}`" for tag in (*_CELL_TAGS, "status")]
-    columns += [f"metrics.`{key(name)}`" for name in ("objective", *(f"test_{metric}" for metric in metrics))]
-    view = {"selectedColumns": columns, "orderByKey": "attributes.start_time", "orderByAsc": True}
-    tags = {
-        EXPERIMENT_TAG: "true",
-        "mlflow.experimentKind": "custom_model_development",
-        f"mlflow.sharedViewState.{VIEW}": json.dumps(view),
-    }
-    if note:
-        tags[NOTE] = note
-    return tags
+def cell_tags(cell: Cell) -> dict[str, str]:
+    """Returns the tags that name a search, which each of its runs has."""
+    return {field: str(value) for field, value in cell.stated().items()}
 
 
 def search_key(cell: Cell) -> str:
@@ -82,6 +72,11 @@ def search_key(cell: Cell) -> str:
 def mirrors_final(final_key: str) -> str:
     """Returns the value of the MIRRORS tag on a final's run."""
     return f"final {final_key}"
+
+
+def mirrors_model(folder_name: str) -> str:
+    """Returns the value of the MIRRORS tag on the logged model of a folder in `models/`."""
+    return f"model {folder_name}"
 
 
 def key(name: str) -> str:

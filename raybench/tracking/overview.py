@@ -122,12 +122,12 @@ class Overview:
         self._copied_at = time.monotonic()
 
     @property
-    def _experiment_is_finished(self) -> bool:
+    def experiment_is_finished(self) -> bool:
         return all(self._index.search(cell) for cell in self._index.start.cells)
 
     def close(self, *, synced: bool) -> None:
         """Ends the experiment's run, with the report's answer as its description."""
-        completed = self._experiment_is_finished and synced
+        completed = self.experiment_is_finished and synced
         tags = {"status": "completed" if completed else "interrupted"}
         summary = self._folder.report / "summary.md"
         if summary.exists():
@@ -142,7 +142,7 @@ class Overview:
         """Uploads what has changed. Models are large, so they wait until the experiment is finished."""
         self._upload(self._folder.spec, self._folder.spec)
         self._upload(self._folder.report, self._folder.report / "index.html")
-        if self._experiment_is_finished:
+        if self.experiment_is_finished:
             for model in self._folder.models.glob("*"):
                 self._upload(model, model / "origin.json")
 

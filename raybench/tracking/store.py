@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote
 
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, Run, RunTag
+from mlflow.entities import LoggedModel, Metric, Param, Run, RunTag
+from mlflow.exceptions import MlflowException
 from mlflow.store.entities import PagedList
 from sqlalchemy import Connection, Engine, event
 
@@ -91,17 +92,26 @@ class MlflowStore:
             database = Path(unquote(uri.removeprefix("sqlite:///")))
             self._artifact_location = database.with_name("mlartifacts").resolve().as_uri()
 
-    def open_experiment(self, name: str, tags: dict[str, str]) -> None:
-        """Creates or restores the experiment, and adds the tags that it lacks."""
+    @property
+    def own_tags(self) -> dict[str, str]:
+        """The tags that mark a run or a logged model as this journal's."""
+        return {names.JOURNAL: self.journal_id, names.FORMAT_TAG: str(names.FORMAT)}
+
+    def open_experiment(self, name: str, tags: dict[str, str]) -> dict[str, str]:
+        """Creates or restores the experiment, adds those of `tags` that it lacks, and returns all that it has."""
         found = self.client.get_experiment_by_name(name)
         if found is None:
             self.experiment_id = self.client.create_experiment(name, self._artifact_location, tags)
-            return
+            return tags
         self.experiment_id = str(found.experiment_id)
         if found.lifecycle_stage == "deleted":
             self.client.restore_experiment(self.experiment_id)
-        for key in tags.keys() - found.tags.keys():
-            self.client.set_experiment_tag(self.experiment_id, key, tags[key])
+        self.tag_experiment({key: value for key, value in tags.items() if key not in found.tags})
+        return tags | dict(found.tags)
+
+    def tag_experiment(self, tags: Mapping[str, str]) -> None:
+        for key, value in tags.items():
+            self.client.set_experiment_tag(self.experiment_id, key, value)
 
     def runs(self, tags: Mapping[str, str], *, only_running: bool = False) -> list[StoredRun]:
         """Returns this journal's runs that have these tags."""
@@ -121,8 +131,7 @@ class MlflowStore:
 
     def create_run(self, name: str, tags: Mapping[str, str], start_ms: int) -> str:
         """Creates a run with the status RUNNING, and returns its id."""
-        tags = {names.key(tag): value for tag, value in tags.items()}
-        tags |= {names.JOURNAL: self.journal_id, names.FORMAT_TAG: str(names.FORMAT)}
+        tags = {names.key(tag): value for tag, value in tags.items()} | self.own_tags
         return str(self.client.create_run(self.experiment_id, start_ms, tags, name).info.run_id)
 
     def log(
@@ -153,14 +162,17 @@ class MlflowStore:
         self.set_status(run_id, "KILLED")
         self.client.delete_run(run_id)
 
-    def retire(self, run_id: str) -> None:
-        """Deletes a run that the journal no longer has. One that a user has added to stays, and is theirs from now."""
+    def was_added_to(self, run_id: str) -> bool:
+        """Returns whether a user may have added anything to the run."""
         run = self.client.get_run(run_id)
         try:
-            is_kept = has_additions(run, [file.path for file in self.client.list_artifacts(run_id)])
+            return has_additions(run, [file.path for file in self.client.list_artifacts(run_id)])
         except Exception:  # the artifact store is out of reach, and it may hold a user's files
-            is_kept = True
-        if is_kept:
+            return True
+
+    def retire(self, run_id: str) -> None:
+        """Deletes a run that the journal no longer has. One that a user has added to stays, and is theirs from now."""
+        if self.was_added_to(run_id):
             tags = dict.fromkeys(("kind", "status", names.SEARCH), names.REPLACED)
             self.log(run_id, tags=tags | {"stage": "earlier"})
             self.set_status(run_id, "FINISHED")
@@ -173,6 +185,22 @@ class MlflowStore:
             self.client.log_artifacts(run_id, str(path), artifact_path)
         else:
             self.client.log_artifact(run_id, str(path))
+
+    def logged_models(self) -> list[LoggedModel] | None:
+        """Returns this journal's logged models, or None if the server is from before MLflow 3, and can have none."""
+        try:
+            models = list(all_pages(self.client.search_logged_models, [self.experiment_id]))
+        except MlflowException as error:
+            if error.error_code == "ENDPOINT_NOT_FOUND":
+                return None
+            raise
+        return [model for model in models if model.tags.get(names.JOURNAL) == self.journal_id]
+
+    def link_model(self, model_id: str, path: Path) -> None:
+        """Gives a logged model the files in the folder `path`, in a store where that takes no second copy."""
+
+    def discard_model(self, model_id: str) -> None:
+        self.client.delete_logged_model(model_id)
 
     def close(self, journal_bytes: int | None) -> None:
         """Is called after the last write, with the length of the journal if the store has all of it."""

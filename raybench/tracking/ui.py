@@ -16,7 +16,7 @@ from filelock import Timeout
 
 from raybench.errors import BadInput, RaybenchError
 from raybench.results.folder import ResultsFolder
-from raybench.tracking import database, names, writer
+from raybench.tracking import database, pages, writer
 
 HOST = "127.0.0.1"
 SYNC_SECONDS = 5.0  # a database that takes longer than this to sync is served while it is being filled
@@ -123,8 +123,7 @@ def _server(folder: ResultsFolder, port: int) -> UiServer:
     command += [f"--{name}={value}" for name, value in options.items()]
     # The job runner is for MLflow's own language-model features, and starts several processes.
     settings = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "PYTHONSAFEPATH": "1"}
-    page = f"#/experiments/{database.experiment_id(folder)}/runs"
-    url = f"http://{HOST}:{port}/{page}?workflowType=machine_learning&viewStateShareKey={names.VIEW}"
+    url = f"http://{HOST}:{port}/{pages.scores(database.experiment_id(folder))}"
     return UiServer(command, os.environ | writer.NO_TELEMETRY | settings, url, folder.logs / "mlflow-ui.log")
 
 

@@ -95,6 +95,7 @@ class Trouble(BaseHTTPRequestHandler):
 
     pass: it is stored and answered. drop: it is neither. hang: it waits until the test ends. late: it is stored when
     the test says so. unanswered: it is stored, and the connection is cut. timeout: it is stored, and never answered.
+    unknown: it is answered as by a server that lacks the endpoint.
     """
 
     def handle_request(self):
@@ -106,6 +107,8 @@ class Trouble(BaseHTTPRequestHandler):
             proxy.closing.wait()
         elif fate == "late":
             proxy.late.append(lambda: self.forward(body))
+        elif fate == "unknown":
+            self.send_error(404)
         elif fate != "drop":
             status, content = self.forward(body)
             if fate == "timeout":
@@ -264,6 +267,13 @@ def test_a_hanging_server_holds_up_no_run_and_track_finishes_later(
     proxy.closing.set()
     assert command("track", growing.folder.root, proxy.uri).status == 0
     assert_synced(server.client, finished)
+
+
+def test_a_server_without_logged_models_gets_the_runs(growing, server, proxy):
+    proxy.fate = lambda path: "unknown" if "logged-models" in path else "pass"
+    growing.to(1)
+    mirror(growing.folder, proxy.uri)
+    assert "unknown" in proxy.fates and runs_of(server.client, "tags.kind = 'experiment' and status = 'FINISHED'")
 
 
 def test_a_server_that_stays_down_costs_a_warning(growing, caplog):
