@@ -48,6 +48,7 @@ FILES = {
     "texts.json": json.dumps(TEXTS, indent=2),
     "a.csv": as_table(","),
     "semicolons.csv": as_table(";"),
+    "titled.csv": "Chats of May,,\r\n,,\r\n" + as_table(","),
     "a.tsv": as_table("\t"),
     "unusual.jsonl": "\n".join(json.dumps({"id": one["id"], "chat": one["dialogue"]}) for one in RECORDS),
     "languages.jsonl": "\n".join(json.dumps({"translation": {"de": "x", "en": text}}) for text in TEXTS),
@@ -84,6 +85,7 @@ def test_plain_lines_stay_lines_however_the_first_begins(trained, first, monkeyp
     [
         ('{"turns": [{"text": "Hi."}, {"text": "Bye."}]}\n' * 2, "standard input, line 1: this record has a list of 2"),
         ('{"text": "Hi."}\n{"text": "Bye.\n', "standard input, line 2: this is not valid JSON"),
+        ('[\n{"text": "Hi."},\n]\n', "standard input, line 3: this is not valid JSON"),
         ('{"source": "wiki", "text": "Hi."}\n', "Give --field with one of: source, text"),
     ],
 )

@@ -22,6 +22,7 @@ from raybench.spec.data import Data
 TABLES = (*files.FORMATS, *files.WORKBOOKS)
 _MARKUP = (".sgm", ".sgml", ".xml", ".tmx", *catalogs.SUFFIXES)
 
+HEAD_LINES = 5  # within which inputs that have no suffix must show that they are records
 _JSON_START = re.compile(r'\s*[\[{][\s\[{]*("|$)')
 _NAME = re.compile(r"\w([\w .-]{0,30}\w)?")
 
@@ -81,7 +82,7 @@ def read(path: Path, role: Role, field: str | None, language: str | None, data: 
         lines = list(TextFile(path, options, warnings))
         if _are_json_records(lines, names) or (role is INPUTS and _are_json(lines)):
             records = json_records.records(path, options, [])
-        elif field or _start_with_a_header(lines, names) or (role is INPUTS and _is_header(lines[:1], language)):
+        elif field or _start_with_a_header(lines, names) or (role is INPUTS and _have_a_header(lines, language)):
             records = delimited.records(path, options, [])
         else:
             return Column(path, [[line.strip()] for line in lines])
@@ -147,29 +148,35 @@ def _are_json_records(lines: list[str], names: list[str]) -> bool:
     return bool(parsed) and all(isinstance(one, dict) and bool(_fitting(list(one), names)) for one in parsed)
 
 
-def may_begin_a_table(line: str, language: str | None) -> bool:
-    """Tells whether inputs that start with this line, which isn't blank, may be more than lines of plain text."""
-    return bool(_JSON_START.match(line)) or _is_header([line], language)
+def may_be_records(head: list[str], language: str | None) -> bool:
+    """Tells whether inputs that start with these HEAD_LINES may be more than lines of plain text."""
+    first = next((line for line in head if line.strip()), "")
+    return bool(_JSON_START.match(first)) or _have_a_header(head, language)
 
 
 def _are_json(lines: list[str]) -> bool:
-    """Tells whether the first line is a JSON object, or all the lines are one JSON document."""
-    filled = [line for line in lines if line.strip()]
-    if not (filled and _JSON_START.match(filled[0])):
+    """Tells whether the lines are meant as JSON, valid or not, and don't just begin with a bracket and a quote mark."""
+    first = next((line.strip() for line in lines if line.strip()), "")
+    if not _JSON_START.match(first):
         return False
-    for text in (filled[0], "\n".join(filled)):
-        with suppress(ValueError, RecursionError):
-            json.loads(text, strict=False)
-            return True
+    with suppress(ValueError, RecursionError):
+        json.loads("\n".join(lines), strict=False)
+        return True
+    return first.endswith(("{", "[", "}", ","))
+
+
+def _have_a_header(lines: list[str], language: str | None) -> bool:
+    """Tells whether one of the first lines is like `id,dialogue,summary`: bare names, with a source's among them."""
+    sources = [*chain(*INPUTS.usual), *filter(None, [language])]
+    for number, line in enumerate(lines[:HEAD_LINES]):
+        cells = re.split(r"[,;\t]", line.strip())
+        labels = list(filter(None, (cell.strip(' "') for cell in cells)))
+        if len(labels) > 1 and all(map(_NAME.fullmatch, labels)) and _fitting(labels, sources):
+            # Prose, such as "Text, please", has a space after its comma, and one usual name at most.
+            is_tight = not any(cell.startswith(" ") for cell in cells)
+            has_two_usual = len(_fitting(labels, [*sources, *_IDS, *fields.USUAL["target"]])) > 1
+            return is_tight or has_two_usual if number == 0 else is_tight and has_two_usual
     return False
-
-
-def _is_header(lines: list[str], language: str | None) -> bool:
-    """Tells whether the one line is like `id,dialogue,summary`: bare names, of which one is usual for a source."""
-    labels = [label.strip('"') for line in lines for label in re.split(r"[,;\t]", line.rstrip())]
-    names = [*chain(*INPUTS.usual), *filter(None, [language])]
-    are_names = len(labels) > 1 and all(_NAME.fullmatch(label) for label in labels if label)
-    return are_names and all(labels[1:]) and bool(_fitting(labels, names))
 
 
 def _start_with_a_header(lines: list[str], names: list[str]) -> bool:

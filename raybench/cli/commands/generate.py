@@ -4,7 +4,7 @@ import json
 import sys
 import tempfile
 from argparse import Namespace
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import chain, islice, repeat
 from pathlib import Path
 
@@ -35,9 +35,9 @@ def _from_standard_input(generator: TextGenerator, field: str | None, as_json: b
         generator.load()  # so that nobody types for a model that can't be opened
         _print_outputs(generator, sys.stdin, as_json, batch_size=1)
         return
-    head = list(_up_to_first_text(sys.stdin))
+    head = list(islice(sys.stdin, text_columns.HEAD_LINES))
     lines = chain(head, sys.stdin)
-    if not (field or (head and text_columns.may_begin_a_table(head[-1], generator.direction.source))):
+    if not (field or text_columns.may_be_records(head, generator.direction.source)):
         _print_outputs(generator, lines, as_json)
         return
     with tempfile.TemporaryDirectory(prefix="raybench-") as folder:
@@ -49,13 +49,6 @@ def _from_standard_input(generator: TextGenerator, field: str | None, as_json: b
         except BadInput as error:
             raise BadInput(str(error).replace(str(copy), "standard input")) from None
     _print_column(generator, column, as_json)
-
-
-def _up_to_first_text(lines: Iterable[str]) -> Iterator[str]:
-    for line in lines:
-        yield line
-        if line.strip():
-            return
 
 
 def _print_column(generator: TextGenerator, column: text_columns.Column, as_json: bool) -> None:
