@@ -12,9 +12,11 @@ from small_causal import CHAT_TEMPLATE, chat_tokenizer, save_causal
 from small_models import trained
 
 from raybench.errors import BadInput
+from raybench.fast_paths import with_gradients
 from raybench.models import decoding
 from raybench.models import registry as models
 from raybench.models.contract import Example, Padded
+from raybench.models.cpu.dropout import dropout
 from raybench.models.families.causal import checks, packed
 from raybench.spec import loading
 from raybench.spec.model import Generate
@@ -148,13 +150,24 @@ def test_the_output_layer_sees_only_the_targets_positions(folders):
     assert seen == [target.mask.sum(), target.mask.numel()]
 
 
-def test_packed_attention_with_dropout_has_the_plain_ones_mean():
+def test_packed_attention_with_dropout_equals_the_formula():
+    inputs = queries, keys, values = [torch.randn(1, 3, 6, 4, requires_grad=True) for _ in range(3)]
     torch.manual_seed(0)
-    queries, keys, values = torch.randn(3, 1, 1, 5, 4).expand(3, 1, 20_000, 5, 4)
-    expected = torch.nn.functional.scaled_dot_product_attention(queries, keys, values, is_causal=True, scale=0.7)
+    scores = (0.7 * queries @ keys.mT).masked_fill(torch.ones(6, 6).triu(1).bool(), -torch.inf)
+    expected = dropout(scores.softmax(3), 0.25) @ values
+    torch.manual_seed(0)
     found = packed._causal_attention(queries, keys, values, 0.25, 0.7)
-    assert found.std(1).min() > 0.01
-    torch.testing.assert_close(found.mean(1), expected[:, 0], rtol=0, atol=0.03)
+    torch.testing.assert_close(with_gradients(found, inputs), with_gradients(expected, inputs))
+
+
+def test_packing_keeps_each_kind_of_dropout(folders):
+    model = open_model(folders["gpt2"])
+    source, target = CPU.pad([Example([5, 6, 7], [8, 9, 0])])
+    dropouts = [module for module in model.train().modules() if isinstance(module, torch.nn.Dropout)]
+    for active in (None, *dropouts):
+        for module in dropouts:
+            module.p = 0.5 * (module is active)
+        assert (model.loss(source, target) == model.loss(source, target)) == (active is None)
 
 
 def test_a_fast_path_that_is_wrong_is_not_taken(folders, monkeypatch, caplog):

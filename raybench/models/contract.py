@@ -183,6 +183,11 @@ class Seq2Seq(nn.Module, ABC):
         return 64
 
     @property
+    def enough_micro_batch_tokens(self) -> int | None:
+        """The size beyond which a micro-batch on a CPU only takes more memory, if there is one."""
+        return None
+
+    @property
     def trains_in_bf16(self) -> bool:
         """Whether a GPU may autocast training. Not for recurrent layers, which cuDNN would then run in fp16."""
         return not any(isinstance(module, nn.RNNBase | nn.RNNCellBase) for module in self.modules())

@@ -28,6 +28,12 @@ def dropout(values: Tensor, rate: float) -> Tensor:
     return torch.dropout(values, rate, True) if rate else values
 
 
+def gain(rate: float) -> float:
+    """Returns the factor by which `dropout` multiplies the values that it keeps, on a CPU."""
+    dropped = round(rate * _LEVELS)
+    return _LEVELS / (_LEVELS - dropped) if 0 < dropped < _LEVELS else 1 / (1 - rate)
+
+
 class _ReluDropout(torch.autograd.Function):
     """ReLU and dropout in one. Its output shows which values got through, so it saves nothing else."""
 

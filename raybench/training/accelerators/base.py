@@ -58,7 +58,8 @@ class Accelerator(ProcessGroup):
 
     def split_batch(self, model: Seq2Seq, examples: Sequence[Example], max_tokens: int) -> list[list[Example]]:
         """Splits examples into micro-batches of at most `max_tokens`, padding included."""
-        return micro_batches(examples, model.micro_batch_overhead, max_tokens)
+        enough = model.enough_micro_batch_tokens or max_tokens
+        return micro_batches(examples, model.micro_batch_overhead, min(max_tokens, enough))
 
     def pad(self, micro_batch: Sequence[Example]) -> tuple[Padded, Padded]:
         """Returns a micro-batch's padded sources and targets, on the device."""

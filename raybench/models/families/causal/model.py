@@ -110,6 +110,10 @@ class CausalModel(FromPretrained):
     def micro_batch_overhead(self) -> int:
         return 2048 if self._packs(sum(self.most_tokens)) else 64  # padding costs a packed batch nothing
 
+    @property
+    def enough_micro_batch_tokens(self) -> int | None:
+        return 1024 if self.output_weight.is_cpu else None
+
     def forward(self, source: Padded, previous: Tensor) -> Tensor:
         return losses.target_logits(self.network, source, previous)
 

@@ -6,6 +6,7 @@ stays within each example, and matmuls and dropout take the faster versions of `
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from raybench.models.cpu.dropout import dropout
+from raybench.models import lora
+from raybench.models.cpu.dropout import dropout, gain
 from raybench.models.cpu.linear import linear
 from raybench.models.cpu.matmul import uses_onednn
 
@@ -67,11 +69,37 @@ class _Kernels(FastMatmuls):
 def _causal_attention(queries: Tensor, keys: Tensor, values: Tensor, rate: float, scale: float | None) -> Tensor:
     if not rate:
         return functional.scaled_dot_product_attention(queries, keys, values, is_causal=True, scale=scale)
-    # torch's fused kernel has no dropout on a CPU, and its plain one draws the mask slowly.
-    length, width = queries.shape[2:]
-    future = torch.full((length, length), -torch.inf).triu(1)
-    scores = torch.baddbmm(future, queries[0], keys[0].mT, alpha=width**-0.5 if scale is None else scale)
-    return (dropout(scores.softmax(2), rate) @ values[0])[None]
+    scale = queries.shape[3] ** -0.5 if scale is None else scale
+    contexts: Tensor = _AttentionWithDropout.apply(queries[0], keys[0], values[0], rate, scale)
+    return contexts[None]
+
+
+class _AttentionWithDropout(torch.autograd.Function):
+    """Causal attention on (heads, tokens, head width). torch's fused kernel has no dropout on a CPU.
+
+    Autograd would save the weights, the mask and their product. This saves the weights, negated where they are dropped.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, queries: Tensor, keys: Tensor, values: Tensor, rate: float, scale: float) -> Tensor:
+        future = torch.full((queries.shape[1],) * 2, -torch.inf).triu(1)
+        weights = torch.baddbmm(future, queries, keys.mT, alpha=scale).softmax(2)
+        kept = dropout(weights, rate)
+        contexts = kept @ values
+        ctx.scale = scale
+        ctx.save_for_backward(queries, keys, values, contexts, weights.copysign_(kept.sign().sub_(0.5)))
+        ctx.gain = gain(rate)
+        return contexts
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
+        queries, keys, values, contexts, signed = ctx.saved_tensors
+        kept = signed.relu()
+        amplified = gradient * ctx.gain
+        along = (gradient * contexts).sum(2, keepdim=True)
+        scores_gradient = (amplified @ values.mT).mul_(kept).addcmul_(signed.abs(), along, value=-1)
+        scaled = scores_gradient.mul_(ctx.scale)
+        return scaled @ keys, scaled.mT @ queries, kept.mT @ amplified, None, None
 
 
 @contextmanager
@@ -94,10 +122,23 @@ def _last_mlp_only_at(network: Any, positions: Tensor, length: int) -> Iterator[
 
 
 @contextmanager
+def _fused_adapters(network: Any) -> Iterator[None]:
+    """Adds each adapter's output within its matmul. peft would make two more tensors of that size."""
+    layers = [module for module in network.modules() if lora.is_plain(module)]
+    for layer in layers:
+        layer.forward = partial(lora.project, layer)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del layer.forward
+
+
+@contextmanager
 def packing(network: Any, lengths: list[int], places: Tensor) -> Iterator[Tensor]:
     """Lets the network run on one row that holds examples of these lengths, and yields the mask to give it.
 
     Its output is right only at `places` in that row.
     """
-    with _last_mlp_only_at(network, places, sum(lengths)), _Kernels(lengths):
+    with _last_mlp_only_at(network, places, sum(lengths)), _fused_adapters(network), _Kernels(lengths):
         yield _NO_MASK
