@@ -3,6 +3,8 @@
 import io
 import json
 import logging
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -23,6 +25,7 @@ from raybench.spec.model import Generate
 from raybench.training.model_and_data import generate
 from raybench.training.trainer import Trainer
 
+MANUAL = Path(__file__).parent.parent / "docs" / "causal.md"
 PLAIN_PROMPT = "Translate from English to German.\n\nEnglish: {}\nGerman:"
 CHAT_PROMPT = "Translate from English to German:\n\n{}"
 PAIRS = [("The dog sees a cat.", "Der Hund sieht eine Katze."), ("A man.", "Ein Mann."), ("The old cat sleeps", "Ja")]
@@ -402,6 +405,22 @@ def test_a_saved_model_keeps_its_prompt_for_the_commands_and_for_transformers(
         inputs = tokenizer(texts, padding=True, return_tensors="pt")
     written = plain.generate(**inputs)[:, inputs.input_ids.shape[1] :]
     assert [text.strip() for text in tokenizer.batch_decode(written, skip_special_tokens=True)] == expected
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_the_manuals_use_of_transformers_gives_what_generate_does(kind, folders, tmp_path, monkeypatch, capsys):
+    """The model is untrained, so `generate` gives the same for the folder that it came from."""
+    keys = {"prompt": "{source} = ", "system": "Be brief."}
+    model_and_data, recipe = model_and_recipe({"model": section(folders[kind], **keys)})
+    models.save(model_and_data.model, recipe.model, recipe.generate, [], tmp_path / "results/chats/models/samsum")
+    monkeypatch.chdir(tmp_path)
+    [code] = re.findall(r"```python\n(.*?)```", MANUAL.read_text("utf-8"), re.S)
+    exec(code, {})
+    found = capsys.readouterr().out
+    monkeypatch.setattr("sys.stdin", io.StringIO("The dog sees a cat."))
+    changes = [f"--set=model.{key}={json.dumps(value)}" for key, value in keys.items()]
+    expected = command("generate", folders[kind], *changes, "--set=generate.max_new_tokens=8")
+    assert found.split() == expected.out.split() != []
 
 
 @pytest.mark.parametrize("keys", [{}, {"lora": True}])

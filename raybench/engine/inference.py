@@ -58,8 +58,10 @@ def _card_of(where: str) -> dict[str, Any] | None:
 
 def _spec_sections(where: str, card: dict[str, Any] | None, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the sections of a spec that describe this model. A saved model's own keys can't be overridden."""
+    from raybench.models.registry import section_for
+
     if card is None:
-        return {"model": families.section_for(where)}
+        return {"model": section_for(where)}
     changeable = [f"model.{key}" for key in families.config_class(card["model"]["family"]).inference_keys]
     for key in overrides:
         if (key.split(".")[0] == "model" or key == "data.prefix") and key not in changeable:
@@ -221,7 +223,8 @@ class TextGenerator:
         settings = spec.generate
         if not self._card:
             settings = settings.model_copy(update={"max_new_tokens": settings.max_new_tokens or DEFAULT_MAX_NEW_TOKENS})
-            if not self._task_prefix and data.prefix is None and not model.takes_language_tags:
+            lacks_task = not self._task_prefix and data.prefix is None and not model.takes_language_tags
+            if lacks_task and spec.model.takes_task_prefix:
                 log.warning("The model gets no task prefix. For T5, give --source and --target, or data.task.")
         return model, accelerator, settings
 

@@ -13,11 +13,20 @@ from raybench.errors import BadInput, BadSpec, NewerFormat, first_line
 from raybench.models import families
 from raybench.models.config import ModelConfig
 from raybench.models.contract import Seq2Seq
-from raybench.pretrained import UnusableModel
+from raybench.pretrained import UnusableModel, load_config
 from raybench.spec.model import Generate
 
 FORMAT = 2
 CARD = "raybench.json"
+
+
+def section_for(weights_name: str) -> dict[str, Any]:
+    """Returns the `model` section that runs a Hugging Face model as it is, given its hub name or folder."""
+    try:
+        is_causal = not load_config(str(Path(weights_name).expanduser())).is_encoder_decoder
+    except (OSError, ValueError, UnusableModel):
+        is_causal = False  # the family says what is wrong, when it loads the model
+    return {"family": "causal" if is_causal else families.DEFAULT_PRETRAINED, "pretrained": weights_name}
 
 
 def create(config: ModelConfig, dataset: Dataset, *, weights: bool = True) -> Seq2Seq:

@@ -57,11 +57,6 @@ def _first_name(family: object) -> object:
     return (config_class(family).same_family_as or family) if family in names() else family
 
 
-def section_for(weights_name: str) -> dict[str, Any]:
-    """Returns the `model` section that runs a Hugging Face model as it is, given its hub name or folder."""
-    return {"family": DEFAULT_PRETRAINED, "pretrained": weights_name}
-
-
 def validate(section: dict[str, Any]) -> ModelConfig:
     """Returns a `model` section as the config class of its family."""
     family = family_of(section)

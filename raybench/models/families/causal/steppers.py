@@ -12,6 +12,9 @@ from transformers.cache_utils import StaticCache, StaticLayer
 from raybench.models.contract import Padded
 from raybench.models.families.causal.packed import FastMatmuls
 
+# While it decodes, the fast matmul keeps a second copy of each weight, which a larger model can't afford.
+_MOST_PARAMETERS_TO_COPY = 500_000_000
+
 
 class FixedCache(StaticCache):
     """A key-value cache whose shapes never change, for a device that compiles."""
@@ -48,6 +51,8 @@ class CachedStepper:
         positions = positions.clamp(min=0)
         self._positions = positions[:, -1:]
         self._first_logits: Tensor | None = self._read(source.ids.gather(1, positions), positions)
+        if network.num_parameters() > _MOST_PARAMETERS_TO_COPY:
+            self._kernels = nullcontext()
 
     def _read(self, ids: Tensor, positions: Tensor) -> Tensor:
         inputs = {"input_ids": ids, "attention_mask": self._mask, "cache": self._cache, "use_cache": True}
