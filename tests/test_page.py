@@ -86,7 +86,7 @@ def test_a_page_written_elsewhere_finds_the_model_and_says_if_it_is_another(brow
 
 # Follows each link of the navigation, and returns the title of each fold that it has brought into view, unfolded.
 FOLLOW = """(async () => {
-  const reached = [], failed = [];
+  const parts = all(':not(nav) > details, footer'), reached = [], failed = [];
   for (const link of all('nav a')) {
     link.click();
     await new Promise(requestAnimationFrame);
@@ -95,7 +95,7 @@ FOLLOW = """(async () => {
     if (target?.checkVisibility() && top >= bar && top < innerHeight) reached.push(target.closest('details, footer'));
     else failed.push(link.hash);
   }
-  return [failed, all('details, footer').filter(part => !reached.includes(part)).map(part => part.textContent)];
+  return [failed, parts.filter(part => !reached.includes(part)).map(part => part.textContent)];
 })()"""
 
 

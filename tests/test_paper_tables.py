@@ -138,7 +138,7 @@ def test_people_read_rouge_out_of_100_and_programs_get_it_as_it_is():
 
 LOSSES = {
     "sgd": [2.0, 2.11, 2.2, 2.31],  # far behind
-    "sgdm": [1.03, 1.131, 1.23, 1.331],  # close behind, on every seed
+    "sgdm": [1.02, 1.16, 1.23, 1.35],  # close behind on every seed, which a verdict would leave undecided
     "adam": [1.0, 1.1, 1.2, 1.3],
     "adamw": [1.3, 1.0, 1.5, 1.2],  # further behind, but not on every seed
 }
@@ -147,11 +147,11 @@ LOSSES = {
 @pytest.mark.parametrize("column", [3, 4])  # lower is better in one, and higher in the other
 def test_the_best_is_bold_with_those_not_shown_to_be_worse(column):
     def bold(seeds):
-        changes = {"optimizers": list(LOSSES), "seeds": seeds, "report": {"intervals": "once"}}
+        changes = {"optimizers": list(LOSSES), "seeds": seeds}
         evidence = evidence_of(changes, lambda cell, *_: LOSSES[cell.optimizer][cell.seed - 1])
         return [row[0].split()[0] for row in cells(score_tables.scores(evidence, "samsum")) if "**" in row[column]]
 
-    is_worse = {name: stats.ttest_rel(own, LOSSES["adam"]).pvalue < 0.05 / 4 for name, own in LOSSES.items()}
+    is_worse = {name: stats.ttest_rel(own, LOSSES["adam"]).pvalue < 0.05 for name, own in LOSSES.items()}
     assert bold([1, 2, 3, 4]) == [name for name in LOSSES if not is_worse[name]] == ["adam", "adamw"]
     assert bold([2]) == ["adamw"]
 

@@ -8,17 +8,19 @@ from raybench.report.margins import in_metric
 from raybench.report.verdicts import Contrast, compare, scopes
 from raybench.results.rows import UNTRAINED
 
-NOT_SHOWN_WORSE = "the best, and those that a test paired by seed doesn't show to be worse (95%, corrected)."
+NOT_SHOWN_WORSE = "the best, and those not shown to be worse by a t-test paired by seed (95%, uncorrected)."
 BEST_OF_ONE_SEED = "the best on the one seed, which can't show that another is worse."
 
 
 def bold_rows(evidence: Evidence, scope: str, rows: Sequence[Sequence[Arm]], metric: str | None = None) -> list[str]:
     """Returns the `bold` field of each row's test score. A row is the mean over its arms, and all have as many.
 
-    Each row is compared with the best by the rule of the verdicts, corrected for the number of rows. The best is
-    taken from the rows with the most seeds, since a mean over fewer may have left out the hard ones.
+    Each row is compared with the best by the plain paired t-test that papers use, and by the bootstrap over the text
+    pairs. The verdicts' wider intervals would, on a race's 3 or 4 seeds, leave a BLEU of 0 in bold beside one of 70.
+    The best is taken from the rows with the most seeds, since a mean over fewer may have left out the hard ones.
     """
-    evidence = in_metric(evidence, metric or evidence.metric)
+    evidence = in_metric(evidence, metric or evidence.metric)  # a copy
+    evidence.reading = "once"
     scores = [
         [
             score
@@ -36,7 +38,7 @@ def bold_rows(evidence: Evidence, scope: str, rows: Sequence[Sequence[Arm]], met
 
     others = [index for index in means if index != best]
     contrasts = [Contrast("", "", "", list(zip(rows[index], rows[best], strict=True))) for index in others]
-    comparisons = compare(evidence, "bold", scope, contrasts)
+    comparisons = [compare(evidence, "bold", scope, [contrast])[0] for contrast in contrasts]
     marked = {best}
     for index, comparison in zip(others, comparisons, strict=True):
         is_marked = comparison.verdict != "worse" if comparison.verdict else means[index] >= means[best]

@@ -240,7 +240,7 @@ def verdicts(evidence: Evidence, scope: str, comparisons: Iterable[Comparison], 
         f"Low and high are a {CONFIDENCE:.0%} interval {reading}, with Bonferroni's correction within each question. "
         f"The verdict is on A. Equivalent means within ±{label.amount(evidence.margin)}. "
     )
-    difference = Column("difference", "A − B", "value", (label.scale_note, modes_explained(evidence.modes)))
+    difference = Column("difference", "A−B", "value", (label.scale_note, modes_explained(evidence.modes)))
     header: Header = [Column("question", "Question", "group"), "a", "b", Column("at", "Setting", "group")]
     header += ["seeds", difference, "low", "high", Column("verdict", "Verdict", "name"), "more seeds"]
     header.append(Column("note", "Note", "remark"))
