@@ -10,7 +10,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from helpers import command, run_in_process
+from helpers import TINY, chosen, command, run_in_process
 from mlflow import MlflowClient, register_model
 from test_execution import fail_when
 from tracked import assert_synced, contents, damage_curves, history, mirror, models_of, runs_of
@@ -38,6 +38,28 @@ def finished(tmp_path_factory):
 def folder(finished, tmp_path):
     """A finished results folder that has no database yet."""
     return ResultsFolder(shutil.copytree(finished.folder.root, tmp_path / "results"))
+
+
+@pytest.fixture(scope="module")
+def snapshot(finished, tmp_path_factory):
+    folder = ResultsFolder(shutil.copytree(finished.folder.root, tmp_path_factory.mktemp("synced") / "results"))
+    mirror(folder)
+    return folder, shutil.copytree(folder.root, folder.root.with_name("snapshot"))
+
+
+@pytest.fixture
+def synced(snapshot, tmp_path):
+    """A finished results folder as the writer leaves it. It is put back in one place, which its database names.
+
+    A process checks the tables' version only once for each URI, so each test reaches it through a link of its own.
+    """
+    original, copy = snapshot
+    shutil.rmtree(original.root)
+    (tmp_path / "link").symlink_to(shutil.copytree(copy, original.root))
+    folder = ResultsFolder(tmp_path / "link")
+    database.record_closed(folder, "1", folder.journal.stat().st_size)
+    assert database.is_synced(folder)
+    return folder
 
 
 def run_ids(client):
@@ -184,18 +206,43 @@ def test_the_logged_model_follows_the_saved_one_when_the_study_grows(is_register
     assert linked.count(former_weights) == is_registered
 
 
-@pytest.mark.parametrize("call", ["create_logged_model", "log_outputs", "finalize_logged_model"])
-def test_a_model_is_logged_once_if_an_answer_is_lost(call, folder, finished, monkeypatch):
-    method = getattr(MlflowClient, call)
+def test_a_model_is_logged_once_if_answers_are_lost(folder, finished, monkeypatch):
+    def unanswered(method):
+        def calling(*arguments, **options):
+            method(*arguments, **options)
+            raise TimeoutError
 
-    def unanswered(*arguments, **options):
-        method(*arguments, **options)
-        raise TimeoutError
+        return calling
 
-    with monkeypatch.context() as patch, pytest.raises(TimeoutError):
-        patch.setattr(MlflowClient, call, unanswered)
-        mirror(folder)
+    for name in ("create_logged_model", "log_outputs", "finalize_logged_model"):
+        with monkeypatch.context() as patch, pytest.raises(TimeoutError):
+            patch.setattr(MlflowClient, name, unanswered(getattr(MlflowClient, name)))
+            mirror(folder)
     assert_synced(mirror(folder), finished)
+
+
+def test_runs_name_their_model_only_once_the_study_lists_several(tmp_path):
+    spec = SPEC | {"modes": "default"}
+    client = mirror(run_in_process(tmp_path, spec).folder)
+    alone = runs_of(client)
+    assert not any("model" in run.data.tags | run.data.params for run in alone)
+    assert "model" not in models_of(client)[0].params
+
+    listed = [TINY["model"] | {"name": "wide"}, TINY["model"] | {"name": "narrow", "units": 4}]
+    results = run_in_process(tmp_path, spec | {"model": listed})
+    runs = runs_of(mirror(results.folder))
+    for model in ("wide", "narrow"):
+        own = {run.info.run_name: run.data.params for run in runs if run.data.tags.get("model") == model}
+        search = f"{model}: adam default, seed 1, synthetic-en-de"
+        assert len(own) == 5 and search in own
+        assert own[f"final ({search})"]["model"] == own[f"trial 0, lr 0.001 ({search})"]["model"] == model
+    unnamed = [run.data.tags for run in runs if "model" not in run.data.tags]
+    assert {tags["stage"] for tags in unnamed if "stage" in tags} == {"earlier"}
+    [logged] = models_of(client)
+    best = chosen(results)[0].cell
+    assert logged.params["model"] == best.model
+    assert client.get_run(logged.source_run_id).info.run_name == names.search_run(best)
+    assert "tags.`model`" in client.get_experiment_by_name("tiny").tags["mlflow.sharedViewState.raybench"]
 
 
 def test_the_experiment_links_to_a_view_that_follows_the_metrics_until_a_user_edits_it(finished):
@@ -268,11 +315,9 @@ def test_what_a_user_added_survives_moving_the_folder_twice(folder, tmp_path):
         "UPDATE alembic_version SET version_num = 'of another mlflow'",
     ],
 )
-def test_someone_elses_database_is_rebuilt_with_no_path_that_leads_outside(change, folder, finished):
-    mirror(folder)
+def test_someone_elses_database_is_rebuilt_with_no_path_that_leads_outside(change, synced, finished):
+    folder = synced
     change_database(folder, change)
-    # A process checks the tables' version only once for each URI, so this opens the folder under a new one.
-    folder = ResultsFolder(folder.logs / "..")
     if "TRIGGER" in change:  # it fires as the mirror writes, and the writer's process then makes a new mirror
         with pytest.raises(ValueError, match="outside this folder"):
             mirror(folder)
@@ -285,8 +330,9 @@ def test_someone_elses_database_is_rebuilt_with_no_path_that_leads_outside(chang
     assert all(uri.startswith(root) and ".." not in uri for uri in uris)
 
 
-def test_a_database_with_damaged_curves_is_rebuilt(folder, finished):
-    client = mirror(folder)
+def test_a_database_with_damaged_curves_is_rebuilt(synced, finished):
+    folder = synced
+    client = MlflowClient(embedded_uri(folder))
     damage_curves(folder)
     with pytest.raises(Exception, match="malformed") as failure:
         history(client, runs_of(client, "tags.kind = 'trial'")[0], "train_loss")

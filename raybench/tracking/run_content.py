@@ -55,7 +55,7 @@ def of_trial(trial: TrialRecord | Underway, curve: Iterable[Evaluation]) -> RunC
         points |= _at(trial.steps, {"objective": trial.objective, "steps": trial.steps}, trial.seconds)
         status = trial.status
     name = names.trial_run(trial.cell, trial.number, trial.params)
-    return RunContent(mirrors_trial(trial), name, status, tags, trial.params, points)
+    return RunContent(mirrors_trial(trial), name, status, tags, _model_param(trial.cell) | trial.params, points)
 
 
 def of_final(search: SearchRecord, final: Final) -> RunContent:
@@ -64,7 +64,7 @@ def of_final(search: SearchRecord, final: Final) -> RunContent:
         name=names.final_run(search.cell),
         status=_final_status(final),
         tags={"kind": "final"} | {f"signature.{name}": signature for name, signature in final.signatures.items()},
-        params=search.params | final.hyperparameters,
+        params=_model_param(search.cell) | search.params | final.hyperparameters,
         points=_final_points(final),
     )
 
@@ -87,6 +87,11 @@ def of_search(search: SearchRecord, final: Final | None, trials: list[TrialRecor
     if search.cell.optimizer != UNTRAINED:
         tags["winner"] = "none" if search.winner is None else f"trial {search.winner}"
     return RunContent(names.MIRRORS_SEARCH, names.search_run(search.cell), status, tags, {}, points)
+
+
+def _model_param(cell: Cell) -> Params:
+    """Returns the model's name as a parameter, since the UI's charts and comparisons of runs don't take tags."""
+    return {"model": cell.model} if cell.model else {}
 
 
 def _final_status(final: Final) -> str:
