@@ -12,10 +12,13 @@ from tracked import assert_synced, mirror, runs_of
 from raybench.engine.plan import make_plan, prepare
 from raybench.results.index import FolderIndex
 from raybench.spec import loading, yaml
+from raybench.tracking import embedded
 
 
 @pytest.mark.parametrize("kept", sorted(Path(__file__).parent.glob("fixtures/format-*")), ids=lambda path: path.name)
 def test_a_stored_folder_reports_generates_and_resumes(kept, tmp_path, monkeypatch):
+    empty_database = embedded.empty_database()  # building it in each new cache would take seconds
+    monkeypatch.setattr(embedded, "empty_database", lambda: empty_database)
     for name in ("HOME", "RAYBENCH_CACHE"):
         monkeypatch.setenv(name, str(tmp_path / "autre machine" / name))
     monkeypatch.setattr("raybench.report.writing._plots", lambda *_: [])  # they are slow

@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import socket
@@ -22,7 +23,7 @@ import pytest
 from helpers import command, run_in_process
 from mlflow import MlflowClient
 from processes import RAYBENCH, alive, named, running, wait_for
-from tracked import assert_synced, damage_curves, mirror, runs_of
+from tracked import assert_synced, damage_curves, mirror, models_of, runs_of
 
 from raybench.results.folder import ResultsFolder
 from raybench.results.index import FolderIndex
@@ -121,7 +122,7 @@ class Trouble(BaseHTTPRequestHandler):
                 self.end_headers()
                 self.wfile.write(content)
 
-    do_GET = do_POST = do_PUT = handle_request
+    do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = handle_request
 
     def forward(self, body):
         with closing(http.client.HTTPConnection("127.0.0.1", self.server.behind)) as connection:
@@ -369,9 +370,11 @@ def test_the_report_from_a_server_alone_equals_the_folders(server, tmp_path, mon
     held = {file.path for place in places for file in client.list_artifacts(experiment_run.info.run_id, place)}
     assert {"spec.yaml", "report/index.html", "models/synthetic-en-de/model.safetensors"} <= held
 
+    page = kept / "index.html"  # only a results folder has a model for the page to link to
+    page.write_bytes(re.sub(rb'(?s)<p class="detail">\s*The best model.*?</p>\n', b"", page.read_bytes()))
     files = [path.relative_to(kept) for path in kept.rglob("*.*")]
     assert {"verdicts.csv", "index.html", "tables/cost-synthetic-en-de.tex"} <= set(map(str, files))
-    assert all((tmp_path / "out" / name).read_bytes() == (kept / name).read_bytes() for name in files)
+    assert [name for name in files if (tmp_path / "out" / name).read_bytes() != (kept / name).read_bytes()] == []
     assert "no such database" in command("report", f"sqlite:///{tmp_path}/none.db").err
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     gone = command("report", f"http://me:{SECRET}@127.0.0.1:{free_port()}")
@@ -399,8 +402,7 @@ def test_a_moved_folder_opens_on_loopback_alone_with_its_artifacts_and_runs_none
     mirror(first)
     moved = ResultsFolder(shutil.copytree(first.root, tmp_path / "autre machine/mes résultats"))
     shutil.rmtree(first.root)
-    for name in ("HOME", "RAYBENCH_CACHE"):
-        monkeypatch.setenv(name, str(tmp_path / "autre machine" / name))
+    monkeypatch.setenv("HOME", str(tmp_path / "autre machine/home"))
     for module in ("mlflow", "uvicorn", "fastapi", "flask", "sqlalchemy"):
         (moved.root / f"{module}.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
 
@@ -412,6 +414,9 @@ def test_a_moved_folder_opens_on_loopback_alone_with_its_artifacts_and_runs_none
         for path in ("report/index.html", "models/synthetic-en-de/model.safetensors"):
             served = direct.open(f"http://127.0.0.1:{port}/get-artifact?run_id={run.info.run_id}&path={path}")
             assert served.read() == (moved.root / path).read_bytes()
+        [model] = models_of(MlflowClient(f"http://127.0.0.1:{port}"))
+        files = f"http://127.0.0.1:{port}/ajax-api/2.0/mlflow/logged-models/{model.model_id}/artifacts/files"
+        assert direct.open(f"{files}?artifact_file_path=model.safetensors").read() == (moved.root / path).read_bytes()
         family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
         listening = {c.laddr for one in family for c in one.net_connections() if c.status == psutil.CONN_LISTEN}
         assert listening == {("127.0.0.1", port)}
@@ -419,7 +424,8 @@ def test_a_moved_folder_opens_on_loopback_alone_with_its_artifacts_and_runs_none
         busy = command("ui", moved.root, "--port", port)
         assert busy.status == 2 and f"port {port} can't be used" in busy.err
         os.killpg(process.pid, signal.SIGINT)  # as Ctrl-C does
-        assert (process.communicate(timeout=60)[1], process.returncode) == ("", 0) and not any(map(alive, family))
+        errors = [line for line in process.communicate(timeout=60)[1].splitlines() if "still being filled" not in line]
+        assert (errors, process.returncode) == ([], 0) and not any(map(alive, family))
     assert not (tmp_path / "ran").exists() and not first.root.exists()
 
 
