@@ -13,7 +13,7 @@ import raybench
 from raybench.cli.arguments import parser
 from raybench.engine import spaces
 from raybench.metrics.registry import METRICS
-from raybench.models import families
+from raybench.models import families, own
 from raybench.optimizers.registry import OPTIMIZERS
 from raybench.search.registry import STRATEGIES
 from raybench.spec import experiment, loading, model, yaml
@@ -29,7 +29,8 @@ COMMANDS = re.findall(r"^raybench (\w.*)", SHELL, re.M) + re.findall(r"^\| `rayb
 def test_the_spec_reference_has_every_key_and_no_other():
     sections = {
         "data": [Data],
-        "model": [families.config_class(name) for name in families.names() if f"`{name}`" in PAGES["models.md"]],
+        "model": [families.config_class(name) for name in families.names() if f"`{name}`" in PAGES["models.md"]]
+        + [own.OwnConfig],
         "optimizers": [experiment.Optimizer],
         "strategies": [experiment.StrategyEntry],
         "train": [experiment.TrainConfig],

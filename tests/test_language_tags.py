@@ -24,7 +24,7 @@ TAGS = {
 
 
 def model_for(tmp_path, kind, sides=SIDES, changes=()):
-    model = {"pretrained": save_model(tmp_path / "start", kind), "dropout": 0}
+    model = {"family": "seq2seq", "pretrained": save_model(tmp_path / "start", kind), "dropout": 0}
     overrides = {"data": write_corpus(tmp_path / "corpus", **sides), "model": model, "generate.max_new_tokens": 12}
     return model_and_recipe(overrides | {"optimizers.adam.fixed.lr": 0.003, "train.steps": 150} | dict(changes))
 

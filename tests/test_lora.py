@@ -10,6 +10,7 @@ import torch
 import transformers
 from helpers import CPU, TINY, model_and_recipe, run_in_process, save_tiny_model, weights
 from small_models import trained
+from small_tokenizers import save_model, write_corpus
 
 from raybench.errors import BadInput
 from raybench.models import lora
@@ -173,3 +174,22 @@ def test_the_section_as_people_write_it(tiny_t5):
         model({"lora_alpha": 8})
     with pytest.raises(BadInput, match=r"model.lora.modules: unknown linear layer 'q_proj'.*k, o, q, v, wi, wo"):
         model_and_recipe({"model": section(tiny_t5, modules="q_proj")})
+
+
+@pytest.mark.parametrize("kind", ["marian", "nllb", "mbart50", "t5"])
+def test_an_adapter_brings_the_embeddings_of_added_characters(kind, tmp_path):
+    base = save_model(tmp_path / "base", kind)
+    data = write_corpus(tmp_path / "corpus", en=["the door"], de=["die Öse ☃"])
+    loaded, recipe = model_and_recipe({"data": data, "model": section(base), "optimizers.adam.fixed.lr": 0.02})
+    Trainer(loaded, recipe).train(2)
+    assert loaded.model.has_new_embeddings
+    models.save(loaded.model, recipe.model, recipe.generate, [], tmp_path / "saved")
+
+    merged = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "saved")
+    untrained = transformers.AutoModelForSeq2SeqLM.from_pretrained(base)
+    untrained.resize_token_embeddings(merged.config.vocab_size, mean_resizing=False)
+    adapted = peft.PeftModel.from_pretrained(untrained, tmp_path / "saved" / "adapter")
+    [example] = loaded.examples["test"]
+    inputs = {"input_ids": torch.tensor([example.source]), "labels": torch.tensor([example.target])}
+    for plain in (merged, adapted):
+        assert plain(**inputs).loss.item() == pytest.approx(loaded.loss("test"), rel=1e-5)

@@ -10,6 +10,7 @@ from raybench.executors.layout import Machine, Node
 from raybench.executors.ray.nodes import _allowed
 from raybench.spec import loading
 from raybench.spec.resources import Resources
+from raybench.training.footprint import Footprint, ModelSize
 
 HEAD, V4, FOUR_GPUS = Node(0, memory=64e9), Node(240, tpus=4, memory=400e9), Node(32, gpus=4, memory=200e9)
 
@@ -28,7 +29,7 @@ HEAD, V4, FOUR_GPUS = Node(0, memory=64e9), Node(240, tpus=4, memory=400e9), Nod
 )
 def test_slots_fill_the_nodes(nodes, asked, slots, request_of_each):
     machine, resources = Machine("it", nodes), Resources(**asked)
-    assert slots_for(resources, machine, model_bytes=1000, useful=100) == slots
+    assert slots_for(resources, machine, [Footprint(ModelSize(250, 250))], useful=100) == slots
     assert smallest_layout(resources, machine).request == request_of_each
 
 

@@ -32,9 +32,11 @@ def test_families(monkeypatch):
     families._import_config_class.cache_clear()
 
 
-@pytest.fixture(params=sorted({*families.names(), "toy", "letters"}))
+@pytest.fixture(params=sorted({*families.names(), "toy", "letters", "own"}))
 def model(request, test_families):
     """The spec's model section for each family, a newly added one included."""
+    if request.param == "own":
+        return {"class": f"{Path(__file__).with_name('own_transformer.py')}:Transformer", "width": 16, "layers": 1}
     section = {"family": request.param} | SMALL.get(request.param, {})
     if request.param in ("t5", "seq2seq"):
         section["pretrained"] = str(request.getfixturevalue("tiny_t5"))
@@ -100,7 +102,7 @@ def test_a_saved_model_gives_the_same_outputs(model, tmp_path):
     texts = [pair.source for pair in model_and_data.dataset.splits["test"]]
     expected = model_and_data.score("test", recipe.metrics, recipe.generate)[1]
     assert generate(loaded, loaded.encode_sources(texts), settings, CPU) == expected
-    assert {path.suffix for path in tmp_path.iterdir()} - {".model", ".jinja"} == {".json", ".safetensors"}
+    assert {path.suffix for path in tmp_path.glob("*.*")} - {".model", ".jinja"} == {".json", ".safetensors"}
 
 
 def test_the_default_reset_follows_the_seed_and_leaves_the_random_state(test_families):
@@ -148,11 +150,6 @@ def test_a_key_of_a_nested_section_can_be_searched(test_families, tmp_path):
     saved, _ = models.load(tmp_path / "models" / "synthetic-en-de")
     assert len(ranks) > 1
     assert saved.output[0].out_features in ranks <= {2, 3, 4, 5, 6}
-
-
-def test_the_manual_shows_the_toy_family_that_is_tested():
-    manual = Path(__file__).parent.parent / "docs" / "models.md"
-    assert (TEST_FAMILIES / "toy.py").read_text("utf-8") in manual.read_text("utf-8")
 
 
 def test_a_family_whose_config_has_another_name_is_refused(tmp_path, monkeypatch):

@@ -14,37 +14,43 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from helpers import TINY, command
+from helpers import TINY, command, save_tiny_model
 from huggingface_hub import constants
 
 from raybench import pretrained
 from raybench.engine.plan import make_plan, prepare
+from raybench.errors import BadInput
 from raybench.metrics import bertscore, registry
 from raybench.metrics.texts import Texts
 from raybench.models.registry import create
 from raybench.spec import loading
+from raybench.spec.changes import conflicts
 from raybench.spec.metric import Metric
 from raybench.storage import inputs
 
 COMMIT = "1" * 40
+OLD_COMMIT = "2" * 40
 TEXTS = Texts(["the dog sleeps"], [["the cat sleeps"]], "en")
 
 
 class Hub(BaseHTTPRequestHandler):
-    """Serves the server's `repositories`, each a folder, and records its `requests`."""
+    """Serves the server's `repositories`, each a folder, and records its `requests`. `name@v1` is an older revision."""
 
     def do_GET(self):
         self.server.requests.append(f"{self.command} {self.path}")
         path = urlsplit(self.path).path
         status, body = 404, b""
+        is_old = "/v1" in path or OLD_COMMIT in path
+        commit = OLD_COMMIT if is_old else COMMIT
         for name, folder in self.server.repositories.items():
+            name = name.removesuffix("@v1") if is_old else name
             file = folder / path.rpartition("/")[2]
             if path.startswith(f"/{name}/resolve/") and file.is_file():
                 status, body = 200, file.read_bytes()
             elif path in (f"/api/models/{name}", f"/api/models/{name}/revision/main"):
-                status, body = 200, json.dumps({"id": name, "sha": COMMIT}).encode()
+                status, body = 200, json.dumps({"id": name, "sha": commit}).encode()
         self.send_response(status)
-        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Repo-Commit", commit)
         self.send_header("ETag", hashlib.sha256(body).hexdigest())
         self.send_header("Content-Length", str(len(body)))
         if status == 404:
@@ -140,6 +146,40 @@ def test_a_hub_model_with_only_bin_weights_loads_offline_and_on_a_worker(shards,
     assert create(recipe.model, dataset).fingerprint() == expected
     assert create(on_a_worker(recipe, monkeypatch, tmp_path).model, dataset).fingerprint() == expected
     assert not hub.requests
+
+
+@pytest.mark.parametrize("revision", ["v1", OLD_COMMIT])
+def test_a_revision_pins_the_weights_the_config_and_the_tokenizer(revision, hub, tiny_t5, tmp_path, monkeypatch):
+    hub.repositories["owner/moving"] = latest = save_tiny_model(tmp_path / "latest", "bart")
+    hub.repositories["owner/moving@v1"] = tiny_t5
+    unpinned, _ = planned({"model": {"pretrained": "owner/moving"}})
+    recipe, dataset = planned({"model": {"pretrained": "owner/moving", "revision": revision}})
+    assert unpinned.training == planned({"model": {"pretrained": str(latest)}})[0].training
+    local, _ = planned({"model": {"pretrained": str(tiny_t5)}})
+    assert recipe.training == local.training != unpinned.training
+    assert inputs.settings_fingerprints(recipe.model.weights_name) == inputs.settings_fingerprints(str(tiny_t5))
+
+    def identity(config):
+        model = create(config, dataset)
+        return model.fingerprint(), model.encode_sources(["The dog"])
+
+    assert identity(recipe.model) == identity(local.model)
+    copied = on_a_worker(recipe, monkeypatch, tmp_path)
+    assert identity(copied.model) == identity(local.model) and copied.training == recipe.training
+
+
+@pytest.mark.parametrize(("revision", "message"), [("v1", "is a folder"), (1.10, "Put it in quotes")])
+def test_a_revision_of_a_folder_or_one_that_is_a_number_is_refused(revision, message, tiny_t5):
+    with pytest.raises(BadInput, match=f"model.revision: .*{message}"):
+        loading.load({"model": {"pretrained": str(tiny_t5), "revision": revision}})
+
+
+def test_seq2seq_and_t5_are_one_family(tiny_t5):
+    section = {"pretrained": str(tiny_t5), "dropout": 0}
+    old, new = (loading.load({"model": section | {"family": name}}) for name in ("t5", "seq2seq"))
+    assert not list(conflicts(old, new))
+    assert loading.load(old, {"model.family": "seq2seq"}) == new
+    assert planned({"model": section | {"family": "seq2seq"}})[0].final == planned({"model": section})[0].final
 
 
 def test_safetensors_are_preferred_and_the_pickle_is_neither_downloaded_nor_shipped(hub, tiny_t5, tmp_path):

@@ -100,7 +100,7 @@ def disk_needed(plan: Plan, slots: int) -> DiskUse:
     """Counts timed checkpoints too: any job may outlast `resources.checkpoint_every`, or meet the time limit."""
     jobs = slots + 1  # one waits for the next free slot
     # A job writes its next checkpoint before its last one goes, and a final's holds its best weights as well.
-    of_final = max(cost.planned.checkpoint_bytes + plan.model_bytes[cost.planned.cell.dataset] for cost in costs(plan))
+    of_final = max(cost.planned.checkpoint_bytes + cost.planned.trained_bytes for cost in costs(plan))
     checkpoints = _paused_bytes(plan, jobs) + slots * 2 * of_final
 
     saved = [int(weights * (1 + _VOCABULARY_SHARE)) + _FILES_BESIDE_WEIGHTS for weights in plan.model_bytes.values()]
@@ -123,7 +123,7 @@ def _weights_bytes(plan: Plan, jobs: int) -> int:
         planned = cost.planned
         if planned.keeps_weights:
             trials = 1 + max(cost.checkpoints, jobs)
-            sizes.append(trials * len(planned.problem.grid) * plan.model_bytes[planned.cell.dataset])
+            sizes.append(trials * len(planned.problem.grid) * planned.trained_bytes)
     return sum(sorted(sizes)[-jobs:])
 
 
@@ -131,7 +131,7 @@ def retrains_winner(plan: Plan, search: SearchPlan) -> bool:
     """Returns whether a search's winner will be trained again, since it can't keep a leader's and a trial's weights."""
     if search.strategy is None or search.is_one_training:
         return False
-    needed = 2 * len(search.problem.grid) * plan.model_bytes[search.cell.dataset]
+    needed = 2 * len(search.problem.grid) * search.trained_bytes
     return not search.keeps_weights or needed > plan.spec.resources.disk * WEIGHTS_SHARE
 
 

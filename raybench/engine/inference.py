@@ -12,7 +12,7 @@ from raybench.corpora.corpus import Corpus
 from raybench.corpora.dataset import SPLITS, Dataset, Direction, Pairs
 from raybench.corpora.reading import t5_prefix
 from raybench.corpora.store import system_message, tidy, with_system_message
-from raybench.engine import data_checks, metric_checks, spec_checks, text_columns
+from raybench.engine import data_checks, metric_checks, own_models, spec_checks, text_columns
 from raybench.engine import machine as machines
 from raybench.engine.model_folder import UNFINISHED
 from raybench.errors import BadInput, BadSpec
@@ -66,7 +66,8 @@ def _spec_sections(where: str, card: dict[str, Any] | None, overrides: Mapping[s
     for key in overrides:
         if (key.split(".")[0] == "model" or key == "data.prefix") and key not in changeable:
             raise BadInput(f"--set {key}: a saved model keeps what it was trained with. Remove this.")
-    return {"model": card["model"], "generate": card["generate"]}
+    model = own_models.saved_section(Path(where).expanduser(), card["model"], overrides)
+    return {"model": model, "generate": card["generate"]}
 
 
 def _open(
@@ -85,7 +86,7 @@ def _open(
     torch.set_num_threads(spec.resources.threads or machine.cpus)
     accelerator = open_accelerator(machines.device_for(spec.resources, machine), spec.resources)
     if card:
-        model, _ = models.load(Path(where).expanduser(), spec.model)
+        model, _ = models.load(Path(where).expanduser(), own_models.loaded_for_saved(spec.model, card["model"]))
     else:
         model = models.create(spec.model, dataset)
     return accelerator.adopt(model), accelerator

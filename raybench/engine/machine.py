@@ -10,18 +10,18 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import joblib
-import psutil
 
+from raybench.engine import memory_checks
 from raybench.engine.cost import disk_needed
 from raybench.engine.plan import Plan
 from raybench.errors import INSTALL_TPU, BadSpec, TimeUp
 from raybench.executors.layout import Machine, Node, SlotLayout
 from raybench.results.folder import ResultsFolder
 from raybench.spec.resources import Device, Resources
+from raybench.training.footprint import Footprint, machine_memory
 
 WORKER_BYTES = 15 * 10**8  # the libraries, the activations and the slot's share of Ray
 MOST_THREADS = 16  # beside an accelerator
-COPIES_OF_WEIGHTS = 6  # the weights, their gradients, two moments, the initial ones and the best
 CHECK_EVERY_SECONDS = 2  # for machines that have joined
 REMIND_EVERY_SECONDS = 120
 
@@ -39,7 +39,11 @@ def this_machine(resources: Resources) -> Machine:
         return accelerators.count(kind)
 
     # Unlike os.cpu_count, joblib minds affinity and container limits.
-    node = Node(joblib.cpu_count(), count("cuda"), count("tpu"), psutil.virtual_memory().total)
+    node = Node(joblib.cpu_count(), count("cuda"), count("tpu"), machine_memory())
+    if node.gpus:
+        from raybench.training.accelerators.cuda import Cuda
+
+        node = node._replace(gpu_memory=Cuda.largest_memory())
     return Machine("this machine", [node])
 
 
@@ -114,27 +118,25 @@ def _share_of_cpus(layout: SlotLayout, machine: Machine) -> int:
     return max(1, min(MOST_THREADS, min(shares, default=1)))
 
 
-def slots_for(resources: Resources, machine: Machine, model_bytes: int, useful: float) -> int:
+def check_memory(resources: Resources, machine: Machine, footprint: Footprint) -> None:
+    """Refuses a model that the fewest slots which the spec allows can't hold."""
+    memory_checks.check(footprint, smallest_layout(resources, machine), machine)
+
+
+def slots_for(resources: Resources, machine: Machine, footprints: list[Footprint], useful: float) -> int:
     """Returns the number of slots. `auto` takes what the processors and the memory allow, and `useful` at most."""
     layout = smallest_layout(resources, machine)
-    on_cpu = layout.device == "cpu"
-    processes = layout.slots * layout.processes
-    needed = processes * model_bytes * (3 if on_cpu else 1)  # even plain SGD keeps that many copies
-    if needed > machine.memory and not machine.open_ended:
-        raise BadSpec(
-            "resources.slots" if layout.slots > 1 else "model",
-            f"{processes} × this model need at least {needed / 1e9:.0f} GB of memory to train, and "
-            f"{machine.label} has {machine.memory / 1e9:.0f} GB. Use a smaller model, or fewer slots or workers.",
-        )
+    for footprint in footprints:
+        memory_checks.check(footprint, layout, machine)
     if resources.slots != "auto" or resources.executor == "local":
         return layout.slots
-    bytes_each = WORKER_BYTES + (COPIES_OF_WEIGHTS if on_cpu else 2) * model_bytes
+    bytes_each = WORKER_BYTES + max(footprint.on_host(on_cpu=layout.device == "cpu") for footprint in footprints)
     return max(1, min(layout.room(machine.nodes, bytes_each), math.ceil(useful)))
 
 
 def slots_for_plan(plan: Plan, machine: Machine) -> int:
     full_trainings = sum(search.problem.budget / search.problem.full for search in plan.searches if search.strategy)
-    return slots_for(plan.spec.resources, machine, max(plan.model_bytes.values()), useful=full_trainings)
+    return slots_for(plan.spec.resources, machine, plan.footprints, useful=full_trainings)
 
 
 def fit(plan: Plan, machine: Machine, folder: ResultsFolder) -> SlotLayout:

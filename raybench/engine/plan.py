@@ -11,8 +11,8 @@ from itertools import chain
 from typing import NamedTuple
 
 from raybench.corpora.dataset import Dataset
-from raybench.engine import data_checks, metric_checks, preflight, priors, spaces, spec_checks
-from raybench.engine.model_info import ModelInfo, inspect_models
+from raybench.engine import data_checks, metric_checks, own_models, preflight, priors, spaces, spec_checks
+from raybench.engine.model_info import MemoryCheck, ModelInfo, inspect_models
 from raybench.engine.spaces import OptimizerEntry
 from raybench.errors import BadSpec
 from raybench.optimizers.registry import OPTIMIZERS
@@ -32,6 +32,7 @@ from raybench.spec.space import OPTIMIZER, Space, joined, plain
 from raybench.spec.steps import StepScale, steps_in
 from raybench.spec.train import STEADY_SCHEDULES
 from raybench.storage.inputs import settings_fingerprints
+from raybench.training.footprint import Footprint
 
 _CHECKPOINT_HEADER_BYTES = 100_000
 _MOST_BUDGET_TO_KEEP_WEIGHTS = 50  # above it, one more training costs less than writing every trial's weights
@@ -56,6 +57,7 @@ class SearchPlan:
     problem: Problem
     strategy: Strategy | None
     checkpoint_bytes: int = 0  # an upper estimate for one checkpoint
+    trained_bytes: int = 0  # of the weights that training changes, which are all that a trial keeps for its final
     sweep_steps: int = 0  # spent after the budget, on the sweep of the winner's learning rate
     choices: dict[str, Recipe] = field(default_factory=dict)  # in a joint search, each optimizer's recipe
     decodings_differ: bool = False  # some search of the experiment may decode one of its trainings in another way
@@ -104,6 +106,7 @@ class Plan:
     optimizer_states: dict[str, float]  # by name: the size of its state, as a multiple of the weights'
     race_templates: dict[Cell, SearchPlan]  # a whole search for each seed that a race may come to. None of them is run
     priors: dict[str, dict[str, Prior]]  # by dataset and optimizer
+    footprints: list[Footprint]  # the memory that each of the largest models needs
     of_models: dict[str, "Plan"] = field(default_factory=dict)  # by name: each listed model's own plan
 
     def of_model(self, name: str) -> "Plan":
@@ -116,6 +119,7 @@ def prepare(spec: ExperimentSpec, *, download: bool = True) -> CheckedSpec:
 
     Without `download`, nothing is fetched, and the result can only be priced.
     """
+    spec = own_models.with_classes_loaded(spec)
     optimizers = {name: spaces.optimizer_entries(spec.for_model(name)) for name in spec.models}
     spec, corpora = spec_checks.settle(spec, download=download)
     seeds = [*spec.search_seeds, *spec.race_seeds]
@@ -132,7 +136,13 @@ def prepare(spec: ExperimentSpec, *, download: bool = True) -> CheckedSpec:
     return CheckedSpec(spec, datasets, next(iter(optimizers.values())))
 
 
-def make_plan(checked: CheckedSpec, *, weights: bool = True, last_start: Start | None = None) -> Plan:
+def make_plan(
+    checked: CheckedSpec,
+    *,
+    weights: bool = True,
+    last_start: Start | None = None,
+    check_memory: MemoryCheck = lambda footprint: None,
+) -> Plan:
     """Makes the remaining checks, and lists the searches.
 
     Without `weights`, no pretrained weights are downloaded, and the plan can only be priced. `last_start` is that of
@@ -147,7 +157,7 @@ def make_plan(checked: CheckedSpec, *, weights: bool = True, last_start: Start |
         own_checked = CheckedSpec(own, checked.datasets, optimizers)
         own_start = last_start.for_model(name) if last_start and name in (last_start.models or [UNNAMED]) else None
         with blamed_on_entry(index, name):
-            plans[name] = _plan_for_one_model(own_checked, name, weights, own_start)
+            plans[name] = _plan_for_one_model(own_checked, name, weights, own_start, check_memory)
         caveats += [*spaces.range_caveats(own, optimizers), *_caveats(own_checked, plans[name].searches)]
     for (name, seed), dataset in checked.datasets.items():
         if seed == spec.search_seeds[0]:
@@ -180,11 +190,14 @@ def _combined(spec: ExperimentSpec, plans: dict[str, Plan]) -> Plan:
         data=data,
         race_templates={search.cell: search for search in templates},
         priors={},
+        footprints=[footprint for plan in plans.values() for footprint in plan.footprints],
         of_models=plans,
     )
 
 
-def _plan_for_one_model(checked: CheckedSpec, model_name: str, weights: bool, last_start: Start | None) -> Plan:
+def _plan_for_one_model(
+    checked: CheckedSpec, model_name: str, weights: bool, last_start: Start | None, check_memory: MemoryCheck
+) -> Plan:
     spec, datasets, optimizers = checked
     spaces.check_modes(spec, optimizers)
     spec_checks.check_trains(spec)
@@ -199,7 +212,8 @@ def _plan_for_one_model(checked: CheckedSpec, model_name: str, weights: bool, la
         preflight.check_optimizer(optimizer, untuned="default" in spec.modes, hang_after=spec.resources.hang_after)
         for optimizer in optimizers
     ]
-    models = inspect_models(spec, datasets, optimizers, weights=weights)
+    states = {optimizer.entry.name: size for optimizer, size in zip(optimizers, state_sizes, strict=True)}
+    models = inspect_models(spec, datasets, optimizers, states, check_memory, weights=weights)
 
     # A stand-in for a corpus that isn't downloaded has made-up text, so it is neither checked nor fingerprinted.
     real_datasets = {key: dataset for key, dataset in datasets.items() if not dataset.is_stand_in}
@@ -214,9 +228,10 @@ def _plan_for_one_model(checked: CheckedSpec, model_name: str, weights: bool, la
             recipe = recipe_for(spec, dataset, optimizer, seed, models)
             if "full" in spec.modes:
                 _check_warmup_of_largest_batch(optimizer, recipe)
-            checkpoint_bytes = int(models.sizes[name] * (1 + state_size)) + _CHECKPOINT_HEADER_BYTES
+            trained_bytes = models.sizes[name].trainable_bytes
+            checkpoint_bytes = int(trained_bytes * (1 + state_size)) + _CHECKPOINT_HEADER_BYTES
             prior = starts[name].get(optimizer.entry.name)
-            candidates.append(_OptimizerRecipe(optimizer, recipe, checkpoint_bytes, prior))
+            candidates.append(_OptimizerRecipe(optimizer, recipe, checkpoint_bytes, trained_bytes, prior))
         for group, mode in _groups(spec, candidates):
             searches += _searches(spec, name, group, mode, strategies)
     race_templates = {search.cell: search for search in searches if search.cell.seed not in spec.search_seeds}
@@ -224,9 +239,19 @@ def _plan_for_one_model(checked: CheckedSpec, model_name: str, weights: bool, la
     _try_samplers(spec, searches, strategies)
 
     fingerprints = _fingerprints(checked, real_datasets, models, model_name)
-    states = {optimizer.entry.name: size for optimizer, size in zip(optimizers, state_sizes, strict=True)}
+    model_bytes = {name: size.total_bytes for name, size in models.sizes.items()}
     return Plan(
-        spec, datasets, optimizers, models.sizes, fingerprints, searches, summaries, states, race_templates, starts
+        spec,
+        datasets,
+        optimizers,
+        model_bytes,
+        fingerprints,
+        searches,
+        summaries,
+        states,
+        race_templates,
+        starts,
+        models.footprints,
     )
 
 
@@ -274,6 +299,7 @@ class _OptimizerRecipe(NamedTuple):
     optimizer: OptimizerEntry
     recipe: Recipe
     checkpoint_bytes: int
+    trained_bytes: int
     prior: Prior | None
 
 
@@ -336,6 +362,7 @@ def _searches(
         problem,
         untuned,
         max(candidate.checkpoint_bytes for candidate in group),
+        group[0].trained_bytes,
         choices=recipes if len(group) > 1 else {},
         decodings_differ=any(key.startswith("generate.") for key in chain(*ranges)),
     )

@@ -6,6 +6,7 @@ import time
 from bdb import BdbQuit
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +62,8 @@ def run(
             spec = as_begun(spec, recorded)
             checked = prepare(spec)
             machine = cluster or machines.checked_local_machine(resources)
-            plan = make_plan(checked, last_start=last_start(recorded))
+            check_memory = partial(machines.check_memory, resources, machine)
+            plan = make_plan(checked, last_start=last_start(recorded), check_memory=check_memory)
             layout = machines.fit(plan, machine, folder)
 
             stack.enter_context(folder.claimed())

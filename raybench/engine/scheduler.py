@@ -191,7 +191,7 @@ class JobScheduler:
         kept = self.checkpoints.steps(key)
         missing = [step for step in recipe.grid if step not in kept]
         now = [step for step in missing if step <= max(evaluate, default=0)]
-        size = self.plan.model_bytes[search.cell.dataset]
+        size = search.trained_bytes
         if not (set(now) <= set(evaluate) and self._disk_can_spare(size * len(missing))):
             return []
         return now if self.checkpoints.reserve_weights(key, now, size, len(missing) - len(now)) else []
@@ -205,7 +205,7 @@ class JobScheduler:
 
     def _final_job(self, search: SearchPlan, recipe: Recipe, label: TrialLabel | None = None) -> Job:
         """Returns a final's job. If it answers a trial too, its evaluations are sent as they come."""
-        with_best_weights = search.checkpoint_bytes + self.plan.model_bytes[search.cell.dataset]
+        with_best_weights = search.checkpoint_bytes + search.trained_bytes
         self.running[recipe.training] = RunningJob(recipe.final, _describe(search, recipe, label), with_best_weights)
         return Job(
             recipe=recipe,

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from raybench.corpora.dataset import Pairs
 from raybench.digests import digest
-from raybench.engine import data_checks, metric_checks, spaces, spec_checks
+from raybench.engine import data_checks, metric_checks, own_models, spaces, spec_checks
 from raybench.engine import machine as machines
 from raybench.engine.model_folder import ModelFolder
+from raybench.engine.model_info import size_of
 from raybench.engine.plan import CheckedSpec, prepare, recipe_for
 from raybench.engine.preflight import check_optimizer
 from raybench.errors import AllHeldOut, BadInput, BadSpec, RaybenchError, TimeUp, unknown
@@ -23,6 +24,7 @@ from raybench.spec import loading, stored
 from raybench.spec.experiment import ExperimentSpec
 from raybench.spec.recipe import Recipe
 from raybench.spec.resources import as_time
+from raybench.training.footprint import Footprint
 from raybench.training.schedules import PLATEAU
 
 if TYPE_CHECKING:
@@ -199,8 +201,11 @@ def _ready(
         workers = spec.resources.workers if device == "tpu" else 1  # one process drives all of a trial's chips
         resources = spec.resources.model_copy(update={"slots": 1, "workers": workers, "slots_per_gpu": 1})
         machines.smallest_layout(resources, machine)
-        if trial is None:  # a trial's run has made this check
-            check_optimizer(optimizer, untuned=True)
+        if trial is None:  # a trial's run has made these checks
+            state = check_optimizer(optimizer, untuned=True)
+            footprint = Footprint(size_of(spec.model, dataset), optimizer.entry.name, state)
+            machines.check_memory(resources, machine, footprint)
+            own_models.check(spec.model, dataset, math.inf)
 
         import torch
 
@@ -242,6 +247,7 @@ def _with_all_data(spec: ExperimentSpec, keeps_epochs: bool) -> CheckedSpec:
         raise BadSpec(
             "train.schedule", f"{PLATEAU} reads the validation loss, and --all-data leaves none. Choose another."
         )
+    spec = own_models.with_classes_loaded(spec)
     optimizers = spaces.optimizer_entries(spec)
     spec, [corpus] = spec_checks.settle(spec)
     [seed] = spec.search_seeds

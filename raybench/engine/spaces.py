@@ -155,7 +155,7 @@ def _check_key(spec: ExperimentSpec, where: str, key: str, kind: str, valid: lis
     model_key = key.removeprefix("model.") if key.startswith("model.") else None
     if key in _BUDGET_KEYS or model_key in spec.model.fixed_keys():
         raise BadSpec(where, f"{key} must be the same for all trials. Run an experiment for each value.")
-    if key not in valid:
+    if key not in valid and not (model_key and spec.model.takes_any_key):
         alike = [name for name in valid if ("." in name) == ("." in key) or name.endswith(f".{key}")]
         raise BadSpec(
             where, in_our_terms(key, in_section="." in key) or unknown("key" if "." in key else kind, key, alike)

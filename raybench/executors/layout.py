@@ -17,6 +17,8 @@ class Node(NamedTuple):
     gpus: int = 0
     tpus: int = 0
     memory: float = math.inf  # bytes. That of a node which has yet to start is unknown
+    object_store_memory: float = 0  # what Ray sets aside beyond `memory`, and raybench hardly uses
+    gpu_memory: float = math.inf  # of its largest card. Ray doesn't report it
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,7 @@ class ModelConfig(Section):
     """
 
     same_family_as: ClassVar[str | None] = None  # the family's first name, if this config only gives it another
+    takes_any_key: ClassVar[bool] = False  # it stands for a user's class that has not been imported
     default_clip: ClassVar[float] = 0.0  # the default of `train.clip`, where 0 means no clipping
     takes_task_prefix: ClassVar[bool] = False  # whether sources get a prefix such as "summarize: "
     studies: ClassVar[tuple[str, ...]] = ()  # the values of `report.study` whose published scores are of this family

@@ -13,6 +13,7 @@ from torch.nn import functional
 from raybench.corpora.dataset import Dataset, Direction
 from raybench.digests import digest
 from raybench.models.config import ModelConfig
+from raybench.models.own import OwnConfig
 from raybench.spec.model import Generate
 
 Ids = list[int]
@@ -165,6 +166,21 @@ class Seq2Seq(nn.Module, ABC):
     def trainable(self) -> list[Tensor]:
         return [parameter for parameter in self.parameters() if parameter.requires_grad]
 
+    def restored_weights(self) -> list[Tensor]:
+        """Returns the weights of which `reset` keeps a copy, which counts in the memory that a training needs."""
+        return []
+
+    def adapted_weights(self) -> list[Tensor]:
+        """Returns the frozen weights into which an adapter is merged, in a copy, when the model is saved."""
+        return []
+
+    def set_gradient_checkpointing(self, enabled: bool) -> bool:
+        """Has the backward pass compute activations again, to save memory. Returns whether it now does.
+
+        The loss and the gradients must stay the same.
+        """
+        return False
+
     @property
     def output_weight(self) -> Tensor:
         """The output layer's matrix. The default is the last one that has a row for each token of the vocabulary."""
@@ -212,7 +228,8 @@ class Seq2Seq(nn.Module, ABC):
             origin = self.origin.fingerprint
         else:
             origin = digest([(str(path), path.stat().st_mtime_ns) for path in sorted(self.origin.rglob("*"))])
-        code = Path(inspect.getfile(type(self))).read_bytes().hex()
+        # The config of a user's own class has the code's fingerprint, and a worker lacks the file.
+        code = "" if isinstance(self.config, OwnConfig) else Path(inspect.getfile(type(self))).read_bytes().hex()
         return digest(code, self.config.model_dump(mode="json"), origin)
 
     def select_direction(self, direction: Direction) -> None:

@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from raybench.digests import digest
 from raybench.models import lora
@@ -42,6 +44,7 @@ class FromPretrained(Seq2Seq):
             return False
         if config.model_copy(update={"lora": self.config.lora}) != self.config:
             return False
+        self.set_gradient_checkpointing(False)  # or peft would hook the embeddings
         self.adapter.remove()
         self.config = config
         self.finish()
@@ -58,6 +61,21 @@ class FromPretrained(Seq2Seq):
         # They are copied the first time too, so that a device that compiles sees the same program in every trial.
         for parameter, initial in zip(self.parameters(), self._initial_weights, strict=True):
             parameter.copy_(initial)
+
+    def restored_weights(self) -> list[Tensor]:
+        return [] if self.adapter else list(self.parameters())
+
+    def adapted_weights(self) -> list[Tensor]:
+        return self.adapter.frozen_weights() if self.adapter else []
+
+    def set_gradient_checkpointing(self, enabled: bool) -> bool:
+        network = self.network
+        if enabled and network.supports_gradient_checkpointing and not network.is_activation_checkpointing:
+            network.activation_checkpointing_enable(activation_checkpointing_kwargs={"use_reentrant": False})
+            network.disable_input_require_grads()  # hooks that only the reentrant kind needs
+        elif not enabled and network.is_activation_checkpointing:
+            network.activation_checkpointing_disable()
+        return bool(network.is_activation_checkpointing)
 
     def fingerprint(self) -> str:
         return self.pretrained_fingerprint or weights_fingerprint(self.network)
@@ -83,6 +101,14 @@ class FromPretrained(Seq2Seq):
         weights = self.network.state_dict(keep_vars=True)
         on_host = {tensor: tensor.detach().cpu() for tensor in set(weights.values())}
         return {name: on_host[tensor] for name, tensor in weights.items()}
+
+
+def run_block(function: Callable[..., Tensor], block: Any, *inputs: Any) -> Tensor:
+    """Calls a fast path's function for one of the network's blocks, with gradient checkpointing if that is on."""
+    if not (getattr(block, "gradient_checkpointing", False) and torch.is_grad_enabled()):
+        return function(block, *inputs)
+    outputs: Tensor = checkpoint(function, block, *inputs, use_reentrant=False)
+    return outputs
 
 
 def weights_fingerprint(network: Any) -> str:

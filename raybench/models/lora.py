@@ -29,7 +29,7 @@ class Adapter:
         layers = _layers_to_adapt(network, config.modules)
         settings = peft.LoraConfig(
             r=config.rank,
-            lora_alpha=config.alpha,
+            lora_alpha=config.alpha,  # type: ignore[arg-type]  # peft only divides it
             lora_dropout=config.dropout,
             target_modules=list(layers),
             fan_in_fan_out=all(isinstance(layer, Conv1D) for layer in layers.values()),
@@ -54,6 +54,10 @@ class Adapter:
             down.copy_(torch.empty(down.shape).uniform_(-bound, bound, generator=generator))
             up.copy_(torch.zeros(up.shape))
 
+    def frozen_weights(self) -> list[Tensor]:
+        """Returns the matrices that it adapts."""
+        return [layer.base_layer.weight for _, layer in self._layers()]
+
     def remove(self) -> None:
         """Gives the network its own layers back, whose weights stay frozen."""
         self._wrapper.unload()
@@ -64,12 +68,12 @@ class Adapter:
 
         peft would merge in place, and its unmerging leaves rounding errors in weights that the next trial shares.
         """
-        merged = without_adapter(weights)
         for name, layer in self._layers():
             change = weights[f"{name}.lora_B.{_NAME}.weight"] @ weights[f"{name}.lora_A.{_NAME}.weight"]
             change = change.T if isinstance(layer.base_layer, Conv1D) else change
-            merged[f"{name}.weight"] = merged[f"{name}.weight"] + layer.scaling[_NAME] * change
-        return merged
+            frozen = f"{name}.base_layer.weight"
+            weights[frozen] = weights[frozen] + layer.scaling[_NAME] * change  # this frees a copy from a device
+        return without_adapter(weights)
 
     def save(self, folder: Path, weights: dict[str, Tensor], base: FromPretrainedConfig, *, embeddings: bool) -> None:
         """Writes the adapter in peft's format, from a copy of the network's state dict.
@@ -92,7 +96,7 @@ class Adapter:
 def _layers_to_adapt(network: Any, modules: str) -> dict[str, nn.Module]:
     """Returns the linear layers that `model.lora.modules` names. As in peft, a name is the end of a layer's path."""
     output_layer = network.get_output_embeddings()
-    layers = {
+    layers: dict[str, nn.Module] = {
         path: layer
         for path, layer in network.named_modules()
         if isinstance(layer, nn.Linear | Conv1D) and layer is not output_layer

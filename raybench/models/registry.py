@@ -10,7 +10,7 @@ import sentencepiece
 
 from raybench.corpora.dataset import Dataset, Direction
 from raybench.errors import BadInput, BadSpec, NewerFormat, first_line
-from raybench.models import families
+from raybench.models import families, own
 from raybench.models.config import ModelConfig
 from raybench.models.contract import Seq2Seq
 from raybench.pretrained import UnusableModel, load_config
@@ -42,6 +42,10 @@ def save(model: Seq2Seq, config: ModelConfig, settings: Generate, directions: li
     folder.mkdir(parents=True, exist_ok=True)
     model.save(folder, settings)
     model.save_adapter(folder, config)
+    if isinstance(config, own.OwnConfig):
+        for name, content in own.LOADED[config.code_fingerprint].files.items():
+            (folder / own.CODE_FOLDER / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / own.CODE_FOLDER / name).write_bytes(content)
     card = {
         "format": FORMAT,
         "model": config.model_dump(),
@@ -84,9 +88,10 @@ def _direction(stored: dict[str, Any]) -> Direction:
 def load(folder: Path, config: ModelConfig | None = None) -> tuple[Seq2Seq, Generate]:
     """Returns a saved model and its decoding settings. `config` replaces the one that it was saved with."""
     card = read_card(folder)
-    config = config or families.config_class(card["model"]["family"]).model_validate(card["model"])
+    config = config or families.validate(card["model"])
+    model_class = config.model_class()
     try:
-        model = config.model_class().load(folder, config)
+        model = model_class.load(folder, config)
         settings = Generate.model_validate(card["generate"])
     except MemoryError:
         raise

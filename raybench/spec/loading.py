@@ -20,6 +20,7 @@ SpecSource = ExperimentSpec | Mapping[str, Any] | str | Path
 
 
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.yaml"))}
+_CODE_KEYS = {"model": "class", "optimizers": "class", "strategies": "sampler", "metrics": "class"}  # by section
 
 
 @contextmanager
@@ -80,7 +81,7 @@ def _anchor(document: dict[str, Any], folder: Path) -> None:
     for entry in _mappings(document.get("data")):
         if entry.get("path") is not None:
             entry["path"] = str(folder / Path(str(entry["path"])).expanduser())
-    for section_name, key in (("optimizers", "class"), ("strategies", "sampler"), ("metrics", "class")):
+    for section_name, key in _CODE_KEYS.items():
         for entry in _mappings(document.get(section_name)):
             if ".py:" in str(entry.get(key)):
                 entry[key] = str(folder / Path(entry[key]).expanduser())

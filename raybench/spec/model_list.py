@@ -86,6 +86,8 @@ Models = Annotated[dict[str, Model], BeforeValidator(_by_name), WrapSerializer(_
 
 def has_key(model: ModelConfig, key: str) -> bool:
     """Tells whether a model has this dotted key. One without a `lora` section has no `lora.rank`."""
+    if model.takes_any_key:
+        return True
     section: Any = model
     for name in key.split("."):
         if name not in getattr(type(section), "model_fields", ()):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from raybench.errors import BadInput
+from raybench.models import families
 from raybench.spec import loading
 from raybench.spec.experiment import ExperimentSpec
 from raybench.spec.metric import FUNCTION
@@ -32,6 +33,9 @@ def refuse_code(document: Mapping[str, Any], optimizer: str, overrides: Mapping[
 
 def _code(spec: ExperimentSpec, name: str) -> Iterator[tuple[str, object]]:
     """Yields each key that names code, with its value. Entries go by their index, since a name may hold a dot."""
+    for index, model in enumerate(spec.models.values()):
+        if model.family == families.OWN:
+            yield f"model.{index}.class" if spec.lists_models else "model.class", model.model_dump()["class"]
     for index, optimizer in enumerate(spec.optimizers):
         if optimizer.name == name and optimizer.constructor is not None:
             yield f"optimizers.{index}.class", optimizer.constructor

@@ -148,6 +148,8 @@ class FetchedInputs(Inputs):
         return dataset
 
     def localized(self, recipe: Recipe) -> Recipe:
+        if recipe.model.takes_any_key:  # it was unpickled before the user's code came
+            recipe = Recipe.model_validate(recipe.model_dump())
         # These keep their names in the recipe, since BERTScore's layer and signature go by them.
         by_name = [name for name in _bertscore_hub_models(recipe) if name in self._input_files]
         pretrained.use_copies({name: partial(self._local_path, name) for name in by_name})

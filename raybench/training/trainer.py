@@ -19,7 +19,7 @@ from raybench.results.rows import Evaluation
 from raybench.spec.metric import Metric
 from raybench.spec.recipe import Recipe
 from raybench.training.batches import batch_at, count_target_tokens
-from raybench.training.memory import MicroBatchLimit, out_of_memory_error
+from raybench.training.memory import TrainingLimit, out_of_memory_error
 from raybench.training.model_and_data import ModelAndData
 from raybench.training.schedules import PLATEAU, Plateau, learning_rate_factor
 
@@ -48,7 +48,7 @@ class Trainer:
         train_size = len(loaded.examples["train"])
         self._batch_size = train_size if info.full_batch else recipe.train.batch_size
         self._largest_shape = loaded.largest_shape(min(self._batch_size, train_size), "train")
-        self._micro_batch_limit = MicroBatchLimit(self.accelerator, "training")
+        self._micro_batch_limit = TrainingLimit(self.accelerator, self.model, self.optimizer)
         self._evaluation_steps = set(recipe.grid)
         self._plateau = Plateau()
         self._validation_losses: dict[int, float] = {}  # by step
@@ -106,7 +106,7 @@ class Trainer:
         loss_sum = self._interval_loss
         for source, target in self.loaded.pieces(batch, self._micro_batch_limit, self._largest_shape):
             divisor, smoothing = accelerator.scalars(denominator, self.recipe.train.label_smoothing)
-            with accelerator.training_precision(self.model):
+            with self._micro_batch_limit.guarding(source, target), accelerator.training_precision(self.model):
                 loss = self.model.loss(source, target, smoothing)
             (loss / divisor).backward()
             loss_sum = loss_sum + loss.detach()  # not in place, since this attempt may run out of memory

@@ -153,3 +153,21 @@ while not groups() or any(group["state"] != "REMOVED" for group in groups().valu
         (cluster.home / "waiting.py").write_text(script)
         with cluster.submit("waiting.py") as run:
             assert run.wait(180) == 0
+
+
+def test_a_node_trains_an_own_model_and_an_adapter_whose_files_only_the_head_has(tiny_t5, tmp_path):
+    with cluster_on_loopback() as cluster:
+        cluster.add("a")
+        code = shutil.copy(ROOT / "tests/own_transformer.py", cluster.home / "mine.py")
+        models = [
+            {"name": "own", "class": f"{code}:Transformer", "width": 8, "layers": 1, "vocabulary": "words"},
+            {"name": "lora", "pretrained": str(shutil.copytree(tiny_t5, cluster.home / "my-t5")), "lora": True},
+        ]
+        space = {"model.width": {"choice": [8, 12]}, "model.lora.rank": {"choice": [2, 4]}}
+        spec = TINY | {"model": models, "modes": ["full"], "search": {"budget": 2, "space": space}}
+        (cluster.home / "spec.yaml").write_text(loading.yaml.dump(spec))
+        for command in ("doctor", "run"):
+            with cluster.submit(f"-m raybench {command} spec.yaml", stderr=subprocess.PIPE) as process:
+                messages = process.communicate(timeout=600)[1]
+            assert process.returncode == 0, messages
+        assert_equals_a_local_run(cluster.home / "results/tiny", tmp_path / "local")

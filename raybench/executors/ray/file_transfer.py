@@ -2,7 +2,7 @@
 
 import sys
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -88,19 +88,22 @@ class FileClient(FileAccess):
         ray.get(self._server.write.remote(name, upload_id, b""))
 
 
-def pickled_own_code(optimizers: Iterable[str], recipes: Iterable[Recipe]) -> bytes:
-    """Pickles the user's among these optimizers and these recipes' metrics, since other machines lack their files."""
+def pickled_own_code(optimizers: Iterable[str], recipes: Sequence[Recipe]) -> bytes:
+    """Pickles the user's among these optimizers and these recipes' metrics and models, with their code."""
     from raybench.metrics.own import OWN_METRICS
+    from raybench.models.own import LOADED
     from raybench.optimizers.registry import OWN
     from raybench.user_code.loading import LOCAL_MODULES
 
     used = {(metric.name, metric.options.get(FUNCTION)) for recipe in recipes for metric in recipe.metrics}
     metrics = {key: own for key, own in OWN_METRICS.items() if key in used}
+    codes = {getattr(recipe.model, "code_fingerprint", "") for recipe in recipes}
+    models = {code: family for code, family in LOADED.items() if code in codes}
     modules = [module for name, module in LOCAL_MODULES.items() if sys.modules.get(name) is module]
     for module in modules:
         ray.cloudpickle.register_pickle_by_value(module)
     try:
-        return bytes(ray.cloudpickle.dumps(({name: OWN[name] for name in optimizers if name in OWN}, metrics)))
+        return bytes(ray.cloudpickle.dumps(({name: OWN[name] for name in optimizers if name in OWN}, metrics, models)))
     finally:
         for module in modules:
             ray.cloudpickle.unregister_pickle_by_value(module)
@@ -109,8 +112,10 @@ def pickled_own_code(optimizers: Iterable[str], recipes: Iterable[Recipe]) -> by
 def register_own_code(pickled: bytes) -> None:
     """Adds what `pickled_own_code` holds to this process's registries."""
     from raybench.metrics.own import OWN_METRICS
+    from raybench.models.own import LOADED
     from raybench.optimizers.registry import OWN
 
-    optimizers, metrics = ray.cloudpickle.loads(pickled)
+    optimizers, metrics, models = ray.cloudpickle.loads(pickled)
     OWN.update(optimizers)
     OWN_METRICS.update(metrics)
+    LOADED.update(models)

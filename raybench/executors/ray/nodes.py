@@ -17,7 +17,9 @@ _HEAD = "node:__internal_head__"
 def node_of(resources: Mapping[str, float]) -> Node:
     """Returns the node that a dict of Ray's resources describes."""
     node = Node(*(int(resources.get(name, 0)) for name in ("CPU", "GPU", "TPU")))
-    return node._replace(memory=resources.get("memory", node.memory))
+    return node._replace(
+        memory=resources.get("memory", node.memory), object_store_memory=resources.get("object_store_memory", 0)
+    )
 
 
 def present() -> list[Node]:

@@ -85,6 +85,7 @@ def _run_jobs(broker: Any, slot: int, config: WorkerConfig) -> None:
     register_own_code(config.own_code)
     torch.set_num_threads(config.layout.threads)
     accelerator = open_accelerator(config.layout.device, config.resources, rank, config.layout.processes)
+    accelerator.processes_on_host = config.layout.slots * config.layout.processes
     node = runtime.get_node_id()
     inputs, checkpoints = _files_on(node, config)
     worker = Worker(accelerator, inputs, checkpoints, config.resources.checkpoint_every, slot, node[:8])

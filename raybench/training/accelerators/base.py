@@ -33,6 +33,7 @@ class Accelerator(ProcessGroup):
         self.device = device
         self.micro_batch_tokens = micro_batch_tokens or self.default_micro_batch_tokens  # the most, with padding
         self.on_progress: Callable[[], None] = lambda: None  # called after each micro-batch, trained or decoded
+        self.processes_on_host = 1  # the most workers that may share this machine's memory
 
     @classmethod
     def count(cls) -> int:

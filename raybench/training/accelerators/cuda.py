@@ -1,6 +1,7 @@
 """Trains on an NVIDIA GPU. The host queues work and runs ahead, so nothing in a step may wait for a result."""
 
 import logging
+import math
 import warnings
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -50,6 +51,12 @@ class Cuda(Accelerator):
     @classmethod
     def count(cls) -> int:
         return torch.cuda.device_count()
+
+    @classmethod
+    def largest_memory(cls) -> float:
+        """Returns the bytes of the machine's largest card."""
+        cards = map(torch.cuda.get_device_properties, range(cls.count()))
+        return max((card.total_memory for card in cards), default=math.inf)
 
     @classmethod
     def open(cls, resources: Resources, rank: int, workers: int) -> Self:

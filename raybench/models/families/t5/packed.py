@@ -16,6 +16,7 @@ from raybench.fast_paths import require_close, self_check, with_gradients
 from raybench.models.contract import Padded
 from raybench.models.cpu.dropout import dropout, relu_dropout_
 from raybench.models.cpu.output import output_loss
+from raybench.models.from_pretrained import run_block
 from raybench.models.lora import is_plain, project
 
 _GROUP_CELLS = 2**15  # sentences × tokens², so that a group's attention weights stay in the cache
@@ -175,13 +176,25 @@ def _embedded(network: Any, stack: Any, tokens: Padded) -> Tensor:
     return _with_dropout(stack, functional.embedding(tokens.ids[tokens.mask], weight, sparse=tied))
 
 
+def _encoder_block(block: Any, hidden: Tensor, layout: _AttentionLayout) -> Tensor:
+    return feed_forward(block.layer[1], _attend(block.layer[0], hidden, layout))
+
+
+def _decoder_block(
+    block: Any, hidden: Tensor, layout: _AttentionLayout, memory: Tensor, cross_layout: _AttentionLayout
+) -> Tensor:
+    hidden = _attend(block.layer[0], hidden, layout)
+    hidden = _attend(block.layer[1], hidden, cross_layout, memory)
+    return feed_forward(block.layer[2], hidden)
+
+
 def encode(network: Any, source: Padded, groups: Sequence[Group]) -> Tensor:
     """Runs the encoder, and returns (real source tokens, width)."""
     stack = network.encoder
     hidden = _embedded(network, stack, source)
     layout = _self_attention_layout(stack, groups)
     for block in stack.block:
-        hidden = feed_forward(block.layer[1], _attend(block.layer[0], hidden, layout))
+        hidden = run_block(_encoder_block, block, hidden, layout)
     return _with_dropout(stack, norm(stack.final_layer_norm, hidden))
 
 
@@ -200,9 +213,7 @@ def loss(network: Any, source: Padded, previous: Tensor, target: Padded, smoothi
     layout = _self_attention_layout(stack, target_groups)
     cross_layout = _AttentionLayout(target_groups, source_groups, [group.padding_bias for group in source_groups])
     for block in stack.block:
-        hidden = _attend(block.layer[0], hidden, layout)
-        hidden = _attend(block.layer[1], hidden, cross_layout, memory)
-        hidden = feed_forward(block.layer[2], hidden)
+        hidden = run_block(_decoder_block, block, hidden, layout, memory, cross_layout)
     return output_loss(final_hidden(network, hidden), network.lm_head.weight, target.ids[target.mask], smoothing)
 
 
