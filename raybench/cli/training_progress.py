@@ -23,7 +23,9 @@ def training_progress(*, shown: bool = True) -> Iterator[tuple[StepCallback, Eva
             nonlocal first
             first = first or (step, time.monotonic())
             first_step, first_time = first
-            seconds_per_step = (time.monotonic() - first_time) / max(1, step - first_step)
+            if step == first_step:  # nothing shows yet how long a step takes
+                return
+            seconds_per_step = (time.monotonic() - first_time) / (step - first_step)
             time_left = text.duration(seconds_per_step * (last_step - step))
             show(step / last_step, f"step {step}/{last_step}, about {time_left} left")
 
