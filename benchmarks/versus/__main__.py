@@ -23,18 +23,23 @@ class Case(NamedTuple):
     on_cpu: dict[str, str] = {}  # noqa: RUF012 (more sides, which mean nothing on a GPU)
 
 
-_T5 = "ours:train_t5", "huggingface:train_t5"
+_T5 = "ours:train", "huggingface:train_t5"
 CASES = {
     "flores": Case(
         {OURS: _T5[0], "Seq2SeqTrainer": _T5[1]},
         (Batches("flores", 64),),
-        {"products alone": "ours:products_alone", "raybench without oneDNN": "ours:train_t5_with_mkl"},
+        {"products alone": "ours:products_alone", "raybench without oneDNN": "ours:train_with_mkl"},
     ),
     "flores-grouped": Case(
         {OURS: _T5[0], "Seq2SeqTrainer, grouped": _T5[1]}, (Batches("flores", 64, count_on_cpu=3, grouped=True),)
     ),
     "samsum-grouped": Case(
         {OURS: _T5[0], "Seq2SeqTrainer, grouped": _T5[1]}, (Batches("samsum", 16, count_on_cpu=4, grouped=True),)
+    ),
+    "samsum-lora": Case(
+        {OURS: "ours:train", "SFTTrainer": "sft:train"},
+        (Batches("samsum", 8, count_on_cpu=2, grouped=True, lora=True),),
+        {"SFTTrainer in bf16": "sft:train_in_bf16", "raybench without oneDNN": "ours:train_with_mkl"},
     ),
     "t5-decoding": Case({OURS: "ours:decode_t5", "generate": "huggingface:decode_t5"}),
     "lstm": Case({OURS: "ours:lstm", "JoeyNMT": "joey:lstm"}),
@@ -78,6 +83,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", help=f"of {', '.join(CASES)} and search. By default, all but search")
     parser.add_argument("--corpora", type=Path, default=os.environ.get("RAYBENCH_TEST_CORPORA"))
     parser.add_argument("--pretrained", default="google-t5/t5-small")
+    parser.add_argument("--causal", default=work.CAUSAL, help="the model of samsum-lora")
     parser.add_argument("--steps", type=int, default=18, help="of a trial in the search")
     parser.add_argument("--trials", type=int, default=8, help="of the peer's search")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], help="of the search")
@@ -91,7 +97,7 @@ def main() -> None:
     os.environ["RAY_ADDRESS"] = "local"
     # One card: the Trainer would spread its batches over all that it sees.
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    setting = Setting(options.corpora.absolute(), options.pretrained, _has_gpu())
+    setting = Setting(options.corpora.absolute(), options.pretrained, _has_gpu(), options.causal)
     print(f"On {'a GPU' if setting.gpu else 'CPUs'}. A ratio above 1 is in raybench's favour.")
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -41,21 +41,27 @@ def trainer_for(setting: Setting, batches: list[list[Example]], folder: str, **o
     }
 
 
+class Timer(transformers.TrainerCallback):
+    """Takes a turn for each round of batches, but the first, which warms up."""
+
+    def __init__(self, turns: Turns, rounds: list[list[list[Example]]]) -> None:
+        self._turns = turns
+        self._rounds = rounds
+        self._ends = list(itertools.accumulate(map(len, rounds)))
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.global_step in self._ends[1:]:
+            self._turns.rate(work.TRAINING, work.target_tokens(self._rounds[self._ends.index(state.global_step)]))
+        if state.global_step in self._ends[:-1]:
+            self._turns.begin()
+
+
 def train_t5(turns: Turns, setting: Setting, wanted: Batches) -> None:
     torch.set_num_threads(1)
     rounds = work.rounds_of_batches(setting, wanted)
-    ends = list(itertools.accumulate(map(len, rounds)))
-
-    class Timer(transformers.TrainerCallback):
-        def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-            if state.global_step in ends[1:]:
-                turns.rate(work.TRAINING, work.target_tokens(rounds[ends.index(state.global_step)]))
-            if state.global_step in ends[:-1]:
-                turns.begin()
-
     with tempfile.TemporaryDirectory() as folder:
         arguments = trainer_for(setting, list(itertools.chain(*rounds)), folder, learning_rate=1e-4)
-        transformers.Seq2SeqTrainer(**arguments, callbacks=[Timer()]).train()
+        transformers.Seq2SeqTrainer(**arguments, callbacks=[Timer(turns, rounds)]).train()
     turns.note_memory()
 
 

@@ -18,9 +18,9 @@ from versus.turns import Turns, clock
 from versus.work import Batches, Setting
 
 
-def train_t5(turns: Turns, setting: Setting, wanted: Batches) -> None:
+def train(turns: Turns, setting: Setting, wanted: Batches) -> None:
     """It is given a round's examples, and draws its own random batches from them."""
-    training = Trainer(*work.open_bench(setting.t5(wanted.corpus, wanted.size), setting))
+    training = Trainer(*work.open_bench(setting.spec_for(wanted), setting))
     for index, batches in enumerate(work.rounds_of_batches(setting, wanted)):
         training.loaded.examples["train"] = [example for batch in batches for example in batch]  # type: ignore[assignment]
         training.step = 1000 * index * len(batches)  # the start of another epoch, so it takes each example once
@@ -34,10 +34,10 @@ def train_t5(turns: Turns, setting: Setting, wanted: Batches) -> None:
         _time_a_checkpoint(turns, training)
 
 
-def train_t5_with_mkl(turns: Turns, setting: Setting, wanted: Batches) -> None:
+def train_with_mkl(turns: Turns, setting: Setting, wanted: Batches) -> None:
     """What is left of the lead where oneDNN is no faster, as on Intel's CPUs."""
     matmul.ONEDNN = False
-    train_t5(turns, setting, wanted)
+    train(turns, setting, wanted)
 
 
 def _time_a_checkpoint(turns: Turns, training: Trainer) -> None:

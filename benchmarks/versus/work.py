@@ -25,29 +25,38 @@ ON_A_GPU = 16  # times as much work in a round
 LSTM_UNITS, LSTM_WORDS, LSTM_STEPS, LSTM_RATE, LSTM_DROPOUT = 256, 6000, 30, 3e-3, 0.2
 LSTM_OUTPUT = 14  # tokens: the mean of the test set's references
 
+CAUSAL = "distilbert/distilgpt2"
+LORA_RANK, LORA_ALPHA, LORA_RATE = 16, 32, 1e-3
+
 
 @dataclass(frozen=True)
 class Setting:
     corpora: Path
     pretrained: str
     gpu: bool
+    causal: str = CAUSAL
 
     @property
     def scale(self) -> int:
         return ON_A_GPU if self.gpu else 1
 
     def t5(self, corpus: str, batch_size: int) -> ExperimentSpec:
+        model = {"family": "t5", "pretrained": self.pretrained, "add_characters": False, "clean_up_outputs": True}
+        return self._spec(corpus, batch_size, model, learning_rate=1e-4)
+
+    def spec_for(self, wanted: "Batches") -> ExperimentSpec:
+        if not wanted.lora:
+            return self.t5(wanted.corpus, wanted.size)
+        model = {"family": "causal", "pretrained": self.causal, "lora": {"rank": LORA_RANK, "alpha": LORA_ALPHA}}
+        return self._spec(wanted.corpus, wanted.size, model, LORA_RATE)
+
+    def _spec(self, corpus: str, batch_size: int, model: dict[str, Any], learning_rate: float) -> ExperimentSpec:
         data = {"flores": {"path": "flores200_dataset", "source": "en", "target": "de"}, "samsum": {"path": "samsum"}}
         return loading.load(
             {
                 "data": data[corpus] | {"path": str(self.corpora / data[corpus]["path"])},
-                "model": {
-                    "family": "t5",
-                    "pretrained": self.pretrained,
-                    "add_characters": False,
-                    "clean_up_outputs": True,
-                },
-                "optimizers": [{"name": "adamw", "fixed": {"lr": 1e-4}}],
+                "model": model,
+                "optimizers": [{"name": "adamw", "fixed": {"lr": learning_rate}}],
                 "train": {"steps": 10**6, "batch_size": batch_size},
                 "metrics": "loss",
             }
@@ -64,12 +73,13 @@ class Setting:
 
 
 class Batches(NamedTuple):
-    """Those of one round of T5's training."""
+    """Those of one round of a pretrained model's training."""
 
     corpus: str
     size: int
     count_on_cpu: int = 1
     grouped: bool = False  # the Trainer's own, by length and evenly spread from short to long. Otherwise random
+    lora: bool = False  # for a causal model with LoRA. Otherwise for T5
 
 
 def open_bench(spec: ExperimentSpec, setting: Setting) -> tuple["ModelAndData", "Recipe"]:
@@ -106,7 +116,7 @@ def rounds_of_batches(setting: Setting, wanted: Batches) -> list[list[list["Exam
     from transformers.trainer_pt_utils import get_length_grouped_indices
 
     size, count = wanted.size, wanted.count_on_cpu * setting.scale
-    examples, rounds = tokenized(setting.t5(wanted.corpus, size))["train"], []
+    examples, rounds = tokenized(setting.spec_for(wanted))["train"], []
     for seed in range(ROUNDS):
         if wanted.grouped:
             lengths, dice = [len(example.source) for example in examples], torch.Generator().manual_seed(seed)
@@ -116,7 +126,11 @@ def rounds_of_batches(setting: Setting, wanted: Batches) -> list[list[list["Exam
             rounds.append([epoch[int((index + 0.5) / count * len(epoch))] for index in range(count)])
         else:
             rounds.append([random.Random(f"{seed} {index}").sample(examples, size) for index in range(count)])
-    return [rounds[0] if setting.gpu else [examples[:8]], *rounds]
+    small = examples[:8]
+    if wanted.lora:  # SFTTrainer needs a whole batch. It has the longest example, which decides an epoch's peak memory
+        by_length = sorted(examples, key=lambda example: sum(map(len, example)))
+        small = [*by_length[: size - 1], by_length[-1]]
+    return [rounds[0] if setting.gpu else [small], *rounds]
 
 
 def forbid(output_layer: Any, token: int) -> None:
