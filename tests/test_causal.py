@@ -91,7 +91,7 @@ def assert_equals_plain(model, plain, tokenizer, pairs=PAIRS, new_tokens=6, also
 
 def plain_model(folder):
     return (
-        transformers.AutoModelForCausalLM.from_pretrained(folder),
+        transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32),
         transformers.AutoTokenizer.from_pretrained(folder),
     )
 

@@ -46,7 +46,12 @@ def small_lstm():
     return {"model": lstm | {"max_source_tokens": 7, "max_target_tokens": 7}}
 
 
-@pytest.fixture(params=["small_lstm", "small_t5"])
+@pytest.fixture
+def small_llama(tiny_llama):
+    return {"model": {"family": "causal", "pretrained": str(tiny_llama)}}
+
+
+@pytest.fixture(params=["small_lstm", "small_t5", "small_llama"])
 def small(request):
     """Overrides for each family, without dropout."""
     return request.getfixturevalue(request.param)

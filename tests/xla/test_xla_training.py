@@ -5,6 +5,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 from helpers import CPU, model_and_recipe, save_tiny_model
+from small_causal import save_causal
 from small_models import tiny_lstm
 
 from raybench.models import registry as models
@@ -198,6 +199,20 @@ def test_bart_trains_and_decodes_as_on_a_cpu(xla, one_chip, tmp_path):
             training.train(2)
     same_weights(model_and_data, plain)
     settings = Generate(method="sample", max_new_tokens=6)
+    assert model_and_data.score("test", recipe.metrics, settings)[1] == plain.score("test", recipe.metrics, settings)[1]
+
+
+@pytest.mark.parametrize(("kind", "keys"), [("gpt2", {"lora": {"rank": 2}}), ("mistral", {})])
+def test_other_causal_models_train_and_decode_as_on_a_cpu(xla, one_chip, kind, keys, tmp_path):
+    """Mistral's sliding window is shorter than the texts, so the library makes the masks."""
+    model = {"family": "causal", "pretrained": str(save_causal(tmp_path, kind)), "dropout": 0} | keys
+    overrides = SGD | {"model": model, "metrics": "bleu"}
+    (model_and_data, recipe), (plain, _) = model_and_recipe(overrides, xla), model_and_recipe(overrides)
+    for training in (Trainer(model_and_data, recipe), Trainer(plain, recipe)):
+        with unchanged(read_backs):
+            training.train(2)
+    same_weights(model_and_data, plain)
+    settings = Generate(method="beam", beam_width=2, max_new_tokens=3)
     assert model_and_data.score("test", recipe.metrics, settings)[1] == plain.score("test", recipe.metrics, settings)[1]
 
 

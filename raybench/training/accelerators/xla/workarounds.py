@@ -1,4 +1,4 @@
-"""Works around operations that optimizers use and torch-xla handles badly."""
+"""Works around operations that optimizers and models use and torch-xla handles badly."""
 
 from typing import Any
 
@@ -20,3 +20,13 @@ class OpWorkarounds(TorchFunctionMode):
             # SOAP's indices come straight from a sort, on which torch-xla aborts the process.
             return function(args[0], args[1], args[2] + 0, **kwargs)
         return function(*args, **kwargs)
+
+
+def _attention_in_one_type(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+    attention = torch.ops.aten.scaled_dot_product_attention.default
+    return attention.decompose(query.to(value.dtype), key.to(value.dtype), value, *args, **kwargs)
+
+
+# Rotary positions turn queries and keys back into fp32. CUDA's autocast then casts them again, and torch-xla's doesn't.
+_library = torch.library.Library("aten", "IMPL")
+_library.impl("scaled_dot_product_attention", _attention_in_one_type, "AutocastXLA")
