@@ -175,6 +175,11 @@ class Evidence:
         return distinct(arm.optimizer for arm in self.arms if arm.mode == mode)
 
     @property
+    def optimizer_names(self) -> list[str]:
+        """The name of each optimizer, of each joint search, and of the optimizers that it chooses from."""
+        return distinct([*self.start.spaces, *self.optimizers])
+
+    @property
     def tuned_mode(self) -> str:
         """The mode in which strategies are compared: the report's, or the most tuned one if that is `default`."""
         return self.modes[-1] if self.mode == "default" else self.mode
