@@ -49,14 +49,18 @@ class Training(NamedTuple):
     evals: int = 1
     schedule: str = "constant"
     seed: int = 1
+    rank: int = 0  # of a LoRA adapter, if there is one
+    alpha: int = 0
 
     def __str__(self) -> str:
-        return "/".join(map(str, self))
+        return "/".join(map(str, self if self.rank else self[:-2]))
 
     def spec(self, corpora: Path, optimizer: str) -> ExperimentSpec:
         corpus = CORPORA[self.corpus]
         limit = {"train": 4000, "validation": VALIDATION_PAIRS[self.family], "test": 8}
         model = MODELS[self.family] | {"max_target_tokens": TARGET_TOKENS}
+        if self.rank:
+            model["lora"] = {"rank": self.rank, "alpha": self.alpha}
         train = {"steps": self.steps, "batch_size": self.batch_size, "evals": self.evals, "schedule": self.schedule}
         return loading.load(
             {

@@ -49,7 +49,7 @@ class Task:
     def search(self, strategy: str, budget: int, seed: int = 1, prior_factor: float = 1) -> Search:
         training = self.training
         settings = {"steps": training.steps, "batch_size": training.batch_size, "units": training.units or 1}
-        prior = measured_prior(self.optimizer, pretrained=training.family == "t5", settings=settings)
+        prior = measured_prior(self.optimizer, "finetune" if training.family == "t5" else "scratch", settings)
         assert prior
         space = {"lr": OPTIMIZERS[self.optimizer].space["lr"]}
         problem = Problem(space, seed, evaluation_steps(training.steps, training.evals), budget * training.steps)

@@ -169,13 +169,35 @@ def test_each_prior_is_the_mean_of_its_measured_optima_and_within_its_range(kind
         assert OPTIMIZERS[name].space["lr"].holds(entry["lr"])
 
 
+def test_loras_priors_are_measured_or_carried_over_and_within_their_ranges():
+    stored = json.loads(files("raybench.search").joinpath("priors.json").read_bytes())
+    lora, whole = (stored[kind]["optimizers"] for kind in ("lora", "finetune"))
+    assert lora.keys() == whole.keys() | {"muon"}
+    for name, entry in lora.items():
+        like = entry["moves_like"]
+        if "optima" in entry:
+            expected = statistics.geometric_mean(entry["optima"].values())
+        else:
+            expected = whole[name]["lr"] * lora[like]["lr"] / whole[like]["lr"]
+        assert entry["lr"] == pytest.approx(expected, rel=0.06)
+        usual = priors.measured_prior(name, "lora", {"steps": 1000, "batch_size": 16})
+        assert all(map(OPTIMIZERS[name].space["lr"].holds, [entry["lr"], usual.lr, *entry.get("optima", {}).values()]))
+
+
+def test_an_adapter_starts_from_loras_prior_which_falls_as_alpha_rises(tiny_t5):
+    def start(lora):
+        return plan_of({"model": {"pretrained": str(tiny_t5), "lora": lora}}).priors[DATA]["adam"].lr
+
+    assert start(None) < start({"alpha": 128}) < start(True) / 2
+
+
 def plan_of(overrides):
     return make_plan(prepare(loading.load(TINY, AUTO | overrides)))
 
 
 def test_auto_is_the_default_and_starts_lower_for_a_pretrained_model():
     assert raybench.Experiment().strategy_names == ["auto"]
-    tuning, scratch = (priors.measured_prior("adam", pretrained=flag, settings={}) for flag in (True, False))
+    tuning, scratch = (priors.measured_prior("adam", kind, {}) for kind in ("finetune", "scratch"))
     assert tuning.lr < scratch.lr / 3
 
 

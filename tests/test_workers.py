@@ -44,7 +44,7 @@ def member(rank, models):
     for model in models:
         model_and_data, recipe = model_and_recipe(UNEVEN | {"model": model | {"dropout": 0}}, accelerator)
         failures = cramped(model_and_data, 1) if rank else []
-        found[model["family"]] = outcome(model_and_data, recipe)
+        found["lora" if "lora" in model else model["family"]] = outcome(model_and_data, recipe)
         found["failures"] = failures
 
     model_and_data, recipe = model_and_recipe(UNEVEN | {"model": LSTM | {"dropout": 0.3}}, accelerator)
@@ -62,9 +62,17 @@ def member(rank, models):
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory, tiny_t5):
     """Rank 1 alone runs out of memory."""
+    t5 = {"family": "t5", "pretrained": str(tiny_t5)}
     return in_process_group(
-        tmp_path_factory.mktemp("ranks"), member, [LSTM, {"family": "t5", "pretrained": str(tiny_t5)}]
+        tmp_path_factory.mktemp("ranks"), member, [LSTM, t5, t5 | {"lora": {"rank": 2, "alpha": 2}}]
     )
+
+
+def test_two_workers_train_the_adapter_of_one(ranks, tiny_t5):
+    model = {"pretrained": str(tiny_t5), "dropout": 0, "lora": {"rank": 2, "alpha": 2}}
+    alone = outcome(*model_and_recipe(UNEVEN | {"model": model}))
+    torch.testing.assert_close(ranks[0]["lora"], alone, rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(ranks[0]["lora"], ranks[1]["lora"], rtol=0, atol=0)
 
 
 def test_two_workers_give_the_training_of_one(ranks, model):

@@ -14,7 +14,7 @@ from raybench.report.text import listed
 from raybench.results.index import FolderIndex
 from raybench.results.rows import Prior, Start
 from raybench.search.learning_rate import UNKNOWN_WIDTH
-from raybench.search.priors import measured_prior, moved
+from raybench.search.priors import Kind, measured_prior, moved
 from raybench.spec import loading
 from raybench.spec.experiment import ExperimentSpec
 from raybench.spec.model import Model
@@ -81,16 +81,26 @@ def _usual(optimizer: OptimizerEntry, recipe: Recipe) -> Prior | None:
     if optimizer.entry.constructor is None:
         name = "sgd" if optimizer.info.full_batch else optimizer.row
         settings = _settings(recipe.model, recipe.steps, recipe.train.batch_size)
-        measured = measured_prior(name, pretrained=bool(recipe.model.weights_name), settings=settings)
+        measured = measured_prior(name, _kind(recipe.model), settings)
         if measured:
             return measured
     rate = optimizer.info.defaults.get("lr")
     return Prior(lr=rate, width=UNKNOWN_WIDTH, source="default") if isinstance(rate, int | float) and rate > 0 else None
 
 
-def _settings(model: Model, steps: int, batch_size: int) -> dict[str, int]:
-    units = {"units": getattr(model, model.units_key)} if model.units_key else {}
-    return {"steps": steps, "batch_size": batch_size} | units
+def _kind(model: Model) -> Kind:
+    if model.adapter:
+        return "lora"
+    return "finetune" if model.weights_name else "scratch"
+
+
+def _settings(model: Model, steps: int, batch_size: int) -> dict[str, float]:
+    settings: dict[str, float] = {"steps": steps, "batch_size": batch_size}
+    if model.units_key:
+        settings["units"] = getattr(model, model.units_key)
+    if model.adapter:
+        settings |= {"rank": model.adapter.rank, "alpha": model.adapter.alpha}
+    return settings
 
 
 def _read_earlier(spec: ExperimentSpec) -> FolderIndex:
@@ -106,6 +116,9 @@ def _read_earlier(spec: ExperimentSpec) -> FolderIndex:
             f"{folder} tuned {model.description}, whose learning rates say nothing of those of "
             f"{spec.model.description}. Name a study of the same model family, or remove this key.",
         )
+    if _kind(model) != _kind(spec.model):
+        how = "with LoRA, and this study is without" if model.adapter else "without LoRA, and this study is with it"
+        raise BadSpec(_KEY, f"{folder} was tuned {how}. Their rates differ, so name another study, or remove this key.")
     return results
 
 
@@ -128,7 +141,7 @@ def _from_earlier(earlier: FolderIndex, dataset: str, optimizer: OptimizerEntry,
     for winner in tuned:
         then = _settings(spec.model, start.grids[winner.cell.dataset][-1], spec.train.batch_size)
         rate = float(winner.params["lr"] or 0)
-        rates.append(moved(optimizer.row, rate, then, now, pretrained=bool(recipe.model.weights_name)))
+        rates.append(moved(optimizer.row, _kind(recipe.model), rate, then, now))
     return Prior(lr=float(f"{statistics.geometric_mean(rates):.2g}"), width=KNOWN_WIDTH, source="warm_start")
 
 

@@ -90,7 +90,8 @@ class Adapter:
         prefixed = {f"base_model.model.{name}": weight for name, weight in weights.items()}
         own = peft.get_peft_model_state_dict(self._wrapper, prefixed, save_embedding_layers=embeddings)
         untied = {name: weight.clone() for name, weight in own.items()}
-        safetensors.torch.save_file(untied, folder / "adapter_model.safetensors", {"format": "pt"})
+        # `save_file` would let only the owner read it.
+        (folder / "adapter_model.safetensors").write_bytes(safetensors.torch.save(untied, {"format": "pt"}))
 
 
 def _layers_to_adapt(network: Any, modules: str) -> dict[str, nn.Module]:
