@@ -29,7 +29,8 @@ MANUAL = Path(__file__).parent.parent / "docs" / "causal.md"
 PLAIN_PROMPT = "Translate from English to German.\n\nEnglish: {}\nGerman:"
 CHAT_PROMPT = "Translate from English to German:\n\n{}"
 PAIRS = [("The dog sees a cat.", "Der Hund sieht eine Katze."), ("A man.", "Ein Mann."), ("The old cat sleeps", "Ja")]
-BRIEFLY = {"pairs": PAIRS[:2], "new_tokens": 3, "also_without_fast_paths": False}  # for a model of real size
+# For a model of real size. In fp32, transformers' own gradients for distilgpt2 are over 1e-3 from those in fp64.
+BRIEFLY = {"pairs": PAIRS[:2], "new_tokens": 3, "also_without_fast_paths": False, "error": 5e-3}
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +63,7 @@ def plain_texts(tokenizer, source, target):
     return tokenizer.apply_chat_template(question, add_generation_prompt=True).input_ids, whole[:-1]  # a line break
 
 
-def assert_equals_plain(model, plain, tokenizer, pairs=PAIRS, new_tokens=6, also_without_fast_paths=True):
+def assert_equals_plain(model, plain, tokenizer, pairs=PAIRS, new_tokens=6, also_without_fast_paths=True, error=1e-3):
     """Compares the loss, the gradients, and the greedy outputs of a batch with those of each text by itself."""
     plain.eval()
     expected_loss, expected_outputs = 0, []
@@ -84,7 +85,7 @@ def assert_equals_plain(model, plain, tokenizer, pairs=PAIRS, new_tokens=6, also
         loss = model.loss(source, target)
         assert loss.item() == pytest.approx(expected_loss.item(), rel=1e-5)
         for found, expected in zip(torch.autograd.grad(loss, model.trainable()), expected_gradients, strict=True):
-            assert (found - expected).abs().max() <= 1e-3 * expected.abs().max() + 1e-5
+            assert (found - expected).abs().max() <= error * expected.abs().max() + 1e-5
         outputs = decode(model, source, Generate(max_new_tokens=new_tokens))
         assert [output.ids for output in outputs] == expected_outputs
 
@@ -171,6 +172,15 @@ def test_packing_keeps_each_kind_of_dropout(folders):
         for module in dropouts:
             module.p = 0.5 * (module is active)
         assert (model.loss(source, target) == model.loss(source, target)) == (active is None)
+
+
+def test_gradient_checkpointing_gives_the_same_gradients(folders):
+    model = open_model(folders["llama"], lora=True).train()
+    source, target = CPU.pad([Example([5, 6, 7], [8, 9, 4]), Example([5], [4])])
+    expected = with_gradients(model.loss(source, target), model.trainable())
+    assert model.set_gradient_checkpointing(True)
+    found = with_gradients(model.loss(source, target), model.trainable())
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
 
 
 def test_a_fast_path_that_is_wrong_is_not_taken(folders, monkeypatch, caplog):

@@ -23,7 +23,7 @@ class FixedCache(StaticCache):
         """Reorders the rows. The inherited method would first ask the device whether each layer is empty."""
         layers: list[Any] = self.layers
         for layer in layers:
-            if isinstance(layer, StaticLayer) and layer.is_initialized:
+            if isinstance(layer, StaticLayer) and layer.keys is not None and layer.values is not None:
                 layer.keys, layer.values = layer.keys[beam_idx], layer.values[beam_idx]
             else:
                 layer.reorder_cache(beam_idx)
