@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import statistics
 
 import pytest
 import safetensors.torch
@@ -173,3 +174,12 @@ def test_the_report_has_the_models_beside_their_cost_and_then_each_one_alone(com
         assert listed == read_csv(tmp_path / f"alone/tables/{name}-{DATA}.csv")
     figures = {path.stem for path in (tmp_path / "both/figures").iterdir()}
     assert figures == {f"model_cost-{DATA}", f"learning_rate-{DATA}-wide", f"learning_rate-{DATA}-narrow"}
+
+
+def test_a_warm_start_takes_each_models_rate_from_its_like(compared, tiny_t5):
+    models = [BOTH[1], {"name": "t5", "pretrained": str(tiny_t5)}]
+    changes = {"model": models, "strategies": "auto", "search.warm_start": str(compared.folder.root)}
+    plan = make_plan(prepare(loading.load(TINY, SMALL | changes)))
+    narrow, t5 = (plan.of_models[name].priors[DATA]["adam"] for name in ("narrow", "t5"))
+    won = [s.params["lr"] for s in compared.searches if (s.cell.model, s.cell.optimizer) == ("narrow", "adam")]
+    assert narrow.lr == pytest.approx(statistics.geometric_mean(won), rel=0.05) and t5.source == "measured"

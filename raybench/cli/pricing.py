@@ -17,7 +17,7 @@ from raybench.engine.resuming import as_begun, check_resumable, last_start
 from raybench.executors.layout import SlotLayout
 from raybench.metrics.registry import LOSS
 from raybench.params import AUTO
-from raybench.report.text import table
+from raybench.report.text import counted, table
 from raybench.results.index import FolderIndex
 from raybench.spec import loading
 from raybench.spec.experiment import MIN_RACE_SEEDS
@@ -88,7 +88,7 @@ def _searches(plan: Plan) -> str:
         lines.append(
             f"{data.name}: {len(splits['train']):,} pairs to train on, {len(splits['validation']):,} for validation "
             f"and {len(splits['test']):,} for test. A full training is {recipe.steps:,} steps, "
-            f"evaluated {len(recipe.grid)} times."
+            f"evaluated {counted(len(recipe.grid), 'time')}."
         )
         own = [cost.planned for cost in first if cost.planned.cell.dataset == data.name]
         lengths = {steps for planned in own for steps in _lengths_by_batch_size(planned)}

@@ -207,7 +207,7 @@ def _plan_for_one_model(
         for (name, seed), dataset in datasets.items()
         if seed == spec.search_seeds[0]
     }
-    starts = priors.choose(spec, optimizers, first_recipes, last_start)
+    starts = priors.choose(spec, optimizers, first_recipes, last_start, model_name)
     state_sizes = [  # as multiples of the weights' size
         preflight.check_optimizer(optimizer, untuned="default" in spec.modes, hang_after=spec.resources.hang_after)
         for optimizer in optimizers

@@ -11,7 +11,8 @@ from raybench.errors import BadInput, BadSpec
 from raybench.metrics.registry import METRICS, metric_info
 from raybench.params import AUTO
 from raybench.report.text import listed
-from raybench.results.index import FolderIndex
+from raybench.results.index import FolderIndex, JournalIndex
+from raybench.results.model_view import ModelView
 from raybench.results.rows import Prior, Start
 from raybench.search.learning_rate import UNKNOWN_WIDTH
 from raybench.search.priors import Kind, measured_prior, moved
@@ -38,7 +39,11 @@ def margin(spec: ExperimentSpec) -> float:
 
 
 def choose(
-    spec: ExperimentSpec, optimizers: list[OptimizerEntry], recipes: Mapping[str, Recipe], last_start: Start | None
+    spec: ExperimentSpec,
+    optimizers: list[OptimizerEntry],
+    recipes: Mapping[str, Recipe],
+    last_start: Start | None,
+    model_name: str,
 ) -> dict[str, dict[str, Prior]]:
     """Returns the priors by dataset and optimizer. `recipes` has an untuned one for each dataset.
 
@@ -46,20 +51,21 @@ def choose(
     """
     if spec.search.warm_start and AUTO not in spec.strategy_names:
         raise BadSpec(_KEY, f"only the strategy {AUTO} starts from priors. Add it to strategies, or remove this key.")
-    earlier_study = cache(partial(_read_earlier, spec))  # a resumed experiment may not need it
+    earlier_study = cache(partial(_read_earlier, spec, model_name))  # a resumed experiment may not need it
     priors: dict[str, dict[str, Prior]] = {}
     for dataset, recipe in recipes.items():
         priors[dataset] = {}
         for optimizer in [each for each in optimizers if "lr" in each.whole_space]:
             prior = _recorded(spec, last_start, dataset, optimizer) or _from_spec(optimizer)
-            if prior is None and spec.search.warm_start:
-                prior = _from_earlier(earlier_study(), dataset, optimizer, recipe)
+            earlier = earlier_study() if prior is None and spec.search.warm_start else None
+            if earlier:
+                prior = _from_earlier(earlier, dataset, optimizer, recipe)
             prior = prior or _usual(optimizer, recipe)
             if prior:
                 bounded = "lr" in optimizer.given_keys
                 priors[dataset][optimizer.entry.name] = prior.model_copy(update={"bounded": bounded})
     is_new = last_start is None or last_start.spec["search"].get("warm_start") != spec.search.warm_start
-    if spec.search.warm_start and is_new:
+    if spec.search.warm_start and is_new and (not model_name or earlier_study()):
         _check_warm_start_is_used(spec, priors)
     return priors
 
@@ -103,26 +109,34 @@ def _settings(model: Model, steps: int, batch_size: int) -> dict[str, float]:
     return settings
 
 
-def _read_earlier(spec: ExperimentSpec) -> FolderIndex:
+def _read_earlier(spec: ExperimentSpec, model_name: str) -> JournalIndex | None:
+    """Returns the earlier study's results on the model that is most like the spec's. A listed model may have none."""
     folder = str(spec.search.warm_start)
     try:
         results = FolderIndex.read(Path(folder))
-        model = loading.load(results.start.spec).model
+        models = loading.load(results.start.spec).models
     except BadInput as error:
         raise BadSpec(_KEY, str(error)) from None
-    if model.stored_family != spec.model.stored_family:
-        raise BadSpec(
-            _KEY,
-            f"{folder} tuned {model.description}, whose learning rates say nothing of those of "
-            f"{spec.model.description}. Name a study of the same model family, or remove this key.",
-        )
-    if _kind(model) != _kind(spec.model):
-        how = "with LoRA, and this study is without" if model.adapter else "without LoRA, and this study is with it"
+    ours = spec.model
+    of_family = [name for name, model in models.items() if model.stored_family == ours.stored_family]
+    alike = [name for name in of_family if _kind(models[name]) == _kind(ours)]
+    if alike:
+        name = max(alike, key=lambda name: (models[name].weights_name == ours.weights_name, name == model_name))
+        return ModelView(results, name) if name else results
+    if model_name:
+        log.info("%s tuned no model like %s, so that takes the usual priors.", folder, model_name)
+        return None
+    if of_family:
+        how = "without LoRA, and this study is with it" if ours.adapter else "with LoRA, and this study is without"
         raise BadSpec(_KEY, f"{folder} was tuned {how}. Their rates differ, so name another study, or remove this key.")
-    return results
+    raise BadSpec(
+        _KEY,
+        f"{folder} tuned {listed([model.description for model in models.values()])}, whose learning rates say nothing "
+        f"of those of {ours.description}. Name a study of the same model family, or remove this key.",
+    )
 
 
-def _from_earlier(earlier: FolderIndex, dataset: str, optimizer: OptimizerEntry, recipe: Recipe) -> Prior | None:
+def _from_earlier(earlier: JournalIndex, dataset: str, optimizer: OptimizerEntry, recipe: Recipe) -> Prior | None:
     """Takes the geometric mean of the winners' rates: on this dataset and in mode basic, if the study has them."""
     start = earlier.start
     name = optimizer.entry.name
