@@ -109,10 +109,6 @@ class Plan:
     footprints: list[Footprint]  # the memory that each of the largest models needs
     of_models: dict[str, "Plan"] = field(default_factory=dict)  # by name: each listed model's own plan
 
-    def of_model(self, name: str) -> "Plan":
-        """Returns the plan of one listed model alone. Where the spec has no list, the name is empty."""
-        return self.of_models[name] if name else self
-
 
 def prepare(spec: ExperimentSpec, *, download: bool = True) -> CheckedSpec:
     """Makes the checks that need no model, so that most mistakes are found within a second or two.
