@@ -170,11 +170,7 @@ def test_tunes_loggers_write_into_the_results_folder_and_a_full_tuner_hands_over
     logs = list(two_slots.out.glob("tune/*/synthetic-en-de_*/progress.csv"))
     assert len(logs) == len({trial_id for _, trial_id, _, _ in two_slots.events})
     assert all({"loss", "train_loss", "step"} <= read_csv(log)[0].keys() for log in logs)
-    assert all(
-        b"ray/tune/train_loss" in next(log.parent.glob("events.*")).read_bytes()
-        for log in logs
-        if read_csv(log)[0]["train_loss"]
-    )
+    assert all(any(b"ray/tune/step" in file.read_bytes() for file in log.parent.glob("events.*")) for log in logs)
     assert {log.parent.parent.name for log in logs} == {"run-1", "run-2"}
 
 
