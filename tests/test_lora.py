@@ -149,7 +149,7 @@ def test_its_keys_are_searched_on_weights_that_are_loaded_once(tiny_t5, tmp_path
     before_training = []
     results = run_in_process(
         tmp_path,
-        {"model": section(tiny_t5), "search.budget": 5} | changes,
+        {"model": {"pretrained": str(tiny_t5)}, "search.budget": 5} | changes,
         hear=lambda job, update: before_training.append(sum(created)),
     )
     assert {trial.status for trial in results.trials} == {"completed"}
@@ -169,8 +169,9 @@ def test_the_section_as_people_write_it(tiny_t5):
 
     assert model(True) == model({}) != model(False) == model(None)
     assert model(None).identity() == {"add_characters": True, "clean_up_outputs": False}
+    assert loading.load({"model": {"family": "t5", "lora": True}}, {"model.lora.rank": 4}).model.lora.rank == 4
     assert model({"modules": ["v", "q"]}) == model({"modules": "q, v"})
-    with pytest.raises(BadInput, match=r"model.lora.lora_alpha: .*Did you mean 'alpha'"):
+    with pytest.raises(BadInput, match=r"model.lora.lora_alpha: .*Use model.lora.alpha"):
         model({"lora_alpha": 8})
     with pytest.raises(BadInput, match=r"model.lora.modules: unknown linear layer 'q_proj'.*k, o, q, v, wi, wo"):
         model_and_recipe({"model": section(tiny_t5, modules="q_proj")})

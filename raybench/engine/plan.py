@@ -115,7 +115,7 @@ def prepare(spec: ExperimentSpec, *, download: bool = True) -> CheckedSpec:
 
     Without `download`, nothing is fetched, and the result can only be priced.
     """
-    spec = own_models.with_classes_loaded(spec)
+    spec = spaces.with_searched_adapter(own_models.with_classes_loaded(spec))
     optimizers = {name: spaces.optimizer_entries(spec.for_model(name)) for name in spec.models}
     spec, corpora = spec_checks.settle(spec, download=download)
     seeds = [*spec.search_seeds, *spec.race_seeds]

@@ -9,6 +9,7 @@ from pathlib import Path
 from raybench.engine.spaces import OptimizerEntry
 from raybench.errors import BadInput, BadSpec
 from raybench.metrics.registry import METRICS, metric_info
+from raybench.models import families
 from raybench.params import AUTO
 from raybench.report.text import listed
 from raybench.results.index import FolderIndex, JournalIndex
@@ -88,6 +89,8 @@ def _usual(optimizer: OptimizerEntry, recipe: Recipe) -> Prior | None:
         name = "sgd" if optimizer.info.full_batch else optimizer.row
         settings = _settings(recipe.model, recipe.steps, recipe.train.batch_size)
         measured = measured_prior(name, _kind(recipe.model), settings)
+        if measured and recipe.model.family == families.OWN and not recipe.model.weights_name:
+            return measured.model_copy(update={"width": UNKNOWN_WIDTH})  # it is an LSTM's
         if measured:
             return measured
     rate = optimizer.info.defaults.get("lr")

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from raybench.errors import BadSpec, unknown
+from raybench.models.config import FromPretrainedConfig, Lora
 from raybench.optimizers import own
 from raybench.optimizers.registry import OPTIMIZERS, OptimizerInfo, optimizer_info
 from raybench.params import Params, Value
@@ -52,6 +53,19 @@ class OptimizerEntry:
 def _typed(info: OptimizerInfo, key: str, value: Value) -> Value:
     """Turns an int into a float where the default is one, so that `lr: 1` and `lr: 1.0` give the same stored key."""
     return float(value) if type(value) is int and isinstance(info.defaults.get(key), float) else value
+
+
+def with_searched_adapter(spec: ExperimentSpec) -> ExperimentSpec:
+    """Turns LoRA on if its keys are searched and no model has it, so that all modes and the priors are of LoRA."""
+    keys = [key for space in (spec.search.space, *(entry.space for entry in spec.optimizers)) for key in space]
+    is_searched = "full" in spec.modes and any(key.startswith("model.lora.") for key in keys)
+    if not is_searched or any(model.adapter for model in spec.models.values()):
+        return spec
+    models = {
+        name: model.model_copy(update={"lora": Lora()}) if isinstance(model, FromPretrainedConfig) else model
+        for name, model in spec.models.items()
+    }
+    return spec.model_copy(update={"models": models})
 
 
 def optimizer_entries(spec: ExperimentSpec, *, load_classes: bool = True) -> list[OptimizerEntry]:

@@ -62,6 +62,13 @@ _ADVICE = {
         "generate.max_new_tokens limits outputs, and model.max_source_tokens and model.max_target_tokens cut pairs."
     ),
     "min_length": "Use generate.min_new_tokens.",
+    "gradient_checkpointing": "Remove it. It is turned on when memory is short.",
+    # LoraConfig
+    "peft_config lora_config use_peft": "Use model.lora, with rank, alpha, dropout and modules.",
+    "r lora_r lora_rank": "LoRA's is model.lora.rank.",
+    "lora_alpha": "Use model.lora.alpha.",
+    "lora_dropout": "Use model.lora.dropout.",
+    "target_modules lora_target_modules": "Use model.lora.modules.",
     # The example scripts' arguments
     "model_name_or_path model_name": "Use model.pretrained.",
     "model_revision": "Use model.revision.",

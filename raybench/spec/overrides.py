@@ -102,7 +102,7 @@ def _assign(node: Any, path: list[str], value: Any, key: str) -> None:
     elif not isinstance(node, dict):
         raise BadSpec(key, f"{node!r} is a single value, and has no key {head!r}.")
     elif rest:
-        if node.get(head) is None:
+        if node.get(head) is None or (head == "lora" and isinstance(node[head], bool)):
             node[head] = {}
         _assign(node[head], rest, value, key)
     else:
