@@ -73,9 +73,17 @@ def check(name: str) -> Path:
         folder = Path(name)
     else:
         repository, revision = _on_hub(name)
-        config = cached_file(repository, CONFIG, revision=revision)
-        if config is None:
-            raise OSError(f"{name} has no {CONFIG}")
+        try:
+            config = cached_file(repository, CONFIG, revision=revision)
+            if config is None:
+                raise OSError(f"{name} has no {CONFIG}")
+        except OSError as error:
+            if not revision:
+                raise
+            remedy = "Check this name, and that model.revision is a commit's whole hash, a tag or a branch"
+            raise UnusableModel(
+                f"can't get revision {revision} of {repository} ({first_line(error)}). {remedy}."
+            ) from None
         folder = Path(config).parent
         _download(name, folder, "tokenizer_config.json")
     _refuse_problems(name, folder)

@@ -174,6 +174,11 @@ def test_a_revision_of_a_folder_or_one_that_is_a_number_is_refused(revision, mes
         loading.load({"model": {"pretrained": str(tiny_t5), "revision": revision}})
 
 
+def test_a_revision_that_the_hub_lacks_is_named(hub):
+    with pytest.raises(BadInput, match="can't get revision v1 of owner/model"):
+        planned({"model": {"pretrained": "owner/model", "revision": "v1"}})
+
+
 def test_seq2seq_and_t5_are_one_family(tiny_t5):
     section = {"pretrained": str(tiny_t5), "dropout": 0}
     old, new = (loading.load({"model": section | {"family": name}}) for name in ("t5", "seq2seq"))
