@@ -133,6 +133,13 @@ def test_people_read_rouge_out_of_100_and_programs_get_it_as_it_is():
     [comparison] = verdicts(evidence)
     verdict_table = formats.markdown(tables.verdicts(evidence, "samsum", [comparison]))
     assert f"{100 * comparison.interval.mean:+.2f}" in verdict_table and "within ±0.5." in verdict_table
+
+    answer = answer_for(evidence, "samsum")
+    printed = summary.summary(evidence.records)
+    assert answer.score < 1 and f"test ROUGE-1 {100 * answer.score:.1f} and loss" in answer.lines[0]
+    assert f"test ROUGE-1 is {100 * rouge:.1f} ± " in printed and "rouge1" not in printed
+    in_points = evidence_of({"report": {"metric": "rouge1", "margin": 0.5}})
+    assert "50 points of ROUGE-1. If you meant points, set it to 0.005." in summary.summary(in_points.records)
     assert cells(score_tables.scores(evidence_of({"model": {"family": "lstm"}}), "samsum"))[1][0] == "untrained"
 
 

@@ -9,8 +9,8 @@ from raybench.params import Params
 from raybench.report import questions
 from raybench.report.caveats import caveats
 from raybench.report.evidence import Arm, Evidence, distinct
-from raybench.report.formats import entry_text, spread
-from raybench.report.labels import baseline_name
+from raybench.report.formats import entry_text
+from raybench.report.labels import baseline_name, metric_label
 from raybench.report.ranks import rankings
 from raybench.report.standing import Standing, best_model_of, standing
 from raybench.report.text import counted, duration, hyperparameter, listed
@@ -214,10 +214,11 @@ def _model_scores(evidence: Evidence, search: SearchRecord, final: Final) -> str
     baseline = evidence.records.search(search.cell.baseline)
     untrained = evidence.records.final_of(baseline) if baseline else None
     metrics = [metric for metric in distinct([evidence.metric, *evidence.start.metrics]) if metric in final.test][:2]
-    scores = listed([f"{metric} {final.test[metric]:{evidence.score_format(metric)}}" for metric in metrics])
+    labels = [metric_label(evidence, metric) for metric in metrics]
+    scores = listed([f"{label.in_sentence} {label.score(final.test[label.key])}" for label in labels])
     if untrained is None or not all(metric in untrained.test for metric in metrics):
         return f"Its model has test {scores}."
-    before = listed([format(untrained.test[metric], evidence.score_format(metric)) for metric in metrics])
+    before = listed([label.score(untrained.test[label.key]) for label in labels])
     return f"Its model has test {scores}, against {before} {baseline_name(evidence)}."
 
 
@@ -230,10 +231,13 @@ def _how_sure(evidence: Evidence, dataset: str, now: Standing) -> str:
     if not now.rivals:
         return f"It had no rival with a model, so there was nothing to decide. It was scored on {grounds}."
 
+    label = metric_label(evidence)
     if now.decided:
         settings = "settings" if now.choice.mode == "default" else "tuned settings"
         subject = f"with these {settings}, it" if is_raced else "it"
-        claim = f"{subject} beats every rival in {evidence.metric}, or is within {evidence.margin:g} of it"
+        claim = (
+            f"{subject} beats every rival in {label.in_sentence}, or is within {label.amount(evidence.margin)} of it"
+        )
         equivalent = now.equivalent
         if not equivalent:
             return f"Decided on {grounds}: {claim}."
@@ -250,8 +254,7 @@ def _how_sure(evidence: Evidence, dataset: str, now: Standing) -> str:
     gains = evidence.gains(dataset, now.choice, split=now.split)
     exceeds_whole_gain = bool(gains) and now.most_lost > fmean(gains)  # such a bound tells nothing
     if math.isfinite(now.most_lost) and not exceeds_whole_gain:
-        most_lost = format(now.most_lost, evidence.score_format(evidence.metric))
-        sentences.append(f"A wrong pick among these loses at most {most_lost} in {evidence.metric}.")
+        sentences.append(f"A wrong pick among these loses at most {label.score(now.most_lost)} in {label.in_sentence}.")
     lack_pairs = now.lack_pairs
     if lack_pairs:
         sentences.append(f"The {now.split} pairs are too few to tell it from {_names(evidence, lack_pairs)}.")
@@ -303,7 +306,8 @@ def _about_the_model(evidence: Evidence, dataset: str, now: Standing) -> Iterato
     sentences = []
     scores = evidence.scores(dataset, now.choice)
     if len(scores) > 1:
-        mean = entry_text(spread(scores.values(), evidence.score_format(evidence.metric)))
+        label = metric_label(evidence)
+        mean = entry_text(label.spread(scores.values()))
         seeds = f"{len(scores)} fresh seeds" if evidence.is_raced(dataset) else f"{len(scores)} seeds"
         if now.choice.mode != "default" and not evidence.is_raced(dataset):
             seeds += ", each with its own winner"
@@ -313,7 +317,7 @@ def _about_the_model(evidence: Evidence, dataset: str, now: Standing) -> Iterato
         ):
             best += " by its loss over the whole text, since the seeds' vocabularies differ"
         sentences.append(f"That model is seed {search.cell.seed}'s, {best}.")
-        sentences.append(f"Over {seeds}, test {evidence.metric} is {mean}.")
+        sentences.append(f"Over {seeds}, test {label.in_sentence} is {mean}.")
     if final.best_step is not None and final.best_step < final.curve[-1].step:
         sentences.append(f"The model was stopped at step {final.best_step:,} of {final.curve[-1].step:,}.")
     if sentences:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from raybench.metrics.registry import LOSS
 from raybench.report import time_to_target
 from raybench.report.evidence import Arm, Evidence
-from raybench.report.labels import baseline_name
+from raybench.report.labels import baseline_name, metric_label
 from raybench.report.margins import margin_in, sign_of
 from raybench.report.standing import chosen_model
 from raybench.report.text import counted, duration, listed
@@ -40,8 +40,9 @@ def _worse_text(evidence: Evidence, cell: Cell, final: Final) -> Iterator[str]:
         return
     changes = []
     for metric in fallen:
-        format_spec = evidence.score_format(metric)
-        changes.append(f"{metric} from {untrained.test[metric]:{format_spec}} to {final.test[metric]:{format_spec}}")
+        label = metric_label(evidence, metric)
+        before, after = label.score(untrained.test[metric]), label.score(final.test[metric])
+        changes.append(f"{label.in_sentence} from {before} to {after}")
     advice = "Read its outputs before you use it"
     if evidence.start.objective == LOSS:
         advice += f", or tune for the text with `search.objective: {fallen[0]}`"

@@ -63,6 +63,15 @@ class MetricLabel(NamedTuple):
         """Formats a margin on the scale of the scores."""
         return f"{self.factor * value:g}"
 
+    @property
+    def in_sentence(self) -> str:
+        """Its name beside a score or a margin. The spec's name never stands beside a number on another scale."""
+        return self.key if self.factor == 1 else self.name
+
+    def score(self, value: float) -> str:
+        """Formats a score as the tables do."""
+        return formats.entry_text(self.number(value))
+
 
 def metric_label(evidence: Evidence, metric: str | None = None) -> MetricLabel:
     """Returns the label of a metric, by default the primary one. A user's own keeps its name and its scale."""

@@ -111,17 +111,17 @@ def page(
 def _seeds_and_grounds(evidence: Evidence) -> str:
     """Says for the page's header which seeds ran, and on which scores the answer and the verdicts rest."""
     search_seeds = ", ".join(map(str, evidence.tuning.seeds))
-    margin = f"with a margin of {evidence.margin:g}"
     label = metric_label(evidence)
+    margin = f"with a margin of {label.amount(evidence.margin)}"
     if label.factor == 100:
-        margin += f", or {label.amount(evidence.margin)} in the tables and figures, where {label.name} is out of 100"
+        margin += f" out of 100, which is {evidence.margin:g} as report.margin"
     if not evidence.is_raced():
-        return f"Seeds: {search_seeds}. Verdicts are on test {evidence.metric}, {margin}."
+        return f"Seeds: {search_seeds}. Verdicts are on test {label.in_sentence}, {margin}."
     raced_datasets = filter(evidence.is_raced, evidence.datasets)
     race_seeds = [cell.seed for name in raced_datasets for arm in evidence.arms for cell in evidence.cells(name, arm)]
     return (
         f"Tuned on seed {search_seeds}, and raced on seeds {min(race_seeds)} to {max(race_seeds)}. The race is decided "
-        f"on validation {evidence.metric}, {margin}. The verdicts between two rivals are on test."
+        f"on validation {label.in_sentence}, {margin}. The verdicts between two rivals are on test."
     )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from raybench.report.evidence import Arm, Evidence, distinct
+from raybench.report.labels import metric_label
 from raybench.report.statistics import MAX_SEEDS
 from raybench.report.text import counted, listed
 from raybench.report.verdicts import Comparison, Contrast, compare, scopes
@@ -99,11 +100,11 @@ def _which_strategy(evidence: Evidence, datasets: list[str], comparisons: list[C
     for dataset, arm in options[leader]:
         scores += evidence.scores(dataset, arm).values()
         steps += [search.charged for search in evidence.searches(dataset, arm).values()]
-    score = format(fmean(scores), evidence.score_format(evidence.metric))
+    label = metric_label(evidence)
     verdicts = _leader_against_the_rest(leader, comparisons)
     yield (
         f"Strategy (in mode {comparisons[0].contrast.at}): {leader} leads on validation, and reaches test "
-        f"{evidence.metric} {score} for {fmean(steps):,.0f} steps a search. It is {verdicts}."
+        f"{label.in_sentence} {label.score(fmean(scores))} for {fmean(steps):,.0f} steps a search. It is {verdicts}."
     )
 
 

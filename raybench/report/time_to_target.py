@@ -158,7 +158,8 @@ def has_several_devices(evidence: Evidence) -> bool:
 
 def describe(evidence: Evidence, target: Target) -> str:
     """Returns a phrase such as `validation loss 1.500`."""
-    return f"validation {target.metric} {target.score:{evidence.score_format(target.metric)}}"
+    label = metric_label(evidence, target.metric)
+    return f"validation {label.in_sentence} {label.score(target.score)}"
 
 
 def table(evidence: Evidence, dataset: str) -> Table:

@@ -11,7 +11,7 @@ from raybench.optimizers.registry import OPTIMIZERS
 from raybench.params import AUTO
 from raybench.report.bounds import open_brackets, winners_at_bounds
 from raybench.report.evidence import Arm, Evidence, distinct
-from raybench.report.labels import baseline_name
+from raybench.report.labels import baseline_name, metric_label
 from raybench.report.standing import chosen_model, standing
 from raybench.report.text import counted, hyperparameter, listed
 from raybench.report.tuning import unpruned
@@ -22,6 +22,7 @@ from raybench.search.registry import described
 
 DIVERGED_SHARE = 0.25  # of one optimizer's trials, from which there is a warning
 BAD_OUTPUT_SHARE = 0.05  # of the test outputs that are empty or capped, from which there is a warning
+MARGIN_IN_POINTS = 0.1  # from which a margin on a score from 0 to 1 was probably meant out of 100
 MAX_REASONS = 3  # how many different reasons for failures are shown
 MAX_REASON_CHARACTERS = 300
 MIN_TPE_TRIALS = 5  # that TPE must choose itself, to be more than random search
@@ -33,6 +34,7 @@ _Check = Callable[[Evidence, str], Iterator[str]]  # is given a dataset's name
 def warnings(evidence: Evidence) -> list[str]:
     """Returns the warnings about the whole experiment, and then those about each dataset."""
     sentences = [
+        *_margin_in_points(evidence),
         *_missing_results(evidence.tuning),
         *_short_tpe(evidence.tuning),
         *_full_batch_optimizers(evidence),
@@ -67,6 +69,17 @@ def _for_each_model(check: _Check) -> _Check:
                 yield from (f"{model}: {sentence}" if model else sentence for sentence in check(own, dataset))
 
     return checked
+
+
+def _margin_in_points(evidence: Evidence) -> Iterator[str]:
+    """Warns of a margin that seems to be copied from a table, and so makes nearly everything equivalent."""
+    label = metric_label(evidence)
+    if label.factor == 100 and evidence.margin >= MARGIN_IN_POINTS:
+        yield (
+            f"report.margin is {evidence.margin:g} on the scale of {label.key}, from 0 to 1, which is "
+            f"{label.amount(evidence.margin)} points of {label.name}. If you meant points, set it to "
+            f"{evidence.margin / 100:g}."
+        )
 
 
 def _missing_results(evidence: Evidence) -> Iterator[str]:
@@ -213,9 +226,10 @@ def _no_gain(evidence: Evidence, dataset: str) -> Iterator[str]:
         if gains and fmean(gains) <= evidence.margin:
             arms.append(str(arm))
     if arms:
+        label = metric_label(evidence)
         yield (
-            f"No gain over the {baseline_name(evidence)} model, beyond the margin of {evidence.margin:g} in test "
-            f"{evidence.metric}: {listed(arms, 4)}. Train for longer, or at other learning rates."
+            f"No gain over the {baseline_name(evidence)} model, beyond the margin of {label.amount(evidence.margin)} "
+            f"in test {label.in_sentence}: {listed(arms, 4)}. Train for longer, or at other learning rates."
         )
 
 
