@@ -61,6 +61,22 @@ def test_functions_get_their_options_and_the_inputs_that_they_name():
     )
 
 
+def test_a_changed_glossary_changes_the_fingerprint_and_a_filled_cache_does_not():
+    def with_terms(terms):
+        cache = {}
+
+        def found(outputs, references):
+            return [cache.setdefault(output, len(terms & set(output.split()))) for output in outputs]
+
+        return found
+
+    def signature(function):
+        return raybench.score(OUTPUTS, REFERENCES, metrics=[{"name": "found", "class": function}]).signatures["found"]
+
+    used = with_terms({"a", "b"})
+    assert signature(used) == signature(used) == signature(with_terms({"b", "a"})) != signature(with_terms({"a"}))
+
+
 def test_a_function_survives_an_experiment_and_is_written_by_its_name():
     spec = raybench.Experiment(**TINY | {"metrics": [{"name": "missed", "class": missed}]})
     assert loading.to_document(spec)["metrics"] == [{"name": "missed", "class": "test_own_metrics:missed"}]

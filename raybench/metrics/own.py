@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from raybench.metrics.texts import Score, Texts
 from raybench.spec.classes import as_reference
 from raybench.spec.metric import FUNCTION, Metric
-from raybench.user_code.fingerprint import fingerprint, local_modules
+from raybench.user_code.fingerprint import function_fingerprint, local_modules
 from raybench.user_code.loading import LOCAL_MODULES, load
 
 _ONE_REFERENCE = ("reference", "ref", "target", "label", "gold")
@@ -42,7 +42,7 @@ def register(metric: Metric, hang_after: float = math.inf) -> Metric:
         )
     LOCAL_MODULES.update(local_modules([function]))
     reference = str(as_reference(given))
-    OWN_METRICS[metric.name, reference] = OwnMetric(function, fingerprint(function))
+    OWN_METRICS[metric.name, reference] = OwnMetric(function, function_fingerprint(function))
     return Metric(name=metric.name, **(metric.options | {FUNCTION: reference}))
 
 

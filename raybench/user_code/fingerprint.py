@@ -3,6 +3,7 @@
 import dis
 import hashlib
 import inspect
+import re
 import sys
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator
@@ -13,6 +14,8 @@ from typing import Any
 
 # By module name: the spec of its latest import, and its file's content when that import was first seen.
 _SEEN_SOURCES: dict[str, tuple[object, bytes]] = {}
+# By id: a list, set or dict, which is kept so that no other gets its id, and its content when it was first seen.
+_SEEN_CONTENTS: dict[int, tuple[object, object]] = {}
 
 
 def fingerprint(definition: Callable[..., Any]) -> str:
@@ -27,6 +30,43 @@ def fingerprint(definition: Callable[..., Any]) -> str:
     if definition.__module__ == "__main__":  # a script or a notebook, of which only what it uses counts
         sha.update(repr(_outline(definition, set())).encode())
     return sha.hexdigest()[:12]
+
+
+def function_fingerprint(function: Callable[..., Any]) -> str:
+    """Is like `fingerprint`, and also covers the values that a function holds, such as a factory's arguments.
+
+    A list, set or dict counts with the content that it had when it was first seen, since use may fill a cache.
+    """
+    held = [(name, _content(value)) for name, value in _held(inspect.unwrap(function), set())]
+    return hashlib.sha256(repr([fingerprint(function), held]).encode()).hexdigest()[:12]
+
+
+def _held(function: Any, seen: set[int]) -> Iterator[tuple[str, object]]:
+    """Yields the defaults, closure cells and globals of a function, and of the user's functions that it uses."""
+    seen.add(id(function))
+    for name, value in _uses(function):
+        if not inspect.isfunction(value):
+            yield name, value
+        elif id(value) not in seen and _is_own(value):
+            yield from _held(value, seen)
+
+
+def _content(value: Any) -> object:
+    """Describes plain data in a form that is the same in every process, and anything else by its type."""
+    if isinstance(value, list | set | dict):
+        if id(value) not in _SEEN_CONTENTS:
+            _SEEN_CONTENTS[id(value)] = value, "itself"
+            items = [repr(_content(item)) for item in (value.items() if isinstance(value, dict) else value)]
+            _SEEN_CONTENTS[id(value)] = value, items if isinstance(value, list) else sorted(items)
+        return _SEEN_CONTENTS[id(value)][1]
+    if isinstance(value, tuple):
+        return list(map(_content, value))
+    if isinstance(value, re.Pattern):
+        return value.pattern, value.flags
+    if isinstance(value, str) and Path(value).is_absolute():  # such as __file__, which a moved project changes
+        return Path(value).name
+    is_plain = value is None or isinstance(value, int | float | str | bytes | frozenset)
+    return _outline(value, set()) if is_plain else type(value).__name__
 
 
 def local_modules(definitions: Iterable[Callable[..., Any]]) -> dict[str, ModuleType]:
