@@ -58,6 +58,7 @@ def test_best_yaml_gives_the_runs_own_model_and_so_does_its_trial(tmp_path):
     results = raybench.load_results(tmp_path / "run")
     outcome = command("train", results.path / "best.yaml", "--out", tmp_path / "again")
     assert outcome.status == 0 and "will not be kept" not in outcome.err
+    assert f"Training with adam (lr {results.answer.settings['lr']:.3g}, seed 1) for 9 steps" in outcome.err
     assert weights_in(tmp_path / "again") == weights_in(results.best_model())
 
     [winner] = [trial for trial in results.trials if trial.params["lr"] == results.answer.settings["lr"]]

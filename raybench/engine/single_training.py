@@ -17,6 +17,7 @@ from raybench.engine.model_info import size_of
 from raybench.engine.plan import CheckedSpec, prepare, recipe_for
 from raybench.engine.preflight import check_optimizer
 from raybench.errors import AllHeldOut, BadInput, BadSpec, RaybenchError, TimeUp, unknown
+from raybench.report.text import hyperparameter
 from raybench.results import rows
 from raybench.results.folder import JOURNAL
 from raybench.results.index import FolderIndex
@@ -79,11 +80,13 @@ def train(
             if final:
                 log.info("%s already holds this model, so nothing is trained.", folder.root)
                 return final
+            _announce(training)
             deadline = started + (training.spec.resources.time_limit or math.inf)
             notes = {"trial": trial_id, "all_data": all_data}
             return _train_into(folder, training, notes, deadline, on_step, on_evaluation)
     if training.until:
         log.warning("The model will not be kept, and the training can't be resumed. For both, add --out DIR.")
+    _announce(training)
     until = training.until
     final, _ = run_final(
         training.loaded,
@@ -94,6 +97,19 @@ def train(
     )
     _check_not_diverged(final)
     return final
+
+
+def _announce(training: _Training) -> None:
+    """Says what is trained, since of a whole study's spec that is only the first optimizer, untuned."""
+    spec, recipe, loaded, until = training
+    if not until:
+        return
+    settings = [f"seed {recipe.seed}"]
+    if "lr" in recipe.hyperparameters:
+        settings.insert(0, f"lr {hyperparameter(recipe.hyperparameters['lr'])}")
+    epochs = until / math.ceil(len(loaded.dataset.splits["train"]) / recipe.train.batch_size)
+    what = f"{spec.optimizers[0].name} ({', '.join(settings)})"
+    log.info("Training with %s for %s steps, which is %.3g epochs.", what, f"{until:,}", epochs)
 
 
 def _check_not_diverged(final: rows.Final) -> None:
@@ -232,9 +248,6 @@ def _ready(
             log.warning("%s are not those of %s, so the scores may differ.", differing, trial.id)
         # A failed one must go past its last step to meet its failure again.
         until = min(trial.length if trial.status == "failed" else trial.steps, recipe.steps)
-    elif until:
-        epochs = until / math.ceil(len(dataset.splits["train"]) / recipe.train.batch_size)
-        log.info("Training for %s steps, which is %.3g epochs.", f"{until:,}", epochs)
     return _Training(spec, recipe, model_and_data, until)
 
 
