@@ -42,6 +42,11 @@ def as_table(delimiter):
     return table.getvalue()
 
 
+def answered(text):
+    said = {"system": "Translate.", "user": text, "assistant": "Nein."}
+    return [{"role": role, "content": content} for role, content in said.items()]
+
+
 FILES = {
     "a.jsonl": "\n".join(map(json.dumps, RECORDS)),
     "a.json": json.dumps(RECORDS, indent=2),
@@ -53,6 +58,9 @@ FILES = {
     "unusual.jsonl": "\n".join(json.dumps({"id": one["id"], "chat": one["dialogue"]}) for one in RECORDS),
     "languages.jsonl": "\n".join(json.dumps({"translation": {"de": "x", "en": text}}) for text in TEXTS),
     "chats.jsonl": "\n".join(json.dumps({"messages": [{"role": "user", "content": text}]}) for text in TEXTS),
+    "answered.jsonl": "\n".join(json.dumps({"source": "wiki", "messages": answered(text)}) for text in TEXTS),
+    "indexed.csv": pd.DataFrame({"dialogue": TEXTS}).to_csv(),
+    "unusual.csv": pd.DataFrame({"chat": TEXTS}).rename_axis("id").to_csv(),
 }
 
 
@@ -68,6 +76,7 @@ def test_json_output_has_each_id_and_a_field_can_be_named(trained, expected, tmp
     pd.DataFrame(RECORDS).rename(columns={"dialogue": "chat"}).to_parquet(tmp_path / "a.parquet")
     assert "Give --field with one of: chat, summary" in command("generate", trained.path, tmp_path / "a.parquet").err
     outcome = command("generate", trained.path, tmp_path / "a.parquet", "--field", "chat", "--json")
+    assert "empty or missing in record 2" in outcome.err
     assert list(map(json.loads, outcome.out.splitlines())) == [
         {"id": record["id"], "source": record["dialogue"], "output": output}
         for record, output in zip(RECORDS, expected, strict=True)
@@ -87,6 +96,8 @@ def test_plain_lines_stay_lines_however_the_first_begins(trained, first, monkeyp
         ('{"text": "Hi."}\n{"text": "Bye.\n', "standard input, line 2: this is not valid JSON"),
         ('[\n{"text": "Hi."},\n]\n', "standard input, line 3: this is not valid JSON"),
         ('{"source": "wiki", "text": "Hi."}\n', "Give --field with one of: source, text"),
+        ('{"source": "ted", "translation": {"en": "Hi.", "de": "Hallo."}}', "one of: source, translation.en"),
+        ('dialogue\n"Mia: Hi.\nTom: Bye."\n', "standard input looks like a table of one column"),
     ],
 )
 def test_records_that_cant_be_matched_with_outputs_are_refused(trained, text, message, monkeypatch):

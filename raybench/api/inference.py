@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from raybench.cli import naming
-from raybench.engine import inference, scoring, text_columns
+from raybench.engine import inference, scoring, text_lists
 from raybench.errors import BadInput
 from raybench.metrics.texts import Score
 from raybench.results.rows import Prediction
@@ -42,7 +42,7 @@ def generate(
     if isinstance(texts, Path):
         column = generator.read(texts.expanduser(), field)
         return generator.generate([row[0] for row in column.texts], "record" if column.field else "line")
-    return generator.generate(text_columns.texts_in(texts, "texts"), "text", first_number=0)
+    return generator.generate(text_lists.texts_in(texts, "texts"), "text", first_number=0)
 
 
 def evaluate(

@@ -207,6 +207,9 @@ class TextGenerator:
             log.warning(warning)
         if column.field:
             log.info("Reading the field %r of %s records.", column.field, f"{len(column.texts):,}")
+            empty = [number for number, row in enumerate(column.texts, 1) if not row[0]]
+            if empty:
+                log.warning("The field is empty or missing in %s, and so is the output.", _numbered("record", empty))
         return column
 
     def load(self) -> tuple["Seq2Seq", "Accelerator", Generate]:

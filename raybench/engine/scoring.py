@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from raybench.corpora import languages
 from raybench.corpora.text import plain_name
-from raybench.engine import metric_checks, text_columns
+from raybench.engine import metric_checks, text_columns, text_lists
 from raybench.engine.text_columns import OUTPUTS, REFERENCES, SOURCES, Column
 from raybench.errors import BadInput
 from raybench.metrics import own
@@ -68,12 +68,12 @@ def score(given: Files | Lists, names: Any, target: str | None, overrides: Mappi
 
 def _from_lists(given: Lists, label: str) -> Texts:
     """Checks the lists, and trims their texts as a file's are."""
-    outputs = text_columns.texts_in(given.outputs, "outputs")
+    outputs = text_lists.texts_in(given.outputs, "outputs")
     references = []
-    for index, entry in enumerate(text_columns.listed(given.references, "references")):
-        several = [entry] if isinstance(entry, str) else text_columns.texts_in(entry, f"references[{index}]")
+    for index, entry in enumerate(text_lists.listed(given.references, "references")):
+        several = [entry] if isinstance(entry, str) else text_lists.texts_in(entry, f"references[{index}]")
         references.append([text.strip() for text in several if text.strip()] or [""])
-    sources = None if given.sources is None else text_columns.texts_in(given.sources, "sources")
+    sources = None if given.sources is None else text_lists.texts_in(given.sources, "sources")
     if len(references) != len(outputs):
         raise BadInput(
             f"there are {len(outputs):,} outputs and {len(references):,} references. Give one for each output, or a "

@@ -1,14 +1,10 @@
 """Reads the files of `score` and `generate`: lines of text, or one field of a table, with the empty ones in place."""
 
 import json
-import re
-import reprlib
 from collections import Counter
-from collections.abc import Iterable, Mapping, Set
-from contextlib import suppress
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from raybench.corpora import fields, files, languages, pairing
 from raybench.corpora.formats import catalogs, chats, delimited, json_records, sheets, unsupported
@@ -16,17 +12,14 @@ from raybench.corpora.parts import ReadOptions
 from raybench.corpora.records import LeftOut, Record, Records, are_words, joined, texts_of
 from raybench.corpora.store import with_system_message
 from raybench.corpora.text import TextFile, suffix_of
+from raybench.engine import table_signs
+from raybench.engine.table_signs import IDS, QUESTIONS, fitting
 from raybench.errors import BadInput, unknown
 from raybench.spec.data import Data
 
 TABLES = (*files.FORMATS, *files.WORKBOOKS)
 _MARKUP = (".sgm", ".sgml", ".xml", ".tmx", *catalogs.SUFFIXES)
 
-HEAD_LINES = 5  # within which inputs that have no suffix must show that they are records
-_JSON_START = re.compile(r'\s*[\[{][\s\[{]*("|$)')
-_NAME = re.compile(r"\w([\w .-]{0,30}\w)?")
-
-_IDS = ("id", "idx", "index", "doc_id", "segment_id")
 _OUTPUTS = (
     *("prediction", "predictions", "predict", "pred", "hypothesis", "hypotheses", "hyp", "candidate", "mt"),
     *("generated", "generated_text", "generation", "model_output", "system_output", "translation_text", "summary_text"),
@@ -46,8 +39,8 @@ class Role(NamedTuple):
 
 OUTPUTS = Role("outputs", "--hyp-field", (_OUTPUTS, ("output", "outputs"), _EITHER))
 REFERENCES = Role("references", "--ref-field", (_REFERENCES, (*_EITHER, "output", "outputs", "label")))
-SOURCES = Role("sources", "--src-field", (("source", "src"), (*fields.USUAL["source"], "user", "prompt")))
-INPUTS = Role("sources", "--field", (fields.USUAL["source"], ("user", "prompt")))
+SOURCES = Role("sources", "--src-field", (("source", "src"), (*fields.USUAL["source"], *QUESTIONS)))
+INPUTS = Role("sources", "--field", (fields.USUAL["source"], QUESTIONS))
 
 
 class Column(NamedTuple):
@@ -70,24 +63,37 @@ def read(path: Path, role: Role, field: str | None, language: str | None, data: 
         names = [field]
     else:
         groups = [*role.usual, (language,)] if language else [*role.usual]
+        if role is INPUTS and language and language not in fields.ALSO_WORDS:
+            groups[0] += (language,)  # beside a field `en`, `source` may only say where the text came from
         names = [*chain(*groups), "text"]
     options = ReadOptions(
         target=None if role in (SOURCES, INPUTS) else language, encoding=data.encoding, one_column=names
     )
+    of_delimited = options._replace(one_column=[*names, *IDS]) if role is INPUTS else options  # ids show a header too
     suffix = suffix_of(path)
     if suffix in TABLES:
-        records = _records(path, suffix, options, warnings)
+        records = _records(path, suffix, of_delimited if suffix in (".csv", ".tsv") else options, warnings)
     else:
         _refuse_markup(path, role)
         lines = list(TextFile(path, options, warnings))
-        if _are_json_records(lines, names) or (role is INPUTS and _are_json(lines)):
+        if role is INPUTS and table_signs.are_one_quoted_column(lines, language):
+            raise BadInput(f"{path} looks like a table of one column. Give it as a file whose name ends in .csv.")
+        has_header = _start_with_a_header(lines, names) or (
+            role is INPUTS and table_signs.have_a_header(lines, language)
+        )
+        if _are_json_records(lines, names) or (role is INPUTS and table_signs.are_json(lines)):
             records = json_records.records(path, options, [])
-        elif field or _start_with_a_header(lines, names) or (role is INPUTS and _have_a_header(lines, language)):
-            records = delimited.records(path, options, [])
+        elif field or has_header:
+            records = delimited.records(path, of_delimited, [])
         else:
             return Column(path, [[line.strip()] for line in lines])
 
-    every_row = list(_one_each(records, path, options) if role is INPUTS else pairing.unnested(records, options))
+    every_row = []
+    for place, record in records:
+        examples = _examples_in(record, role, field, options)
+        if role is INPUTS:
+            examples = [_only_one(examples, f"{path}, {place}")]
+        every_row += [(place, example) for example in examples]
     rows = [(place, record) for place, record in every_row if not isinstance(record, LeftOut)]
     if not rows:
         raise BadInput(f"{path} holds no records. Give one for each example.")
@@ -98,20 +104,29 @@ def read(path: Path, role: Role, field: str | None, language: str | None, data: 
     return Column(path, _texts(rows, chosen, path, role, data), chosen, _ids(rows, present))
 
 
-def _one_each(records: Records, path: Path, options: ReadOptions) -> Records:
-    """Yields the one example of each record, such as a chat's question, so that outputs and records stay in step."""
-    for place, record in records:
-        inner = [one for _, one in pairing.unnested([(place, record)], options)]
-        examples = [one for one in inner if not isinstance(one, LeftOut)]
-        if not examples:
-            reason = next(one.reason for one in inner if isinstance(one, LeftOut))
-            raise BadInput(f"{path}, {place}: this record has no source, because {reason}. Remove it.")
-        if len(examples) > 1:
-            raise BadInput(
-                f"{path}, {place}: this record has a list of {len(examples)} texts, and gets one output. "
-                "Join them into one text, or give each a record of its own."
-            )
-        yield place, examples[0]
+def _examples_in(record: Record, role: Role, field: str | None, options: ReadOptions) -> list[Record]:
+    """Returns a record's examples. A chat's sources are its questions, and not the `content` of all its messages."""
+    is_chat = any(map(chats.is_chat, record.values()))
+    names_own_field = bool(field and isinstance(record.get(field), str))
+    if role not in (SOURCES, INPUTS) or not is_chat or names_own_field:
+        return [one for _, one in pairing.unnested([("", record)], options)]
+    # As in training, a field such as `source` beside a chat says where that came from.
+    notes = [name for name in fields.candidates(list(record), "source", None) if not chats.is_chat(record[name])]
+    return list(chats.exchanges({name: value for name, value in record.items() if name not in notes}))
+
+
+def _only_one(found: list[Record], where: str) -> Record:
+    """Refuses a record that hasn't exactly one example, so that outputs and records stay in step."""
+    examples = [one for one in found if not isinstance(one, LeftOut)]
+    if not examples:
+        reason = next(one.reason for one in found if isinstance(one, LeftOut))
+        raise BadInput(f"{where}: this record has no source, because {reason}. Remove it.")
+    if len(examples) > 1:
+        raise BadInput(
+            f"{where}: this record has a list of {len(examples)} texts, and gets one output. "
+            "Join them into one text, or give each a record of its own."
+        )
+    return examples[0]
 
 
 def _refuse_markup(path: Path, role: Role) -> None:
@@ -145,60 +160,25 @@ def _are_json_records(lines: list[str], names: list[str]) -> bool:
         parsed = [json.loads(line) for line in lines if line.strip()]
     except (ValueError, RecursionError):
         return False
-    return bool(parsed) and all(isinstance(one, dict) and bool(_fitting(list(one), names)) for one in parsed)
-
-
-def may_be_records(head: list[str], language: str | None) -> bool:
-    """Tells whether inputs that start with these HEAD_LINES may be more than lines of plain text."""
-    first = next((line for line in head if line.strip()), "")
-    return bool(_JSON_START.match(first)) or _have_a_header(head, language)
-
-
-def _are_json(lines: list[str]) -> bool:
-    """Tells whether the lines are meant as JSON, valid or not, and don't just begin with a bracket and a quote mark."""
-    first = next((line.strip() for line in lines if line.strip()), "")
-    if not _JSON_START.match(first):
-        return False
-    with suppress(ValueError, RecursionError):
-        json.loads("\n".join(lines), strict=False)
-        return True
-    return first.endswith(("{", "[", "}", ","))
-
-
-def _have_a_header(lines: list[str], language: str | None) -> bool:
-    """Tells whether one of the first lines is like `id,dialogue,summary`: bare names, with a source's among them."""
-    sources = [*chain(*INPUTS.usual), *filter(None, [language])]
-    for number, line in enumerate(lines[:HEAD_LINES]):
-        cells = re.split(r"[,;\t]", line.strip())
-        labels = list(filter(None, (cell.strip(' "') for cell in cells)))
-        if len(labels) > 1 and all(map(_NAME.fullmatch, labels)) and _fitting(labels, sources):
-            # Prose, such as "Text, please", has a space after its comma, and one usual name at most.
-            is_tight = not any(cell.startswith(" ") for cell in cells)
-            has_two_usual = len(_fitting(labels, [*sources, *_IDS, *fields.USUAL["target"]])) > 1
-            return is_tight or has_two_usual if number == 0 else is_tight and has_two_usual
-    return False
+    return bool(parsed) and all(isinstance(one, dict) and bool(fitting(list(one), names)) for one in parsed)
 
 
 def _start_with_a_header(lines: list[str], names: list[str]) -> bool:
     """Tells whether the first line is, between tabs, nothing but the usual names of fields."""
-    known = {*_IDS, *names, *(name for role in (OUTPUTS, REFERENCES, SOURCES) for name in chain(*role.usual))}
+    known = {*IDS, *names, *(name for role in (OUTPUTS, REFERENCES, SOURCES) for name in chain(*role.usual))}
     labels = [fields.plain(label) for label in lines[0].split("\t")] if lines else []
     return len(labels) > 1 and known.issuperset(labels)
 
 
-def _fitting(present: list[str], names: list[str] | tuple[str, ...]) -> list[str]:
-    return list(dict.fromkeys(field for name in names for field in fields.candidates(present, "", name)))
-
-
 def _choose(present: list[str], groups: list[tuple[str, ...]], path: Path, role: Role, stated: str | None) -> str:
     """Returns the field that holds the texts: the only one that fits the first group of names that any fits."""
-    found = next(filter(None, (_fitting(present, group) for group in groups)), [])
+    found = next(filter(None, (fitting(present, group) for group in groups)), [])
     if stated and not found:
         raise BadInput(f"{path}: {role.option} is an {unknown('field', stated, present)}")
     if not found:
         # No name is a usual one. A field that is all that is left beside the ids and the sources will do.
-        texts = [field for field in present if fields.plain(field) not in _IDS]
-        sources = [] if role in (SOURCES, INPUTS) else _fitting(texts, SOURCES.usual[0])
+        texts = [field for field in present if fields.plain(field) not in IDS]
+        sources = [] if role in (SOURCES, INPUTS) else fitting(texts, SOURCES.usual[0])
         found = [field for field in texts if field not in sources]
     if len(found) != 1:
         choices = ", ".join(found or present)
@@ -238,29 +218,11 @@ def _texts(rows: list[tuple[str, Record]], field: str, path: Path, role: Role, d
 def _ids(rows: list[tuple[str, Record]], present: list[str]) -> list[str] | None:
     """Returns the records' ids, if a field such as `id` has a different value for each."""
     for field in present:
-        if fields.plain(field) in _IDS:
+        if fields.plain(field) in IDS:
             ids = [str(record.get(field)) for _, record in rows]
             if len(set(ids)) == len(ids):
                 return ids
     return None
-
-
-def texts_in(values: Iterable[Any], name: str) -> list[str]:
-    """Returns the texts that a Python caller gave as the argument `name`, and refuses anything else."""
-    texts = listed(values, name)
-    for index, text in enumerate(texts):
-        if not isinstance(text, str):
-            raise BadInput(f'{name}[{index}] is {reprlib.repr(text)}, which is not text. For an empty one, give "".')
-    return texts
-
-
-def listed(values: Iterable[Any], name: str) -> list[Any]:
-    """Refuses what would silently be read by its characters, keys or columns, or in no order."""
-    if isinstance(values, str):
-        raise BadInput(f"{name} is one string. Give a list, as in [text], or a pathlib.Path for a file.")
-    if isinstance(values, Mapping | Set) or hasattr(values, "columns") or not isinstance(values, Iterable):
-        raise BadInput(f"{name} is a {type(values).__name__}. Give a list of texts, or one column of a table.")
-    return list(values)
 
 
 def in_order_of(column: Column, first: Column) -> Column:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from itertools import chain, islice, repeat
 from pathlib import Path
 
-from raybench.engine import text_columns
+from raybench.engine import table_signs, text_columns
 from raybench.engine.inference import TextGenerator
 from raybench.errors import BadInput
 from raybench.spec import overrides
@@ -18,7 +18,7 @@ _SOURCES_PER_BATCH = 256
 
 def command(arguments: Namespace) -> None:
     generator = TextGenerator(arguments.model, arguments.source, arguments.target, overrides.parse(arguments.set))
-    if arguments.file:
+    if arguments.file not in (None, Path("-")):
         _print_column(generator, generator.read(arguments.file, arguments.field), arguments.json)
         return
     if hasattr(sys.stdin, "reconfigure"):
@@ -35,9 +35,9 @@ def _from_standard_input(generator: TextGenerator, field: str | None, as_json: b
         generator.load()  # so that nobody types for a model that can't be opened
         _print_outputs(generator, sys.stdin, as_json, batch_size=1)
         return
-    head = list(islice(sys.stdin, text_columns.HEAD_LINES))
+    head = list(islice(sys.stdin, table_signs.HEAD_LINES))
     lines = chain(head, sys.stdin)
-    if not (field or text_columns.may_be_records(head, generator.direction.source)):
+    if not (field or table_signs.may_be_records(head, generator.direction.source)):
         _print_outputs(generator, lines, as_json)
         return
     with tempfile.TemporaryDirectory(prefix="raybench-") as folder:
