@@ -11,11 +11,10 @@ from itertools import chain
 from typing import NamedTuple
 
 from raybench.corpora.dataset import Dataset
-from raybench.engine import data_checks, metric_checks, own_models, preflight, priors, spaces, spec_checks
+from raybench.engine import data_checks, fingerprints, listed_models, own_models, preflight, priors, spaces, spec_checks
 from raybench.engine.model_info import MemoryCheck, ModelInfo, inspect_models
 from raybench.engine.spaces import OptimizerEntry
 from raybench.errors import BadSpec
-from raybench.optimizers.registry import OPTIMIZERS
 from raybench.params import Params, Value
 from raybench.results.rows import Cell, DataSummary, Prior, Start
 from raybench.search.grid import then_sweep, untuned
@@ -31,7 +30,6 @@ from raybench.spec.recipe import Recipe
 from raybench.spec.space import OPTIMIZER, Space, joined, plain
 from raybench.spec.steps import StepScale, steps_in
 from raybench.spec.train import STEADY_SCHEDULES
-from raybench.storage.inputs import settings_fingerprints
 from raybench.training.footprint import Footprint
 
 _CHECKPOINT_HEADER_BYTES = 100_000
@@ -100,7 +98,7 @@ class Plan:
     datasets: dict[tuple[str, int], Dataset]
     optimizers: list[OptimizerEntry]
     model_bytes: dict[str, int]  # by dataset
-    fingerprints: dict[str, str]  # see `_fingerprints`
+    fingerprints: dict[str, str]  # see fingerprints.py
     searches: list[SearchPlan]
     data: dict[str, DataSummary]  # by dataset
     optimizer_states: dict[str, float]  # by name: the size of its state, as a multiple of the weights'
@@ -158,37 +156,9 @@ def make_plan(
     for (name, seed), dataset in checked.datasets.items():
         if seed == spec.search_seeds[0]:
             data_checks.warn(name, data_checks.overlap(dataset))
-    for caveat in dict.fromkeys(caveats):
+    for caveat in dict.fromkeys([*caveats, *listed_models.caveats(spec, plans)]):
         log.warning(caveat)
-    return _combined(spec, plans) if spec.lists_models else plans[UNNAMED]
-
-
-def _combined(spec: ExperimentSpec, plans: dict[str, Plan]) -> Plan:
-    """Joins the plans of the listed models. The searches still start seed by seed, and within one, model by model."""
-    first = next(iter(plans.values()))
-    searches = []
-    templates = []
-    fingerprints: dict[str, str] = {}
-    for name, plan in plans.items():
-        searches += [replace(search, cell=search.cell._replace(model=name)) for search in plan.searches]
-        templates += [replace(search, cell=cell._replace(model=name)) for cell, search in plan.race_templates.items()]
-        fingerprints |= plan.fingerprints
-    data = {}
-    for dataset, summary in first.data.items():
-        findings = [finding for plan in plans.values() for finding in plan.data[dataset].findings]
-        data[dataset] = summary.model_copy(update={"findings": list(dict.fromkeys(findings))})
-    return replace(
-        first,
-        spec=spec,
-        model_bytes={name: max(plan.model_bytes[name] for plan in plans.values()) for name in first.model_bytes},
-        fingerprints=fingerprints,
-        searches=sorted(searches, key=lambda search: spec.search_seeds.index(search.cell.seed)),
-        data=data,
-        race_templates={search.cell: search for search in templates},
-        priors={},
-        footprints=[footprint for plan in plans.values() for footprint in plan.footprints],
-        of_models=plans,
-    )
+    return listed_models.combined(spec, plans)
 
 
 def _plan_for_one_model(
@@ -234,14 +204,13 @@ def _plan_for_one_model(
     searches = [search for search in searches if search.cell not in race_templates]
     _try_samplers(spec, searches, strategies)
 
-    fingerprints = _fingerprints(checked, real_datasets, models, model_name)
     model_bytes = {name: size.total_bytes for name, size in models.sizes.items()}
     return Plan(
         spec,
         datasets,
         optimizers,
         model_bytes,
-        fingerprints,
+        fingerprints.of_inputs(spec, datasets, optimizers, models.fingerprints),
         searches,
         summaries,
         states,
@@ -257,38 +226,6 @@ def _try_samplers(spec: ExperimentSpec, searches: list[SearchPlan], strategies: 
         own = [search.problem for search in searches if entry.sampler and search.cell.strategy == entry.name]
         for problem in {tuple(each.scale for each in problem.space.values()): problem for problem in own}.values():
             try_sampler(f"strategies.{index}", strategies[entry.name], problem)
-
-
-def _fingerprints(
-    checked: CheckedSpec, real_datasets: dict[tuple[str, int], Dataset], models: ModelInfo, model_name: str
-) -> dict[str, str]:
-    """Returns a digest of each thing outside the spec that results depend on: data, metrics, weights and code.
-
-    The keys read like English, since they appear in messages, but they are STORED KEYS. The journal records them,
-    and resuming compares them by name, so a reworded key would let changed inputs pass unnoticed. All of them are
-    written here and in `metric_checks.fingerprints`. Never change one.
-    """
-    spec = checked.spec
-    found = {f"data {name}, seed {seed}": dataset.fingerprint for (name, seed), dataset in real_datasets.items()}
-    for (name, seed), dataset in real_datasets.items():
-        if seed == spec.search_seeds[0]:
-            found[f"text of data {name}"] = dataset.whole_corpus
-        if spec.model.reads_system_messages:
-            found[f"system messages of data {name}, seed {seed}"] = dataset.fingerprint_for(system_messages=True)
-    languages = {direction.target for dataset in checked.datasets.values() for direction in dataset.directions}
-    for metric in spec.metrics or []:
-        found |= metric_checks.fingerprints(metric, languages)
-    of_model = f" of model {model_name}" if model_name else ""
-    found[f"pretrained weights{of_model}"] = models.fingerprints.get(spec.model.weights_name, "")
-    for name, fingerprint in models.fingerprints.items():
-        found[f"pretrained weights {name}"] = fingerprint
-    if spec.model.weights_name:
-        for file_name, fingerprint in settings_fingerprints(spec.model.weights_name).items():
-            found[f"pretrained model's {file_name}{of_model}"] = fingerprint
-    for optimizer in checked.optimizers:
-        if optimizer.row not in OPTIMIZERS:
-            found[f"code of optimizer {optimizer.entry.name}"] = optimizer.row
-    return found
 
 
 class _OptimizerRecipe(NamedTuple):

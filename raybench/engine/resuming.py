@@ -14,7 +14,7 @@ from raybench.results.folder import ResultsFolder
 from raybench.results.index import FolderIndex
 from raybench.results.rows import DataSummary, Start, migrated_spec
 from raybench.spec import loading
-from raybench.spec.changes import conflicts, disagreements
+from raybench.spec.changes import conflicts, disagreements, name_in_list
 from raybench.spec.data import Data
 from raybench.spec.experiment import ExperimentSpec
 from raybench.spec.model_list import UNNAMED
@@ -100,13 +100,16 @@ def check_resumable(plan: Plan, results: FolderIndex) -> None:
         return
     root = results.folder.root
     stored = {name: value for start in results.starts for name, value in start.fingerprints.items()}
-    changed = [name for name, value in plan.fingerprints.items() if value and stored.get(name, value) != value]
+    # If the folder's one model is now in a list, what the folder has is about that entry.
+    own_plan = plan.of_models.get(name_in_list(_stored_spec(results), plan.spec), plan)
+    fingerprints = plan.fingerprints | own_plan.fingerprints
+    changed = [name for name, value in fingerprints.items() if value and stored.get(name, value) != value]
     differences = list(conflicts(_stored_spec(results), plan.spec))
 
     last_format = results.start.format if results.starts else results.first_format
     if last_format == 1 and not differences:
-        causes = list(_corrections(plan.data, results))
-        if changed and changed[0].startswith(("data ", "text of data ")):  # keys of `plan._fingerprints`
+        causes = list(_corrections(own_plan.data, results))
+        if changed and changed[0].startswith(("data ", "text of data ")):  # keys of fingerprints.py
             causes.append(f"Its {changed[0]} is not the same: the files were edited, or they were misread then.")
         if causes:
             raise BadInput(

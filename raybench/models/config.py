@@ -69,6 +69,7 @@ class ModelConfig(Section):
     takes_any_key: ClassVar[bool] = False  # it stands for a user's class that has not been imported
     default_clip: ClassVar[float] = 0.0  # the default of `train.clip`, where 0 means no clipping
     takes_task_prefix: ClassVar[bool] = False  # whether sources get a prefix such as "summarize: "
+    decoder_reads_source: ClassVar[bool] = False  # so the source counts as text that an output may not repeat
     studies: ClassVar[tuple[str, ...]] = ()  # the values of `report.study` whose published scores are of this family
 
     weights_key: ClassVar[str | None] = None  # names the pretrained weights, as a hub name or a folder

@@ -21,9 +21,9 @@ _IRRELEVANT_TO_POOLING = ("name", "search.test_trials")  # these change no resul
 
 def conflicts(old: ExperimentSpec, new: ExperimentSpec) -> Iterator[str]:
     """Describes each difference that keeps `new` from going on in the results folder of `old`."""
-    if new.lists_models and not old.lists_models:  # its one model may become an entry of the list
-        names = [name for name, model in new.models.items() if model == old.model]
-        old = old.model_copy(update={"models": {names[0]: old.model}}) if names else old
+    name = name_in_list(old, new)
+    if name:
+        old = old.model_copy(update={"models": {name: old.model}})
     if old.lists_models != new.lists_models:
         yield f"model was {_models_in_words(old)}, and is now {_models_in_words(new)}"
         return
@@ -34,6 +34,14 @@ def conflicts(old: ExperimentSpec, new: ExperimentSpec) -> Iterator[str]:
     if new.search.budget < old.search.budget:
         yield f"search.budget was {old.search.budget:g}, and is now only {new.search.budget:g}"
     yield from (f"{key} was {was}, and is now {now}" for key, was, now in _shared_differences(before, after))
+
+
+def name_in_list(old: ExperimentSpec, new: ExperimentSpec) -> str:
+    """Returns the name under which `new` lists the one model of `old`, or "" if it doesn't."""
+    if old.lists_models:
+        return ""
+    same = old.model.weights_name, old.model.without_paths()
+    return next((name for name, model in new.models.items() if (model.weights_name, model.without_paths()) == same), "")
 
 
 def _models_in_words(spec: ExperimentSpec) -> str:

@@ -15,6 +15,7 @@ class CausalConfig(FromPretrainedConfig):
     """Names a causal language model, and says how a source becomes its prompt."""
 
     default_clip = 1.0  # as in transformers' Trainer
+    decoder_reads_source = True
     loss_changing_keys = ("max_target_tokens", "chat_template")
     inference_keys = ("system",)
 
