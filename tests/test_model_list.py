@@ -3,6 +3,7 @@
 import json
 import shutil
 import statistics
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -131,6 +132,31 @@ def test_a_list_reads_back_and_takes_set_by_name_or_for_all():
     assert loading.load(loading.to_document(spec)) == loading.load(spec) == spec
 
 
+def test_setting_a_key_of_lora_gives_no_other_model_an_adapter():
+    models = [{"name": "whole", "pretrained": "a/b"}, {"name": "adapted", "pretrained": "a/c", "lora": True}]
+    whole, adapted = loading.load(TINY, {"model": models, "model.lora.rank": 3}).models.values()
+    assert whole.lora is None and adapted.lora.rank == 3
+
+
+def test_a_name_that_is_another_entrys_index_changes_neither():
+    with pytest.raises(BadInput, match="0 is one entry's name, and another's index"):
+        loading.load(TINY, {"model": [BOTH[0], BOTH[1] | {"name": "0"}], "model.0.units": 6})
+
+
+def test_an_own_class_in_a_list_keeps_its_own_defaults_and_keys_before_it_is_imported(tiny_t5, tmp_path):
+    code = Path(__file__).with_name("own_transformer.py").read_text()
+    (tmp_path / "own.py").write_text(code.replace("    layers: int = 2", "    layers: int = 1\n    default_clip = 0.5"))
+    own = {"name": "own", "class": f"{tmp_path}/own.py:Transformer", "width": 8, "vocabulary": "words"}
+    keys = TINY | {
+        "model": [own, {"name": "t5", "pretrained": str(tiny_t5), "lora": True}],
+        "modes": "full",
+        "train": {"steps": 1},
+        "search": {"space": {"model.lora.rank": {"choice": [1, 2]}}},
+    }
+    raybench.train(raybench.Experiment(**keys), out=tmp_path / "model")
+    assert loading.load(tmp_path / "model/spec.yaml").train.clip == 0.5
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -143,6 +169,10 @@ def test_a_list_reads_back_and_takes_set_by_name_or_for_all():
         ({"model": [{"name": "google-t5/t5-small"}]}, "goes in `pretrained`"),
         ({"model": [BOTH[0], BOTH[1] | {"unit": 3}]}, "model.1.unit: unknown key"),
         ({"model": [BOTH[0], BOTH[1] | {"family": "lstn"}]}, "model.1.family: unknown family"),
+        (
+            {"model": {"pretrained": "a/b"}, "search": {"space": {"model.lora.rank": {"int": [2, 4]}}}},
+            "Add `lora: true`",
+        ),
         ({"model": []}, "list 1 to 20 models"),
         ({"search": {"space": {"model.unit": {"int": [2, 4]}}}}, "Did you mean 'model.units'"),
     ],
@@ -183,3 +213,28 @@ def test_a_warm_start_takes_each_models_rate_from_its_like(compared, tiny_t5):
     narrow, t5 = (plan.of_models[name].priors[DATA]["adam"] for name in ("narrow", "t5"))
     won = [s.params["lr"] for s in compared.searches if (s.cell.model, s.cell.optimizer) == ("narrow", "adam")]
     assert narrow.lr == pytest.approx(statistics.geometric_mean(won), rel=0.05) and t5.source == "measured"
+
+
+def test_the_same_weights_with_another_chat_template_are_not_given_the_first_ones_results(tiny_llama, tmp_path):
+    other = shutil.copytree(tiny_llama, tmp_path / "other")
+    (other / "chat_template.jinja").write_text("Hello. " + (other / "chat_template.jinja").read_text())
+    models = [{"name": path.name, "family": "causal", "pretrained": str(path)} for path in (tiny_llama, other)]
+    with pytest.raises(BadInput, match=r"model.1: other has the same weights .* only another chat_template.jinja"):
+        make_plan(prepare(loading.load(TINY, SMALL | {"model": models})))
+
+
+def test_a_ban_on_repeats_that_holds_back_only_the_causal_model_is_warned_of(tiny_llama, caplog):
+    models = [BOTH[1], {"name": "llama", "family": "causal", "pretrained": str(tiny_llama)}]
+    make_plan(prepare(loading.load(TINY, SMALL | {"model": models, "generate.no_repeat_ngram_size": 3})))
+    assert "keeps llama from copying the source" in caplog.text and "repetition_penalty" not in caplog.text
+
+
+def test_a_model_that_becomes_an_entry_must_have_the_files_that_it_had(tiny_t5, tmp_path):
+    t5 = shutil.copytree(tiny_t5, tmp_path / "t5")
+    once = SMALL | {"optimizers": "sgd", "modes": "default", "seeds": 1}
+    run_in_process(tmp_path / "out", once | {"model": {"pretrained": str(t5)}})
+    config = json.loads((t5 / "config.json").read_text())
+    (t5 / "config.json").write_text(json.dumps(config | {"dropout_rate": 0.5}))
+    models = [BOTH[1], {"name": "t5", "family": "seq2seq", "pretrained": str(t5)}]
+    with pytest.raises(BadInput, match=r"its pretrained model's config.json changed"):
+        run_in_process(tmp_path / "out", once | {"model": models})

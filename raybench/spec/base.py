@@ -64,7 +64,7 @@ def set_dotted(document: dict[str, Any], key: str, value: Value) -> None:
     """Sets a dotted key in a dumped section. An optional section on the way is created if it is None."""
     *parents, name = key.split(".")
     for parent in parents:
-        document[parent] = document[parent] or {}
+        document[parent] = document.get(parent) or {}
         document = document[parent]
     document[name] = value
 

@@ -162,21 +162,28 @@ class ExperimentSpec(Section):
         return self.model_copy(update={"models": {UNNAMED: model}})
 
     def for_model(self, name: str) -> Self:
-        """Returns the spec of one of the models alone, without the ranges of keys that only the others have."""
+        """Returns the spec of one of the models alone, without the ranges of keys that only the others have.
+
+        Nothing is taken for granted of a user's class that has not been imported: neither its keys nor its defaults.
+        """
         if not self.lists_models:
             return self
         model = self.models[name]
 
         def applies(key: str) -> bool:
             section, _, rest = key.partition(".")
-            return section != "model" or has_key(model, rest) or not any(has_key(m, rest) for m in self.models.values())
+            if section != "model":
+                return True
+            if model.takes_any_key:
+                return len(self.models) == 1
+            return has_key(model, rest) or not any(has_key(other, rest) for other in self.models.values())
 
         def narrowed(section: _WithSpace) -> _WithSpace:
             space = {key: values for key, values in section.space.items() if applies(key)}
             return section.model_copy(update={"space": space})
 
         own: dict[str, Any] = {"optimizers": list(map(narrowed, self.optimizers)), "search": narrowed(self.search)}
-        if self.train.clip is None:
+        if self.train.clip is None and not model.takes_any_key:
             own["train"] = self.train.model_copy(update={"clip": model.default_clip})
         return self.with_model(model).model_copy(update=own)
 

@@ -72,6 +72,13 @@ def _has_space(section: Any) -> bool:
     return isinstance(section, dict) and isinstance(section.get("space"), dict)
 
 
+def _entries_for(path: list[str], entries: list[Any]) -> list[Any]:
+    """Returns all of a list's entries, but for a key such as `lora.rank` only those with LoRA, if any has it."""
+    if path[0] != "lora" or len(path) == 1:
+        return entries
+    return [entry for entry in entries if isinstance(entry, dict) and entry.get("lora") not in (None, False)] or entries
+
+
 def _join_space_key(path: list[str]) -> list[str]:
     """Joins the parts of a searched key. In `search.space.model.units.int`, `model.units` is one key."""
     start = path.index("space") + 1
@@ -89,10 +96,12 @@ def _assign(node: Any, path: list[str], value: Any, key: str) -> None:
         if head not in names and not head.isdecimal():
             if key.split(".")[0] == "optimizers" and head not in ("fixed", "space", "sweep"):
                 raise BadSpec(key, in_our_terms(head, in_section=True) or unknown("entry", head, names))
-            for entry in node:
+            for entry in _entries_for(path, node):
                 _assign(entry, path, value, key)
             return
         index = names.index(head) if head in names else int(head)
+        if head.isdecimal() and int(head) < len(node) and int(head) != index:
+            raise BadSpec(key, f"{head} is one entry's name, and another's index. Give that entry another name.")
         if index >= len(node):
             raise BadSpec(key, f"the list has {len(node)} entries, counted from 0.")
         if rest:
