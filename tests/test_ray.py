@@ -186,7 +186,8 @@ def test_mlflow_has_each_run_once_and_none_left_running(two_slots):
 @pytest.mark.parametrize("status", ["completed", "pruned"])
 def test_a_trial_under_ray_equals_raybench_train(two_slots, status):
     trial = [row for row in read_csv(two_slots.out / "trials.csv") if row["status"] == status][-1]
-    alone = json.loads(command("train", two_slots.out, "--trial", trial["trial"], "--json").out)
+    trusted = f"--set=metrics.2.class={two_slots.root}/mine.py:length"
+    alone = json.loads(command("train", two_slots.out, "--trial", trial["trial"], trusted, "--json").out)
     assert (alone["steps"], alone["validation"]["loss"]) == (int(trial["steps"]), float(trial["objective"]))
 
 

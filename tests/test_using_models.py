@@ -10,6 +10,8 @@ import sacrebleu
 from helpers import TINY, command
 
 import raybench
+from raybench.corpora.store import system_message
+from raybench.models.families.lstm.model import LstmSeq2Seq
 
 TEXTS = [
     "The dog sees a cat.\r\nA man sleeps.\r\nThe cat runs.",
@@ -70,6 +72,16 @@ def test_each_record_gets_one_output_from_a_file_or_standard_input(trained, expe
     monkeypatch.setattr("sys.stdin", io.StringIO(FILES[name]))
     assert raybench.generate(trained, tmp_path / name) == expected
     assert command("generate", trained.path).out.splitlines() == expected
+
+
+def test_a_chats_system_message_reaches_the_model_as_in_training(trained, tmp_path, monkeypatch):
+    messages = [{"role": "system", "content": "Be brief. "}, {"role": "user", "content": " A dog runs."}]
+    messages.append({"role": "assistant", "content": "Ein Hund rennt."})
+    (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": messages}))
+    seen, encode = [], LstmSeq2Seq.encode_sources
+    monkeypatch.setattr(LstmSeq2Seq, "encode_sources", lambda model, texts: seen.extend(texts) or encode(model, texts))
+    raybench.generate(trained, tmp_path / "chats.jsonl")
+    assert [(text, system_message(text)) for text in seen] == [("A dog runs.", "Be brief.")]
 
 
 def test_json_output_has_each_id_and_a_field_can_be_named(trained, expected, tmp_path):
