@@ -3,7 +3,7 @@
 python examples/samsum_to_paper.py                 # downloads SAMSum and T5-small. It needs pdflatex
 python examples/samsum_to_paper.py --data samsum/  # a copy of your own
 
-It is sized for a few minutes of a laptop's CPU, which is too little to decide anything. Run it again to resume.
+It trains for 160 steps in all, so that a CPU will do. That is too little to decide anything. Run it again to resume.
 """
 
 import argparse
