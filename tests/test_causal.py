@@ -416,6 +416,14 @@ def test_a_saved_model_keeps_its_prompt_for_the_commands_and_for_transformers(
     written = plain.generate(**inputs)[:, inputs.input_ids.shape[1] :]
     assert [text.strip() for text in tokenizer.batch_decode(written, skip_special_tokens=True)] == expected
 
+    if "lora" in keys:
+        import peft
+
+        untrained, _ = plain_model(folders[kind])
+        assert not torch.allclose(untrained(**inputs).logits, plain(**inputs).logits, atol=1e-2)
+        adapted = peft.PeftModel.from_pretrained(untrained, tmp_path / "adapter")
+        torch.testing.assert_close(adapted(**inputs).logits, plain(**inputs).logits, atol=1e-4, rtol=1e-4)
+
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
 def test_the_manuals_use_of_transformers_gives_what_generate_does(kind, folders, tmp_path, monkeypatch, capsys):

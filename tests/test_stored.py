@@ -10,6 +10,8 @@ from helpers import TINY, chosen, command, read_csv, run_in_process
 from tracked import assert_synced, mirror, runs_of
 
 from raybench.engine.plan import make_plan, prepare
+from raybench.report.evidence import Evidence
+from raybench.report.model_tables import cost_of
 from raybench.results.index import FolderIndex
 from raybench.spec import loading, yaml
 from raybench.tracking import embedded
@@ -50,6 +52,7 @@ def test_a_stored_folder_reports_generates_and_resumes(kept, tmp_path, monkeypat
 
 
 FORMAT_1 = Path(__file__).parent / "fixtures/format-1/folder"
+DATA = "synthetic-en-de"
 
 
 def test_a_spec_that_leaves_the_changed_defaults_unsaid_goes_on_as_it_began(tmp_path, caplog):
@@ -69,6 +72,20 @@ def test_a_folder_whose_scores_have_been_corrected_is_refused_with_what_to_run(t
     outcome = command("run", out / "spec.yaml", "--out", out)
     assert outcome.status == 2 and "markers are boundaries" in outcome.err and f"--out {out}-corrected" in outcome.err
     assert (out / "journal.jsonl").read_bytes() == (FORMAT_1 / "journal.jsonl").read_bytes()
+
+
+def test_a_released_folders_model_becomes_an_entry_of_a_list_and_has_its_size(tmp_path):
+    out = shutil.copytree(FORMAT_1, tmp_path / "out")
+    spec = yaml.read(out / "spec.yaml")[0]
+    models = [spec["model"] | {"name": "wide", "units": 8}, spec["model"] | {"name": "old"}]
+    before = FolderIndex.read(out)
+    grown = run_in_process(out, spec | {"model": models, "report.metric": "bleu"})
+    evidence = Evidence(grown)
+    assert not any(work.rebuilt for work in grown.work)
+    [final] = [final for arm in evidence.arms for final in evidence.finals(DATA, arm).values() if not final.parameters]
+    assert final == before.finals[final.key]
+    wide, old = ([cost_of(evidence, DATA, arm) for arm in evidence.arms if arm.model == m["name"]] for m in models)
+    assert wide[0].parameters > old[0].parameters == old[1].parameters > 0
 
 
 def test_a_released_folder_that_has_lost_its_start_line_resumes(tmp_path):

@@ -29,6 +29,7 @@ from raybench.spec.experiment import ExperimentSpec
 from raybench.spec.metric import Metric
 from raybench.storage.stores import Directory, FileStore, open_store
 from raybench.storage.sync import StorageSync
+from raybench.training.footprint import BYTES_PER_WEIGHT
 
 _LIBRARIES = ("raybench", "torch", "transformers", "ray", "optuna", "hyperopt", "pytorch-optimizer", "numpy")
 
@@ -102,8 +103,17 @@ def start_row(plan: Plan, layout: SlotLayout) -> Start:
         optimizer_states=plan.optimizer_states,
         priors=plan.priors,
         margin=searches[0].problem.margin,
-        models={name: ModelPlan(spaces=_spaces(own), priors=own.priors) for name, own in plan.of_models.items()},
+        models={name: _model_plan(own) for name, own in plan.of_models.items()},
     )
+
+
+def _model_plan(plan: Plan) -> ModelPlan:
+    trained_bytes = {search.cell.dataset: search.trained_bytes for search in plan.searches if search.strategy}
+    sizes = {
+        dataset: (total_bytes // BYTES_PER_WEIGHT, trained_bytes[dataset] // BYTES_PER_WEIGHT)
+        for dataset, total_bytes in plan.model_bytes.items()
+    }
+    return ModelPlan(spaces=_spaces(plan), priors=plan.priors, sizes=sizes)
 
 
 def _spaces(plan: Plan) -> dict[str, dict[str, Any]]:

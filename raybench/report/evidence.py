@@ -278,6 +278,12 @@ class Evidence:
         summary = self.start.data.get(dataset)
         return summary.splits[split].used if summary else None
 
+    def size(self, dataset: str, arm: Arm, final: Final) -> tuple[int, int]:
+        """Returns a listed model's parameters, in all and trained. For a final of format 1, they are the plan's."""
+        if final.parameters is None or final.trained_parameters is None:
+            return self.start.models[arm.model].sizes.get(dataset, (0, 0))
+        return final.parameters, final.trained_parameters
+
     def expense(self, dataset: str, arm: Arm) -> tuple[float, ...]:
         """Returns a key that sorts the cheaper arm first.
 
@@ -285,8 +291,9 @@ class Evidence:
         Seconds would make the choice depend on the machine.
         """
         finals = self.tuning.finals(dataset, arm).values() if arm.model else []
+        sizes = [self.size(dataset, arm, final) for final in finals]
         # Every weight takes part in the forward and the backward pass, and a trained one needs its own gradient too.
-        arithmetic = max((2 * (final.parameters or 0) + (final.trained_parameters or 0) for final in finals), default=0)
+        arithmetic = max((2 * total + trained for total, trained in sizes), default=0)
         state = max(self.start.optimizer_states.get(name, 0) for name in [arm.optimizer, *arm.optimizer.split("+")])
         charged = [search.charged + search.swept for search in self.tuning.searches(dataset, arm).values()]
         return arithmetic, self.modes.index(arm.mode), round(state, 1), fmean(charged or [0])

@@ -26,7 +26,7 @@ class ModelCost(NamedTuple):
 
 def cost_of(evidence: Evidence, dataset: str, arm: Arm) -> ModelCost | None:
     finals = evidence.finals(dataset, arm).values()
-    by_seed = [(training_seconds(each.curve), each.parameters or 0, each.trained_parameters or 0) for each in finals]
+    by_seed = [(training_seconds(each.curve), *evidence.size(dataset, arm, each)) for each in finals]
     return ModelCost(*map(median, zip(*by_seed, strict=True))) if by_seed else None
 
 

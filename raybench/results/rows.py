@@ -110,6 +110,7 @@ class ModelPlan(_Row):
 
     spaces: dict[str, dict[str, Any]]  # as in `Start`
     priors: dict[str, dict[str, Prior]]
+    sizes: dict[str, tuple[int, int]] = Field(default_factory=dict)  # by dataset: the most parameters, and trained ones
 
 
 class Start(_Row):
