@@ -126,6 +126,23 @@ def test_a_folder_in_use_is_refused_and_a_diverged_training_leaves_nothing(tmp_p
         train(tmp_path)
 
 
+def test_a_training_that_diverges_late_keeps_its_best_model(tmp_path, monkeypatch):
+    two_evaluations = {"train.steps": 4, "train.evals": 2, "train.schedule": "constant"}
+    train(tmp_path / "stopped", two_evaluations | {"train.steps": 2, "train.evals": 1})
+    update = Trainer._update
+
+    def ruin_the_last_step(trainer):
+        if trainer.step == 3:
+            trainer.parameters[-1].detach().fill_(float("nan"))
+        return update(trainer)
+
+    monkeypatch.setattr(Trainer, "_update", ruin_the_last_step)
+    for _ in range(2):
+        with pytest.raises(raybench.RaybenchError, match=r"diverged by step 4\. Its best model .* of step 2, is kept"):
+            train(tmp_path / "diverged", two_evaluations)
+    assert weights_in(tmp_path / "diverged") == weights_in(tmp_path / "stopped")
+
+
 @pytest.mark.parametrize("names", [["all"], ["train", "validation", "test"]])
 def test_all_data_trains_on_all_but_a_test_file_and_keeps_the_last_step(names, steps, tmp_path):
     pairs = list({pair[0]: pair for pair in grammar.generate()["train"]}.values())

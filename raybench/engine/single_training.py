@@ -79,6 +79,7 @@ def train(
             final = folder.finished()
             if final:
                 log.info("%s already holds this model, so nothing is trained.", folder.root)
+                _check_not_diverged(final)
                 return final
             _announce(training)
             deadline = started + (training.spec.resources.time_limit or math.inf)
@@ -114,7 +115,8 @@ def _announce(training: _Training) -> None:
 
 def _check_not_diverged(final: rows.Final) -> None:
     if final.curve[-1].diverged:
-        raise RaybenchError(f"the training diverged by step {final.curve[-1].step}. Try a lower lr.")
+        kept = "" if final.best_step is None else f" Its best model until then, of step {final.best_step}, is kept."
+        raise RaybenchError(f"the training diverged by step {final.curve[-1].step}.{kept} Try a lower lr.")
 
 
 def _train_into(
@@ -150,10 +152,13 @@ def _train_into(
         on_evaluation(evaluation)
 
     final, _ = trainer.run(until, after_step, after_evaluation)
+    if final.curve[-1].diverged:
+        final = trainer.test_best_before_divergence() or final
+    if final.best_step is not None:
+        settings = loaded.with_output_limit(recipe.generate)
+        directions = loaded.dataset.directions
+        folder.keep(lambda path: models.save(loaded.model, recipe.model, settings, directions, path), final, notes)
     _check_not_diverged(final)
-    settings = loaded.with_output_limit(recipe.generate)
-    directions = loaded.dataset.directions
-    folder.keep(lambda path: models.save(loaded.model, recipe.model, settings, directions, path), final, notes)
     return final
 
 

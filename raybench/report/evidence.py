@@ -354,11 +354,6 @@ class Evidence:
         exceeds_one = any(abs(final.validation.get(metric, 0)) > 1 for final in self.records.finals.values())
         return 100 if exceeds_one else 1
 
-    def score_format(self, metric: str, extra_digits: int = 0) -> str:
-        """Returns the metric's format spec: one decimal for scores out of 100, and three for the rest."""
-        decimals = 1 if self.scale(metric) == 100 else 3
-        return f".{decimals + extra_digits}f"
-
     def signatures(self, metrics: Iterable[str], dataset: str | None = None) -> list[str]:
         """Returns the distinct signatures of these metrics, on one dataset or on all."""
         searches = [search for search in self.records.searches if dataset in (None, search.cell.dataset)]

@@ -54,7 +54,8 @@ class FinalTrainer:
     def _best(self) -> Evaluation:
         if not self._validates:
             return self._curve[-1]
-        return min(self._curve, key=lambda evaluation: self._sign * evaluation.scores[self.recipe.objective])
+        scored = [evaluation for evaluation in self._curve if not evaluation.diverged]
+        return min(scored, key=lambda evaluation: self._sign * evaluation.scores[self.recipe.objective])
 
     def run(
         self, until: int, on_step: Callable[[int], None], on_evaluation: Callable[[Evaluation], None]
@@ -69,6 +70,10 @@ class FinalTrainer:
             if evaluation.diverged:
                 return Final(key=recipe.final, curve=self._curve, hyperparameters=trainer.read_hyperparameters()), []
         return self._test()
+
+    def test_best_before_divergence(self) -> Final | None:
+        """Tests the best weights of a training that has diverged. Returns None if none were validated before that."""
+        return self._test()[0] if self._validates and self._best_weights else None
 
     def run_from_weights(
         self, evaluated_state_at: Callable[[int], dict[str, Any] | None]
