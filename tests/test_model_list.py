@@ -138,6 +138,12 @@ def test_setting_a_key_of_lora_gives_no_other_model_an_adapter():
     assert whole.lora is None and adapted.lora.rank == 3
 
 
+def test_turning_lora_off_removes_the_ranges_that_would_turn_it_on_again():
+    searched = {"model": {"pretrained": "a/b", "lora": True}, "search.space.model.lora.rank.choice": [2, 4]}
+    assert loading.load(TINY, searched).search.space
+    assert not loading.load(TINY, searched | {"model.lora": False}).search.space
+
+
 def test_a_name_that_is_another_entrys_index_changes_neither():
     with pytest.raises(BadInput, match="0 is one entry's name, and another's index"):
         loading.load(TINY, {"model": [BOTH[0], BOTH[1] | {"name": "0"}], "model.0.units": 6})
@@ -169,10 +175,6 @@ def test_an_own_class_in_a_list_keeps_its_own_defaults_and_keys_before_it_is_imp
         ({"model": [{"name": "google-t5/t5-small"}]}, "goes in `pretrained`"),
         ({"model": [BOTH[0], BOTH[1] | {"unit": 3}]}, "model.1.unit: unknown key"),
         ({"model": [BOTH[0], BOTH[1] | {"family": "lstn"}]}, "model.1.family: unknown family"),
-        (
-            {"model": {"pretrained": "a/b"}, "search": {"space": {"model.lora.rank": {"int": [2, 4]}}}},
-            "Add `lora: true`",
-        ),
         ({"model": []}, "list 1 to 20 models"),
         ({"search": {"space": {"model.unit": {"int": [2, 4]}}}}, "Did you mean 'model.units'"),
     ],

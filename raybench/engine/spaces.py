@@ -174,8 +174,6 @@ def _check_key(spec: ExperimentSpec, where: str, key: str, kind: str, valid: lis
         raise BadSpec(
             where, in_our_terms(key, in_section="." in key) or unknown("key" if "." in key else kind, key, alike)
         )
-    if key.startswith("model.lora.") and not (spec.model.adapter or spec.model.takes_any_key):
-        raise BadSpec(where, "only a model with LoRA has this key. Add `lora: true` to the model.")
     if model_key in spec.model.loss_changing_keys and spec.search.objective == "loss":
         raise BadSpec(
             where, "this changes what the loss is measured on. Set search.objective to a metric such as bleu."

@@ -4,6 +4,7 @@ from typing import Any
 
 from raybench.errors import BadInput, BadSpec, unknown
 from raybench.models import families
+from raybench.models.config import Lora
 from raybench.spec import limits, yaml
 from raybench.spec.base import as_list
 from raybench.spec.huggingface_keys import in_our_terms
@@ -48,6 +49,9 @@ def apply(document: dict[str, Any], key: str, value: Any) -> None:
         path = _join_space_key(path)
     _assign(document, path, value, key)
     _drop_overruled_ranges(document, path)
+    if key == "model.lora" and value in (None, False):  # a range of one of its keys would turn it on again
+        for name in Lora.model_fields:
+            _drop_overruled_ranges(document, [*path, name])
 
 
 def _drop_overruled_ranges(document: dict[str, Any], path: list[str]) -> None:

@@ -63,7 +63,8 @@ class MicroBatchLimit:
 class TrainingLimit(MicroBatchLimit):
     """The limit of one training, which can also turn on gradient checkpointing.
 
-    A GPU does that last, since it is slower than small micro-batches. A CPU does it first, since it changes no result.
+    A GPU does that last, since it is slower than small micro-batches. A CPU does it first, since it changes no result
+    but a causal model's rounding and dropout masks.
     """
 
     def __init__(self, accelerator: Accelerator, model: Seq2Seq, optimizer: torch.optim.Optimizer) -> None:
