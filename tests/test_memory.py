@@ -55,6 +55,9 @@ def test_a_model_that_is_too_large_is_refused_before_its_weights_are_read(tiny_t
     for arguments in (["train"], ["run", "--out", tmp_path / "out"]):
         refused = command(*arguments, "quickstart", f"--set=model.pretrained={folder}")
         assert refused.status == 2 and "17,592 GB for the weights" in refused.err
+    listed = {"model": [{"name": path.name, "pretrained": str(path)} for path in (tiny_t5, folder)]}
+    (tmp_path / "spec.yaml").write_text(json.dumps(listed))
+    assert "model.1: it needs" in command("run", tmp_path / "spec.yaml", "--dry-run", "--out", tmp_path / "out").err
 
 
 @pytest.fixture(scope="module")

@@ -149,6 +149,12 @@ def test_a_name_that_is_another_entrys_index_changes_neither():
         loading.load(TINY, {"model": [BOTH[0], BOTH[1] | {"name": "0"}], "model.0.units": 6})
 
 
+@pytest.mark.parametrize("entry", ["0", "theirs"])
+def test_a_class_that_the_user_names_replaces_that_of_a_lone_entry(entry):
+    spec = loading.load({"model": {"name": "theirs", "class": "theirs:Model"}}, {f"model.{entry}.class": "mine:Model"})
+    assert spec.model.constructor == "mine:Model"
+
+
 def test_an_own_class_in_a_list_keeps_its_own_defaults_and_keys_before_it_is_imported(tiny_t5, tmp_path):
     code = Path(__file__).with_name("own_transformer.py").read_text()
     (tmp_path / "own.py").write_text(code.replace("    layers: int = 2", "    layers: int = 1\n    default_clip = 0.5"))

@@ -17,6 +17,7 @@ from raybench.engine.plan import Plan
 from raybench.errors import INSTALL_TPU, BadSpec, TimeUp
 from raybench.executors.layout import Machine, Node, SlotLayout
 from raybench.results.folder import ResultsFolder
+from raybench.spec.model_list import blamed_on_entry
 from raybench.spec.resources import Device, Resources
 from raybench.training.footprint import Footprint, machine_memory
 
@@ -141,6 +142,9 @@ def slots_for_plan(plan: Plan, machine: Machine) -> int:
 
 def fit(plan: Plan, machine: Machine, folder: ResultsFolder) -> SlotLayout:
     """Returns the layout that the plan gets on this machine, and refuses a disk that is too small for it."""
+    for index, (name, own_plan) in enumerate(plan.of_models.items()):  # so that a refusal says which model it is
+        with blamed_on_entry(index, name):
+            slots_for_plan(own_plan, machine)
     layout = replace(smallest_layout(plan.spec.resources, machine), slots=slots_for_plan(plan, machine))
     if plan.spec.resources.storage:
         needed = sum(plan.model_bytes.values())

@@ -42,6 +42,9 @@ def apply(document: dict[str, Any], key: str, value: Any) -> None:
             raise BadSpec(key, f"the spec lists no {path[0]}. List them first, as in --set metrics=bleu,chrf.")
         document[path[0]] = [{"name": entry} if isinstance(entry, str) else entry for entry in entries]
     model = document.get("model")
+    is_one_entry = isinstance(model, dict) and "name" in model  # which is a list of one
+    if is_one_entry and path[0] == "model" and len(path) > 2 and path[1] in ("0", str(document["model"]["name"])):
+        document["model"] = [model]
     sets_model_key = path[0] == "model" and len(path) == 2
     if sets_model_key and isinstance(model, dict) and families.changes_family(model, path[1], value):
         del document["model"]  # one family's keys mean nothing to another
