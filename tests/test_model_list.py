@@ -109,6 +109,9 @@ def test_a_folder_of_one_model_grows_into_a_list_and_trains_only_the_new_one(tmp
     shutil.copytree(alone.folder.root, tmp_path / "grown")
     grown = run_in_process(tmp_path / "grown", SMALL | {"model": BOTH})
     assert set(trained_units) == {16} and grown.searches == compared.searches
+    trained_units.clear()
+    assert command("train", tmp_path / "grown", "--trial", grown.earlier_trials[0].id).status == 0
+    assert set(trained_units) == {4}
     for models, cause in (
         (BOTH[:1], "model had 'narrow', which is now left out"),
         ([BOTH[0], BOTH[1] | {"units": 6}], "model.narrow.units was 4, and is now 6"),

@@ -199,9 +199,12 @@ def _recorded_trial(
     if trial_id not in trials:
         hint = unknown("trial", trial_id, trials).partition(" Choose from")[0]
         raise BadInput(f"{folder}: {hint} The ids are in the trial column of trials.csv.")
-    stored.refuse_code(results.start.spec, trials[trial_id].optimizer, overrides, folder)
+    trial = trials[trial_id]
+    # A trial from before the folder's model became a list has the last spec with one model.
+    spec = next(start.spec for start in reversed(results.starts) if bool(start.models) == bool(trial.cell.model))
+    stored.refuse_code(spec, trial.optimizer, overrides, folder)
     as_then = {"resources.threads": results.start.threads, "resources.workers": 1, "resources.time_limit": None}
-    return results.start.spec, {**as_then, **overrides}, trials[trial_id]
+    return spec, {**as_then, **overrides}, trial
 
 
 def _ready(
