@@ -27,7 +27,8 @@ NEW_DIALOGUES = [
 
 def study(corpus: Path | None) -> raybench.Experiment:
     """Asks whether Adam or Adafactor suits T5-small better, each with its learning rate tuned."""
-    data = {"name": "samsum", "path": corpus, "limit": {"train": 400, "validation": 16, "test": 24}}
+    limit = {"train": 400, "validation": 16, "test": 24}
+    data = {"name": "samsum", "path": corpus, "limit": limit, "overlap": "remove"}  # train repeats some test dialogues
     return raybench.Experiment(
         name="samsum-to-paper",
         data=data,

@@ -25,7 +25,7 @@ NARROW = TINY["model"] | {"units": 4}
 BOTH = [{"name": "wide"} | WIDE, {"name": "narrow"} | NARROW]
 SMALL = {
     "data.limit": {"train": 40, "validation": 6, "test": 4},
-    "optimizers": ["adam", "sgd"],
+    "optimizers": ["sgd", "adam"],
     "strategies": "random",
     "search.budget": 2,
     "train.steps": 3,
@@ -66,19 +66,21 @@ def test_one_model_is_stored_without_a_name(alone):
     assert start["cells"][0] == [DATA, "untrained", "default", "none", 1] and start["spec"]["model"]["units"] == 4
 
 
-def test_models_are_compared_on_test_by_their_text_at_the_settings_that_lead_on_validation(compared):
-    def test_scores_of_best(model):
-        by_optimizer = [
-            [compared.final_of(s) for s in compared.searches if (s.cell.model, s.cell.optimizer) == (model, optimizer)]
-            for optimizer in ("sgd", "adam")
-        ]
-        best = max(by_optimizer, key=lambda finals: sum(final.validation["chrf"] for final in finals))
-        return [final.test["chrf"] for final in best]
+def test_models_are_compared_on_test_by_their_text_at_the_settings_that_lead_on_validation(tmp_path):
+    # Adam is listed second and is the dearer. It leads on validation in both models, and is behind on test.
+    validation = {(16, "sgd"): 20, (16, "adam"): 40, (4, "sgd"): 10, (4, "adam"): 30}
+    test = {(16, "sgd"): [60, 61], (16, "adam"): [35, 38], (4, "sgd"): [50, 55], (4, "adam"): [30, 31]}
 
-    [comparison] = [each for each in verdicts(Evidence(compared)) if each.question == "model"]
-    gaps = [a - b for a, b in zip(test_scores_of_best("wide"), test_scores_of_best("narrow"), strict=True)]
-    assert comparison.sides == ("wide", "narrow") and any(gaps)
-    assert comparison.interval == pytest.approx(paired_interval(gaps, 1, "anytime"))
+    def hear(job, update):
+        if update.final and job.recipe.length:
+            arm = job.recipe.model.units, job.recipe.optimizer
+            update.final.validation["chrf"] = validation[arm]
+            update.final.test["chrf"] = test[arm][job.recipe.seed - 1]
+
+    results = run_in_process(tmp_path, SMALL | {"model": BOTH, "modes": "default"}, hear=hear)
+    [comparison] = [each for each in verdicts(Evidence(results)) if each.question == "model"]
+    assert comparison.sides == ("wide", "narrow")
+    assert comparison.interval == pytest.approx(paired_interval([35 - 30, 38 - 31], 1, "anytime"))
 
 
 def test_the_answer_the_saved_model_and_best_yaml_name_one_model(compared):

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,9 @@ import transformers
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from raybench import pretrained
 from raybench.digests import digest
+from raybench.errors import BadSpec, first_line
 from raybench.models import lora
 from raybench.models.config import FromPretrainedConfig, ModelConfig
 from raybench.models.contract import Seq2Seq
@@ -101,6 +104,28 @@ class FromPretrained(Seq2Seq):
         weights = self.network.state_dict(keep_vars=True)
         on_host = {tensor: tensor.detach().cpu() for tensor in set(weights.values())}
         return {name: on_host[tensor] for name, tensor in weights.items()}
+
+
+@contextmanager
+def load_errors_explained(where: str, example: str) -> Iterator[None]:
+    """Turns a failure to open the model at `where` into a refusal of `model.pretrained`."""
+    try:
+        yield
+    except pretrained.UnusableModel as error:
+        raise BadSpec("model.pretrained", str(error)) from None
+    except (OSError, ValueError) as error:
+        raise BadSpec(
+            "model.pretrained",
+            f"can't load {where!r}. Give a Hugging Face model's name, such as {example}, or its folder. "
+            f"({first_line(error)})",
+        ) from None
+
+
+def load_in_fp32(auto_class: Any, where: str, config: Any) -> Any:
+    """Loads a network. Any weight that its checkpoint lacks is drawn alike on every worker."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return pretrained.load_network(auto_class, where, config=config, dtype=torch.float32)
 
 
 def run_block(function: Callable[..., Tensor], block: Any, *inputs: Any) -> Tensor:

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import NamedTuple, TypeVar, get_args
 
 from raybench.report.formats import Entry, Header, Table
-from raybench.report.text import listed
+from raybench.report.subsets import subset_of
 from raybench.results.index import JournalIndex
 from raybench.results.model_view import ModelView
 from raybench.results.rows import UNTRAINED, Cell, Final, Round, SearchRecord, TrialRecord
@@ -389,28 +389,7 @@ class Evidence:
         )
 
     def subset(self, dataset: str) -> str:
-        """Says which pairs were used, as in `8 of the 819 test pairs`. It is empty for the corpus's own splits."""
-        summary = self.start.data.get(dataset)
-        if summary is None:
-            return self._subset_in_spec(dataset)
-        phrases = []
-        for split, size in summary.splits.items():
-            count = f"{size.used:,} of the {size.available:,}" if size.used < size.available else f"{size.used:,}"
-            if size.cut_from_train and split == "test":
-                phrases.append(f"{count} test pairs cut from train")
-            elif size.used < size.available:
-                phrases.append(f"{count} {split} pairs")
-        return listed(phrases)
-
-    def _subset_in_spec(self, dataset: str) -> str:
-        """Describes the subset by the spec's limits, since a journal of format 1 has no counts of pairs."""
-        limits = {data["name"]: data["limit"] for data in self.start.spec["data"]}
-        limit = limits.get(dataset, {})
-        limited_splits = [split for split in ("train", "validation", "test") if limit.get(split)]
-        phrases = [f"at most {limit[split]:,} {split} pairs" for split in limited_splits]
-        if limit.get("characters"):
-            phrases.append(f"pairs of at most {limit['characters']:,} characters a side")
-        return listed(phrases)
+        return subset_of(self.start, dataset)
 
     def data_findings(self) -> list[str]:
         """Returns what the checks of each corpus found before training, as sentences."""

@@ -190,30 +190,26 @@ def test_every_part_of_the_lstm_gives_the_cpus_gradients_without_reading_back(xl
     torch.testing.assert_close([w.grad.cpu() for w in model.trainable()], [w.grad for w in plain.trainable()])
 
 
-def test_bart_trains_and_decodes_as_on_a_cpu(xla, one_chip, tmp_path):
-    model = {"pretrained": str(save_tiny_model(tmp_path, "bart")), "dropout": 0}
+def check_trains_and_decodes_as_on_a_cpu(xla, model, settings):
     overrides = SGD | {"model": model, "metrics": "bleu"}
     (model_and_data, recipe), (plain, _) = model_and_recipe(overrides, xla), model_and_recipe(overrides)
     for training in (Trainer(model_and_data, recipe), Trainer(plain, recipe)):
         with unchanged(read_backs):
             training.train(2)
     same_weights(model_and_data, plain)
-    settings = Generate(method="sample", max_new_tokens=6)
     assert model_and_data.score("test", recipe.metrics, settings)[1] == plain.score("test", recipe.metrics, settings)[1]
+
+
+def test_bart_trains_and_decodes_as_on_a_cpu(xla, one_chip, tmp_path):
+    model = {"pretrained": str(save_tiny_model(tmp_path, "bart")), "dropout": 0}
+    check_trains_and_decodes_as_on_a_cpu(xla, model, Generate(method="sample", max_new_tokens=6))
 
 
 @pytest.mark.parametrize(("kind", "keys"), [("gpt2", {"lora": {"rank": 2}}), ("mistral", {})])
 def test_other_causal_models_train_and_decode_as_on_a_cpu(xla, one_chip, kind, keys, tmp_path):
     """Mistral's sliding window is shorter than the texts, so the library makes the masks."""
     model = {"family": "causal", "pretrained": str(save_causal(tmp_path, kind)), "dropout": 0} | keys
-    overrides = SGD | {"model": model, "metrics": "bleu"}
-    (model_and_data, recipe), (plain, _) = model_and_recipe(overrides, xla), model_and_recipe(overrides)
-    for training in (Trainer(model_and_data, recipe), Trainer(plain, recipe)):
-        with unchanged(read_backs):
-            training.train(2)
-    same_weights(model_and_data, plain)
-    settings = Generate(method="beam", beam_width=2, max_new_tokens=3)
-    assert model_and_data.score("test", recipe.metrics, settings)[1] == plain.score("test", recipe.metrics, settings)[1]
+    check_trains_and_decodes_as_on_a_cpu(xla, model, Generate(method="beam", beam_width=2, max_new_tokens=3))
 
 
 def test_bf16_changes_the_training_loss_a_little_and_not_the_weights_type(xla, one_chip, small):

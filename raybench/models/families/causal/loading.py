@@ -10,8 +10,9 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 from transformers.activations import NewGELUActivation
 
 from raybench import pretrained
-from raybench.errors import BadSpec, first_line
+from raybench.errors import BadSpec
 from raybench.models.families.causal.config import CausalConfig
+from raybench.models.from_pretrained import load_errors_explained, load_in_fp32
 
 _DROPOUTS = (
     *("dropout", "attention_dropout", "activation_dropout", "hidden_dropout", "residual_dropout", "embedding_dropout"),
@@ -23,7 +24,7 @@ _DATE = datetime(2024, 7, 26)
 def open_pretrained(spec: CausalConfig, where: str, *, weights: bool) -> tuple[Any, Any]:
     """Returns the network and the tokenizer. Without `weights`, the network has only their shapes."""
     transformers.logging.disable_progress_bar()
-    try:
+    with load_errors_explained(where, example="distilbert/distilgpt2"):
         config = pretrained.load_config(where)
         if config.is_encoder_decoder:
             raise BadSpec("model.family", f"{where} is an encoder-decoder model. Remove `family: causal`.")
@@ -37,17 +38,7 @@ def open_pretrained(spec: CausalConfig, where: str, *, weights: bool) -> tuple[A
         if not weights:
             with torch.device("meta"):
                 return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False), tokenizer
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)  # any weight that the checkpoint lacks is then the same on every worker
-            network = pretrained.load_network(AutoModelForCausalLM, where, config=config, dtype=torch.float32)
-    except pretrained.UnusableModel as error:
-        raise BadSpec("model.pretrained", str(error)) from None
-    except (OSError, ValueError) as error:
-        raise BadSpec(
-            "model.pretrained",
-            f"can't load {where!r}. Give a Hugging Face model's name, such as distilbert/distilgpt2, or its folder. "
-            f"({first_line(error)})",
-        ) from None
+        network = load_in_fp32(AutoModelForCausalLM, where, config)
     _fuse_activations(network)
     return network, tokenizer
 

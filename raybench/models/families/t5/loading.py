@@ -8,8 +8,9 @@ import transformers
 from transformers import AutoModelForSeq2SeqLM
 
 from raybench import pretrained
-from raybench.errors import BadSpec, first_line
+from raybench.errors import BadSpec
 from raybench.models.families.t5.config import HuggingFaceConfig
+from raybench.models.from_pretrained import load_errors_explained, load_in_fp32
 
 _DROPOUTS = ("dropout_rate", "dropout", "attention_dropout", "activation_dropout")
 
@@ -17,7 +18,7 @@ _DROPOUTS = ("dropout_rate", "dropout", "attention_dropout", "activation_dropout
 def open_pretrained(spec: HuggingFaceConfig, where: str, *, weights: bool) -> tuple[Any, Any]:
     """Returns the network and the tokenizer. Without `weights`, the network has only their shapes."""
     transformers.logging.disable_progress_bar()
-    try:
+    with load_errors_explained(where, example="google-t5/t5-small"):
         folder = pretrained.check(where)
         config = pretrained.load_config(where)
         if not config.is_encoder_decoder:
@@ -28,17 +29,7 @@ def open_pretrained(spec: HuggingFaceConfig, where: str, *, weights: bool) -> tu
         tokenizer = pretrained.load_tokenizer(where)
         if not weights:
             return _network_without_weights(config, folder), tokenizer
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)  # any weight that the checkpoint lacks is then the same on every worker
-            return pretrained.load_network(AutoModelForSeq2SeqLM, where, config=config, dtype=torch.float32), tokenizer
-    except pretrained.UnusableModel as error:
-        raise BadSpec("model.pretrained", str(error)) from None
-    except (OSError, ValueError) as error:
-        raise BadSpec(
-            "model.pretrained",
-            f"can't load {where!r}. Give a Hugging Face model's name, such as google-t5/t5-small, or its folder. "
-            f"({first_line(error)})",
-        ) from None
+        return load_in_fp32(AutoModelForSeq2SeqLM, where, config), tokenizer
 
 
 def _network_without_weights(config: Any, folder: Path) -> Any:
