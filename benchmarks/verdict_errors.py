@@ -15,11 +15,11 @@ import numpy as np
 import numpy.typing as npt
 from scipy import stats
 
+from raybench.params import MIN_RACE_SEEDS
 from raybench.report.evidence import BASELINE, Arm, Evidence
 from raybench.report.standing import standing
 from raybench.report.statistics import Reading, bootstrap_interval, judge, level, paired_interval
 from raybench.report.text import table
-from raybench.spec.experiment import MIN_RACE_SEEDS
 
 Scores = npt.NDArray[np.float64]  # with the shape (rivals, seeds). Higher is better, and NaN is a divergence
 Noise = Callable[[np.random.Generator, int], Scores]  # one rival's scores on that many seeds, with a mean of 0

@@ -215,6 +215,17 @@ def test_a_higher_max_seeds_races_on_in_the_same_folder(tmp_path, updates):
     assert len(updates) == 2 * STEPS
 
 
+def test_min_seeds_keeps_a_beaten_rival_in_the_race_and_can_be_raised_in_the_same_folder(tmp_path, updates):
+    clear_lead = scripted(adam=[1.0] * 5, sgdm=[2.0] * 5, sgd=[3.0] * 5)
+    for least, trainings in ((3, 3 + 9), (5, 6)):  # the first run also trains the tuning seed
+        updates.clear()
+        results = run_in_process(tmp_path, UNTUNED | {"search.min_seeds": least}, hear=clear_lead)
+        seeds = list(range(1, least + 1))
+        assert rounds_of(results) == [{"adam": seeds, "sgdm": seeds, "sgd": seeds}]
+        assert (answer_of(results).decided, answer_of(results).seeds) == (True, least)
+        assert len(updates) == trainings * STEPS
+
+
 def test_at_the_time_limit_the_answer_rests_on_the_finished_rounds(tmp_path, monkeypatch):
     receive, monotonic, late = JobScheduler.receive, time.monotonic, []
 
@@ -391,6 +402,7 @@ def test_the_dry_run_bounds_what_the_race_spends(reference):
         ("seeds=-1", "seeds: must be greater than or equal to 0"),
         ("seeds=[1, 1]", "seeds: 1 is listed twice"),
         ("search.max_seeds=2", "search.max_seeds: must be greater than or equal to 3"),
+        ("search.min_seeds=21", "search.min_seeds: 21 is more than search.max_seeds, which is 20"),
         ("search.max_seeds=201", "search.max_seeds: must be less than or equal to 200"),
     ],
 )

@@ -20,7 +20,6 @@ from raybench.params import AUTO
 from raybench.report.text import counted, table
 from raybench.results.index import FolderIndex
 from raybench.spec import loading
-from raybench.spec.experiment import MIN_RACE_SEEDS
 from raybench.spec.space import OPTIMIZER, counts_for, plain
 from raybench.tracking.writer import choose_uri
 
@@ -138,8 +137,9 @@ def cost_of(plan: Plan) -> str:
     least, most = race_steps(plan)
     if most:
         tuning = charged + swept + finals
+        search = plan.spec.search
         lines += [
-            f"Race:      their winners then train on {MIN_RACE_SEEDS} to {plan.spec.search.max_seeds} fresh seeds, "
+            f"Race:      their winners then train on {search.min_seeds} to {search.max_seeds} fresh seeds, "
             f"for at least {least:,} and at most {most:,} steps",
             f"In all:    at most {tuning + least:,} steps if the race ends after its first round, "
             f"and {tuning + most:,} if all stay to its last",

@@ -12,7 +12,6 @@ from raybench.engine.checkpoint_cache import WEIGHTS_SHARE
 from raybench.engine.plan import Plan, SearchPlan
 from raybench.search.search import Search
 from raybench.search.study import Trial
-from raybench.spec.experiment import MIN_RACE_SEEDS
 
 _SIMULATIONS = 5
 _FILES_BESIDE_WEIGHTS = 100_000  # bytes, for a model's settings. Its vocabularies are counted as a share
@@ -80,7 +79,7 @@ def race_steps(plan: Plan) -> tuple[int, int]:
     if not plan.spec.races or len(rivals) == len(plan.spec.data):
         return 0, 0
     steps_a_seed = sum(search.problem.full for search in rivals)
-    return MIN_RACE_SEEDS * steps_a_seed, plan.spec.search.max_seeds * steps_a_seed
+    return plan.spec.search.min_seeds * steps_a_seed, plan.spec.search.max_seeds * steps_a_seed
 
 
 class DiskUse(NamedTuple):

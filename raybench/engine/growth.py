@@ -95,7 +95,7 @@ def _changes(old: Start, new: Start) -> Iterator[Change]:
         added = [name for name in entry_names(new.spec[key]) if name not in entry_names(old.spec[key])]
         if added:
             yield Change(f"{key} now has {listed(added)} too")
-    yield from _seed_changes(old.spec, new.spec)
+    yield from _seed_changes(old, new)
 
     if old.spec["modes"] == ["default"]:
         return
@@ -126,15 +126,16 @@ def _prior_changes(old: Start, new: Start) -> Iterator[Change]:
                 yield Change(f"for {name}, {AUTO} started from lr {before.lr:g}, and now starts from {prior.lr:g}")
 
 
-def _seed_changes(old: dict[str, Any], new: dict[str, Any]) -> Iterator[Change]:
+def _seed_changes(old: Start, new: Start) -> Iterator[Change]:
     def shown(seeds: list[int] | str) -> str:
         return seeds if isinstance(seeds, str) else listed([str(seed) for seed in seeds])
 
-    was, now = old["seeds"], new["seeds"]
+    was, now = old.spec["seeds"], new.spec["seeds"]
     if was == now == "auto":
-        most_before, most = old["search"]["max_seeds"], new["search"]["max_seeds"]
-        if most != most_before:
-            yield Change(f"search.max_seeds was {most_before}, and is now {most}", narrows=most < most_before)
+        for key, before in old.seed_limits.items():
+            after = new.seed_limits[key]
+            if before != after:
+                yield Change(f"search.{key} was {before}, and is now {after}", narrows=after < before)
     elif "auto" in (was, now):
         # A race keeps the searches of its tuning seed, and those of no other.
         narrows = was != [TUNING_SEED]

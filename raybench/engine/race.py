@@ -11,7 +11,6 @@ from raybench.report.standing import standing
 from raybench.results.index import JournalIndex
 from raybench.results.rows import Entrant, Round
 from raybench.search.grid import given
-from raybench.spec.experiment import MIN_RACE_SEEDS
 
 
 class Race:
@@ -43,7 +42,7 @@ class Race:
         """Returns how many seeds the next round reaches, and who is in it. Nobody is, once the race is over."""
         if dataset not in self.running:
             tuned = [arm for arm in evidence.arms_of(dataset) if self._settings(dataset, arm) is not None]
-            return MIN_RACE_SEEDS, tuned if len(tuned) > 1 else []
+            return self._plan.spec.search.min_seeds, tuned if len(tuned) > 1 else []
         seeds, _ = self.running[dataset]
         now = standing(evidence, dataset)
         if now is None or seeds == self._plan.spec.search.max_seeds:

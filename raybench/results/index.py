@@ -120,8 +120,7 @@ class JournalIndex:
             self.leaders[key] = min(leader, trial.objective, key=self.loss_to_minimize)
 
     def _notice_growth(self, start: Start, searches: dict[Cell, str]) -> None:
-        most_seeds = start.spec["search"]["max_seeds"] if start.spec["seeds"] == "auto" else None
-        plan = searches, set(start.metrics), most_seeds
+        plan = searches, set(start.metrics), start.seed_limits
         if self._plan not in (None, plan):
             self.finals_before_growth = set(self.finals)
         self._plan = plan

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, TypeAdapter, model_validator
 
 from raybench.digests import digest
-from raybench.params import Params
+from raybench.params import MIN_RACE_SEEDS, Params
 
 FORMAT = 2
 
@@ -147,6 +147,14 @@ class Start(_Row):
         if not isinstance(row, dict) or row.get("format") != 1 or "spec" not in row:
             return row
         return row | {"spec": migrated_spec(row["spec"]), "cells": [Cell(*cell) for cell in row["cells"]]}
+
+    @property
+    def seed_limits(self) -> dict[str, int]:
+        """`min_seeds` and `max_seeds` of the race, or nothing if the seeds are listed."""
+        if self.spec["seeds"] != "auto":
+            return {}
+        search = self.spec["search"]
+        return {"min_seeds": search.get("min_seeds", MIN_RACE_SEEDS), "max_seeds": search["max_seeds"]}
 
     def for_model(self, name: str) -> "Start":
         """Returns the start that one of the listed models would have alone. With no list, its name is empty."""

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from raybench.spec.experiment import MIN_RACE_SEEDS, ExperimentSpec
+from raybench.params import MIN_RACE_SEEDS
+from raybench.spec.experiment import ExperimentSpec
 
 # These keys only say where things are and how they run. The data, weights and code are compared by fingerprint.
 _IGNORED = {
@@ -52,7 +53,7 @@ def _without_search_plans(spec: ExperimentSpec) -> ExperimentSpec:
     """Blanks the keys that choose which trainings are tried. They change the result of no training."""
     no_ranges: dict[str, Any] = {"space": {}, "sweep": None}
     optimizers = [optimizer.model_copy(update=no_ranges | {"start_lr": None}) for optimizer in spec.optimizers]
-    blank = {"budget": 1.0, "max_seeds": MIN_RACE_SEEDS, "tune_weight_decay": True}
+    blank = {"budget": 1.0, "min_seeds": MIN_RACE_SEEDS, "max_seeds": MIN_RACE_SEEDS, "tune_weight_decay": True}
     search = spec.search.model_copy(update=no_ranges | blank)
     return spec.model_copy(update={"optimizers": optimizers, "search": search})
 

@@ -14,10 +14,11 @@ from pydantic import (
     ValidationError,
     field_validator,
     model_serializer,
+    model_validator,
 )
 
 from raybench.errors import BadSpec
-from raybench.params import AUTO, Params
+from raybench.params import AUTO, MIN_RACE_SEEDS, Params
 from raybench.spec import limits
 from raybench.spec.base import Many, Mode, Section
 from raybench.spec.classes import ClassReference
@@ -37,7 +38,6 @@ _SEED_LIST: TypeAdapter[list[int]] = TypeAdapter(Annotated[Many[Seed], Field(min
 # With `seeds: auto`, every search runs on one seed, and their winners race on others.
 TUNING_SEED = 1
 FIRST_RACE_SEED = 101
-MIN_RACE_SEEDS = 3
 
 
 def _named(value: Any) -> Any:
@@ -96,7 +96,15 @@ class SearchConfig(Section):
     test_trials: bool = False
     tune_weight_decay: bool = True
     warm_start: str | None = None
+    min_seeds: int = Field(MIN_RACE_SEEDS, ge=MIN_RACE_SEEDS, le=200)
     max_seeds: int = Field(20, ge=MIN_RACE_SEEDS, le=200)
+
+    @model_validator(mode="after")
+    def _seed_limits_are_in_order(self) -> Self:
+        if self.min_seeds > self.max_seeds:
+            problem = f"{self.min_seeds} is more than search.max_seeds, which is {self.max_seeds}. Raise that too."
+            raise BadSpec("search.min_seeds", problem)
+        return self
 
     @field_validator("warm_start", mode="before")
     @classmethod

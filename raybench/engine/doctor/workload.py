@@ -8,7 +8,6 @@ from raybench.engine.cost import retrains_winner
 from raybench.engine.plan import Plan, SearchPlan
 from raybench.search.problem import quantile
 from raybench.search.search import Search
-from raybench.spec.experiment import MIN_RACE_SEEDS
 from raybench.spec.recipe import Recipe
 
 
@@ -41,7 +40,8 @@ def workload(plan: Plan, *, shared: bool) -> Counter[WorkUnit]:
             if plan.spec.races:  # its first round, which is the least that it takes
                 final = trainings[-1]
                 entrant = final._replace(steps=planned.recipe.length)
-                trainings += [entrant._replace(key=f"{final.key}/{seed}") for seed in range(MIN_RACE_SEEDS)]
+                seeds = range(plan.spec.search.min_seeds)
+                trainings += [entrant._replace(key=f"{final.key}/{seed}") for seed in seeds]
             for number, training in enumerate(trainings):
                 key = training.key if shared else (index, number)
                 if key not in longest or training.steps > longest[key][1].steps:
