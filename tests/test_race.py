@@ -402,7 +402,7 @@ def test_the_dry_run_bounds_what_the_race_spends(reference):
         ("seeds=-1", "seeds: must be greater than or equal to 0"),
         ("seeds=[1, 1]", "seeds: 1 is listed twice"),
         ("search.max_seeds=2", "search.max_seeds: must be greater than or equal to 3"),
-        ("search.min_seeds=21", "search.min_seeds: 21 is more than search.max_seeds, which is 20"),
+        ("search.min_seeds=21", "search.min_seeds: 21 is more than search.max_seeds, which is 5"),
         ("search.max_seeds=201", "search.max_seeds: must be less than or equal to 200"),
     ],
 )
