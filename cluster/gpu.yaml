@@ -1,4 +1,5 @@
-# GPUs on Google Cloud. It has never been launched: docs/clusters.md says what was tried, and has the whole way.
+# GPUs on Google Cloud. It has never been launched. docs/scaling.md says how to use it, and the first lines of
+# tpu.yaml say how to prepare the project.
 #
 # Set project_id, and from the project's root:
 #

@@ -3,6 +3,7 @@
 #
 # Gives a node of a cluster the same Python and libraries as every other, which Ray insists on, in ~/raybench-env.
 # New shells then use them, and have these variables. It needs python3 from 3.10 up, with pip, and no root.
+# It takes up to 9 GB. To uninstall, remove ~/raybench-env, ~/raybench-source and the line that it adds to ~/.bashrc.
 set -euo pipefail
 
 constraints=$1 extras=$2

@@ -1,4 +1,4 @@
-# Machines that you already have, with CPUs or GPUs. It has never been launched: docs/clusters.md says what was tried.
+# Machines that you already have, with CPUs or GPUs. It has never been launched. docs/scaling.md says how to use it.
 #
 # Each needs Linux, rsync, and python3 from 3.10 up with pip. They share no disk. The head reaches the others by ssh,
 # and Ray copies your key to it for that. Change the lines marked EDIT, and from the project's root:

@@ -1,9 +1,35 @@
-# TPUs on Google Cloud. It has never been launched: docs/clusters.md says what was tried, and has the whole way.
+# TPUs on Google Cloud. It has never been launched. docs/scaling.md says how to use it.
+#
+# You need ssh, rsync, the environment of `make install`, and:
+#
+#   gcloud auth application-default login
+#   gcloud services enable --project PROJECT {compute,tpu,iam,cloudresourcemanager}.googleapis.com
+#
+# The project needs quota in this file's zone, and must allow ssh keys in its metadata (no OS Login). Ray gives the
+# head a service account that can create machines, so your own account must be able to grant roles.
 #
 # Set project_id, and from the project's root:
 #
 #   ray submit cluster/tpu.yaml experiments/full_mode.py --start --tmux
 #   ray down cluster/tpu.yaml
+#
+# While it is up:
+#
+#   ray exec cluster/tpu.yaml 'ray status'                                        # why no worker comes
+#   ray exec cluster/tpu.yaml 'raybench doctor optimizer-study'                   # set min_workers to 1 for this
+#   ray exec cluster/tpu.yaml -p 5000 'raybench ui results/full-mode --port 5000'
+#
+# Ray's warning that a mount "refers to a file" concerns Docker, which is not used here. Ray forgets a preempted TPU
+# without deleting it: find those with `gcloud compute tpus tpu-vm list --zone ZONE`.
+#
+# With a bucket as storage, put it in the cluster's region. Workers run as the project's default Compute Engine
+# account, which in some organizations has no roles until you give it one:
+#
+#   gcloud storage buckets add-iam-policy-binding gs://BUCKET --role roles/storage.objectAdmin \
+#     --member serviceAccount:PROJECT_NUMBER-compute@developer.gserviceaccount.com
+#
+# Workers download a metric's model themselves. For a gated one, run `hf auth login` on the head, and list
+# ~/.cache/huggingface/token under cluster_synced_files.
 #
 # For another TPU, change the lines marked TYPE:
 #
@@ -76,11 +102,13 @@ initialization_commands:
 setup_commands: [] # the autoscaler would run these twice on each worker
 head_setup_commands:
   # To keep results beyond the head's life, add RAYBENCH_STORAGE=gs://BUCKET/FOLDER to this line.
+  # A tmux that is still running keeps its old variables, so end it after a change.
   - &install bash ~/raybench-source/cluster/install.sh constraints-xla.txt tpu,cluster RAYBENCH_DISK=500GB
 worker_setup_commands:
   - *install
 
-# The dashboard, which `ray job submit` needs, is on the head's loopback alone. Ray's other ports ask for a token.
+# The dashboard, which `ray job submit` needs, is on the head's loopback alone. Ray's other ports ask for the
+# token that `ray up` copies from your ~/.ray/auth_token.
 auth_mode: token
 head_start_ray_commands:
   - ray stop

@@ -35,7 +35,6 @@ SPEC = {
     "search": {"budget": 5},
     "metrics": ["loss"],
 }
-MANUAL = (ROOT / "docs/report.md").read_text("utf-8")
 HOSTILE = "=cmd|<script>alert(1)</script> & 5% _a_ $x$ \\b"
 
 
@@ -274,13 +273,14 @@ def test_the_scripts_use_only_the_public_api(script):
 
 @pytest.mark.parametrize(("heading", "names"), [("Table", tables.NAMES), ("Figure", figures.NAMES)])
 def test_the_manual_lists_the_names_that_analyse_takes(heading, names):
-    [listing] = re.findall(rf"^\| {heading} \| Shows \|\n(.*?)\n\n", MANUAL, re.M | re.S)
+    manual = (ROOT / "docs/formats.md").read_text("utf-8")
+    [listing] = re.findall(rf"^\| {heading} \| Shows \|\n(.*?)\n\n", manual, re.M | re.S)
     first_cells = " ".join(row.split("|")[1] for row in listing.splitlines())
     assert sorted(re.findall(r"`(\w+)`", first_cells)) == sorted(names)
 
 
 def test_the_manuals_own_script_writes_what_the_report_does(tmp_path, monkeypatch, capsys):
-    [code] = re.findall(r"```python\n(.*?)```", MANUAL, re.S)
+    [*_, code] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/results.md").read_text("utf-8"), re.S)
     (tmp_path / "mine.py").write_text(code)
     assert run_script(tmp_path / "mine.py", monkeypatch, "--help") == 0
     assert "Is tuning worth its cost?" in capsys.readouterr().out

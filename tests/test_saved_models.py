@@ -50,7 +50,8 @@ def generate(monkeypatch, folder, lines, *flags):
 
 def test_the_manuals_snippet_gives_the_outputs_that_were_scored(saved, capsys):
     folder, scored = saved["t5"]
-    [code, *_] = re.findall(r"```python\n(.*?)```", (Path(__file__).parent.parent / "docs/models.md").read_text(), re.S)
+    manual = (Path(__file__).parent.parent / "docs/results.md").read_text("utf-8")
+    [code, *_] = re.findall(r"```python\n(.*?)```", manual, re.S)
     code = code.replace("results/tickets/models/corpus-en-de", str(folder))
     capsys.readouterr()
     for source in ENGLISH:

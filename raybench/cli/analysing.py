@@ -20,7 +20,7 @@ from raybench.results.report_files import write_files
 def analyse(*, tables: Sequence[str] = (), figures: Sequence[str] = ()) -> NoReturn:
     """Makes a script behave as `raybench report` that writes only the named tables and figures, and exits.
 
-    docs/report.md lists the names. The files go to `report/analysis/` in the results folder, unless --out is given.
+    docs/formats.md lists the names. The files go to `report/analysis/` in the results folder, unless --out is given.
     The tables are printed too. The script's docstring is its --help.
     """
     use_utf8()

@@ -1,4 +1,8 @@
-"""Which checkpoints are kept. They only save time: a dropped one is trained again, uncharged."""
+"""Which checkpoints are kept. They only save time: a dropped one is trained again, uncharged.
+
+`<key>-<step>.safetensors` is the state of a training or a final. `weights-<key>-<step>.safetensors` has the weights
+that a trial was evaluated at, while it may still win. `model-<final>.zip` is a model that the answer may come to name.
+"""
 
 import re
 from collections import defaultdict

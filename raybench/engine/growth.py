@@ -1,4 +1,16 @@
-"""Tells what a spec changes in the study that its results folder holds, and how much is left to train."""
+"""Tells what a spec changes in the study that its results folder holds, and how much is left to train.
+
+A search that runs again pays for every trial, and trains only those that the journal lacks. A finished study has no
+checkpoints, so a trial that now goes further is first trained again up to where it had stopped. With a larger budget:
+
+- `random` and `asha` repeat every trial. So does `auto`, but for the last few that the former budget made wait.
+- The halving strategies draw the same configurations, and may take them further. The rounds of `restart_halving` may
+  get other lengths, which share a training only under a constant schedule.
+- A sampler with a random start repeats every trial if that start is as long as before, and otherwise only the start.
+- `grid` keeps a range's points if it gets an odd multiple of them, since they are the centres of equal cells.
+
+Another range moves every random draw of its key. A sweep or a race is reused wherever the winner is the same.
+"""
 
 import logging
 from collections import defaultdict

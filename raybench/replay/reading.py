@@ -53,7 +53,10 @@ def read_tasks(path: Path) -> list[CurveSet]:
 
 
 def _from_results(results: FolderIndex) -> list[CurveSet]:
-    """Returns a task for each dataset, optimizer and mode, with the trials of all seeds."""
+    """Returns a task for each dataset, optimizer and mode, with the trials of all seeds.
+
+    If the seeds have different validation samples, their differences make the rankings look steadier than they are.
+    """
     groups: dict[str, list[TrialRecord]] = defaultdict(list)
     for trial in results.trials:
         cell = trial.cell
@@ -96,7 +99,11 @@ def _task(name: str, trials: list[TrialRecord], results: FolderIndex, caveat: st
 
 
 class CurveLine(Section):
-    """One line of a JSON Lines file, which holds one training. docs/replay.md describes the format."""
+    """One line of a JSON Lines file, which holds one training. Lines with the same `task` are compared.
+
+    `curve` has the validation scores in order, and the last is the result. `steps` is the compute used by each score,
+    by default 1, 2, 3 and so on. In `params`, `auto` and `grid` take `lr` for the learning rate.
+    """
 
     model_config = ConfigDict(allow_inf_nan=True)
 

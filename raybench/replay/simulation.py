@@ -1,4 +1,8 @@
-"""Runs the live strategies' own code, with recorded curves in place of training."""
+"""Runs the live strategies' own code, with recorded curves in place of training.
+
+Rungs are placed on a training of median length, and a trial that passes the last rung runs to its own end. A short
+training of `restart_halving` is taken to be the start of a full one, which is exact only at a constant learning rate.
+"""
 
 import math
 from collections.abc import Callable

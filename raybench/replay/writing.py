@@ -135,7 +135,7 @@ def _first_safe_rung(result: ReplayResult) -> str:
 
 
 def write_files(results: list[ReplayResult], settings: SearchConfig, folder: Path) -> None:
-    """Writes `FILES` into the folder. docs/replay.md describes their columns."""
+    """Writes `FILES` into the folder. docs/formats.md lists their columns."""
     with writing(FILES, folder, "replay"):
         write_atomically(folder / "replay.md", describe(results, settings) + "\n")
         write_csv(

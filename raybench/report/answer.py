@@ -23,7 +23,7 @@ from raybench.spec.space import OPTIMIZER
 
 @dataclass(frozen=True)
 class Answer:
-    """What to use, and whether that is decided. docs/report.md describes each field."""
+    """What to use, and whether that is decided. docs/python.md describes each field."""
 
     dataset: str | None  # None for the answer over several, which has no one model
     choice: str  # the optimizer

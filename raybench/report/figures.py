@@ -283,7 +283,7 @@ def importance(evidence: Evidence, dataset: str) -> Iterator[Plot]:
     yield canvas.render(figure, "importance", dataset, "Hyperparameter importance", note)
 
 
-# The figures by name. docs/report.md lists these names, and `raybench.analyse` takes them.
+# The figures by name. docs/formats.md lists these names, and `raybench.analyse` takes them.
 _FOR_EACH_DATASET: dict[str, Callable[[Evidence, str], Iterator[Plot]]] = {
     "model_cost": model_cost,
     "curves": curves,

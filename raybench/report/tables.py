@@ -253,7 +253,7 @@ def verdicts(evidence: Evidence, scope: str, comparisons: Iterable[Comparison], 
     return evidence.table(name, dataset, title, header, rows, note, [evidence.metric])
 
 
-# The tables by name. docs/report.md lists these names, and `raybench.analyse` takes them.
+# The tables by name. docs/formats.md lists these names, and `raybench.analyse` takes them.
 _FOR_EACH_DATASET: dict[str, Callable[[Evidence, str], Table]] = {
     "models": model_tables.models,
     "scores": score_tables.scores,

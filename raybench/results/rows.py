@@ -1,4 +1,16 @@
-"""The rows of the journal. docs/formats.md describes them for readers."""
+"""The rows of the journal, which is one JSON object a line. A row's `kind` names its class here.
+
+The CSV files, the report and MLflow are views of these rows. `training`, `decoding` and `final` are the keys that
+spec/recipe.py computes. Steps are optimizer steps, except in `Nominal` and in a search's budget and charges.
+
+The plan is that of the last `start` row and the `round` rows after it. If one of these gives a search another budget,
+space or sweep, or an entrant other `params`, the `trial` and `search` rows that it has so far no longer count, and it
+writes new ones. A `start` also retracts the searches that had failed trials, so that those are tried again.
+
+Release 0.1.0 wrote format 1. Its rows lack `data`, `optimizer_states`, `priors`, `margin`, `flat`, `by_pair`,
+`validation_tokens`, `reason`, `full_length`, `nominal` and a failure's `step`. Resuming appends rows of today's format
+and leaves the earlier ones as they are, so the first line still says 1.
+"""
 
 from typing import Annotated, Any, Literal, NamedTuple
 

@@ -10,12 +10,14 @@ from raybench.results.rows import UNTRAINED, Cell
 
 FORMAT = 1  # the version of the runs and their tags
 
-# The tags by which raybench finds its own runs again. docs/formats.md describes them.
+# The tags by which raybench finds its own runs again. overview.py adds the journal itself, as `raybench.block.*`,
+# `raybench.copied` and `raybench.checksum`, and a hash of each uploaded artifact, as `raybench.has.*`.
+# logged_models.py adds a hash of the description that it wrote, as `raybench.description`.
 FORMAT_TAG = "raybench.format"
-JOURNAL = "raybench.journal"
-SEARCH = "raybench.search"
-MIRRORS = "raybench.mirrors"
-ENDED_AS = "raybench.ended_as"
+JOURNAL = "raybench.journal"  # the journal's id, which tells results folders of one name apart
+SEARCH = "raybench.search"  # a hash of the search's name
+MIRRORS = "raybench.mirrors"  # which of the search's runs this is
+ENDED_AS = "raybench.ended_as"  # a hash of the row that the run shows in full. It is empty until then
 EXPERIMENT_TAG = "raybench"  # marks an experiment as raybench's
 EXPERIMENT_TAGS = {EXPERIMENT_TAG: "true", "mlflow.experimentKind": "custom_model_development"}
 
