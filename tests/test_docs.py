@@ -103,7 +103,7 @@ def test_the_manuals_use_of_plain_transformers_gives_what_generate_does(tmp_path
     model = raybench.load_results("results/tickets").best_model()
     monkeypatch.setattr("sys.stdin", io.StringIO("The dog sees a cat."))
     expected = command("generate", model).out
-    code = re.findall(r"```python\n(.*?)```", PAGES["models.md"], re.S)[0]
+    code = re.findall(r"```python\n(.*?)```", PAGES["results.md"], re.S)[0]
     capsys.readouterr()
     exec(code.replace("corpus-en-de", model.name), {})
     assert capsys.readouterr().out == expected and expected.strip()
