@@ -28,7 +28,7 @@ from raybench.spec.model import Generate
 from raybench.training.model_and_data import generate
 from raybench.training.trainer import Trainer
 
-MANUAL = Path(__file__).parent.parent / "docs" / "causal.md"
+MANUAL = Path(__file__).parent.parent / "docs" / "models.md"
 
 
 @pytest.fixture(scope="module")

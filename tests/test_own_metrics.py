@@ -12,7 +12,7 @@ import raybench
 from raybench.engine.plan import prepare
 from raybench.spec import loading
 
-MANUAL = (Path(__file__).parent.parent / "docs/metrics.md").read_text("utf-8")
+MANUAL = (Path(__file__).parent.parent / "docs/extending.md").read_text("utf-8")
 OUTPUTS, REFERENCES = ["a b c", ""], ["a b d e", "f"]
 
 

@@ -115,4 +115,4 @@ def test_a_model_that_would_fail_or_mislead_is_refused_before_training(old, new,
 
 
 def test_the_manual_shows_the_example_that_is_tested():
-    assert EXAMPLE.read_text("utf-8") in (EXAMPLE.parents[1] / "docs" / "models.md").read_text("utf-8")
+    assert EXAMPLE.read_text("utf-8") in (EXAMPLE.parents[1] / "docs" / "extending.md").read_text("utf-8")

@@ -25,7 +25,7 @@ from raybench.user_code.loading import LOCAL_MODULES, load
 from raybench.user_code.watchdog import call_with_timeout
 
 _KEY = "model.class"
-_SEE_MANUAL = "docs/models.md has an example."
+_SEE_MANUAL = "docs/extending.md has an example."
 
 log = logging.getLogger(__name__)
 

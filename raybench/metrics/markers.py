@@ -1,7 +1,8 @@
 """Finds the marks that corpora and models put between sentences, such as `<n>` and `<t> ... </t>`.
 
 The same letters can be real text: `<s>` and `<q>` are HTML, and `<n>` is a placeholder in "Retry <n> times". So each
-text shows how it uses a tag, and the texts of a test set decide together what the tag is.
+text shows how it uses a tag, and the texts of a test set decide together what the tag is. It is a marker if at least
+half of the texts that hold it use it as one, or if nearly all of a large set hold it.
 """
 
 from collections import Counter

@@ -1,4 +1,4 @@
-"""What raybench needs of a model. docs/models.md shows how to add a family."""
+"""What raybench needs of a model. docs/extending.md shows a model of your own."""
 
 import inspect
 from abc import ABC, abstractmethod
