@@ -83,8 +83,11 @@ class ModelConfig(Section):
     format_1_defaults: ClassVar[dict[str, Any]] = {}
 
     max_source_tokens: int = Field(512, ge=4)
+    """Longer sources are cut. For a causal model, this counts the whole prompt."""
     max_target_tokens: int = Field(512, ge=4)
+    """Longer targets are cut. Outputs are still scored against whole references."""
     family: str
+    """`lstm`, `t5` or `causal`. `seq2seq` is another name for `t5`. Default: `lstm`; `t5` with `pretrained`."""
 
     @abstractmethod
     def model_class(self) -> type["Seq2Seq"]:
@@ -186,20 +189,26 @@ class FromScratchConfig(ModelConfig):
     loss_changing_keys = ("vocabulary", "vocabulary_size", "max_target_tokens")
 
     vocabulary: Literal["words", "subwords"] = "subwords"
+    """`subwords` or `words`."""
     vocabulary_size: int = Field(16000, ge=8)
+    """The most tokens on each side, with the four special ones."""
     source_vocabulary: VocabularyFile | None = None
+    """A file of tokens, one a line, or a SentencePiece `.model`, to use instead."""
     target_vocabulary: VocabularyFile | None = None
+    """The same for the target side."""
 
 
 class Lora(Section):
     """The `model.lora` section. An adapted layer computes `W x + (alpha / rank) B A dropout(x)`."""
 
     rank: int = Field(16, ge=1, le=4096)
+    """The adapter's rank, which peft calls `r`."""
     alpha: float = Field(32.0, gt=0)
+    """The adapter's output is scaled by `alpha / rank`."""
     dropout: float = Field(0.0, ge=0, lt=1)
-    modules: str = (
-        ALL_LINEAR  # or the layers' names, sorted and joined by commas: one value, so that it can be searched
-    )
+    """The dropout on the adapter's input."""
+    modules: str = ALL_LINEAR  # names are sorted and joined by commas: one value, so that it can be searched
+    """The layers to adapt, by the ends of their names, such as `[q, v]`."""
 
     @field_validator("modules", mode="before")
     @classmethod
@@ -220,8 +229,11 @@ class FromPretrainedConfig(ModelConfig):
     main_keys = ("pretrained",)
 
     pretrained: str
+    """A Hugging Face model, by name or folder."""
     revision: str | None = None
+    """Pins a hub model to a commit, tag or branch. Default: `main`."""
     lora: Lora | None = None
+    """Trains only a LoRA adapter. Give `true`, or its keys."""
 
     @property
     def weights_name(self) -> str:

@@ -36,7 +36,9 @@ class OwnConfig(ModelConfig):
 
     family: Literal["own"] = "own"
     constructor: ClassReference = Field(alias="class")
-    code_fingerprint: str = ""  # set when the class is loaded, whatever the spec says
+    """Your own model, as `file.py:Class` or `module:Class`, in place of `family`."""
+    code_fingerprint: str = ""
+    """raybench records your code's fingerprint here, whatever the spec says."""
 
     @property
     def description(self) -> str:

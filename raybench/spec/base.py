@@ -20,7 +20,11 @@ def refuse_unknown(kind: str, name: object, valid: Iterable[str], *, at: str) ->
 
 
 class Section(BaseModel):
-    """An immutable part of a spec. It refuses unknown keys, and suggests the nearest valid one."""
+    """An immutable part of a spec. It refuses unknown keys, and suggests the nearest valid one.
+
+    The string below each field is its entry in docs/keys.md, which `make docs` writes. Where the field's value doesn't
+    show the real default, the string ends with a sentence such as "Default: the model's own."
+    """
 
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, serialize_by_alias=True

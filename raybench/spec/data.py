@@ -20,9 +20,13 @@ class Limit(Section):
     """Caps the pairs of each split, and the characters of a pair's longer side."""
 
     train: PositiveInt | None = None
+    """The most training pairs for each direction, drawn at random. Default: all."""
     validation: PositiveInt | None = None
+    """The most validation pairs. Default: all."""
     test: PositiveInt | None = None
+    """The most test pairs. Default: all."""
     characters: PositiveInt | None = None
+    """Leaves out pairs with a side longer than this, before the other limits apply."""
 
 
 def _texts(value: Any) -> Any:
@@ -38,8 +42,11 @@ class SplitFiles(Section):
     """Names the files, or the parts of a corpus, that make up each split."""
 
     train: Names | None = None
+    """The training files, as names, words of names or patterns. Default: by name."""
     validation: Names | None = None
+    """The validation files. Default: by name."""
     test: Names | None = None
+    """The test files. Default: by name."""
 
     @property
     def given(self) -> bool:
@@ -47,26 +54,43 @@ class SplitFiles(Section):
 
 
 class Data(Section):
-    """One corpus of the experiment. docs/data.md says what each key means."""
+    """One corpus of the experiment."""
 
     name: str | None = Field(None, pattern=NAME)
+    """A named corpus, or a label for yours. Default: from the path."""
     path: Path | None = None
+    """A file, folder, archive or common prefix, relative to the spec's file."""
     hub: str | None = None
+    """A dataset on the Hugging Face hub, as `owner/name`."""
     config: str | None = None
+    """The hub dataset's configuration."""
     revision: str | None = None
+    """The hub dataset's commit, tag or branch."""
     task: Task | None = None
+    """`translation` or `summarization`. Default: detected."""
     source: str | list[str] | None = None
+    """The source's language or field. A list of languages trains several directions. Default: detected."""
     target: str | list[str] | None = None
+    """The target's language or field, or a list of languages. Default: detected."""
     language: str | None = None
+    """The targets' language, which the metrics need. Default: from `target`."""
     references: Names | None = None
+    """The fields of a table that hold further references."""
     target_lists: Literal["references", "sentences"] | None = None
+    """Whether a list in the target field holds `references`, or the `sentences` of one text. Default: detected."""
     columns: Names | None = None
+    """The columns' names, in order, for a table with no header."""
     encoding: str | None = None
+    """The encoding of files without a byte-order mark. Default: UTF-8."""
     prefix: str | None = None
+    """Text to put before each source of a pretrained model. Default: T5's own, for T5's relatives."""
     splits: SplitFiles = SplitFiles()
     limit: Limit = Limit()
     overlap: Literal["remove", "keep"] | None = None
+    """Whether to `remove` or `keep` a training pair whose source is also in validation or test.
+    Default: `remove`; `keep` for a named corpus."""
     validation_sample: Literal["shared", "by_seed"] = "shared"
+    """With `shared`, all seeds draw the same validation pairs. With `by_seed`, each draws its own."""
 
     @field_validator("source", "target", mode="plain")
     @classmethod

@@ -1,4 +1,4 @@
-"""The spec of an experiment. docs/spec.md says what each key means."""
+"""The spec of an experiment."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -49,7 +49,9 @@ class Sweep(Section):
     """Asks for the winner to be trained again at evenly spaced learning rates."""
 
     lr: Range
+    """A range of learning rates, at which each search's winner is trained again."""
     points: int = Field(ge=2)
+    """How many evenly spaced rates the sweep tries."""
 
     @field_validator("lr")
     @classmethod
@@ -63,19 +65,28 @@ class Optimizer(Section):
     """One entry of `optimizers`, as the user wrote it."""
 
     name: str = Field(pattern=NAME)
+    """A built-in optimizer, or a label for yours."""
     constructor: ClassReference = Field(None, alias="class")
+    """Your own optimizer, as `file.py:Class` or `module:Class`."""
     fixed: Params = Field(default_factory=dict)
+    """Hyperparameters that no mode tunes, with their values."""
     space: Space = Field(default_factory=dict)
+    """Ranges for this optimizer alone."""
     sweep: Sweep | None = None
+    """Replaces `search.sweep` for this optimizer."""
     start_lr: PositiveFloat | None = None
+    """The learning rate that `auto` tries first. Default: a measured prior."""
 
 
 class StrategyEntry(Section):
     """One entry of `strategies`: a built-in one's name, or an Optuna sampler under a name of the user's choice."""
 
     name: str = Field(pattern=NAME)
+    """A built-in strategy, or a label for your sampler."""
     sampler: ClassReference = None
-    options: Params = Field(default_factory=dict)  # for the sampler's constructor
+    """An Optuna sampler, as `module:Class` or `file.py:Class`."""
+    options: Params = Field(default_factory=dict)
+    """Arguments for the sampler's constructor."""
 
     @model_serializer(mode="wrap")
     def _built_in_by_name(self, serialize: SerializerFunctionWrapHandler) -> Any:
@@ -86,18 +97,30 @@ class SearchConfig(Section):
     """The `search` section, which applies to every strategy."""
 
     budget: float = Field(10, ge=1)
+    """What each search may spend, in full trainings. It may be fractional."""
     objective: str = "loss"
+    """The metric that a search optimizes, on the validation split."""
     eta: int = Field(3, ge=2)
+    """Each rung of early stopping keeps about one trial in `eta`."""
     first_rung: PositiveInt = 1
+    """No trial is stopped before this evaluation."""
     parallel: PositiveInt = 1
+    """How many trials of one sequential search train at once."""
     space: Space = Field(default_factory=dict)
+    """Ranges for optimizers that have none of their own, and for keys such as `model.units`."""
     sweep: Sweep | None = None
     joint: bool = False
+    """Makes the optimizer one more key of a single search."""
     test_trials: bool = False
+    """Also scores each trial on the test split. These scores decide nothing."""
     tune_weight_decay: bool = True
+    """Whether mode `full` tunes `weight_decay`."""
     warm_start: str | None = None
+    """A results folder whose tuned learning rates `auto` starts from."""
     min_seeds: int = Field(MIN_RACE_SEEDS, ge=MIN_RACE_SEEDS, le=200)
+    """With `seeds: auto`, the fresh seeds that every rival runs before any is retired."""
     max_seeds: int = Field(20, ge=MIN_RACE_SEEDS, le=200)
+    """With `seeds: auto`, the most fresh seeds that a rival runs, from 3 to 200."""
 
     @model_validator(mode="after")
     def _seed_limits_are_in_order(self) -> Self:
@@ -119,6 +142,7 @@ class TrackingConfig(Section):
     """The `tracking` section, which says where MLflow's records go."""
 
     uri: str | None = None
+    """The MLflow server or store. Default: `MLFLOW_TRACKING_URI`, else SQLite in the results folder."""
 
 
 class ExperimentSpec(Section):
@@ -127,17 +151,27 @@ class ExperimentSpec(Section):
     model_config = ConfigDict(validate_default=True)
 
     name: str = Field("experiment", pattern=NAME)
+    """Names the MLflow experiment, and the folder `results/NAME`. Default: the file's name."""
     data: Many[Data] = Field([Data(name=SYNTHETIC)], min_length=1)
-    models: Models = Field(default_factory=dict, alias="model")  # by name. Left out, it is the default family
+    """One corpus, or a list. Default: `synthetic-en-de`."""
+    models: Models = Field(default_factory=dict, alias="model")  # by name
+    """One model, or a list in which each has a `name`. Default: an LSTM."""
     optimizers: Many[Annotated[Optimizer, BeforeValidator(_named)]] = Field([Optimizer(name="adam")], min_length=1)
+    """The optimizers to compare, as names or entries. Default: `adam`."""
     modes: Many[Mode] = Field(["basic"], min_length=1)
+    """`default` tunes nothing, `basic` the learning rate, and `full` everything."""
     strategies: Many[Annotated[StrategyEntry, BeforeValidator(_named)]] = Field(
         [StrategyEntry(name=AUTO)], min_length=1
     )
+    """The search strategies to compare, as names or entries. Default: `auto`."""
     seeds: list[int] | Literal["auto"] = Field([1])
+    """Each seed repeats every search. `auto` tunes once, then races the winners on fresh seeds until the answer is
+    decided."""
     train: TrainConfig = TrainConfig()
     search: SearchConfig = SearchConfig()
     metrics: Many[Annotated[Metric, BeforeValidator(_named)]] | None = None
+    """Names, or entries such as `{name: rouge1, stem: false}`. The loss and the objective are always added.
+    Default: by the task."""
     generate: Generate = Generate()
     resources: Resources = Field(default_factory=dict)  # type: ignore[assignment]  # it reads the environment
     tracking: TrackingConfig = TrackingConfig()

@@ -29,15 +29,26 @@ class Generate(Section):
     """The `generate` section, which says how outputs are decoded."""
 
     method: Literal["greedy", "sample", "beam"] = "greedy"
+    """`greedy`, `sample` or `beam`."""
     max_new_tokens: PositiveInt | None = None
+    """The longest output. By default it is 1.25 times the longest target plus 4, or twice the source for most LSTM
+    translation. Default: from the data."""
     min_new_tokens: NonNegativeInt = 0
+    """No output ends before it has this many tokens."""
     no_repeat_ngram_size: NonNegativeInt = 0
+    """No run of this many tokens occurs twice. Try 3 if summaries loop."""
     repetition_penalty: float = Field(1.0, gt=0)
+    """Above 1, it makes tokens that have occurred less likely."""
     temperature: float = Field(1.0, gt=0)
+    """Divides the logits, for `sample`."""
     seed: int = Field(0, ge=0, lt=2**32)
+    """Seeds the draws of `sample`."""
     beam_width: int = Field(10, gt=0, le=10_000)
+    """The hypotheses that `beam` keeps."""
     length_penalty: float = Field(0.0, ge=0, le=20)
+    """The α of Wu et al. 2016, for `beam`. Higher favours longer outputs."""
     coverage_penalty: NonNegativeFloat = 0.0
+    """The β of Wu et al. 2016, for `beam`. It needs an LSTM with attention."""
 
     @property
     def width(self) -> int:

@@ -1,4 +1,4 @@
-"""The spec's `report` section. docs/report.md says what each key means."""
+"""The spec's `report` section."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -24,11 +24,20 @@ class ReportConfig(Section):
     """Says by which metric, mode and strategy the report compares the optimizers."""
 
     metric: str | None = None
+    """The metric of the verdicts and the answer. The loss can't compare several models.
+    Default: `search.objective`."""
     margin: float | None = Field(None, gt=0)
+    """A difference too small to matter. Default: 0.01 for the loss, 0.5 for scores out of 100, else 0.005."""
     mode: Mode | None = None
+    """The mode in which optimizers and strategies are compared. Default: the most tuned."""
     strategy: str | None = None
+    """The strategy under which optimizers and modes are compared. Default: the first."""
     intervals: Literal["anytime", "once"] = "anytime"
+    """`anytime` intervals may be read after every seed. `once` is narrower, and holds only if you fixed the seeds
+    beforehand."""
     study: Literal["auto", "poulos_2024", "none"] = "auto"
+    """`poulos_2024` adds that study's figures and claims, and `none` leaves them out. `auto` adds them for T5 on that
+    study's corpora."""
 
     def primary_metric(self, objective: str, metrics: Sequence[str], models: int) -> str:
         """Returns the metric that the verdicts and the answer rest on. Between several models, it is never the loss."""

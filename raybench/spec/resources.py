@@ -41,18 +41,34 @@ Seconds = Annotated[float, BeforeValidator(_parse_seconds), PlainSerializer(as_t
 
 class Resources(Section):
     device: Literal["auto", Device] = "auto"
+    """`cpu`, `cuda` or `tpu`. `auto` prefers TPUs, then GPUs."""
     executor: Literal["auto", "local", "ray"] = "auto"
+    """`local` trains in this process, and `ray` in Ray's workers. `auto` takes `ray` for several slots or workers, a
+    cluster, or callbacks."""
     slots: PositiveInt | Literal["auto"] = "auto"
+    """How many trials train at once. `auto` goes by the processors and the memory."""
     workers: PositiveInt = 1
+    """The CPU workers, GPUs or TPU chips that share each batch of one trial."""
     threads: PositiveInt | None = None
+    """The threads of each worker. Beside an accelerator, it gets its share of the cores, up to 16.
+    Default: 1; all in `raybench train`."""
     slots_per_gpu: PositiveInt = 1
+    """How many trials share one GPU."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """`fp32`, or `bf16` on an accelerator."""
     micro_batch_tokens: PositiveInt | None = None
+    """A batch is computed in pieces of this size. The gradient is still the whole batch's.
+    Default: 4096; on a GPU, by its memory."""
     disk: ByteSize = ByteSize(20 * 10**9)
+    """The most space that checkpoints may take. Default: `RAYBENCH_DISK`, else `20GB`."""
     storage: str | None = None
+    """`gs://…`, `s3://…` or a shared folder, for checkpoints and a copy of the results. Default: `RAYBENCH_STORAGE`."""
     checkpoint_every: Seconds = 600
+    """How often a training saves its place."""
     hang_after: Seconds = 1800
+    """A worker that makes no progress for this long is restarted."""
     time_limit: Seconds | None = None
+    """The run saves its place and stops after this long, such as `6h`."""
 
     def check_for_cpu(self) -> None:
         """Raises `BadSpec` if these settings need an accelerator."""

@@ -14,17 +14,29 @@ class TrainConfig(Section):
     """The `train` section, which applies to every trial unless a search space varies one of its keys."""
 
     steps: NonNegativeInt | None = None
+    """The length of a full training, in place of `epochs`. With 0, `raybench train` only scores."""
     epochs: float | None = Field(None, gt=0)
+    """The length of a full training, in passes over the data. Default: 3."""
     batch_size: PositiveInt = 16
+    """The pairs in each step, over all workers."""
     evals: PositiveInt = 9
+    """How many evenly spaced evaluations a full training has."""
     schedule: str = "constant"
+    """How the learning rate changes during a training."""
     warmup_steps: NonNegativeInt | None = None
+    """The learning rate rises linearly over this many steps. Default: the schedule's."""
     warmup_ratio: float | None = Field(None, ge=0, le=1)
+    """The warm-up as a share of the training, in place of `warmup_steps`."""
     raise_by: float = Field(0.5, gt=0)
+    """`raise_on_plateau` adds this multiple of the first learning rate."""
     raise_after: PositiveInt = 1
+    """`raise_on_plateau` waits for this many evaluations without a better loss."""
     clip: NonNegativeFloat | None = None
+    """The largest norm of the gradient. 0 turns clipping off. Default: `lstm` 5, `causal` 1, else 0."""
     label_smoothing: float = Field(0.0, ge=0, lt=1)
+    """Applies to the training loss only."""
     loss_on_padding: bool = False
+    """Counts padding in the loss. Use it only to reproduce Poulos 2024."""
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:

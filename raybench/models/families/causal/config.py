@@ -22,9 +22,13 @@ class CausalConfig(FromPretrainedConfig):
     family: Literal["causal"] = "causal"
     pretrained: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     dropout: float | None = Field(None, ge=0, lt=1)
+    """The dropout rate. Default: the model's own."""
     prompt: str | None = None
+    """A template with `{source}`, and optionally `{source_language}` and `{target_language}`. Default: by the task."""
     system: str | None = None
+    """The system message. An empty string gives none. Default: the corpus's."""
     chat_template: bool = True
+    """Uses the tokenizer's chat template, if it has one."""
 
     def model_class(self) -> type["Seq2Seq"]:
         # Late, so that reading a spec imports neither torch nor transformers.

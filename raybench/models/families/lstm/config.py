@@ -21,14 +21,23 @@ class LstmConfig(FromScratchConfig):
 
     family: Literal["lstm"] = "lstm"
     units: int = Field(256, gt=0, le=65536)
+    """The width of the layers and embeddings."""
     layers: int = Field(2, gt=0, le=256)
+    """The depth of the encoder, and of the decoder."""
     encoder: Literal["uni", "bi", "gnmt"] = "bi"
+    """`uni`, `bi` or `gnmt`. `bi` needs an even number of layers."""
     attention: Literal["none", "luong", "scaled_luong", "bahdanau", "normed_bahdanau"] = "luong"
+    """`none`, `luong`, `scaled_luong`, `bahdanau` or `normed_bahdanau`."""
     architecture: Literal["standard", "gnmt", "gnmt_v2"] = "standard"
+    """The decoder: `standard`, `gnmt` or `gnmt_v2`."""
     residual: bool = False
+    """Adds residual connections above the first layer. GNMT always has them."""
     reverse_source: bool = False
+    """Reads each source backwards, which helps a model without attention."""
     dropout: float = Field(0.2, ge=0, lt=1)
+    """The dropout on the input of every LSTM layer."""
     max_train_tokens: PositiveInt = 50
+    """In translation, training pairs are cut to this length."""
 
     def model_class(self) -> type["Seq2Seq"]:
         from raybench.models.families.lstm.model import LstmSeq2Seq  # late, so that reading a spec imports no torch

@@ -22,9 +22,13 @@ class HuggingFaceConfig(FromPretrainedConfig):
     family: Literal["t5"] = "t5"
     pretrained: str = "google-t5/t5-small"
     dropout: float | None = Field(None, ge=0, lt=1)
+    """The dropout rate. Default: the model's own."""
     tokenizer: dict[Literal["src_lang", "tgt_lang"], str] = Field(default_factory=dict)
+    """The `src_lang` and `tgt_lang` of a multilingual model, in its own codes. Default: by the languages."""
     add_characters: bool = True
+    """Adds the training split's characters that the vocabulary lacks."""
     clean_up_outputs: bool = False
+    """Drops unknown tokens, and T5's spaces before punctuation, to reproduce results that were made that way."""
 
     def model_class(self) -> type["Seq2Seq"]:
         # Late, so that reading a spec imports neither torch nor transformers.
