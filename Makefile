@@ -4,7 +4,7 @@ BIN := .venv/bin
 # The tests start Python hundreds of times, and each start would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-xla test-cluster test-faults lint bench
+.PHONY: install demo test test-xla test-cluster test-faults lint docs site bench
 
 install: .venv/installed
 
@@ -48,3 +48,12 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Writes the reference from the code, and then builds the manual.
+docs: install
+	$(BIN)/python tools/reference.py
+	$(MAKE) site
+
+# Builds the manual into site/, and fails on a broken link. It changes no page, so the tests can still find a stale one.
+site: install
+	$(BIN)/mkdocs build --strict

@@ -4,6 +4,7 @@ import inspect
 import io
 import re
 import shlex
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
@@ -13,11 +14,9 @@ import raybench
 from raybench.cli.arguments import parser
 from raybench.engine import spaces
 from raybench.metrics.registry import METRICS
-from raybench.models import families, own
 from raybench.optimizers.registry import OPTIMIZERS
 from raybench.search.registry import STRATEGIES
-from raybench.spec import experiment, loading, model, yaml
-from raybench.spec.data import Data
+from raybench.spec import loading, yaml
 from raybench.training.schedules import SCHEDULES
 
 ROOT = Path(__file__).parent.parent
@@ -26,30 +25,10 @@ SHELL = "".join(re.findall(r"```sh\n(.*?)```", "".join(PAGES.values()), re.S))
 COMMANDS = re.findall(r"^raybench (\w.*)", SHELL, re.M) + re.findall(r"^\| `raybench (.*?)`", PAGES["README.md"], re.M)
 
 
-def test_the_spec_reference_has_every_key_and_no_other():
-    sections = {
-        "data": [Data],
-        "model": [families.config_class(name) for name in families.names() if f"`{name}`" in PAGES["models.md"]]
-        + [own.OwnConfig],
-        "optimizers": [experiment.Optimizer],
-        "strategies": [experiment.StrategyEntry],
-        "train": [experiment.TrainConfig],
-        "search": [experiment.SearchConfig],
-        "generate": [model.Generate],
-        "resources": [experiment.Resources],
-        "tracking": [experiment.TrackingConfig],
-        "report": [experiment.ReportConfig],
-    }
-    keys = {f"{name}.{key}" for name, kinds in sections.items() for kind in kinds for key in kind.valid_keys()}
-    table = "".join(re.findall(r"^## Keys\n(.*?)(?=^## |\Z)", "\n## ".join(PAGES.values()), re.M | re.S))
-    listed = {key for row in re.findall(r"^\| (`.*?) \|", table, re.M) for key in re.findall(r"`(.*?)`", row)}
-    assert listed - sections.keys() == keys | set(experiment.ExperimentSpec.valid_keys()) - sections.keys()
-
-
 def test_the_manual_lists_the_public_api_and_no_more():
-    rows = re.findall(r"^\| (`.*?) \|", PAGES["spec.md"].partition("## Python")[2], re.M)
+    rows = re.findall(r"^\| (`.*?) \|", PAGES["python.md"].partition("## Results")[0], re.M)
     listed = {name for row in rows for name in re.findall(r"`(\w+)[(`]", row)}
-    members = set(re.findall(r"`\.(\w+)", PAGES["spec.md"].partition("## Python")[2]))
+    members = set(re.findall(r"`\.(\w+)", PAGES["python.md"]))
     assert members == {name for name in dir(raybench.Results) if not name.startswith("_")}
     assert listed == set(raybench.__all__) and all(getattr(raybench, name) for name in listed)
     for function in (raybench.run, raybench.main, raybench.train, raybench.generate, raybench.evaluate, raybench.score):
@@ -57,15 +36,9 @@ def test_the_manual_lists_the_public_api_and_no_more():
         assert re.findall(r"[( ](\w+)(?=[,=)])", row) == list(inspect.signature(function).parameters)
 
 
-def test_every_name_is_in_the_manual():
-    assert all(f"`{name}`" in PAGES["search.md"] for name in [*STRATEGIES, *SCHEDULES])
-    assert all(f"`{name}`" in PAGES["metrics.md"] for name in METRICS)
-
-
-@pytest.mark.parametrize("name", OPTIMIZERS)
-def test_the_rates_in_the_manual_are_the_tables(name):
-    row = re.search(rf"^\|[^|]*`{name}`[^|]*\| (\S+) \| (\S+) to (\S+) \|", PAGES["search.md"], re.M)
-    assert list(map(float, row.groups())) == [OPTIMIZERS[name].defaults["lr"], *OPTIMIZERS[name].space["lr"].bounds]
+def test_the_manual_lists_the_attributes_of_an_answer():
+    cells = re.findall(r"^\| (`.*?) \|", PAGES["python.md"].partition("## The answer")[2], re.M)
+    assert set(re.findall(r"\w+", " ".join(cells))) == {field.name for field in fields(raybench.Answer)}
 
 
 def check_names(spec):
@@ -111,17 +84,22 @@ def test_the_manuals_use_of_plain_transformers_gives_what_generate_does(tmp_path
 
 @pytest.mark.parametrize("line", COMMANDS)
 def test_each_command_in_the_manual_is_understood(line):
-    words = shlex.split(line.rstrip("\\").partition(" < ")[0], comments=True)
+    words = shlex.split(re.split(" [<>|] ", line.rstrip("\\"))[0], comments=True)
     assert parser().parse_args(words).command == words[0]
 
 
-def test_every_link_leads_somewhere():
-    for name, text in PAGES.items():
-        for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\(([^)]+)\)", text)):
-            page = (ROOT if name == "README.md" else ROOT / "docs") / (target or name)
-            assert page.exists(), (name, target)
-            titles = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.M) if anchor else [""]
-            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles], (
-                name,
-                anchor,
-            )
+@pytest.mark.parametrize("name", ["README.md", "CHANGELOG.md"])
+def test_every_link_outside_the_site_leads_somewhere(name):
+    """`mkdocs build --strict` checks the pages of docs/."""
+    for link in re.findall(r"\]\(([^)]+)\)", (ROOT / name).read_text("utf-8")):
+        target, _, anchor = link.partition("#")
+        page = ROOT / (target or name)
+        assert page.exists(), link
+        titles = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.M) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles], link
+
+
+def test_every_page_that_the_code_names_exists():
+    files = [*ROOT.glob("raybench/**/*.py"), *ROOT.glob("[a-z]*/*.py"), *ROOT.glob("cluster/*.yaml")]
+    named = {name for path in files for name in re.findall(r"docs/([\w-]+\.md)", path.read_text("utf-8"))}
+    assert named and named <= PAGES.keys()

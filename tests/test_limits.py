@@ -1,8 +1,6 @@
 """Specs that are too large, and text that is no spec at all."""
 
 import json
-import re
-from pathlib import Path
 
 import pytest
 from helpers import command
@@ -11,7 +9,7 @@ from hypothesis import strategies as st
 
 import raybench
 from raybench.errors import BadInput
-from raybench.spec import limits, loading, overrides, yaml
+from raybench.spec import loading, overrides, yaml
 from raybench.spec.experiment import ExperimentSpec
 
 LAUGHS = "[&a0 [ha, ha], " + ", ".join(f"&a{n} [{', '.join([f'*a{n - 1}'] * 9)}]" for n in range(1, 30)) + "]"
@@ -78,15 +76,6 @@ def test_aliases_within_the_limits_are_read(tmp_path):
     (tmp_path / "spec.yaml").write_text(text)
     one, other = loading.load(tmp_path / "spec.yaml").optimizers
     assert one.space == other.space != {}
-
-
-def test_the_manual_states_every_limit():
-    manual = (Path(__file__).parent.parent / "docs/spec.md").read_text("utf-8").partition("## Limits")[2]
-    for key, most in limits.MOST.items():
-        assert re.search(rf"`{key}`.*\| {most:,} \|", manual)
-    assert all(
-        f" {n:,} " in manual for n in (limits.BYTES, limits.VALUES, limits.ENTRIES, limits.DEPTH, limits.SEARCHES)
-    )
 
 
 PIECES = [

@@ -40,9 +40,8 @@ def test_one_run_has_every_optimizer_and_leaves_torch_as_it_was(tmp_path):
 def test_the_manuals_example_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("joblib.cpu_count", lambda: 1)
-    example = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/spec.md").read_text("utf-8"), re.S)[
-        0
-    ]
+    page = (Path(__file__).parents[1] / "docs/python.md").read_text("utf-8")
+    [example] = re.findall(r"```python\n(.*?)```", page, re.S)
     exec(example, {})
     searches = raybench.load_results("results/mine").searches
     assert [search.cell.optimizer for search in searches] == ["untrained", "sgd", "adam"]

@@ -37,7 +37,7 @@ def _add_source_and_target(command: argparse.ArgumentParser, what: str = "langua
 
 
 def _add_scoring(command: argparse.ArgumentParser, example: str) -> None:
-    command.add_argument("--metrics", metavar="A,B", help="names from `raybench list`, or evaluate:NAME|FOLDER")
+    command.add_argument("--metrics", metavar="A,B", help="names from `raybench list`, or evaluate:NAME_OR_FOLDER")
     _add_set(command, example)
     command.add_argument("--json", action="store_true", help="print the scores as JSON")
 
@@ -75,7 +75,7 @@ def add_report_arguments(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--experiment", action="append", default=[], metavar="NAME", help="an experiment at the URI; may be repeated"
     )
-    command.add_argument("--out", type=Path, metavar="DIR", help="default: a folder's report/, or else reports/NAME")
+    command.add_argument("--out", type=Path, metavar="DIR", help="where to write (default: report/ or reports/NAME)")
     _add_set(command, "report.metric=bleu or report.margin=1")
 
 
@@ -114,11 +114,11 @@ def parser() -> argparse.ArgumentParser:
 
     ui = add("ui", "open the MLflow UI on loopback")
     ui.add_argument("folder", type=Path, metavar="DIR", help="a results folder")
-    ui.add_argument("--port", type=int, help="default: 5000, or any that is free")
+    ui.add_argument("--port", type=int, metavar="PORT", help="the port (default: 5000, or any that is free)")
 
     track = add("track", "sync MLflow with a results folder, however long that takes")
     track.add_argument("folder", type=Path, metavar="DIR", help="a results folder")
-    track.add_argument("uri", nargs="?", metavar="URI", help="default: MLFLOW_TRACKING_URI, else the folder's own")
+    track.add_argument("uri", nargs="?", metavar="URI", help="where (default: MLFLOW_TRACKING_URI, else the folder)")
 
     data = add("data", "show what is read from a corpus, and check it")
     data.add_argument("corpus", metavar="PATH|NAME|SPEC", help="files, a named corpus, hub:OWNER/NAME, or a spec")
@@ -130,11 +130,13 @@ def parser() -> argparse.ArgumentParser:
     init.add_argument("corpus", nargs="?", metavar="PATH|NAME", help="as for `data` (default: the synthetic corpus)")
     _add_source_and_target(init)
     _add_set(init, "data.task=summarization or model.family=lstm")
-    init.add_argument("--out", type=Path, metavar="FILE", help="default: the corpus's name, with .yaml")
+    init.add_argument("--out", type=Path, metavar="FILE", help="where to write (default: CORPUS.yaml)")
 
     score = add("score", "score outputs against references, from text files or tables")
     score.add_argument("--hyp", type=Path, required=True, metavar="FILE", help="the outputs, one a line or record")
-    score.add_argument("--ref", type=Path, required=True, action="append", metavar="FILE", help="may be repeated")
+    score.add_argument(
+        "--ref", type=Path, required=True, action="append", metavar="FILE", help="the references; may be repeated"
+    )
     score.add_argument("--src", type=Path, metavar="FILE", help="the sources, for a metric that reads them")
     score.add_argument("--hyp-field", metavar="NAME", help="the outputs' field in a table (default: by its name)")
     score.add_argument("--ref-field", action="append", metavar="NAME", help="the references' field; may be repeated")
@@ -162,7 +164,7 @@ def parser() -> argparse.ArgumentParser:
     replay = add("replay", "compare strategies on recorded learning curves, and check early stopping")
     replay.add_argument("curves", type=Path, metavar="CURVES|DIR", help="a JSON Lines file, or a results folder")
     replay.add_argument("--task", metavar="TEXT", help="only the tasks whose name holds this text")
-    replay.add_argument("--repeats", type=int, default=200, metavar="N", help="for each strategy (default: 200)")
+    replay.add_argument("--repeats", type=int, default=200, metavar="N", help="runs of each strategy (default: 200)")
     replay.add_argument("--out", type=Path, metavar="DIR", help="where to write the tables and the figure")
     _add_set(replay, "strategies=random,asha or search.budget=20")
 

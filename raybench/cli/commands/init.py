@@ -26,7 +26,7 @@ HELD_OUT: dict[Split, int] = {"validation": 200, "test": 1000}
 MOST_STEPS = 900
 
 _TEMPLATE = Template("""\
-# Every key is described in raybench's docs/spec.md. `raybench list` gives every name.
+# Every key is described in raybench's docs/keys.md. `raybench list` gives every name.
 name: $name
 
 # $counts

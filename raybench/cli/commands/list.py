@@ -12,7 +12,15 @@ from raybench.training.schedules import SCHEDULES
 
 
 def command(arguments: Namespace) -> None:
-    sections = {
+    for title, entries in descriptions().items():
+        print(f"{title}:")
+        for name, description in entries.items():
+            print(f"  {name:<21}{description}".rstrip())
+
+
+def descriptions() -> dict[str, dict[str, str]]:
+    """Returns each registry's names, with what they stand for."""
+    return {
         "optimizers": {name: f"{entry.about}. Tunes {', '.join(entry.space)}" for name, entry in OPTIMIZERS.items()},
         "strategies": {name: entry.about for name, entry in STRATEGIES.items()},
         "schedules": {name: entry.about for name, entry in SCHEDULES.items()},
@@ -20,10 +28,6 @@ def command(arguments: Namespace) -> None:
         "corpora": {name: entry.about for name, entry in CORPORA.items()},
         "presets": {name: _first_comment(path) for name, path in loading.PRESETS.items()},
     }
-    for title, descriptions in sections.items():
-        print(f"{title}:")
-        for name, description in descriptions.items():
-            print(f"  {name:<21}{description}".rstrip())
 
 
 def _first_comment(preset: Path) -> str:
