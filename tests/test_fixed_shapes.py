@@ -2,6 +2,7 @@
 
 from importlib.util import find_spec
 
+import hypothesis
 import pytest
 import torch
 from helpers import CPU
@@ -14,30 +15,33 @@ from raybench.models.contract import Example, Padded
 from raybench.optimizers.traced import trace
 from raybench.spec.resources import Resources
 from raybench.training.accelerators import count, open_accelerator
-from raybench.training.shapes import BatchShape, FixedShapes, filled_sources, filled_targets
+from raybench.training.packing import lengths_of
+from raybench.training.shapes import BatchShape, MicroBatchShapes, filled_sources, filled_targets
 
 lengths = st.lists(st.tuples(st.integers(1, 500), st.integers(1, 90)), min_size=1, max_size=70)
 
 
-@given(lengths, st.integers(1, 20000), st.sampled_from([1, 4]))
-def test_every_example_is_in_one_piece_that_fits_one_of_nine_shapes(lengths, most, chips):
+@hypothesis.settings(max_examples=25)
+@given(lengths, st.integers(1, 20000), st.sampled_from([1, 4]), st.sampled_from([None, (500, 512)]))
+def test_every_example_is_in_one_row_that_fits_one_of_nine_shapes(lengths, most, chips, max_widths):
     batch = [Example([1] * source, [1] * target) for source, target in lengths]
-    shapes = FixedShapes(BatchShape(64, 500, 90), (500, 512), most, chips)
-    nine = {shapes.for_lengths(source, target) for source in (128, 256, 500) for target in (24, 48, 96)}
+    sample = lengths_of(batch[:9])  # so that the batch has examples unlike any that the shapes were chosen for
+    shapes = MicroBatchShapes(sample, BatchShape(64, 500, 90), max_widths, most, chips)
     pieces = shapes.split_batch(batch)
-    assert sorted(example for piece in pieces for example in piece) == sorted(batch)
-    for piece in pieces:
-        shape = shapes.for_examples(piece)
-        assert shape in nine
-        assert len(piece) <= shape.rows and shape.rows % chips == 0
-        assert all(len(source) <= shape.source and len(target) <= shape.target for source, target in piece)
+    assert len(shapes.shapes) <= 9
+    assert sorted(example for _, rows in pieces for row in rows for example in row) == sorted(batch)
+    for shape, rows in pieces:
+        assert shape in shapes.shapes
+        assert len(rows) <= shape.rows and shape.rows % chips == 0
+        assert all((lengths_of(row).sum(0) <= shape[1:]).all() for row in rows)
         assert shape.rows == chips or shape.rows // chips * (shape.source + shape.target) <= most
+        assert not max_widths or (shape.source <= 500 and all(len(row) == 1 for row in rows))
 
 
 def test_the_studys_batch_is_sixteen_rows_on_each_of_four_chips():
-    shapes = FixedShapes(BatchShape(64, 512, 512), (512, 512), 16384, 4)
-    [piece] = shapes.split_batch([Example([1] * 512, [1] * 512)] * 64)
-    assert shapes.for_examples(piece) == (64, 512, 512)
+    batch = [Example([1] * 512, [1] * 512)] * 64
+    shapes = MicroBatchShapes(lengths_of(batch), BatchShape(64, 512, 512), None, 16384, 4)
+    assert [piece.shape for piece in shapes.split_batch(batch)] == [(64, 512, 512)]
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from helpers import CPU, model_and_recipe
 from torch.nn import functional
 from transformers.cache_utils import EncoderDecoderCache
 
+from raybench import fast_paths
 from raybench.models import decoding
 from raybench.models.cpu import dropout, matmul
 from raybench.models.cpu.linear import linear, recurrence
@@ -52,7 +53,9 @@ def damage(request, monkeypatch, caplog):
 
     yield apply
     [warning] = [record.message for record in caplog.get_records("call") if "self-check" in record.message]
-    assert ("it was removed" if request.param == "raises" else "results differ") in warning
+    cause = "it was removed" if request.param == "raises" else "results differ"
+    assert cause in warning
+    assert any(status.name in warning and not status.on and cause in status.reason for status in fast_paths.record())
 
 
 @pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
@@ -61,6 +64,9 @@ def test_a_check_passes_in_any_mode_and_leaves_the_random_state(check, caplog):
     with torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"), recurrence():
         assert check(), caplog.text
     assert torch.equal(torch.get_rng_state(), random_state)
+    with fast_paths.turned_off(check.name):
+        assert not check() and (check.name, False, "it is turned off") in fast_paths.record()
+    assert check() and (check.name, True, "it passed its self-check") in fast_paths.record()
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")

@@ -43,6 +43,58 @@ class Padded(NamedTuple):
         return cls(ids, torch.arange(width, device=device) < torch.tensor(lengths, device=device)[:, None])
 
 
+class Packed(NamedTuple):
+    """One side of a batch whose rows each hold several examples, end to end. Every tensor is (rows, tokens)."""
+
+    ids: Tensor  # padded on the right with 0
+    segments: Tensor  # 1 at a row's first example, 2 at its second and so on, and 0 at padding
+    positions: Tensor  # within the token's example, from 0
+
+    @property
+    def mask(self) -> Tensor:
+        """True at real tokens."""
+        return self.segments > 0
+
+    def attention_to(self, keys: "Packed") -> Tensor:
+        """Returns which keys are in each token's own example, as (rows, 1, tokens, keys).
+
+        Padding attends to everything, since attention to nothing is NaN.
+        """
+        segments = self.segments[:, None, :, None]
+        return (segments == keys.segments[:, None, None, :]) | (segments == 0)
+
+    def causal_attention(self, window: int | None = None) -> Tensor:
+        """Returns the mask of self-attention that sees no later token, and at most `window` tokens."""
+        distances = self.positions[:, None, :, None] - self.positions[:, None, None, :]
+        allowed = self.attention_to(self) & (distances >= 0)
+        return allowed & (distances < window) if window else allowed
+
+
+class PaddedBatch(NamedTuple):
+    """A micro-batch with one example in each row."""
+
+    source: Padded
+    target: Padded
+
+    def loss(self, model: "Seq2Seq", smoothing: float | Tensor = 0.0) -> Tensor:
+        return model.loss(self.source, self.target, smoothing)
+
+
+class PackedBatch(NamedTuple):
+    """A micro-batch with several examples in each row. An example has the same row and segment on both sides."""
+
+    source: Packed
+    target: Packed
+    previous: Tensor  # what `shift_right` makes of each target, in the target's places
+
+    def loss(self, model: "Seq2Seq", smoothing: float | Tensor = 0.0) -> Tensor:
+        labels = self.target.ids.masked_fill(~self.target.mask, IGNORED)
+        return cross_entropy(model.forward_packed(self), labels, smoothing)
+
+
+MicroBatch = PaddedBatch | PackedBatch
+
+
 class Output(NamedTuple):
     """The tokens that were generated for one source."""
 
@@ -158,6 +210,21 @@ class Seq2Seq(nn.Module, ABC):
         """Returns the cross-entropy, summed over real target tokens. It must not make the host wait for a device."""
         logits = self(source, self.shift_right(target))
         return cross_entropy(logits, target.ids.masked_fill(~target.mask, IGNORED), smoothing)
+
+    def why_not_packed(self, longest: int) -> str | None:
+        """Returns why examples of up to `longest` tokens can't share a row, or None if `forward_packed` takes them."""
+        return "this model takes one example in each row"
+
+    def forward_packed(self, batch: PackedBatch) -> Tensor:
+        """Returns the logits that `forward` gives each example, as (rows, target tokens, vocabulary).
+
+        A device with fixed shapes trains through this, once it has given the loss and gradients of `loss` on a batch.
+        """
+        raise NotImplementedError
+
+    def overrides_loss_of(self, family: type["Seq2Seq"]) -> bool:
+        """Tells whether this subclass of `family` has a `forward` or a `loss` of its own, which packing would skip."""
+        return type(self).forward is not family.forward or type(self).loss is not family.loss
 
     @property
     def device(self) -> torch.device:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from raybench.errors import BadSpec
-from raybench.models.contract import Padded, Seq2Seq
+from raybench.models.contract import MicroBatch, Seq2Seq
 from raybench.training import footprint
 from raybench.training.accelerators import Accelerator
 from raybench.training.checkpoints import flatten
@@ -39,6 +39,12 @@ class MicroBatchLimit:
         self._rows = len(sides[0])
         self._width = copies * sum(max(map(len, side)) for side in sides)
 
+    def record_fixed_shape(self, shape: BatchShape, examples: int) -> None:
+        """Records a micro-batch of a fixed shape, which can shrink until it has one row of one example."""
+        rows = shape.rows // self._accelerator.chips
+        self._rows = max(rows, examples)
+        self._width = rows * (shape.source + shape.target) // self._rows
+
     def run(self, attempt: Callable[[], T]) -> T:
         """Returns what `attempt` returns. Each time that runs out of memory, it halves the limit and tries again.
 
@@ -56,7 +62,7 @@ class MicroBatchLimit:
     def _need_less(self) -> None:
         if self._rows <= 1:
             raise out_of_memory_error(self._accelerator, f"{self._activity} on one example of {self._width:,} tokens")
-        self.tokens = max(1, self._rows * self._width // 2)
+        self.tokens = max(1, min(self.tokens, self._rows * self._width) // 2)
         log.warning("Out of memory in %s. Micro-batches now have at most %d tokens.", self._activity, self.tokens)
 
 
@@ -91,11 +97,12 @@ class TrainingLimit(MicroBatchLimit):
             super()._need_less()
 
     @contextmanager
-    def guarding(self, source: Padded, target: Padded) -> Iterator[None]:
+    def guarding(self, micro_batch: MicroBatch) -> Iterator[None]:
         """Makes a forward pass on a CPU raise as a GPU's does, where the system would kill the process.
 
         It counts the tensors that are saved for the backward pass, unless an earlier count shows that they fit.
         """
+        source, target = micro_batch.source, micro_batch.target
         shape = BatchShape(len(source.ids), source.ids.shape[1], target.ids.shape[1])
         if not self._is_on_cpu or self._most_saved_for(shape) <= self._room_for_activations():
             yield

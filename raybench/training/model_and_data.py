@@ -10,12 +10,13 @@ from raybench.corpora.dataset import SPLITS, Dataset, Pairs, Split
 from raybench.metrics.registry import LOSS, LOSS_SIGNATURE, PADDED_LOSS_SIGNATURE, score_by_direction
 from raybench.metrics.texts import Score, Texts
 from raybench.models import registry as models
-from raybench.models.contract import Example, Ids, Padded, Seq2Seq
+from raybench.models.contract import Example, Ids, MicroBatch, Seq2Seq
 from raybench.spec.metric import Metric
 from raybench.spec.model import Generate, Model
 from raybench.training.accelerators import Accelerator
 from raybench.training.batches import count_target_tokens
 from raybench.training.memory import MicroBatchLimit
+from raybench.training.micro_batches import BatchKind, MicroBatcher
 from raybench.training.shapes import BatchShape
 from raybench.training.tokens import Examples, target_lengths
 
@@ -45,6 +46,7 @@ class ModelAndData:
         self._default_max_new_tokens = self.model.room_for(*target_lengths(seen))
         self._evaluation_limit = MicroBatchLimit(accelerator, "evaluation")
         self._decoding_limit = MicroBatchLimit(accelerator, "decoding")
+        self.batcher = MicroBatcher(self.model, accelerator, self.examples, self.with_loss_padding)
         self.loss_on_padding = False  # like the weights, it is set by the current `Trainer`
 
     def switch_to(self, spec: Model) -> bool:
@@ -68,17 +70,9 @@ class ModelAndData:
         splits: list[Split] = [split, "validation", "test"]
         return self.largest_shape(max(len(self.examples[name]) for name in splits), *splits)
 
-    def pieces(
-        self, batch: Sequence[Example], limit: MicroBatchLimit | None = None, largest: BatchShape | None = None
-    ) -> Iterator[tuple[Padded, Padded]]:
-        """Yields this worker's shard of a batch, as padded micro-batches of sources and targets."""
-        accelerator = self.accelerator
-        limit = limit or self._evaluation_limit
-        accelerator.prepare_shapes(self.model, largest or self.largest_shape(len(batch), *SPLITS), limit.tokens)
-        for micro_batch in accelerator.split_batch(self.model, accelerator.shard(batch), limit.tokens):
-            limit.record_shape(*zip(*micro_batch, strict=True))
-            yield accelerator.pad(micro_batch)
-            accelerator.on_progress()
+    def pieces(self, batch: Sequence[Example]) -> Iterator[MicroBatch]:
+        """Yields this worker's shard of a batch from any split, as micro-batches."""
+        return self.batcher.micro_batches(batch, BatchKind(SPLITS, len(batch)), self._evaluation_limit)
 
     def with_output_limit(self, settings: Generate) -> Generate:
         """Returns the settings with `max_new_tokens` filled in from the references' lengths, if it was unset."""
@@ -89,7 +83,7 @@ class ModelAndData:
         """Returns the split's mean loss per target token. Every rank must call it."""
         self.model.eval()
         examples = self.with_loss_padding(self.examples[split])
-        total = self._evaluation_limit.run(lambda: self._summed_loss(examples, self._largest_scored_shape(split)))
+        total = self._evaluation_limit.run(lambda: self._summed_loss(examples, split))
         return sum(self.accelerator.all_gather(total)) / count_target_tokens(examples)
 
     @torch.no_grad()
@@ -97,8 +91,7 @@ class ModelAndData:
         """Returns the summed loss and the target tokens of each part of the split. Every rank must call it."""
         self.model.eval()
         examples = self.with_loss_padding(self.examples[split])
-        largest = self._largest_scored_shape(split)
-        own = self._evaluation_limit.run(lambda: [self._summed_loss(examples[part], largest) for part in parts])
+        own = self._evaluation_limit.run(lambda: [self._summed_loss(examples[part], split) for part in parts])
         totals = map(sum, zip(*self.accelerator.all_gather(own), strict=True))
         return [(total, count_target_tokens(examples[part])) for total, part in zip(totals, parts, strict=True)]
 
@@ -106,10 +99,14 @@ class ModelAndData:
         """Counts the tokens over which the split's loss is a mean."""
         return count_target_tokens(self.with_loss_padding(self.examples[split]))
 
-    def _summed_loss(self, examples: Sequence[Example], largest: BatchShape) -> float:
+    def _summed_loss(self, examples: Sequence[Example], split: Split) -> float:
+        # Validation and test share their shapes, so that a device that compiles needs one set of programs.
+        splits = tuple(name for name in SPLITS if name in (split, "validation", "test"))
+        kind = BatchKind(splits, max(len(self.examples[name]) for name in splits))
+        self.batcher.check_packing(examples, kind, self._evaluation_limit)
         total = self.accelerator.loss_accumulator()
-        for source, target in self.pieces(examples, largest=largest):
-            total += self.model.loss(source, target)
+        for micro_batch in self.batcher.micro_batches(examples, kind, self._evaluation_limit):
+            total += micro_batch.loss(self.model)
             self.accelerator.end_micro_batch(total)
         return total.item()
 

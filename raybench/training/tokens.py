@@ -1,6 +1,7 @@
 """Tokenizes pairs into the cache, once. Every worker on a machine memory-maps the same file."""
 
 import logging
+import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from functools import cached_property
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from raybench import cache
 from raybench.corpora.dataset import Pairs, View
@@ -38,6 +40,7 @@ class _TokenFile:
         key = digest(model.tokenization, pairs.fingerprint, pairs.system_fingerprint)
         folder = cache.built_once("tokens", key, lambda folder: _write(folder, model, view))
         self._ends = np.asarray(np.memmap(folder / "ends", np.int64, "r"))
+        self.file_pairs = len(self._ends) // 2
         bytes_per_id = (folder / "ids").stat().st_size // self._ends[-1]
         self._ids = np.asarray(np.memmap(folder / "ids", f"u{bytes_per_id}", "r"))
 
@@ -45,9 +48,22 @@ class _TokenFile:
         return len(self._rows)
 
     def __getitem__(self, index: int) -> Example:
-        first = 2 * self._rows[index]
+        return self._example_in(self._rows[index])
+
+    def _example_in(self, row: int) -> Example:
+        first = 2 * row
         start, middle, end = self._ends[first : first + 3].tolist()
         return Example(self._ids[start:middle].tolist(), self._ids[middle:end].tolist())
+
+    @property
+    def lengths(self) -> npt.NDArray[np.int64]:
+        """The tokens of each source and target, as (pairs, 2)."""
+        return np.diff(self._ends).reshape(-1, 2)[self._rows]
+
+    def sample(self, share: float) -> list[Example]:
+        """Returns about `share` of the file's pairs. Seeds that leave out other pairs of it get the same ones."""
+        rows = np.linspace(0, self.file_pairs - 1, math.ceil(min(1, share) * self.file_pairs), dtype=np.int64)
+        return [self._example_in(row) for row in rows]
 
     @cached_property
     def longest(self) -> tuple[int, int]:
@@ -106,6 +122,20 @@ class Examples(Sequence[Example]):
     def count_over_double(self) -> int:
         """Counts the targets that have more than twice their source's tokens."""
         return sum(part.count_over_double() for part in self._parts)
+
+    def sample(self, count: int) -> list[Example]:
+        """Returns about `count` examples of typical lengths, or all. A few may be pairs that a seed holds out."""
+        examples = [example for part in self._parts for example in part.sample(count / self._file_pairs)]
+        return list(map(self._cut, examples)) if self._cut else examples
+
+    @property
+    def _file_pairs(self) -> int:
+        return sum(part.file_pairs for part in self._parts)
+
+    def longest_pair(self) -> Example:
+        """Returns the example with the most tokens on its two sides together."""
+        example: Example = self[int(np.concatenate([part.lengths.sum(1) for part in self._parts]).argmax())]
+        return example
 
     @cached_property
     def longest(self) -> Example:

@@ -20,6 +20,7 @@ from raybench.spec.metric import Metric
 from raybench.spec.recipe import Recipe
 from raybench.training.batches import batch_at, count_target_tokens
 from raybench.training.memory import TrainingLimit, out_of_memory_error
+from raybench.training.micro_batches import BatchKind
 from raybench.training.model_and_data import ModelAndData
 from raybench.training.schedules import PLATEAU, Plateau, learning_rate_factor
 
@@ -47,7 +48,7 @@ class Trainer:
 
         train_size = len(loaded.examples["train"])
         self._batch_size = train_size if info.full_batch else recipe.train.batch_size
-        self._largest_shape = loaded.largest_shape(min(self._batch_size, train_size), "train")
+        self._batch_kind = BatchKind(("train",), self._batch_size)
         self._micro_batch_limit = TrainingLimit(self.accelerator, self.model, self.optimizer)
         self._evaluation_steps = set(recipe.grid)
         self._plateau = Plateau()
@@ -101,15 +102,16 @@ class Trainer:
         and workers sum to those of the global batch.
         """
         accelerator = self.accelerator
+        batcher = self.loaded.batcher
+        smoothing = self.recipe.train.label_smoothing
+        batcher.check_packing(batch, self._batch_kind, self._micro_batch_limit, smoothing)
         accelerator.zero_gradients(self.model)
         accelerator.manual_seed(int(digest(self.recipe.seed, self.step, accelerator.rank), 16))
         loss_sum = self._interval_loss
-        for source, target in self.loaded.pieces(batch, self._micro_batch_limit, self._largest_shape):
-            divisor, smoothing = accelerator.scalars(denominator, self.recipe.train.label_smoothing)
-            with self._micro_batch_limit.guarding(source, target), accelerator.training_precision(self.model):
-                loss = self.model.loss(source, target, smoothing)
-            (loss / divisor).backward()
-            loss_sum = loss_sum + loss.detach()  # not in place, since this attempt may run out of memory
+        for micro_batch in batcher.micro_batches(batch, self._batch_kind, self._micro_batch_limit):
+            with self._micro_batch_limit.guarding(micro_batch):
+                loss = accelerator.forward_backward(self.model, micro_batch, denominator, smoothing)
+            loss_sum = loss_sum + loss  # not in place, since this attempt may run out of memory
             accelerator.end_micro_batch(loss_sum)
         return loss_sum
 

@@ -7,6 +7,7 @@ import torch
 from helpers import CPU, model_and_recipe, save_tiny_model
 from small_causal import save_causal
 from small_models import tiny_lstm
+from torch.utils._pytree import tree_map
 
 from raybench.models import registry as models
 from raybench.models.contract import Example
@@ -17,7 +18,7 @@ from raybench.training.accelerators import open_accelerator
 from raybench.training.accelerators.xla.monitor import compiles, read_backs
 from raybench.training.finals import run_final
 from raybench.training.model_and_data import ModelAndData
-from raybench.training.shapes import BatchShape
+from raybench.training.shapes import BatchShape, filled_sources, filled_targets
 from raybench.training.trainer import Trainer
 
 # 120 pairs in batches of 22: four chips can't share those evenly, and an epoch ends on a batch of 10.
@@ -181,11 +182,13 @@ def test_micro_batches_and_the_padded_loss_match_the_cpus(xla, chips, tiny_t5):
 def test_every_part_of_the_lstm_gives_the_cpus_gradients_without_reading_back(xla, section):
     section = section | {"layers": 2, "max_source_tokens": 4, "max_target_tokens": 4, "spread": 1}
     batch = [Example([4, 5], [7, 8, 3]), Example([6, 7, 8], [3]), Example([5], [4, 3])]
+    sources, targets = zip(*batch, strict=True)
+    filled = filled_sources(sources, BatchShape(4, 4, 4)), filled_targets(targets, BatchShape(4, 4, 4))
     model, plain = xla.adopt(tiny_lstm(**section)), tiny_lstm(**section)
     with unchanged(read_backs):
         for one, accelerator in ((model, xla), (plain, CPU)):
-            accelerator.prepare_shapes(one, BatchShape(4, 3, 3), 100)
-            (loss := one.loss(*accelerator.pad(batch))).backward()
+            accelerator.begin_batch(one)
+            (loss := one.loss(*tree_map(accelerator.to_device, filled))).backward()
             accelerator.end_micro_batch(loss)
     torch.testing.assert_close([w.grad.cpu() for w in model.trainable()], [w.grad for w in plain.trainable()])
 
@@ -194,6 +197,7 @@ def check_trains_and_decodes_as_on_a_cpu(xla, model, settings):
     overrides = SGD | {"model": model, "metrics": "bleu"}
     (model_and_data, recipe), (plain, _) = model_and_recipe(overrides, xla), model_and_recipe(overrides)
     for training in (Trainer(model_and_data, recipe), Trainer(plain, recipe)):
+        training.train(1)  # the self-check reads its results
         with unchanged(read_backs):
             training.train(2)
     same_weights(model_and_data, plain)

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from raybench.models.contract import Example, Ids, Output, Padded, Seq2Seq
+from raybench import fast_paths
+from raybench.models.contract import Example, Ids, MicroBatch, Output, Padded, Seq2Seq
 from raybench.models.decoding import generate
 from raybench.optimizers.build import build, step_at
 from raybench.optimizers.registry import OptimizerInfo
@@ -25,6 +26,8 @@ class Accelerator(ProcessGroup):
     """One worker's device. This class itself is the CPU, and other devices override what they do differently."""
 
     default_micro_batch_tokens = 4096  # the default of `resources.micro_batch_tokens`
+    fixed_shapes = False  # if so, micro-batches come in a few shapes, and are packed where the model allows
+    chips = 1  # that share a micro-batch's rows
 
     def __init__(
         self, device: torch.device, micro_batch_tokens: int | None = None, rank: int = 0, workers: int = 1
@@ -52,13 +55,26 @@ class Accelerator(ProcessGroup):
 
     def adopt(self, model: Seq2Seq) -> Seq2Seq:
         """Moves the model to the device. Weights that were tied stay tied."""
+        model.fixed_shapes = self.fixed_shapes
         return model.to(self.device)
 
+    @property
+    def tolerance(self) -> fast_paths.Tolerance:
+        """How far a fast path's results may be from the plain path's, in the precision of training."""
+        return fast_paths.FP32
+
+    def begin_batch(self, model: Seq2Seq) -> None:
+        """Is called before the first micro-batch of a training step or of an evaluation's loss."""
+
+    def to_device(self, rows: Tensor) -> Tensor:
+        """Moves one tensor of a micro-batch in a fixed shape from the host to the device."""
+        return rows.to(self.device)
+
     def prepare_shapes(self, model: Seq2Seq, largest: BatchShape, max_tokens: int) -> None:
-        """Is called before a batch is split or decoded, with the largest shape that such a batch can have."""
+        """Is called before a batch is decoded, with the largest shape that such a batch can have."""
 
     def split_batch(self, model: Seq2Seq, examples: Sequence[Example], max_tokens: int) -> list[list[Example]]:
-        """Splits examples into micro-batches of at most `max_tokens`, padding included."""
+        """Splits examples into micro-batches of at most `max_tokens`, padding included, if shapes aren't fixed."""
         enough = model.enough_micro_batch_tokens or max_tokens
         return micro_batches(examples, model.micro_batch_overhead, min(max_tokens, enough))
 
@@ -93,6 +109,19 @@ class Accelerator(ProcessGroup):
 
     def zero_gradients(self, model: Seq2Seq) -> None:
         model.zero_grad()
+
+    def forward_backward(self, model: Seq2Seq, micro_batch: MicroBatch, denominator: int, smoothing: float) -> Tensor:
+        """Accumulates the gradients of a micro-batch's loss over `denominator`, and returns its summed loss."""
+        return self.eager_forward_backward(model, micro_batch, *self.scalars(denominator, smoothing))
+
+    def eager_forward_backward(
+        self, model: Seq2Seq, micro_batch: MicroBatch, denominator: float | Tensor, smoothing: float | Tensor
+    ) -> Tensor:
+        """Does that by running the model's code, where `forward_backward` may replay a recording of it."""
+        with self.training_precision(model):
+            loss = micro_batch.loss(model, smoothing)
+        (loss / denominator).backward()
+        return loss.detach()
 
     def clip_gradients(self, parameters: Sequence[Tensor], limit: float | None) -> None:
         """Clips the gradients' global norm to `limit`, if there is one."""

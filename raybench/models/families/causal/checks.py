@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from raybench.errors import BadSpec
-from raybench.fast_paths import require_close, self_check
+from raybench.fast_paths import SelfCheck, require_close
 from raybench.models.contract import Padded, cross_entropy
 from raybench.models.families.causal import losses
 from raybench.models.families.causal.steppers import CachedStepper
@@ -36,10 +36,15 @@ def fast_paths_of(network: Any) -> FastPaths:
         name = network.config.model_type
         fused = _has_plain_output(network)
         may_pack = losses.attends_to_all_before(network, tokens=8)
-        packing = may_pack and self_check(f"{name}'s loss on a CPU")(lambda: _check_packing(network, plain, fused))()
-        cache = self_check(f"decoding {name} with a cache")(lambda: _check_cache(network, plain))()
+        packing = may_pack and SelfCheck(packing_name(network), lambda: _check_packing(network, plain, fused)).passes()
+        cache = SelfCheck(f"decoding {name} with a cache", lambda: _check_cache(network, plain)).passes()
         _known[key] = FastPaths(packing, fused, cache)
     return _known[key]
+
+
+def packing_name(network: Any) -> str:
+    """Returns the name under which packing on a CPU is recorded, and can be turned off."""
+    return f"{network.config.model_type}'s loss on a CPU"
 
 
 def _plain_logits(network: Any) -> Tensor:

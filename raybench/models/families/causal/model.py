@@ -15,10 +15,11 @@ from raybench.corpora.dataset import Dataset, Direction
 from raybench.corpora.store import system_message
 from raybench.digests import digest
 from raybench.errors import BadSpec
-from raybench.models.contract import Ids, Padded, Stepper
+from raybench.fast_paths import is_turned_off
+from raybench.models.contract import Ids, PackedBatch, Padded, Stepper
 from raybench.models.decoding import nearest_in_transformers
 from raybench.models.families.causal import losses, templates
-from raybench.models.families.causal.checks import FastPaths, fast_paths_of
+from raybench.models.families.causal.checks import FastPaths, fast_paths_of, packing_name
 from raybench.models.families.causal.config import CausalConfig
 from raybench.models.families.causal.loading import open_pretrained
 from raybench.models.families.causal.prompts import PromptEncoder, Prompts, prompts_for, uses_chat_template
@@ -103,6 +104,7 @@ class CausalModel(FromPretrained):
     def _packs(self, tokens: int) -> bool:
         """Tells whether examples of up to this length are packed."""
         suitable = self.fast_paths.packing and self.output_weight.is_cpu and not self.fixed_shapes
+        suitable = suitable and not is_turned_off(packing_name(self.network))
         recomputes = self.training and self.network.is_activation_checkpointing  # which would happen outside `packing`
         return suitable and not recomputes and losses.attends_to_all_before(self.network, tokens)
 
@@ -122,6 +124,16 @@ class CausalModel(FromPretrained):
             fused = self.fast_paths.fused_output
             return losses.packed_loss(self.network, source, target, float(smoothing), fused=fused)
         return super().loss(source, target, smoothing)
+
+    def why_not_packed(self, longest: int) -> str | None:
+        if self.overrides_loss_of(CausalModel):
+            return super().why_not_packed(longest)
+        if not (self.fast_paths.packing and losses.takes_masks(self.network, longest)):
+            return f"a mask can't keep the examples of a {self.network.config.model_type} model apart"
+        return None
+
+    def forward_packed(self, batch: PackedBatch) -> Tensor:
+        return losses.shared_row_logits(self.network, batch)
 
     def _max_new_tokens(self, settings: Generate) -> int:
         return settings.max_new_tokens or self.most_tokens[1]

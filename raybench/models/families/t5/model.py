@@ -13,9 +13,9 @@ from transformers import GenerationConfig
 
 from raybench.corpora.dataset import Dataset, Direction
 from raybench.digests import digest
-from raybench.models.contract import IGNORED, Ids, Padded, Stepper
+from raybench.models.contract import IGNORED, Ids, PackedBatch, Padded, Stepper
 from raybench.models.decoding import nearest_in_transformers
-from raybench.models.families.t5 import characters, packed
+from raybench.models.families.t5 import characters, packed, shared_rows
 from raybench.models.families.t5.config import HuggingFaceConfig
 from raybench.models.families.t5.embeddings import add_embeddings
 from raybench.models.families.t5.language_tags import Tags, tags_for
@@ -205,6 +205,14 @@ class HuggingFaceSeq2Seq(FromPretrained):
         if self._packs_loss:
             return packed.loss(self.network, source, self.shift_right(target), target, float(smoothing))
         return super().loss(source, target, smoothing)
+
+    def why_not_packed(self, longest: int) -> str | None:
+        if self.overrides_loss_of(HuggingFaceSeq2Seq):
+            return super().why_not_packed(longest)
+        return shared_rows.why_not(self.network)
+
+    def forward_packed(self, batch: PackedBatch) -> Tensor:
+        return shared_rows.logits(self.network, batch)
 
     def _max_new_tokens(self, settings: Generate) -> int:
         assert settings.max_new_tokens is not None

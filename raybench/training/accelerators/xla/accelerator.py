@@ -20,9 +20,10 @@ from torch.utils._pytree import tree_map_only
 from torch_xla._internal import tpu
 from torch_xla.core import xla_model
 
+from raybench import fast_paths
 from raybench.errors import INSTALL_TPU, BadSpec
 from raybench.models import decoding
-from raybench.models.contract import Example, Ids, Output, Padded, Seq2Seq
+from raybench.models.contract import Ids, Output, Padded, Seq2Seq
 from raybench.optimizers.registry import OptimizerInfo
 from raybench.optimizers.traced import trace
 from raybench.params import Params
@@ -34,7 +35,7 @@ from raybench.training.accelerators.xla.decoding import FixedRows
 from raybench.training.accelerators.xla.mesh import DeviceMesh
 from raybench.training.accelerators.xla.monitor import SlowStepMonitor
 from raybench.training.accelerators.xla.workarounds import OpWorkarounds
-from raybench.training.shapes import BatchShape, FixedShapes, filled_sources, filled_targets
+from raybench.training.shapes import BatchShape, FixedShapes, filled_sources
 
 _HOST = torch.device("cpu")
 _ON_CPU = os.environ.get("PJRT_DEVICE") == "CPU"
@@ -45,10 +46,12 @@ class Xla(Accelerator):
     """All the chips of one trial, driven by one process."""
 
     default_micro_batch_tokens = 16384  # on each chip: the optimizer study's 16 rows of 512 + 512
+    fixed_shapes = True
 
     def __init__(self, resources: Resources) -> None:
         self.mesh = DeviceMesh(resources.workers)
         super().__init__(torch_xla.device(), resources.micro_batch_tokens)
+        self.chips = self.mesh.count
         self._precision = resources.precision
         # `xla_device_kind` can't be asked: it fails in SPMD mode, whose one device is virtual.
         self._kind = "XLA on CPU" if _ON_CPU else f"TPU {tpu.get_tpu_type()}"
@@ -95,6 +98,11 @@ class Xla(Accelerator):
     def describe(self) -> str:
         return f"{self._kind} x {self.mesh.count}, {_PRECISIONS[self._precision]}"
 
+    @property
+    def tolerance(self) -> fast_paths.Tolerance:
+        is_exact = self._precision == "fp32" or (_ON_CPU and self._precision == "auto")
+        return fast_paths.FP32 if is_exact else fast_paths.BF16
+
     def adopt(self, model: Seq2Seq) -> Seq2Seq:
         """Moves the model to the device, and ties its weights again: `to` makes a new tensor for every name."""
         first_name: dict[Tensor, str] = {}
@@ -123,13 +131,11 @@ class Xla(Accelerator):
         torch_xla._XLAC._xla_sync_multi(list(model.parameters()), devices=[], wait=False)
         torch_xla.sync()
 
-    def split_batch(self, model: Seq2Seq, examples: Sequence[Example], max_tokens: int) -> list[list[Example]]:
-        return self._shapes.split_batch(examples)
+    def begin_batch(self, model: Seq2Seq) -> None:
+        self._flush_pending(model)
 
-    def pad(self, micro_batch: Sequence[Example]) -> tuple[Padded, Padded]:
-        shape = self._shapes.for_examples(micro_batch)
-        sources, targets = zip(*micro_batch, strict=True)
-        return self._to_device(filled_sources(sources, shape)), self._to_device(filled_targets(targets, shape))
+    def to_device(self, rows: Tensor) -> Tensor:
+        return self.mesh.shard_rows(rows)
 
     def _to_device(self, rows: Padded) -> Padded:
         return Padded(*map(self.mesh.shard_rows, rows))
