@@ -1,5 +1,7 @@
+import gc
 import itertools
 import math
+import weakref
 
 import pytest
 import torch
@@ -205,3 +207,15 @@ def test_label_smoothing_reaches_the_training_loss_alone(model):
     (plain, none), (smoothed, some), (_, more) = map(first_step, (0, 0.2, 0.4))
     assert plain == smoothed and not torch.allclose(none, some)
     torch.testing.assert_close(some, (none + more) / 2)  # the loss is linear in the smoothing
+
+
+def test_saved_tensors_are_freed_without_a_garbage_collection(tmp_path):
+    weights = torch.ones(4)
+    storage = weakref.ref(weights.untyped_storage())
+    gc.disable()
+    try:
+        checkpoints.save({"weights": [weights]}, tmp_path / "state")
+        del weights
+        assert storage() is None
+    finally:
+        gc.enable()

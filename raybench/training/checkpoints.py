@@ -20,20 +20,21 @@ FORMAT = 1
 def flatten(state: Any) -> tuple[Any, dict[str, Tensor]]:
     """Returns the state's structure as JSON values, and the tensors that it refers to by name."""
     tensors: dict[str, Tensor] = {}
+    return _encode(state, tensors), tensors
 
-    def encode(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            name = str(len(tensors))
-            tensors[name] = value.detach()
-            # A transposed matrix must come back transposed, or its matmuls would round differently.
-            return {"tensor": name, "strides": torch.empty_like(value, device="meta").stride()}
-        if isinstance(value, dict):  # an optimizer's keys are numbers, which a JSON object can't keep
-            return {"dict": [[key, encode(item)] for key, item in value.items()]}
-        if isinstance(value, list | tuple):
-            return {"tuple" if isinstance(value, tuple) else "list": list(map(encode, value))}
-        return value
 
-    return encode(state), tensors
+def _encode(value: Any, tensors: dict[str, Tensor]) -> Any:
+    """Adds the value's tensors to `tensors`. A recursive closure would keep them alive until a garbage collection."""
+    if isinstance(value, Tensor):
+        name = str(len(tensors))
+        tensors[name] = value.detach()
+        # A transposed matrix must come back transposed, or its matmuls would round differently.
+        return {"tensor": name, "strides": torch.empty_like(value, device="meta").stride()}
+    if isinstance(value, dict):  # an optimizer's keys are numbers, which a JSON object can't keep
+        return {"dict": [[key, _encode(item, tensors)] for key, item in value.items()]}
+    if isinstance(value, list | tuple):
+        return {"tuple" if isinstance(value, tuple) else "list": [_encode(item, tensors) for item in value]}
+    return value
 
 
 def _checksum(outline: str, tensors: Mapping[str, Tensor]) -> str:
