@@ -17,7 +17,8 @@ from processes import RAYBENCH, alive, can_mount, descendants, mlflow_runs, name
 import raybench
 from raybench.spec import loading
 
-SECONDS_A_STEP = 0.1
+SECONDS_A_STEP = 0.05
+MOST_STEPS_A_CHECKPOINT = 10  # a slower machine takes fewer in `checkpoint_every`
 ON_RAY = ("--set", "resources.executor=ray")
 OPTIMIZER = f"""
 import os, pathlib, time, torch
@@ -25,7 +26,7 @@ import os, pathlib, time, torch
 HERE = pathlib.Path(__file__).parent
 
 class Watched(torch.optim.SGD):
-    "Counts its steps in a file. Other files make it slow, or make one rate deadly."
+    "Counts its steps in a file. Other files make it slow, stall it at a count, or make one rate deadly."
 
     def step(self):
         if len(self.param_groups[0]["params"]) == 2:  # the driver's trial of it, on two small tensors
@@ -33,6 +34,9 @@ class Watched(torch.optim.SGD):
         rate = repr(self.param_groups[0]["lr"])
         with (HERE / "steps").open("a") as steps:
             steps.write(rate + "\\n")
+        count = len((HERE / "steps").read_text().splitlines())
+        while (HERE / f"stall {{count}}").exists():
+            time.sleep(0.05)
         if (HERE / "slow").exists():
             time.sleep(float((HERE / "slow").read_text() or {SECONDS_A_STEP}))
         if (HERE / f"deadly {{rate}}").exists():
@@ -48,7 +52,8 @@ class Experiment:
         self.root, self.out = root, root / "out é"
         own = {"name": "watched", "class": f"{root}/watched.py:Watched", "space": {"lr": {"log": [0.01, 1]}}}
         self.spec = {"optimizers": [own], "strategies": "random", "search.budget": 2, "train.steps": 40}
-        self.spec |= {"train.evals": 2, "resources.slots": 1, "resources.checkpoint_every": "1s"}
+        every = f"{MOST_STEPS_A_CHECKPOINT * SECONDS_A_STEP}s"
+        self.spec |= {"train.evals": 2, "resources.slots": 1, "resources.checkpoint_every": every}
         (root / "spec.yaml").write_text(loading.to_yaml(loading.load(TINY, self.spec)))
         self.reference = run_in_process(root / "reference", self.spec)
         self.needed = len(self.steps())
@@ -65,6 +70,21 @@ class Experiment:
     def reach(self, steps, run):
         wait_for(lambda: len(self.steps()) >= steps or run.poll() is not None)
         assert run.poll() is None, run.stderr.read()
+
+    def stall_at(self, steps):
+        """Makes the optimizer wait within its step, once it has begun this many in all."""
+        (self.root / f"stall {steps}").touch()
+
+    def last_checkpoint(self):
+        return max((int(path.stem.split("-")[1]) for path in self.out.glob("checkpoints/[!w]*.safetensors")), default=0)
+
+    def reach_stall(self, steps, run):
+        """Waits for a stall in a trial's 35th step, and for the last checkpoint that fell due before it.
+
+        The journal then has the evaluation at step 20, since the driver records that before it allows a later one.
+        """
+        self.reach(steps, run)
+        wait_for(lambda: self.last_checkpoint() >= 35 - MOST_STEPS_A_CHECKPOINT, 60)
 
     def finish(self):
         """Resumes, and gives the number of steps that were taken twice."""
@@ -84,35 +104,43 @@ def experiment(tmp_path):
 
 
 def test_sigkill_leaves_no_process_and_costs_only_the_steps_since_the_last_checkpoint(experiment):
+    experiment.stall_at(35)
     with experiment.start(*ON_RAY) as run:
-        experiment.reach(35, run)
+        experiment.reach_stall(35, run)
         second = command("run", experiment.root / "spec.yaml", "--out", experiment.out)
         assert second.status == 2 and "another run is using" in second.err
         family = descendants(run)
         run.kill()
-        wait_for(lambda: not any(map(alive, family)), 60)
+        wait_for(lambda: not any(map(alive, family)), 120)
     assert "RUNNING" not in {run.info.status for run in mlflow_runs(experiment.out)}
-    assert experiment.finish() <= 1 / SECONDS_A_STEP + 2
+    lost = 35 - experiment.last_checkpoint()
+    assert experiment.finish() == lost
 
 
 def test_ctrl_c_and_sigterm_close_the_runs_and_print_the_command_that_resumes(experiment):
     def stop(run, steps, send):
-        experiment.reach(steps, run)
+        experiment.reach_stall(steps, run)
         family = descendants(run)
         send()
-        assert run.wait(20) == 130
-        wait_for(lambda: not any(map(alive, family)), 30)
+        assert run.wait(60) == 130
+        wait_for(lambda: not any(map(alive, family)), 60)
         assert {run.info.status for run in mlflow_runs(experiment.out)} == {"FINISHED", "KILLED"}
         *_, notice, line = run.stderr.read().splitlines()
         assert notice.startswith("raybench: interrupted. To resume")
         return shlex.split(line)
 
+    experiment.stall_at(35)
     with experiment.start(*ON_RAY) as run:
-        printed = stop(run, 30, lambda: os.killpg(run.pid, signal.SIGINT))  # as a terminal sends it
+        printed = stop(run, 35, lambda: os.killpg(run.pid, signal.SIGINT))  # as a terminal sends it
     assert printed[-2:] == list(ON_RAY)
+    lost = 35 - experiment.last_checkpoint()
+
+    in_the_second_trial = lost + 40 + 35
+    experiment.stall_at(in_the_second_trial)
     with running(*printed[:-2], stderr=subprocess.PIPE) as run:  # the local executor goes on from Ray's checkpoints
-        assert stop(run, 62, run.terminate) == printed[:-2]  # in the second trial
-    assert experiment.finish() <= 2 * (1 / SECONDS_A_STEP + 2)
+        assert stop(run, in_the_second_trial, run.terminate) == printed[:-2]
+    lost += 35 - experiment.last_checkpoint()
+    assert experiment.finish() == lost
 
 
 def test_a_time_limit_stops_the_run_and_repeats_nothing(experiment):
@@ -129,6 +157,8 @@ def test_a_time_limit_stops_the_run_and_repeats_nothing(experiment):
 def test_a_worker_that_is_killed_or_hangs_is_replaced_and_a_deadly_trial_fails_alone(experiment):
     deadly = experiment.root / f"deadly {experiment.reference.trials[1].params['lr']!r}"
     deadly.touch()
+    experiment.stall_at(12)
+    experiment.stall_at(30)
     with experiment.start(*ON_RAY, "--set", "resources.hang_after=6s") as run:
         for steps, number in ((12, signal.SIGKILL), (30, signal.SIGSTOP)):
             experiment.reach(steps, run)
@@ -163,9 +193,11 @@ def test_a_full_disk_stops_the_run_clearly_wherever_it_strikes(experiment):
             ["nsenter", "-t", holder.pid, "-U", "-m", "--preserve-credentials"],
             Path(f"/proc/{holder.pid}/root{disk}"),
         )
+        experiment.stall_at(8)
         with experiment.start(prefix=inside) as run:
             experiment.reach(8, run)
             fill(seen)
+            (experiment.root / "stall 8").unlink()
             messages = run.communicate(timeout=300)[1]
         assert run.returncode == 1 and "disk is full" in messages and "Traceback" not in messages, messages
         assert not rows(seen / "out", "failure")
