@@ -229,7 +229,7 @@ class JobScheduler:
         if update.unreadable and job.start in self.checkpoints.steps(running.key):
             self.checkpoints.drop(running.key, job.start)
         if update.saved:
-            self._replace_timed_checkpoint(job, running, update.step)
+            self._replace_timed_checkpoint(job, running, update.saved)
         if update.last:
             del self.running[training]
             self.checkpoints.confirm(running.key)

@@ -4,10 +4,9 @@ import socket
 import tempfile
 import time
 import zipfile
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, MutableSequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from safetensors import SafetensorError
 
@@ -15,7 +14,8 @@ from raybench.errors import is_disk_full
 from raybench.storage.stores import FileAccess
 from raybench.training import checkpoints
 from raybench.training.accelerators import Accelerator
-from raybench.training.jobs import Job, UpdateBuffer, checkpoint_name, model_name, weights_key
+from raybench.training.background_write import BackgroundWrite, has_memory_for
+from raybench.training.jobs import LAST_WRITE_SECONDS, Job, UpdateBuffer, checkpoint_name, model_name, weights_key
 
 
 class Stateful(Protocol):
@@ -32,19 +32,40 @@ class ModelNotStored(Exception):
     """A final's model could not be stored."""
 
 
+_Purpose = Literal["timed", "end of segment", "kept weights"]
+
+
+class _Underway(NamedTuple):
+    write: BackgroundWrite
+    purpose: _Purpose
+    step: int
+
+
 class CheckpointWriter:
-    """Every rank of a slot must make the same calls. Only rank 0 writes."""
+    """Every rank of a slot must make the same calls. Only rank 0 writes.
+
+    It writes in the background, one file at a time, so the host holds one snapshot at most.
+    """
 
     def __init__(
-        self, job: Job, files: FileAccess, accelerator: Accelerator, updates: UpdateBuffer, every_seconds: float
+        self,
+        job: Job,
+        files: FileAccess,
+        accelerator: Accelerator,
+        updates: UpdateBuffer,
+        every_seconds: float,
+        seconds_to_keep: MutableSequence[float],
     ) -> None:
+        """It appends to `seconds_to_keep` how long each write of kept weights has held the job up."""
         self._job = job
         self._key = job.key
         self._files = files
         self._accelerator = accelerator
         self._updates = updates
         self._every_seconds = every_seconds
+        self._seconds_to_keep = seconds_to_keep
         self._saved_at = time.monotonic()
+        self._underway: _Underway | None = None
 
     def resume(self, trainer: Stateful) -> None:
         """Loads the checkpoint that the job starts from. If that can't be read, the trainer stays at step 0."""
@@ -72,44 +93,79 @@ class CheckpointWriter:
         self._updates.heartbeat()
         return self._load(checkpoint_name(weights_key(self._job.recipe.training), step))
 
-    def keep_weights(self, state: dict[str, Any], step: int) -> None:
+    def keep_weights(self, evaluated_state: Callable[[], dict[str, Any]], step: int) -> None:
         """Stores an evaluated state. It only saves time, so no error stops the job, not even a full disk."""
-        if self._accelerator.rank > 0:
-            return
-        name = checkpoint_name(weights_key(self._job.recipe.training), step)
-        with suppress(OSError, SafetensorError), self._files.writing(name) as path:
-            checkpoints.save(state, path)
+        self._finish_and_report()
+        self._start(evaluated_state(), "kept weights", step)
 
     def after_step(self, trainer: Stateful, step: int) -> None:
         """Sends a heartbeat, and saves if a timed checkpoint is due and the driver has room. May raise `Paused`."""
         updates = self._updates
         from_rank_0 = self._accelerator.broadcast
         updates.pending.step = step
+        if self._underway and self._underway.write.has_ended:
+            self._finish_and_report()
         updates.heartbeat()
         is_due = updates.told_to_pause or time.monotonic() - self._saved_at > self._every_seconds
         if not from_rank_0(is_due):
             return
+        self._finish_and_report()  # so that the driver drops the checkpoint before the last, and has its room
         if from_rank_0(updates.flush(asks_to_save=True).save):
-            self.save(trainer, step)
-            updates.flush(saved=True)
+            self._start(trainer.state_dict(), "timed", step)
         self._saved_at = time.monotonic()
         if from_rank_0(updates.told_to_pause):
             raise Paused
 
     def save(self, trainer: Stateful, step: int) -> None:
-        state = trainer.state_dict()
+        """Stores the checkpoint that a segment ends with."""
+        self._finish_and_report()
+        self._start(trainer.state_dict(), "end of segment", step)
+
+    def _start(self, state: dict[str, Any], purpose: _Purpose, step: int) -> None:
         if self._accelerator.rank > 0:
             return
-        try:
-            with self._files.writing(checkpoint_name(self._key, step)) as path:
-                checkpoints.save(state, path)
-        except (OSError, SafetensorError) as error:
-            if is_disk_full(error):
-                raise
+        is_weights = purpose == "kept weights"  # which are a copy already
+        name = checkpoint_name(weights_key(self._job.recipe.training) if is_weights else self._key, step)
+        in_background = has_memory_for(state, self._accelerator.processes_on_host)
+        write = BackgroundWrite(state, self._files, name, copy=in_background and not is_weights)
+        self._underway = _Underway(write, purpose, step)
+        if not in_background:
+            self._finish_and_report()
+
+    def _finish_and_report(self) -> None:
+        self.finish()
+        if self._updates.pending.saved:
+            self._updates.flush()
+
+    def finish(self) -> None:
+        """Waits for the write that is under way, and puts its outcome into the next update. A full disk raises."""
+        if self._underway is None:
+            return
+        write, purpose, step = self._underway
+        write.wait()
+        self._underway = None
+        error = write.error
+        if error and not isinstance(error, OSError | SafetensorError):
+            raise error
+        if purpose == "kept weights":
+            self._seconds_to_keep.append(write.delay)
+            return
+        if error and is_disk_full(error):
+            raise error
+        if error:
             self._updates.pending.warnings.append(f"{socket.gethostname()} could not store a checkpoint: {error}.")
+        if purpose == "timed":
+            self._updates.pending.saved = step
+
+    def let_write_end(self) -> None:
+        """Gives the write that is under way time to end, for a job that is cut short. Any thread may call it."""
+        underway = self._underway
+        if underway:
+            underway.write.wait(LAST_WRITE_SECONDS)
 
     def save_model(self, write: Callable[[Path], None]) -> None:
         """Stores the folder that `write` fills as one zip file, so that it is there whole or not at all."""
+        self._finish_and_report()
         if self._accelerator.rank > 0:
             return
         try:

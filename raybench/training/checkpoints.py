@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors
 import safetensors.torch
@@ -45,16 +45,30 @@ def _checksum(outline: str, tensors: Mapping[str, Tensor]) -> str:
     return checksum.hexdigest()
 
 
+class Snapshot(NamedTuple):
+    """A state that is ready to be written. Its tensors are on the host, so any thread may write it."""
+
+    outline: str  # JSON
+    tensors: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, state: Any, *, copy: bool) -> "Snapshot":
+        """The state's tensors may be on any device. Without `copy`, those on the host must not change until written."""
+        outline, tensors = flatten(state)
+        storages = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values() if tensor.is_cpu)
+        for name, tensor in tensors.items():  # safetensors refuses tensors that share memory
+            shared = tensor.is_cpu and storages[tensor.untyped_storage().data_ptr()] > 1
+            tensors[name] = tensor.to("cpu", copy=copy or shared).contiguous()
+        return cls(json.dumps(outline), tensors)
+
+    def write(self, path: Path) -> None:
+        metadata = {"format": str(FORMAT), "state": self.outline, "checksum": _checksum(self.outline, self.tensors)}
+        safetensors.torch.save_file(self.tensors, path, metadata)
+
+
 def save(state: Any, path: Path) -> None:
     """Writes the state, with a checksum. Its tensors may be on any device."""
-    outline, tensors = flatten(state)
-    storages = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values() if tensor.is_cpu)
-    for name, tensor in tensors.items():  # safetensors refuses tensors that share memory
-        shared = tensor.is_cpu and storages[tensor.untyped_storage().data_ptr()] > 1
-        tensors[name] = tensor.to("cpu", copy=shared).contiguous()
-    text = json.dumps(outline)
-    metadata = {"format": str(FORMAT), "state": text, "checksum": _checksum(text, tensors)}
-    safetensors.torch.save_file(tensors, path, metadata)
+    Snapshot.of(state, copy=False).write(path)
 
 
 def load(path: Path) -> Any | None:

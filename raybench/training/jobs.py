@@ -11,6 +11,7 @@ from raybench.results.rows import Evaluation, Failure, Final, Prediction, Setup,
 from raybench.spec.recipe import Recipe
 
 HEARTBEAT_SECONDS = 2.0
+LAST_WRITE_SECONDS = 60  # that a job which is cut short, as by Ctrl-C, waits for the checkpoint that it is writing
 
 
 def checkpoint_name(key: str, step: int) -> str:
@@ -76,7 +77,7 @@ class JobUpdate(BaseModel):
     evaluations: list[Evaluation] = Field(default_factory=list)
     loading: bool = False  # it is about to load a model and tokenize, which is long and silent
     asks_to_save: bool = False  # a timed checkpoint is due at `step`, and the worker waits for a reply
-    saved: bool = False  # that checkpoint is written, if it could be
+    saved: int | None = None  # the step of a timed checkpoint that is now whole, if it could be written
     unreadable: bool = False  # the checkpoint that the job was to start from can't be read
     setup: Setup | None = None
     warnings: list[str] = Field(default_factory=list)

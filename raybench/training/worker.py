@@ -1,10 +1,11 @@
 """Runs jobs one after another, and keeps the model and its tokenized data loaded between them."""
 
-import math
 import socket
+import statistics
 import time
 import traceback
 from bdb import BdbQuit
+from collections import deque
 from functools import cache
 from importlib.metadata import version
 from typing import Any
@@ -57,27 +58,36 @@ class Worker:
         self._loaded: ModelAndData | None = None
         self._last_trainer: Trainer | None = None  # the last segment's, in case the next continues it
         self._updates: UpdateBuffer | None = None
-        self._seconds_to_keep = math.inf  # the least that keeping the loaded model's weights has taken
-        self._times_kept = 0
+        self._writer: CheckpointWriter | None = None
+        self._seconds_to_keep: deque[float] = deque(maxlen=9)  # that keeping the loaded model's weights has cost
 
     def unsent_update(self) -> JobUpdate | None:
         """Returns what it has not yet sent of its job. Another thread may ask for this when the job hangs."""
         return self._updates.pending if self._updates else None
 
+    def let_write_end(self) -> None:
+        """Waits for the checkpoint that is being written. Another thread may call this before it ends the process."""
+        if self._writer:
+            self._writer.let_write_end()
+
     def run(self, job: Job, send: SendUpdate) -> None:
         """Runs a job, and sends its updates. It raises only if this process can't go on to another job."""
         started = time.time()
         self._updates = updates = UpdateBuffer(send, job.start)
-        writer = CheckpointWriter(job, self._checkpoints, self.accelerator, updates, self._checkpoint_every)
+        self._writer = writer = CheckpointWriter(
+            job, self._checkpoints, self.accelerator, updates, self._checkpoint_every, self._seconds_to_keep
+        )
         self.accelerator.on_progress = updates.heartbeat
         try:
             loaded, recipe = self._load(job.recipe, updates)
             self._add_setup(updates)
             train = self._train_final if job.final else self._train_segment
             steps = train(job, loaded, recipe, writer, updates)
+            writer.finish()
         except BdbQuit:
             raise
         except (Exception, SystemExit) as error:
+            writer.let_write_end()
             updates.flush(last=True, **self._ending_for(job, error, updates))
             if self.accelerator.workers > 1:
                 raise
@@ -86,6 +96,7 @@ class Worker:
             updates.flush(last=True, work=Work(training=job.recipe.training, **steps, **where_and_when))
         finally:
             self.accelerator.on_progress = lambda: None
+            writer.let_write_end()
 
     def _load(self, recipe: Recipe, updates: UpdateBuffer) -> tuple[ModelAndData, Recipe]:
         """Returns the recipe's model and data, and the recipe with this machine's paths in it."""
@@ -96,7 +107,7 @@ class Worker:
             self._last_trainer = None  # its weights are about to go
         if not (self._loaded and self._loaded.data == recipe.data and self._loaded.switch_to(recipe.model)):
             self._loaded = self._last_trainer = None  # frees the old model's memory first
-            self._seconds_to_keep, self._times_kept = math.inf, 0
+            self._seconds_to_keep.clear()
             updates.flush(loading=True)
             self._loaded = ModelAndData(recipe.model, self._inputs.dataset(recipe.data), self.accelerator)
         return self._loaded, recipe
@@ -116,6 +127,8 @@ class Worker:
         try:
             for step in job.evaluate:
                 trainer.train(step, lambda step: writer.after_step(trainer, step))
+                if job.save and step == job.evaluate[-1]:
+                    writer.save(trainer, step)  # it is written during the evaluation, which changes none of it
                 try:
                     evaluation = trainer.evaluate(objective)
                 except BdbQuit:
@@ -128,8 +141,6 @@ class Worker:
                 if evaluation.diverged:
                     break
             else:
-                if job.save:
-                    writer.save(trainer, trainer.step)
                 self._last_trainer = trainer
         except Paused:
             pass
@@ -139,13 +150,10 @@ class Worker:
     def _keep_weights(self, job: Job, trainer: Trainer, writer: CheckpointWriter, evaluation: Evaluation) -> None:
         """Keeps them unless that takes longer than it is likely to save, as with a fast device and slow storage."""
         likely_saving = max(job.odds_of_winning * evaluation.train_seconds, _NEGLIGIBLE_SECONDS)
-        is_too_slow = self._times_kept >= 2 and self._seconds_to_keep > likely_saving
-        if self.accelerator.broadcast(is_too_slow):
-            return
-        started = time.perf_counter()
-        writer.keep_weights(trainer.evaluated_state(), evaluation.step)
-        self._seconds_to_keep = min(self._seconds_to_keep, time.perf_counter() - started)
-        self._times_kept += 1
+        costs = self._seconds_to_keep
+        is_too_slow = len(costs) >= 2 and statistics.median_low(costs) > likely_saving
+        if not self.accelerator.broadcast(is_too_slow):
+            writer.keep_weights(trainer.evaluated_state, evaluation.step)
 
     def _trainer_for(self, job: Job, loaded: ModelAndData, recipe: Recipe, writer: CheckpointWriter) -> Trainer:
         """Returns the last segment's trainer if the job continues it, and otherwise one from the job's checkpoint."""

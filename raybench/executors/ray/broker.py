@@ -139,6 +139,11 @@ class Broker:
             self._publish(submitted, JobUpdate(last=True))
         await self._notify()
 
+    async def let_writes_end(self) -> None:
+        """Waits for the checkpoints that are being written."""
+        busy = [group.rank_0 for group in self._groups.values() if group.running]
+        await asyncio.gather(*(rank_0.execute.remote(_let_write_end) for rank_0 in busy), return_exceptions=True)
+
     async def close(self, reason: str) -> None:
         self._closed_because = self._closed_because or reason
         await self._notify()
@@ -289,6 +294,12 @@ def _inquire() -> tuple[JobUpdate | None, str]:
     from raybench.executors.ray.train_worker import progress_of_job  # this runs in the worker
 
     return progress_of_job()
+
+
+def _let_write_end() -> None:
+    from raybench.executors.ray.train_worker import let_write_end  # this runs in the worker
+
+    let_write_end()
 
 
 def can_continue_after(update: JobUpdate) -> bool:

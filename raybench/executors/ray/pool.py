@@ -25,7 +25,7 @@ from raybench.executors.ray.slots import RayOwner, SlotConfig
 from raybench.executors.ray.train_worker import WorkerConfig
 from raybench.storage import inputs
 from raybench.storage.stores import Directory
-from raybench.training.jobs import Job, JobUpdate
+from raybench.training.jobs import LAST_WRITE_SECONDS, Job, JobUpdate
 
 CLOSING_SECONDS = 3
 RESIZE_EVERY_SECONDS = 1
@@ -58,6 +58,7 @@ class WorkerPool:
         self._job_ids = itertools.count()
         self._next_status: Any = None  # a reference to the answer of the broker's `poll`
         self._pausing = False
+        self._has_heard = False  # from any worker
         self._slots = 0
         self._resized_at = -float("inf")
         self._last_notice = (0, False)  # the slots that were ready, and whether machines were missing
@@ -79,6 +80,11 @@ class WorkerPool:
             self._next_status = self.broker.poll.remote()
             self._fetch_jobs()
             yield
+        except KeyboardInterrupt:
+            if self._has_heard:  # a second Ctrl-C ends this wait
+                with suppress(RayError):
+                    ray.get(self.broker.let_writes_end.remote(), timeout=LAST_WRITE_SECONDS)
+            raise
         finally:
             self.close()
             if self._on_cluster:  # it lives on, so the slots should free their resources
@@ -137,6 +143,7 @@ class WorkerPool:
         if status is None:
             return
         for job_id, update in status.updates:
+            self._has_heard = True
             submitted = self._submitted.pop(job_id) if update.last else self._submitted[job_id]
             has_room = self.source.receive(submitted.job, update)
             if update.asks_to_save:

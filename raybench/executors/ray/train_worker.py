@@ -4,9 +4,9 @@ import os
 import socket
 import threading
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
 import ray.train
@@ -23,8 +23,10 @@ from raybench.storage.inputs import FetchedInputs, InputFiles, Inputs
 from raybench.storage.stores import FileAccess, FileStore
 from raybench.training.jobs import JobUpdate, Reply
 
-# The worker's `unsent_update`, by the thread that runs its jobs. A process has one at most.
-_WORKERS: dict[int, Callable[[], JobUpdate | None]] = {}
+if TYPE_CHECKING:
+    from raybench.training.worker import Worker
+
+_WORKERS: dict[int, "Worker"] = {}  # by the thread that runs its jobs. A process has one at most
 
 
 @dataclass(frozen=True)
@@ -63,9 +65,15 @@ def run_worker(broker_name: str, slot: int) -> None:
 
 def progress_of_job() -> tuple[JobUpdate | None, str]:
     """Returns what this process's worker has not yet sent, and where it is in the user's code."""
-    for thread, unsent_update in _WORKERS.items():
-        return unsent_update(), place_in_own_code(thread)
+    for thread, worker in _WORKERS.items():
+        return worker.unsent_update(), place_in_own_code(thread)
     return None, ""
+
+
+def let_write_end() -> None:
+    """Waits for the checkpoint that this process's worker is writing."""
+    for worker in _WORKERS.values():
+        worker.let_write_end()
 
 
 def _run_jobs(broker: Any, slot: int, config: WorkerConfig) -> None:
@@ -89,7 +97,7 @@ def _run_jobs(broker: Any, slot: int, config: WorkerConfig) -> None:
     node = runtime.get_node_id()
     inputs, checkpoints = _files_on(node, config)
     worker = Worker(accelerator, inputs, checkpoints, config.resources.checkpoint_every, slot, node[:8])
-    _WORKERS[threading.get_ident()] = worker.unsent_update
+    _WORKERS[threading.get_ident()] = worker
 
     def send(update: JobUpdate) -> Reply:
         if rank > 0:
