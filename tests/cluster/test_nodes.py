@@ -4,13 +4,16 @@ import re
 import shutil
 import subprocess
 import sys
+from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 from helpers import TINY, chosen, read_csv, run_in_process
 from loopback import cluster_on_loopback, free_port
 from own_optimizer import write_signum
-from processes import can_mount, mlflow_runs, rows, running, wait_for
+from processes import can_mount, descendants, mlflow_runs, rows, running, wait_for
 
 from raybench.results.index import FolderIndex
 from raybench.spec import loading
@@ -39,6 +42,15 @@ def nodes_that_worked(out):
     return {work.node for work in FolderIndex.read(out).work} if rows(out, "work") else set()
 
 
+def actors_on(node):
+    """Counts a node's processes that run an actor or a task, by its name. Ray gives each the title `ray::NAME`."""
+    titles = []
+    for process in descendants(node):
+        with suppress(psutil.Error):
+            titles += re.findall(r"^ray::(\w+)", " ".join(process.cmdline()))
+    return Counter(title for title in titles if title not in ("IDLE", "DashboardAgent", "RuntimeEnvAgent"))
+
+
 def test_the_smoke_study_waits_for_nodes_uses_them_as_they_join_and_survives_losing_one(tmp_path):
     with cluster_on_loopback(TWO_MAY_COME) as cluster, (log := tmp_path / "log").open("w") as output:
         script = shutil.copy(ROOT / "experiments/full_mode.py", cluster.home)
@@ -56,9 +68,15 @@ def test_the_smoke_study_waits_for_nodes_uses_them_as_they_join_and_survives_los
             wait_for(lambda: nodes_that_worked(out) or run.poll() is not None)
             cluster.add("b")
             wait_for(lambda: len(nodes_that_worked(out)) == 2 or run.poll() is not None)
+            on_head, on_b = actors_on(cluster.nodes["head"]), actors_on(cluster.nodes["b"])
             cluster.remove("a")
             trials_then = rows(out, "trial")
             assert run.wait(900) == 0, log.read_text()
+
+        # Tune has an actor for each of the two slots' jobs, and one for the job that waits. No other comes with a slot.
+        assert on_head.pop("raybench", 0) <= 2 + 1
+        assert on_head == {"Broker": 1, "FileServer": 1, "_AutoscalingCoordinatorActor": 1}
+        assert on_b == {"RayTrainWorker": 1}
 
         results = FolderIndex.read(out)
         assert "A worker died" in log.read_text() and 0 < trials_then < len(results.trials)

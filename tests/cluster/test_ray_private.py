@@ -18,12 +18,26 @@ PACKAGE = Path(private.__file__).parents[2]
 SCRIPT = """
 import json, os, sys, time, ray
 from raybench.executors.layout import Node
-from raybench.executors.ray import cluster, private
+from raybench.executors.ray import cluster, private, slots
 
 @ray.remote
 def look():
     print("said by a worker")
     return sys.path
+
+@ray.remote(num_cpus=0)
+class Slot:
+    def run(self):
+        os.environ.update(slots._TRAIN_SETTINGS, RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.1")
+        from ray.train import RunConfig, get_context
+
+        def loop():
+            return f"on rank {get_context().get_world_rank()} of {get_context().get_world_size()}"
+
+        groups = []
+        trainer = private.lean_trainer(has_autoscaler=False, on_placement_group=groups.append)
+        result = trainer(loop, run_config=RunConfig(storage_path=os.getcwd())).fit()
+        return {"trained": result.return_value, "bundles": [group.bundle_specs for group in groups]}
 
 heard = []
 with private.worker_output_to(lambda process, lines: heard.extend(lines)), cluster.started(Node(cpus=1)):
@@ -31,6 +45,8 @@ with private.worker_output_to(lambda process, lines: heard.extend(lines)), clust
     found |= {"node": ray.get_runtime_context().get_node_id(), "path": ray.get(look.remote())}
     while "said by a worker" not in heard:
         time.sleep(0.05)
+    found |= ray.get(Slot.remote().run.remote())
+    found["actors"] = sorted(actor["ActorClassName"] for actor in ray._private.state.actors().values())
 with cluster.started(Node(cpus=0)):
     found["second"] = ray.get(ray.put("with another token"))
 print(json.dumps(found))
@@ -85,18 +101,13 @@ def test_a_timeout_of_the_start_is_told_from_other_failures():
     assert not private.is_start_timeout(WorkerGroupStartupFailedError("no such device"))
 
 
-def test_the_lean_trainer_overrides_methods_that_exist_and_drops_two_callbacks(tmp_path):
-    from ray.train import RunConfig
-    from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
+def test_the_lean_trainer_runs_its_loop_and_starts_no_actor_but_its_workers(found):
+    assert found["trained"] == "on rank 0 of 1"
+    assert found["actors"] == ["RayTrainWorker", "Slot"]
 
-    lean = private.lean_trainer(has_autoscaler=False)
-    [plain] = lean.__bases__
-    assert hasattr(plain, "_initialize_and_run_controller") and hasattr(
-        FixedScalingPolicy, "_maybe_send_resource_request"
-    )
-    trainers = [kind(lambda: None, run_config=RunConfig(storage_path=str(tmp_path))) for kind in (lean, plain)]
-    fewer, usual = (len(trainer._create_default_callbacks()) for trainer in trainers)
-    assert usual - fewer == 2
+
+def test_the_lean_trainer_hands_over_its_placement_group(found):
+    assert found["bundles"] == [[{"CPU": 1}]]
 
 
 @pytest.mark.parametrize("variable", ["RAY_TMPDIR", "TMPDIR"])

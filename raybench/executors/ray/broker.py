@@ -1,5 +1,7 @@
 """The actor at the centre of a Ray run. It queues the jobs, keeps the slots running, and passes their updates on.
 
+Each slot's Ray Train controller is a thread here. So the only process that a slot adds to the head is a Tune trial's.
+
 driver ── submit ──▶ broker ◀── take, post ── Train workers
 driver ◀── poll ──── broker ◀── next_result ── Tune trials
 """
@@ -43,6 +45,7 @@ class BrokerStatus(NamedTuple):
     updates: list[tuple[int, JobUpdate]]  # each with its job's id
     ready_slots: int
     closed_because: str | None
+    placement_groups: list[Any]  # those that slots have asked for since the last status
 
 
 @dataclass
@@ -78,6 +81,7 @@ class Broker:
         self._group_numbers = itertools.count()
         self._tracebacks: dict[int, str] = {}  # by slot: why it is about to die
         self._failed_starts: Counter[int] = Counter()  # by slot, since it was last ready
+        self._new_placement_groups: deque[Any] = deque()  # the slots' threads append to it
         self._pausing = False
         self._closed_because: str | None = None
         self._changed = asyncio.Condition()
@@ -115,7 +119,9 @@ class Broker:
         await self._wait_until(lambda: self._updates, _POLL_SECONDS)
         updates = self._updates
         self._updates = []
-        return BrokerStatus(updates, sum(group.is_ready for group in self._groups.values()), self._closed_because)
+        ready_slots = sum(group.is_ready for group in self._groups.values())
+        placement_groups = [self._new_placement_groups.popleft() for _ in range(len(self._new_placement_groups))]
+        return BrokerStatus(updates, ready_slots, self._closed_because, placement_groups)
 
     async def reply(self, job_id: int, has_room: bool) -> None:
         self._replies[job_id] = has_room
@@ -243,10 +249,10 @@ class Broker:
     def _keep_slot_running(self, slot: int, loop: asyncio.AbstractEventLoop) -> None:
         while self._closed_because is None:
             try:
-                cause = run_slot(slot, self._slot_config)
+                cause = run_slot(slot, self._slot_config, self._new_placement_groups.append)
             except NoMachineYet:
                 continue
-            except Exception as error:  # its workers could not be set up, or its controller has died
+            except Exception as error:  # its workers could not be set up
                 cause = str(error)
             asyncio.run_coroutine_threadsafe(self._on_slot_ended(slot, cause or "A worker stopped"), loop).result()
 

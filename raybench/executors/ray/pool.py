@@ -55,6 +55,7 @@ class WorkerPool:
         self._wanted_slots = wanted_slots
         self._on_cluster = False
         self._submitted: dict[int, SubmittedJob] = {}
+        self._placement_groups: list[Any] = []  # all that the slots have asked for
         self._job_ids = itertools.count()
         self._next_status: Any = None  # a reference to the answer of the broker's `poll`
         self._pausing = False
@@ -93,9 +94,17 @@ class WorkerPool:
             if owner == "caller":
                 self.broker.exit_after_slots.remote()
             elif owner == "cluster":
-                ray.kill(self.broker)  # which ends the controllers and the workers that it owns
+                ray.kill(self.broker)  # which ends the workers that it owns
+                self._free_resources()
             if config.file_server:
                 ray.kill(config.file_server)
+
+    def _free_resources(self) -> None:
+        """Does for a broker that has died what it can't. Ray would hold the resources until the driver disconnects."""
+        for group in self._placement_groups:
+            with suppress(RayError):
+                ray.util.remove_placement_group(group)
+        self._placement_groups.clear()
 
     def _worker_config(self, scratch: Path) -> WorkerConfig:
         context = self._context
@@ -162,9 +171,11 @@ class WorkerPool:
         try:
             status: BrokerStatus = ray.get(self._next_status)
         except RayError as error:
+            self._free_resources()
             cause = f"the pool's broker died or could not start: {reason_in(str(error))}"
             raise RaybenchError(f"the run stopped: {cause}. The same command resumes it.") from None
         self._next_status = self.broker.poll.remote()
+        self._placement_groups += status.placement_groups
         return status
 
     def _fetch_jobs(self) -> None:

@@ -1,11 +1,13 @@
 """Every use of Ray's private interfaces. None has a public equivalent. See tests/cluster/test_ray_private.py."""
 
+import asyncio
 import shlex
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from ray.job_config import JobConfig
@@ -69,13 +71,21 @@ def is_start_timeout(error: Exception) -> bool:
     return isinstance(error, WorkerGroupStartupTimeoutError)
 
 
-def lean_trainer(*, has_autoscaler: bool) -> Any:
-    """Returns a `DataParallelTrainer` that starts up to three processes fewer, each of which costs seconds of imports.
+def lean_trainer(*, has_autoscaler: bool, on_placement_group: Callable[[Any], None]) -> Any:
+    """Returns a `DataParallelTrainer` that starts no process but its workers. Use it only in an actor of raybench's.
 
-    Ray Data isn't used, and the placement group is freed when the driver disconnects in any case.
+    Ray's own starts four more on the caller's node. Here the controller runs in the thread that calls `fit`. Ray Data
+    isn't used, and neither are `ray.train.report` and its barrier, which need the synchronization actor. The placement
+    group goes to `on_placement_group`, in place of an actor that would remove it if this process died.
     """
+    from ray.train.v2._internal.execution.controller import TrainController
     from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
+    from ray.train.v2._internal.execution.worker_group import state, worker_group
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+    no_actor = SimpleNamespace(options=lambda **_: SimpleNamespace(remote=lambda **_: "no synchronization actor"))
+    vars(worker_group)["SynchronizationActor"] = no_actor
+    vars(state)["_shutdown_sync_actor"] = lambda actor: None
 
     class WithoutRequests(FixedScalingPolicy):
         def after_controller_start(self, train_run_context: Any) -> None:
@@ -83,6 +93,15 @@ def lean_trainer(*, has_autoscaler: bool) -> Any:
 
         def _maybe_send_resource_request(self) -> None:
             pass
+
+    class ReportingWorkerGroup(worker_group.WorkerGroup):
+        def _create_placement_group(self, *arguments: Any, **options: Any) -> Any:
+            handle = super()._create_placement_group(*arguments, **options)
+            on_placement_group(handle.placement_group)
+            return handle
+
+    class Controller(TrainController):
+        worker_group_cls = ReportingWorkerGroup
 
     class LeanTrainer(DataParallelTrainer):
         def _create_default_callbacks(self) -> list[Any]:
@@ -92,6 +111,11 @@ def lean_trainer(*, has_autoscaler: bool) -> Any:
         def _initialize_and_run_controller(self, **options: Any) -> Any:
             if not has_autoscaler:
                 options["scaling_policy"] = WithoutRequests(self.scaling_config)  # type: ignore[arg-type]
-            return super()._initialize_and_run_controller(**options)
+            return asyncio.run(control(options))
+
+    async def control(options: dict[str, Any]) -> Any:
+        controller = Controller(**options)
+        await controller.run()
+        return controller.get_result()
 
     return LeanTrainer
