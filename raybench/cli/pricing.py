@@ -8,7 +8,7 @@ from typing import Any
 
 from raybench.cli.display import size
 from raybench.engine import machine as machines
-from raybench.engine import opening
+from raybench.engine import opening, sharing
 from raybench.engine.cost import costs, disk_needed, race_steps, retrains_winner, scoring_of
 from raybench.engine.executor import cluster_for
 from raybench.engine.growth import growth_of, steps_left
@@ -43,10 +43,19 @@ def price(source: loading.SpecSource, overrides: Mapping[str, Any], out: Path | 
         if cluster_for(spec.resources):
             slots = 1 if spec.resources.slots == "auto" else spec.resources.slots
             where = "those of the cluster"
+            if spec.resources.slots_per_gpu == spec.resources.slots == "auto" and spec.resources.workers == 1:
+                where += ". On GPUs, the run measures how many trials can share a card"
         else:
-            layout = machines.fit(plan, machines.this_machine(spec.resources), folder)
-            slots = layout.slots
+            machine = machines.this_machine(spec.resources)
+            layout = machines.fit(plan, machine, folder)
             where = str(layout)
+            most = sharing.limit_before_measuring(plan, plan.searches, machine, layout, folder)
+            if most:
+                layout = sharing.layout_with(most.trials, plan, machine)
+                where = f"{layout}\nSharing:   {sharing.describe(most)}"
+            if most and most.trials > 1:
+                where = f"up to {where}. The run measures a trial first, and may take fewer"
+            slots = layout.slots
     checkpoints, models, weights = disk_needed(plan, slots)
     print(f"Disk:      up to about {size(checkpoints + weights)} for checkpoints, and {size(models)} for models")
     print(f"Resources: {where}\nResults:   {folder.root}")

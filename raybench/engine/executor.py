@@ -1,11 +1,13 @@
 """Chooses between the local executor and the Ray one, as `resources.executor` says."""
 
+import logging
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from raybench.engine import machine as machines
+from raybench.engine.crowding import CrowdingWatch
 from raybench.engine.plan import Plan
 from raybench.errors import BadSpec
 from raybench.executors.base import JobSource, RunContext
@@ -17,6 +19,8 @@ from raybench.spec.resources import Resources
 
 if TYPE_CHECKING:
     from raybench.executors.ray.executor import RayExecutor
+
+log = logging.getLogger(__name__)
 
 
 def cluster_for(resources: Resources) -> str | None:
@@ -49,7 +53,26 @@ class Executor(ExitStack):
         machines.smallest_layout(self._resources, cluster)
         return cluster
 
+    @property
+    def is_on_cluster(self) -> bool:
+        return self._on_cluster is not None
+
     def run_jobs(
+        self, source: JobSource, context: RunContext, plan: Plan, machine: Machine, folder: ResultsFolder
+    ) -> None:
+        """Runs the source's jobs. Where trials turn out to lack memory on a card that they share, it halves them."""
+        while context.layout.shares_cards_by_choice(context.resources):
+            watch = CrowdingWatch(source)
+            self._run_on_layout(watch, replace(context, must_pause=watch.is_crowded), plan, machine, folder)
+            if not watch.is_crowded():
+                return
+            layout = context.layout
+            fewer = layout.slots_per_gpu // 2
+            context = replace(context, layout=replace(layout, slots=layout.totals.gpus * fewer, slots_per_gpu=fewer))
+            log.warning("A trial lacks memory on a shared card, so the run goes on with %s.", context.layout)
+        self._run_on_layout(source, context, plan, machine, folder)
+
+    def _run_on_layout(
         self, source: JobSource, context: RunContext, plan: Plan, machine: Machine, folder: ResultsFolder
     ) -> None:
         layout = context.layout
@@ -79,9 +102,9 @@ class Executor(ExitStack):
 
     def _wanted_slots(self, plan: Plan, layout: SlotLayout) -> int:
         """Nodes may join a cluster at any time. The kind of slot stays what it was at the start."""
-        if self._on_cluster:
-            resources = plan.spec.resources.model_copy(update={"device": layout.device, "threads": layout.threads})
-            settled = replace(plan, spec=plan.spec.model_copy(update={"resources": resources}))
+        if self._on_cluster and plan.spec.resources.slots == "auto":
+            kind = {"device": layout.device, "threads": layout.threads, "slots_per_gpu": layout.slots_per_gpu}
+            settled = machines.with_resources(plan, **kind)
             with suppress(BadSpec):  # it has lost the nodes that it had, and they may come back
                 return machines.slots_for_plan(settled, self._on_cluster.whole_cluster())
         return layout.slots

@@ -92,7 +92,7 @@ def smallest_layout(resources: Resources, machine: Machine) -> SlotLayout:
     """Returns the layout with the fewest slots that the spec allows. Refuses what the machine can never have."""
     device = device_for(resources, machine)
     slots = 1 if resources.slots == "auto" else resources.slots
-    layout = SlotLayout(device, slots, resources.workers, resources.threads or 1, resources.slots_per_gpu)
+    layout = SlotLayout(device, slots, resources.workers, resources.threads or 1, _slots_per_gpu(resources, machine))
     if resources.threads is None and device != "cpu":
         layout = replace(layout, threads=_share_of_cpus(layout, machine))
     if device == "cpu":
@@ -111,6 +111,15 @@ def smallest_layout(resources: Resources, machine: Machine) -> SlotLayout:
         key = "workers" if layout.workers > 1 else "threads"
         raise BadSpec(f"resources.{key}", f"{problem} Ask for fewer, or add machines.")
     return layout
+
+
+def _slots_per_gpu(resources: Resources, machine: Machine) -> int:
+    """`auto` is 1 until a trial is measured, unless the spec asks for more slots than there are cards."""
+    if resources.slots_per_gpu != "auto":
+        return resources.slots_per_gpu
+    if resources.slots == "auto" or resources.workers > 1 or machine.open_ended or not machine.gpus:
+        return 1
+    return math.ceil(resources.slots / machine.gpus)
 
 
 def _share_of_cpus(layout: SlotLayout, machine: Machine) -> int:
@@ -133,6 +142,12 @@ def slots_for(resources: Resources, machine: Machine, footprints: list[Footprint
         return layout.slots
     bytes_each = WORKER_BYTES + max(footprint.on_host(on_cpu=layout.device == "cpu") for footprint in footprints)
     return max(1, min(layout.room(machine.nodes, bytes_each), math.ceil(useful)))
+
+
+def with_resources(plan: Plan, **settled: object) -> Plan:
+    """Returns the plan as if its spec stated these keys of `resources`."""
+    resources = plan.spec.resources.model_copy(update=settled)
+    return replace(plan, spec=plan.spec.model_copy(update={"resources": resources}))
 
 
 def slots_for_plan(plan: Plan, machine: Machine) -> int:

@@ -32,6 +32,16 @@ def size_of(model: Model, dataset: Dataset) -> ModelSize:
     return next(_sizes_of([model], dataset))
 
 
+def largest_model(model: Model, spaces: list[Space], dataset: Dataset) -> Model:
+    """Returns the model with the most weights that a trial in one of these spaces may have."""
+    candidates = [candidate for space in spaces for candidate in _largest_candidates(model, space)]
+    models = list({one.model_dump_json(): one for one in candidates or [model]}.values())  # each once
+    if len(models) == 1:
+        return models[0]
+    sizes = list(_sizes_of(models, dataset))
+    return models[sizes.index(max(sizes))]
+
+
 def _sizes_of(models: list[Model], dataset: Dataset) -> Iterator[ModelSize]:
     from raybench.models.registry import create
 

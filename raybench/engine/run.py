@@ -12,6 +12,7 @@ from typing import Any
 
 from raybench.corpora.dataset import by_fingerprint
 from raybench.engine import machine as machines
+from raybench.engine import sharing
 from raybench.engine.executor import Executor
 from raybench.engine.opening import folder_for, open_journal, restored_from_storage, storage_errors
 from raybench.engine.plan import Plan, make_plan, prepare
@@ -115,6 +116,12 @@ def _train(
 
     scheduler = JobScheduler(plan, journal, on_change, storage.store.below("checkpoints") if storage else None)
     if scheduler.prefetch_job():  # a finished experiment needs no worker
+        unfinished = [*scheduler.waiting, *(runner.plan for runner in scheduler.active)]
+        most = sharing.limit_before_measuring(plan, unfinished, machine, layout, journal.folder)
+        if most:
+            chosen = sharing.choose(plan, machine, most, on_cluster=executor.is_on_cluster, deadline=deadline)
+            log.info("Taking %s.", sharing.describe(chosen))
+            layout = sharing.layout_with(chosen.trials, plan, machine)
         also = f" and {storage.label}" if storage else ""
         log.info("Training on %s. Results go to %s%s.", layout, journal.folder.root, also)
         context = RunContext(

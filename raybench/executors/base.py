@@ -4,7 +4,7 @@ An executor is a function, `run_jobs(source, context)`. It runs the source's job
 update back. The executor calls the source, and not the reverse, because Ray Tune's `fit` must own the main loop.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -43,3 +43,4 @@ class RunContext:
     checkpoints: FileStore
     storage: FileStore | None  # the results folder's copy in `resources.storage`
     deadline: float  # a value of `time.monotonic`, at which running jobs save their place and end
+    must_pause: Callable[[], bool] = lambda: False  # whether they must do so sooner. Only Ray's slots are asked to

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from raybench.spec.resources import Device
+from raybench.spec.resources import Device, Resources
 
 _NOUNS = {"cpu": "CPU worker", "cuda": "GPU", "tpu": "TPU chip"}
 
@@ -88,6 +88,10 @@ class SlotLayout:
     def needs(self) -> str:
         """The totals in words, such as `8 CPUs and 2 GPUs`."""
         return _processors(*self.totals[:3])
+
+    def shares_cards_by_choice(self, resources: Resources) -> bool:
+        """Returns whether trials share a card by raybench's choice, on which no result may depend."""
+        return self.device == "cuda" and self.slots_per_gpu > 1 and resources.slots_per_gpu == "auto"
 
     def by_devices(self, node: Node) -> int:
         """Returns how many processes a node has devices for."""

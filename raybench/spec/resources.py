@@ -52,8 +52,9 @@ class Resources(Section):
     threads: PositiveInt | None = None
     """The threads of each worker. Beside an accelerator, it gets its share of the cores, up to 16.
     Default: 1; all in `raybench train`."""
-    slots_per_gpu: PositiveInt = 1
-    """How many trials share one GPU."""
+    slots_per_gpu: PositiveInt | Literal["auto"] = "auto"
+    """How many trials share one GPU. `auto` measures a trial and adds more while that pays, which changes no result.
+    A number also divides the default of `micro_batch_tokens`."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """`fp32`, or `bf16` on an accelerator."""
     micro_batch_tokens: PositiveInt | None = None
@@ -87,7 +88,7 @@ class Resources(Section):
 
     @model_validator(mode="after")
     def _several_workers_need_whole_gpus(self) -> Self:
-        if self.workers > 1 and self.slots_per_gpu > 1:
+        if self.workers > 1 and self.slots_per_gpu not in (1, "auto"):
             raise ValueError("a trial with several workers needs whole cards. Set workers or slots_per_gpu to 1")
         return self
 
@@ -98,7 +99,7 @@ class Resources(Section):
             return storage
         raise ValueError(f"give gs://BUCKET/…, s3://BUCKET/… or a folder's absolute path, not {storage!r}")
 
-    @field_validator("slots", mode="wrap")
+    @field_validator("slots", "slots_per_gpu", mode="wrap")
     @classmethod
     def _number_or_auto(cls, value: Any, validate: Any) -> Any:
         try:

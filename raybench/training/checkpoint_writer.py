@@ -124,6 +124,7 @@ class CheckpointWriter:
     def _start(self, state: dict[str, Any], purpose: _Purpose, step: int) -> None:
         if self._accelerator.rank > 0:
             return
+        self._updates.check_not_crowded()
         is_weights = purpose == "kept weights"  # which are a copy already
         name = checkpoint_name(weights_key(self._job.recipe.training) if is_weights else self._key, step)
         in_background = has_memory_for(state, self._accelerator.processes_on_host)

@@ -88,6 +88,7 @@ class JobUpdate(BaseModel):
     outputs: list[Prediction] = Field(default_factory=list)
     failure: Failure | None = None
     lost: str | None = None  # why it ended, through no fault of its own that is known. It may be tried again
+    crowded: bool = False  # it ran out of memory in its part of a card. Nothing that it did since has been kept
     halt: str | None = None  # why the whole run must stop
 
 
@@ -99,13 +100,18 @@ class Reply(NamedTuple):
 SendUpdate = Callable[[JobUpdate], Reply]
 
 
+class Crowded(BaseException):
+    """The job has run out of memory in its part of a card. No fall-back's `except Exception` catches this."""
+
+
 class UpdateBuffer:
     """Collects a job's next update, so that a fast trial sends few."""
 
-    def __init__(self, send: SendUpdate, step: int) -> None:
+    def __init__(self, send: SendUpdate, step: int, is_crowded: Callable[[], bool]) -> None:
         self.pending = JobUpdate(step=step)
         self.told_to_pause = False
         self._send = send
+        self._is_crowded = is_crowded
         self._sent_at = time.monotonic()
 
     def set_in_training(self, in_training: bool) -> None:
@@ -114,6 +120,11 @@ class UpdateBuffer:
             self.pending.in_training = in_training
             self.flush()
 
+    def check_not_crowded(self) -> None:
+        """Is called before anything leaves the worker. Smaller micro-batches would have given other results."""
+        if self._is_crowded():
+            raise Crowded
+
     def heartbeat(self) -> None:
         """Sends the pending update if the last is old. Even an empty one shows that the worker doesn't hang."""
         if time.monotonic() - self._sent_at > HEARTBEAT_SECONDS:
@@ -121,6 +132,7 @@ class UpdateBuffer:
 
     def flush(self, **fields: object) -> Reply:
         """Sends the pending update, with these further fields."""
+        self.check_not_crowded()
         update = self.pending.model_copy(update=fields)
         self.pending = JobUpdate(step=self.pending.step, in_training=self.pending.in_training)
         reply = self._send(update)

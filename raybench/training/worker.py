@@ -6,6 +6,7 @@ import time
 import traceback
 from bdb import BdbQuit
 from collections import deque
+from collections.abc import Callable
 from functools import cache
 from importlib.metadata import version
 from typing import Any
@@ -19,7 +20,7 @@ from raybench.storage.stores import FileAccess
 from raybench.training.accelerators import Accelerator
 from raybench.training.checkpoint_writer import CheckpointWriter, ModelNotStored, Paused
 from raybench.training.finals import FinalTrainer
-from raybench.training.jobs import Job, JobUpdate, SendUpdate, UpdateBuffer
+from raybench.training.jobs import Crowded, Job, JobUpdate, SendUpdate, UpdateBuffer
 from raybench.training.model_and_data import ModelAndData
 from raybench.training.trainer import Trainer
 
@@ -47,13 +48,16 @@ class Worker:
         checkpoint_every: float,
         slot: int = 0,
         node: str = "",
+        is_crowded: Callable[[], bool] = lambda: False,
     ) -> None:
+        """Once `is_crowded` says that memory has run out on a shared card, it gives every job back."""
         self.accelerator = accelerator
         self._inputs = inputs
         self._checkpoints = checkpoints
         self._checkpoint_every = checkpoint_every  # seconds
         self._slot = slot
         self._node = node
+        self._is_crowded = is_crowded
         self._sent_setup: Setup | None = None
         self._loaded: ModelAndData | None = None
         self._last_trainer: Trainer | None = None  # the last segment's, in case the next continues it
@@ -63,7 +67,7 @@ class Worker:
 
     def unsent_update(self) -> JobUpdate | None:
         """Returns what it has not yet sent of its job. Another thread may ask for this when the job hangs."""
-        return self._updates.pending if self._updates else None
+        return self._updates.pending if self._updates and not self._is_crowded() else None
 
     def let_write_end(self) -> None:
         """Waits for the checkpoint that is being written. Another thread may call this before it ends the process."""
@@ -72,8 +76,15 @@ class Worker:
 
     def run(self, job: Job, send: SendUpdate) -> None:
         """Runs a job, and sends its updates. It raises only if this process can't go on to another job."""
+        try:
+            self._run(job, send)
+        except Crowded:
+            self._updates = None
+            send(JobUpdate(last=True, crowded=True))
+
+    def _run(self, job: Job, send: SendUpdate) -> None:
         started = time.time()
-        self._updates = updates = UpdateBuffer(send, job.start)
+        self._updates = updates = UpdateBuffer(send, job.start, self._is_crowded)
         self._writer = writer = CheckpointWriter(
             job, self._checkpoints, self.accelerator, updates, self._checkpoint_every, self._seconds_to_keep
         )

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from raybench.engine import machine as machines
+from raybench.engine import sharing
 from raybench.engine.doctor import node_checks
 from raybench.engine.doctor.estimate import Estimate, estimate
 from raybench.engine.doctor.node_checks import CheckResult, failure
@@ -57,6 +58,11 @@ def examine(
         try:
             if plan:
                 layout = machines.fit(plan, machine, folder_for(spec, out))
+                most = sharing.limit_before_measuring(plan, plan.searches, machine, layout, folder_for(spec, out))
+                if most and any(host.node.gpus and not host.busy for host in runner.hosts):
+                    chosen = sharing.choose(plan, machine, most, on_cluster=bool(address))
+                    layout = sharing.layout_with(chosen.trials, plan, machine)
+                    overall.append(CheckResult("sharing", sharing.describe(chosen)))
                 overall.append(CheckResult("resources", str(layout)))
             else:
                 layout = machines.smallest_layout(resources, machine)

@@ -12,7 +12,7 @@ import math
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -54,6 +54,7 @@ class _WorkerGroup:
 
     slot: int
     rank_0: Any  # its actor
+    card: str  # names the GPU that it may share with other groups
     deadline: float  # for its next sign of life, as a value of `time.monotonic`
     is_ready: bool = False  # it has opened its device
     running: SubmittedJob | None = None
@@ -201,10 +202,11 @@ class Broker:
     async def worker_config(self) -> list[Any]:
         return self._worker_config
 
-    async def register(self, slot: int, rank_0: Any) -> int:
+    async def register(self, slot: int, rank_0: Any, card: str) -> int:
         """Returns the number of a new worker group, which is about to open its device."""
         number = next(self._group_numbers)
-        self._groups[number] = _WorkerGroup(slot, rank_0, time.monotonic() + self._hang_after * LOADING_PATIENCE)
+        deadline = time.monotonic() + self._hang_after * LOADING_PATIENCE
+        self._groups[number] = _WorkerGroup(slot, rank_0, card, deadline)
         return number
 
     async def take(self, number: int) -> Job | None:
@@ -213,13 +215,20 @@ class Broker:
         group.is_ready = True
         group.deadline = math.inf
         self._failed_starts[group.slot] = 0
-        await self._wait_until(lambda: self._queue or number not in self._groups, _TAKE_SECONDS)
+        await self._wait_until(lambda: self._has_job_for(group) or number not in self._groups, _TAKE_SECONDS)
         group = self._group(number)
         if not self._queue:
             return None
-        group.running = self._queue.popleft()
+        group.running = submitted = self._queue.popleft()
         group.deadline = time.monotonic() + self._hang_after
-        return group.running.job
+        if self._queue:  # the next may be for a group that has let this one pass
+            await self._notify()
+        return submitted.job
+
+    def _has_job_for(self, group: _WorkerGroup) -> bool:
+        if not self._queue or self._slot_config.layout.slots_per_gpu == 1:
+            return bool(self._queue)
+        return is_on_least_busy_card(group, self._groups.values())
 
     async def post(self, number: int, update: JobUpdate) -> Reply:
         group = self._group(number)
@@ -294,6 +303,12 @@ class Broker:
         self._give_up(number, cause)
         await self._notify()
         ray.kill(group.rank_0)  # the whole slot then starts again
+
+
+def is_on_least_busy_card(group: _WorkerGroup, groups: Collection[_WorkerGroup]) -> bool:
+    """Returns whether no idle group's card runs fewer jobs. A few jobs then never share one card while others idle."""
+    jobs = Counter(other.card for other in groups if other.running)
+    return all(jobs[group.card] <= jobs[other.card] for other in groups if other.is_ready and not other.running)
 
 
 def _inquire() -> tuple[JobUpdate | None, str]:

@@ -68,6 +68,8 @@ class RayLog(logging.StreamHandler[Any]):
         self._secret_uris = secret_uris
 
     def write_to(self, path: Path) -> None:
+        if not isinstance(self.stream, io.StringIO):  # the slots are starting again
+            return
         earlier = self.stream.getvalue()
         self.stream = path.open("a", encoding="utf-8")
         self.stream.write(earlier)

@@ -146,7 +146,7 @@ class WorkerPool:
         problem = self._startup.problem()
         if problem:
             raise RaybenchError(f"the run stopped: {problem}")
-        if not self._pausing and time.monotonic() > self._context.deadline:
+        if not self._pausing and (time.monotonic() > self._context.deadline or self._context.must_pause()):
             self._pause()
         status = self._status(timeout)
         if status is None:

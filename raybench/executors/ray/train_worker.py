@@ -79,12 +79,15 @@ def let_write_end() -> None:
 def _run_jobs(broker: Any, slot: int, config: WorkerConfig) -> None:
     rank = ray.train.get_context().get_world_rank()
     runtime = ray.get_runtime_context()
-    group = ray.get(broker.register.remote(slot, runtime.current_actor)) if rank == 0 else None
+    node = runtime.get_node_id()
+    card = f"{node} {ray.get_gpu_ids()}"
+    group = ray.get(broker.register.remote(slot, runtime.current_actor, card)) if rank == 0 else None
 
     with fewer_collections():
         import torch
 
         from raybench.training.accelerators import open_accelerator
+        from raybench.training.accelerators.card import Card
         from raybench.training.worker import Worker
 
         torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports torch's compiler, which takes as long again
@@ -94,9 +97,12 @@ def _run_jobs(broker: Any, slot: int, config: WorkerConfig) -> None:
     torch.set_num_threads(config.layout.threads)
     accelerator = open_accelerator(config.layout.device, config.resources, rank, config.layout.processes)
     accelerator.processes_on_host = config.layout.slots * config.layout.processes
-    node = runtime.get_node_id()
     inputs, checkpoints = _files_on(node, config)
-    worker = Worker(accelerator, inputs, checkpoints, config.resources.checkpoint_every, slot, node[:8])
+    shares_by_choice = config.layout.shares_cards_by_choice(config.resources)
+    if shares_by_choice:
+        Card().keep_to_part(config.layout.slots_per_gpu)
+    is_crowded = Card().has_run_out_of_memory if shares_by_choice else lambda: False
+    worker = Worker(accelerator, inputs, checkpoints, config.resources.checkpoint_every, slot, node[:8], is_crowded)
     _WORKERS[threading.get_ident()] = worker
 
     def send(update: JobUpdate) -> Reply:

@@ -13,9 +13,9 @@ from raybench.errors import BadSpec
 from raybench.models.contract import Example, Ids, Padded, Seq2Seq
 from raybench.spec.resources import Resources
 from raybench.training.accelerators.base import Accelerator
+from raybench.training.accelerators.card import Card
 from raybench.training.batches import micro_batches
 
-_CONTEXT_BYTES = 2**30  # what a process holds on the card outside torch's allocator: CUDA's context and libraries
 _TOKENS_PER_GIB = 1024  # of a trial's part of the card. T5-small then fills about a quarter of it
 _MAX_TOKENS = 65536
 
@@ -28,8 +28,8 @@ class Cuda(Accelerator):
     def __init__(self, resources: Resources, rank: int, workers: int) -> None:
         device = torch.device("cuda", torch.cuda.current_device())
         card = torch.cuda.get_device_properties(device)
-        fraction = 1 / resources.slots_per_gpu
-        gibibytes = max(1, round(fraction * card.total_memory / 2**30))
+        parts = 1 if resources.slots_per_gpu == "auto" else resources.slots_per_gpu  # no result depends on auto
+        gibibytes = max(1, round(card.total_memory / parts / 2**30))
         self.default_micro_batch_tokens = min(_MAX_TOKENS, _TOKENS_PER_GIB * gibibytes)
         super().__init__(device, resources.micro_batch_tokens, rank, workers)
 
@@ -39,8 +39,8 @@ class Cuda(Accelerator):
             raise BadSpec("resources.precision", f"the {card.name} has no bf16 arithmetic. Use auto or fp32.")
         self._bf16 = self._has_bf16 and self._asked != "fp32"
 
-        if fraction < 1:  # torch keeps what it frees. Without a limit, the first trial's cache would starve the others
-            torch.cuda.set_per_process_memory_fraction(max(fraction - _CONTEXT_BYTES / card.total_memory, fraction / 2))
+        if parts > 1:
+            Card().keep_to_part(parts)
         # cuDNN's LSTM would round its matmuls to TF32's 10 bits, even in evaluation.
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
         # cuDNN's attention draws up a plan for each new shape, which takes longer than several steps.
