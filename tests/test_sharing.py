@@ -4,6 +4,7 @@ import os
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -27,7 +28,7 @@ from raybench.results.rows import Failure
 from raybench.spec import loading
 from raybench.spec.resources import Resources
 from raybench.storage.inputs import Inputs
-from raybench.training.jobs import Job, JobUpdate, Reply
+from raybench.training.jobs import JobUpdate, Reply
 from raybench.training.trainer import Trainer
 from raybench.training.trial_load import TrialLoad, measure
 from raybench.training.worker import Worker
@@ -53,12 +54,12 @@ def steps_a_second(trials, busy):
     return 1000 / max(ready)
 
 
-@pytest.mark.parametrize("busy", [0.12, 0.2, 0.3, 0.45, 0.5, 0.8, 0.9, 1])
+@pytest.mark.parametrize("busy", [0.13, 0.2, 0.3, 0.45, 0.5, 0.8, 0.9, 1])
 def test_trials_are_added_while_a_simulated_card_gains(busy):
     trials = sharing.limit_of(IDLE_CARD._replace(busy=busy), 128 * GB).trials
     speed = partial(steps_a_second, busy=busy)
-    assert trials == 1 or speed(trials) > 1.14 * speed(trials - 1)
-    assert speed(trials + 1) < 1.15 * speed(trials)
+    assert trials == 1 or speed(trials) > 1.12 * speed(trials - 1)
+    assert speed(trials + 1) < 1.125 * speed(trials)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +84,7 @@ def test_memory_bounds_them(load, trials, reason):
         ({"resources.threads": 4}, {}, 3, "cores"),
         ({}, {"memory": 5 * GB}, 3, "memory"),
         ({}, {"gpus": 4, "cpus": 64}, 3, "at once"),
-        ({"search.parallel": 1}, {}, 1, "at once"),
+        ({"strategies": "asha", "search.parallel": 2}, {}, 2, "at once"),
         ({"train.steps": 9}, {}, 1, "too short"),
         ({"resources.slots_per_gpu": 2}, {}, None, None),
         ({"resources.slots": 1}, {}, None, None),
@@ -145,7 +146,7 @@ def simulated(monkeypatch):
         step = Trainer._update
 
         def runs_out_of_memory(trainer):
-            if context.layout.slots_per_gpu > 2 and trainer.step == 5:  # and goes on, in smaller micro-batches
+            if context.layout.slots_per_gpu > 1 and trainer.step == 5:  # and goes on, in smaller micro-batches
                 failures.append(trainer.step)
                 trainer._micro_batch_limit.tokens = 20
             step(trainer)
@@ -168,12 +169,13 @@ def simulated(monkeypatch):
 def test_trials_that_run_out_of_memory_go_on_with_fewer_and_give_the_same_results(
     simulated, tmp_path, monkeypatch, caplog
 ):
-    monkeypatch.setattr(sharing, "_measure", lambda *_: IDLE_CARD)
-    spec = {"resources.device": "auto", "strategies": "successive_halving", "search.budget": 8, "model.dropout": 0.3}
+    monkeypatch.setattr(sharing, "_measure", lambda *_: IDLE_CARD._replace(busy=0.25))
+    spec = {"resources.device": "auto", "strategies": "successive_halving", "model.dropout": 0.3, "metrics": []}
+    spec |= {"search.budget": 5, "train.evals": 3}
     with caplog.at_level("INFO", "raybench"):
         shared = raybench.run(TINY, tmp_path / "shared", overrides=spec)
-    assert simulated == [8, 4, 2] and not shared.failures
-    assert "Taking 8 trials to a card" in caplog.text and "busy 5% of the time" in caplog.text
+    assert simulated == [4, 2, 1] and not shared.failures
+    assert "Taking 4 trials to a card" in caplog.text and "busy 25% of the time" in caplog.text
     assert caplog.text.count("A trial lacks memory on a shared card") == 2
 
     alone = run_in_process(tmp_path / "alone", spec).folder
@@ -218,7 +220,7 @@ def test_memory_that_runs_out_outside_torch_fails_no_trial(updates, is_crowded):
 
     watch = CrowdingWatch(heard := Source())
     for update in updates:
-        watch.receive(Job(recipe=plan_of({}).searches[-1].recipe), update)
+        watch.receive(SimpleNamespace(key="a training"), update)
     assert watch.is_crowded() == is_crowded
     assert heard[-1] == (JobUpdate(last=True) if is_crowded else updates[-1])
 

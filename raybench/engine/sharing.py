@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from raybench.training.trial_load import TrialLoad
 
 MOST_PER_CARD = 8
-LEAST_GAIN = 1.15  # in a card's steps a second, for one more trial to pay for the switching between them
+LEAST_GAIN = 1.125  # in a card's steps a second, for one more trial to pay for the switching between them
 FEWEST_STEPS = 3000  # of a run that gains more than measuring and starting Ray cost
 HEADROOM = 1.25  # over the measured memory, on the card and on the host
 
@@ -116,7 +116,8 @@ def choose(plan: Plan, machine: Machine, most: Limit, *, on_cluster: bool, deadl
         cause = f"no answer in {as_time(math.ceil(seconds))}" if isinstance(error, TimeoutError) else first_line(error)
         log.warning("A trial could not be measured: %s. To share cards anyway, set resources.slots_per_gpu.", cause)
         return Limit(1, "none could be measured")
-    limit = _tightest(limit_of(load, min(node.memory / node.gpus for node in machine.nodes if node.gpus)), most)
+    host_bytes_per_card = min(node.memory / node.gpus for node in machine.nodes if node.gpus)
+    limit = _tightest(most, limit_of(load, host_bytes_per_card))
     memory = f"{load.card_bytes / 1e9:.1f} of {load.available_bytes / 1e9:.1f} GB"
     return limit._replace(
         reason=f"{limit.reason}. One keeps it busy {load.busy:.0%} of the time, and the largest takes {memory}"
