@@ -62,5 +62,5 @@ def test_trials_that_share_a_card_give_the_results_of_one_to_a_card(tmp_path):
     spec = SPEC | {"model.dropout": 0.3}
     shared = raybench.run(TINY, tmp_path / "shared", overrides=spec | {"resources.slots": slots})
     alone = raybench.run(TINY, tmp_path / "alone", overrides=spec | {"resources.slots": 1})
-    objectives = [[float(row["objective"]) for row in read_csv(each.folder.trials)] for each in (shared, alone)]
+    objectives = [[float(row["objective"]) for row in read_csv(one.path / "trials.csv")] for one in (shared, alone)]
     assert objectives[0] == pytest.approx(objectives[1], rel=1e-4)

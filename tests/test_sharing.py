@@ -179,8 +179,8 @@ def test_trials_that_run_out_of_memory_go_on_with_fewer_and_give_the_same_result
     assert caplog.text.count("A trial lacks memory on a shared card") == 2
 
     alone = run_in_process(tmp_path / "alone", spec).folder
-    assert read_csv(shared.folder.trials, ["seconds"]) == read_csv(alone.trials, ["seconds"])
-    assert shared.folder.results.read_bytes() == alone.results.read_bytes()
+    assert read_csv(shared.path / "trials.csv", ["seconds"]) == read_csv(alone.trials, ["seconds"])
+    assert (shared.path / "results.csv").read_bytes() == alone.results.read_bytes()
 
 
 def test_a_trial_that_cannot_be_measured_gets_a_whole_card(simulated, tmp_path, monkeypatch, caplog):
