@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from raybench.report.text import table
-from versus import pool, search, work
+from versus import generated, pool, search, work
 from versus.turns import MEMORY, Figures, play
 from versus.work import TRAINING, Batches, Setting
 
@@ -21,6 +21,7 @@ class Case(NamedTuple):
     sides: dict[str, str]  # by label. The first is compared with each of the others
     arguments: tuple[Any, ...] = ()
     on_cpu: dict[str, str] = {}  # noqa: RUF012 (more sides, which mean nothing on a GPU)
+    for_gpu: bool = False  # without one, it runs only when it is named, and at a token size
 
 
 _T5 = "ours:train", "huggingface:train_t5"
@@ -43,6 +44,8 @@ CASES = {
     ),
     "t5-decoding": Case({OURS: "ours:decode_t5", "generate": "huggingface:decode_t5"}),
     "lstm": Case({OURS: "ours:lstm", "JoeyNMT": "joey:lstm"}),
+    "t5-trials": Case({OURS: "trials:t5", "Seq2SeqTrainer": "huggingface:t5_trials"}, for_gpu=True),
+    "lstm-trials": Case({OURS: "trials:lstm", "JoeyNMT": "joey:lstm_trials"}, for_gpu=True),
     "idle": Case({OURS: "pool:idle", "a TorchTrainer in each trial": "pool:nested_idle"}),
     "slots": Case({"two slots": "pool:two_slots", "one slot": "pool:one_slot"}),
     "start": Case({OURS: "pool:start_on_ray", "a bare TorchTrainer": "pool:bare_start"}),
@@ -88,8 +91,6 @@ def main() -> None:
     parser.add_argument("--trials", type=int, default=8, help="of the peer's search")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], help="of the search")
     options = parser.parse_args()
-    if not options.corpora:
-        parser.error("set RAYBENCH_TEST_CORPORA to a folder of the corpora that docs/development.md lists")
     unknown = set(options.cases) - {*CASES, "search"}
     if unknown:
         parser.error(f"there is no case {unknown.pop()}. Choose from {', '.join(CASES)} and search")
@@ -97,12 +98,17 @@ def main() -> None:
     os.environ["RAY_ADDRESS"] = "local"
     # One card: the Trainer would spread its batches over all that it sees.
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    setting = Setting(options.corpora.absolute(), options.pretrained, _has_gpu(), options.causal)
-    print(f"On {'a GPU' if setting.gpu else 'CPUs'}. A ratio above 1 is in raybench's favour.")
 
     with tempfile.TemporaryDirectory() as scratch:
+        corpora = options.corpora or generated.write_corpora(Path(scratch))
+        setting = Setting(corpora.absolute(), options.pretrained, _has_gpu(), options.causal)
+        print(f"On {'a GPU' if setting.gpu else 'CPUs'}. A ratio above 1 is in raybench's favour.")
+        if options.corpora:
+            print(f"The corpora are those in {corpora}.")
+        else:
+            print("RAYBENCH_TEST_CORPORA is not set, so the text is generated, with the real corpora's lengths.")
         log = Path(scratch) / "log"
-        for name in options.cases or CASES:
+        for name in options.cases or [name for name, case in CASES.items() if setting.gpu or not case.for_gpu]:
             if name == "search":
                 races = []
                 for seed in options.seeds:

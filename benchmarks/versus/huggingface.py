@@ -8,7 +8,9 @@ import torch
 import transformers
 
 from raybench.models.contract import Example
-from versus import work
+from raybench.training.batches import batch_at
+from versus import trials, work
+from versus.pool import TRIALS
 from versus.turns import Turns
 from versus.work import Batches, Setting
 
@@ -63,6 +65,25 @@ def train_t5(turns: Turns, setting: Setting, wanted: Batches) -> None:
         arguments = trainer_for(setting, list(itertools.chain(*rounds)), folder, learning_rate=1e-4)
         transformers.Seq2SeqTrainer(**arguments, callbacks=[Timer(turns, rounds)]).train()
     turns.note_memory()
+
+
+def t5_trials(turns: Turns, setting: Setting) -> None:
+    """It is handed its tokens, evaluates in large batches of similar lengths, and writes no checkpoint."""
+    torch.set_num_threads(1)
+    wanted, examples = trials.Trials.of_t5(setting), work.tokenized(trials.t5_spec(setting))
+    train = [batch_at(examples["train"], trials.BATCH_SIZE, 1, step) for step in range(wanted.steps)]
+    by_length = sorted(examples["validation"], key=lambda example: len(example.source))
+    validation = [by_length[at : at + 128] for at in range(0, len(by_length), 128)]
+    evaluating = {"eval_strategy": "steps", "eval_steps": wanted.steps // trials.EVALS}
+    for seed in range(work.ROUNDS):
+        with tempfile.TemporaryDirectory() as folder:
+            arguments = trainer_for(setting, train, folder, **evaluating)
+            turns.begin()
+            trainer = transformers.Seq2SeqTrainer(**arguments, eval_dataset=validation)  # type: ignore[arg-type]
+            for rate in wanted.peer_rates(seed):
+                trainer.args.learning_rate = rate
+                trainer.train()  # which loads the model anew, as in `hyperparameter_search`
+            turns.rate(TRIALS, 3600 * wanted.peer_count)
 
 
 def decode_t5(turns: Turns, setting: Setting) -> None:

@@ -8,7 +8,6 @@ import torch
 from raybench.models.contract import Ids
 from raybench.models.cpu import matmul
 from raybench.models.vocabulary import END
-from raybench.spec import loading
 from raybench.spec.model import Generate
 from raybench.training import checkpoints
 from raybench.training.model_and_data import ModelAndData, generate
@@ -76,14 +75,7 @@ def decode_t5(turns: Turns, setting: Setting) -> None:
 
 
 def lstm(turns: Turns, setting: Setting) -> None:
-    model = {"units": work.LSTM_UNITS, "vocabulary_size": work.LSTM_WORDS, "dropout": work.LSTM_DROPOUT}
-    spec = {
-        "data": {"path": str(setting.multi30k), "source": "de", "target": "en"},
-        "model": model | {"family": "lstm", "layers": 2, "encoder": "bi", "attention": "luong", "vocabulary": "words"},
-        "optimizers": [{"name": "adam", "fixed": {"lr": work.LSTM_RATE}}],
-        "train": {"steps": 10**6, "batch_size": 64},
-    }
-    training = Trainer(*work.open_bench(loading.load(spec), setting))
+    training = Trainer(*work.open_bench(setting.lstm(), setting))
     training.train(2)
     for _ in range(work.ROUNDS):
         turns.begin()

@@ -62,6 +62,17 @@ class Setting:
             }
         )
 
+    def lstm(self) -> ExperimentSpec:
+        sizes = {"units": LSTM_UNITS, "layers": 2, "vocabulary_size": LSTM_WORDS, "dropout": LSTM_DROPOUT}
+        return loading.load(
+            {
+                "data": {"path": str(self.multi30k), "source": "de", "target": "en"},
+                "model": sizes | {"family": "lstm", "encoder": "bi", "attention": "luong", "vocabulary": "words"},
+                "optimizers": [{"name": "adam", "fixed": {"lr": LSTM_RATE}}],
+                "train": {"steps": 10**6, "batch_size": 64},
+            }
+        )
+
     @property
     def lstm_sentences(self) -> int:
         """How many of the test set's are decoded."""
