@@ -6,6 +6,7 @@ from helpers import command, model_and_recipe
 from process_groups import UNEVEN, in_process_group, outcome
 from torch import distributed
 
+from raybench import fast_paths
 from raybench.engine.doctor import node_checks
 from raybench.errors import BadSpec
 from raybench.optimizers.registry import OPTIMIZERS
@@ -13,6 +14,7 @@ from raybench.spec.model import Generate
 from raybench.spec.resources import Resources
 from raybench.training import checkpoints
 from raybench.training.accelerators import open_accelerator
+from raybench.training.graphs import REPLAY
 from raybench.training.trainer import Trainer
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -139,11 +141,14 @@ def test_every_optimizer_learns_and_its_checkpoint_goes_on_on_either_device(name
 def test_a_step_never_waits_for_the_card(family, precision, tiny_t5):
     model = {"family": "t5", "pretrained": str(tiny_t5)} if family == "t5" else LSTM | {"architecture": family}
     overrides = {"model": model, "train": {"steps": 9, "batch_size": 8, "evals": 1, "schedule": "linear"}}
-    training = Trainer(*model_and_recipe(overrides, gpu(precision, micro_batch_tokens=100)))
+    model_and_data, recipe = model_and_recipe(overrides, gpu(precision, micro_batch_tokens=100))
+    Trainer(model_and_data, recipe).train(4)  # a shape's first batch waits, to capture and check its graph
+    training = Trainer(model_and_data, recipe)
     training.train(1)
     torch.cuda.set_sync_debug_mode("error")
     try:
         training.train(4)
+        assert model_and_data.accelerator.graphs.path.is_on
         with pytest.raises(RuntimeError, match="synchronizing"):
             training.parameters[0].sum().item()
     finally:
@@ -162,6 +167,7 @@ def test_the_time_that_the_card_lags_behind_counts_as_training():
     assert training.evaluate(recipe.metrics[:1]).train_seconds - before > start.elapsed_time(end) / 1000 / 2
 
 
+@fast_paths.turned_off(REPLAY)  # the graphs would hold the memory that this measures
 def test_a_full_card_gives_the_same_gradient_loss_and_outputs(caplog):
     overrides = {
         "model": LSTM | {"units": 512, "attention": "bahdanau", "dropout": 0},

@@ -222,6 +222,14 @@ class Seq2Seq(nn.Module, ABC):
         """
         raise NotImplementedError
 
+    def why_not_replayed(self) -> str | None:
+        """Returns why a GPU mustn't replay the loss and its backward pass as a graph, or None if it may.
+
+        A graph runs no Python. So the same shapes must always run the same operations, whatever the values or the step,
+        and all randomness must be torch's, on the device.
+        """
+        return "the model is the user's own class, whose Python may do something else at each step"
+
     def overrides_loss_of(self, family: type["Seq2Seq"]) -> bool:
         """Tells whether this subclass of `family` has a `forward` or a `loss` of its own, which packing would skip."""
         return type(self).forward is not family.forward or type(self).loss is not family.loss

@@ -18,8 +18,14 @@ from raybench.errors import BadSpec, first_line
 from raybench.models import lora
 from raybench.models.config import FromPretrainedConfig, ModelConfig
 from raybench.models.contract import Seq2Seq
+from raybench.models.own import OwnConfig
 
 ADAPTER_FOLDER = "adapter"  # within a saved model's. Beside the merged weights, transformers would apply it twice
+# The model types whose training pass, for given shapes, is always the same operations.
+REPLAYABLE = (
+    *("t5", "mt5", "umt5", "bart", "mbart", "marian", "pegasus", "m2m_100"),
+    *("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "granite", "smollm3"),
+)
 
 
 class FromPretrained(Seq2Seq):
@@ -79,6 +85,20 @@ class FromPretrained(Seq2Seq):
         elif not enabled and network.is_activation_checkpointing:
             network.activation_checkpointing_disable()
         return bool(network.is_activation_checkpointing)
+
+    def why_not_replayed(self) -> str | None:
+        config = self.network.config
+        if isinstance(self.config, OwnConfig):
+            return super().why_not_replayed()
+        if config.model_type not in REPLAYABLE or not type(self.network).__module__.startswith("transformers."):
+            return f"raybench doesn't know whether a {config.model_type} model does the same at each step"
+        if any(getattr(config, f"{side}layerdrop", 0) for side in ("", "encoder_", "decoder_")):
+            return "the model draws on the host which layers to drop"
+        if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope")):
+            return "the model's rotary positions depend on the text's length"
+        if self.network.is_activation_checkpointing:
+            return "gradient checkpointing is on"
+        return None
 
     def fingerprint(self) -> str:
         return self.pretrained_fingerprint or weights_fingerprint(self.network)

@@ -55,9 +55,11 @@ class MicroBatchLimit:
                 return attempt()
             except torch.OutOfMemoryError:
                 pass  # the traceback holds the attempt's tensors until this block ends
+            had_graphs = self._accelerator.release_graphs()
             gc.collect()
             self._accelerator.empty_cache()
-            self._need_less()
+            if not had_graphs:
+                self._need_less()
 
     def _need_less(self) -> None:
         if self._rows <= 1:

@@ -63,6 +63,9 @@ class Accelerator(ProcessGroup):
         """How far a fast path's results may be from the plain path's, in the precision of training."""
         return fast_paths.FP32
 
+    def begin_training(self) -> None:
+        """Is called before a trainer's first step."""
+
     def begin_batch(self, model: Seq2Seq) -> None:
         """Is called before the first micro-batch of a training step or of an evaluation's loss."""
 
@@ -148,6 +151,10 @@ class Accelerator(ProcessGroup):
 
     def synchronize(self) -> None:
         """Waits until the device has finished all queued work."""
+
+    def release_graphs(self) -> bool:
+        """Frees the memory of any captured graphs, and goes on without them. Returns whether there were any."""
+        return False
 
     def empty_cache(self) -> None:
         """Frees the device memory that is cached but unused."""

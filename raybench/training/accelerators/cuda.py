@@ -8,21 +8,25 @@ from contextlib import AbstractContextManager
 from typing import Self
 
 import torch
+from torch import Tensor
 
+from raybench import fast_paths
 from raybench.errors import BadSpec
-from raybench.models.contract import Example, Ids, Padded, Seq2Seq
+from raybench.models.contract import Example, Padded, Seq2Seq
 from raybench.spec.resources import Resources
-from raybench.training.accelerators.base import Accelerator
 from raybench.training.accelerators.card import Card
+from raybench.training.accelerators.cuda_graphs import CudaRecorder
+from raybench.training.accelerators.replaying import Replaying
 from raybench.training.batches import micro_batches
 
 _TOKENS_PER_GIB = 1024  # of a trial's part of the card. T5-small then fills about a quarter of it
 _MAX_TOKENS = 65536
+_HOST = torch.device("cpu")
 
 log = logging.getLogger(__name__)
 
 
-class Cuda(Accelerator):
+class Cuda(Replaying):
     """The current CUDA device, or a slot's equal part of it."""
 
     def __init__(self, resources: Resources, rank: int, workers: int) -> None:
@@ -31,7 +35,7 @@ class Cuda(Accelerator):
         parts = 1 if resources.slots_per_gpu == "auto" else resources.slots_per_gpu  # no result depends on auto
         gibibytes = max(1, round(card.total_memory / parts / 2**30))
         self.default_micro_batch_tokens = min(_MAX_TOKENS, _TOKENS_PER_GIB * gibibytes)
-        super().__init__(device, resources.micro_batch_tokens, rank, workers)
+        super().__init__(device, CudaRecorder(device), resources.micro_batch_tokens, rank, workers)
 
         self._asked = resources.precision
         self._has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
@@ -71,6 +75,10 @@ class Cuda(Accelerator):
         self._bf16 = self._has_bf16 and self._asked != "fp32" and model.trains_in_bf16
         return super().adopt(model)
 
+    @property
+    def tolerance(self) -> fast_paths.Tolerance:
+        return fast_paths.BF16 if self._bf16 else fast_paths.FP32
+
     def split_batch(self, model: Seq2Seq, examples: Sequence[Example], max_tokens: int) -> list[list[Example]]:
         # Launching one more micro-batch takes as long as computing much padding, and the larger the card, the more.
         overhead = max(model.micro_batch_overhead, self.default_micro_batch_tokens // 4)
@@ -78,12 +86,12 @@ class Cuda(Accelerator):
 
     def pad(self, micro_batch: Sequence[Example]) -> tuple[Padded, Padded]:
         sources, targets = zip(*micro_batch, strict=True)
-        return self._to_device(sources), self._to_device(targets)
+        source, target = (Padded(*map(self.to_device, Padded.of(side, _HOST))) for side in (sources, targets))
+        return source, target
 
-    def _to_device(self, rows: Sequence[Ids]) -> Padded:
-        """Pads rows and copies them from pinned memory. Any other copy would wait for the GPU's queue to drain."""
-        on_host = Padded.of(rows, torch.device("cpu"))
-        return Padded(*(tensor.pin_memory().to(self.device, non_blocking=True) for tensor in on_host))
+    def to_device(self, rows: Tensor) -> Tensor:
+        """Copies from pinned memory. Any other copy would wait for the GPU's queue to drain."""
+        return rows.pin_memory().to(self.device, non_blocking=True)
 
     def manual_seed(self, seed: int) -> None:
         super().manual_seed(seed)  # some models draw on the host which layers to drop

@@ -115,7 +115,7 @@ class Layer(nn.Module):
             has_biases=True,
             num_layers=1,
             dropout=0.0,
-            train=self.training,
+            train=self.training or torch.is_grad_enabled(),  # without it, cuDNN has no backward pass
             bidirectional=False,
             batch_first=True,
         )
@@ -136,7 +136,8 @@ def fused_lstm_works() -> None:
 
 def _last(vectors: Tensor, mask: Tensor) -> Tensor:
     """Returns each sentence's vector at its last real token, (B, width), from (B, tokens, width)."""
-    return vectors[torch.arange(len(vectors), device=mask.device), mask.sum(1) - 1]
+    last = mask.sum(1) - 1
+    return vectors.gather(1, last[:, None, None].expand(-1, 1, vectors.shape[2]))[:, 0]
 
 
 class Stack(nn.ModuleList):

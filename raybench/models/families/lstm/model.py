@@ -17,6 +17,7 @@ from raybench.models.families.lstm.config import LstmConfig
 from raybench.models.families.lstm.decoders import DecoderState, decoder_for, real_tokens
 from raybench.models.families.lstm.encoders import ENCODERS, reverse
 from raybench.models.from_scratch import FromScratch
+from raybench.models.own import OwnConfig
 from raybench.models.vocabulary import END, START, Subwords, Vocabulary
 from raybench.spec.model import Generate
 
@@ -102,6 +103,10 @@ class LstmSeq2Seq(FromScratch):
         labels = real_tokens(target.ids, target.mask)
         outputs = self.decoder(self.target_embedding(self.shift_right(target)), target.mask, self.read(source))
         return output_loss(outputs, self.logits.weight, labels, float(smoothing))
+
+    def why_not_replayed(self) -> str | None:
+        is_plain = type(self) is LstmSeq2Seq and not isinstance(self.config, OwnConfig)
+        return None if is_plain else super().why_not_replayed()
 
     def limits(self, source: Padded, settings: Generate) -> Tensor:
         limits = 2 * source.mask.sum(1)
