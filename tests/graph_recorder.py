@@ -1,6 +1,5 @@
 """A recorder for the CPU that behaves as CUDA graphs do, and a count of the operations that the host issues."""
 
-import math
 from collections import Counter
 from unittest import mock
 
@@ -89,7 +88,6 @@ class Recorder:
 
     def __init__(self):
         self.captures = self.replays = 0
-        self.free = math.inf
 
     def warm_up(self, work):
         return work()
@@ -113,6 +111,3 @@ class Recorder:
 
     def start_new_pool(self):
         pass
-
-    def free_bytes(self):
-        return self.free

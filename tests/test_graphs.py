@@ -168,7 +168,10 @@ def _reads_back(monkeypatch, recorder):
 
 
 def _fills_the_card(monkeypatch, recorder):
-    recorder.free = 1000
+    def refuse(*_, **__):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(torch.nn.Parameter, "new_empty", refuse, raising=False)
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,14 @@ that stay in place, and the graphs are dropped when the model's own tensors move
 
 import logging
 import math
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves, tree_map
 
 from raybench.fast_paths import FastPath
@@ -23,7 +25,7 @@ REPLAY = "replaying the step as a CUDA graph"  # the fast path's name
 MAX_GRAPHS = 64
 
 _MAX_MOVES = 2  # of the weights in one training. Beyond that, its optimizer must be replacing them at each step
-_ROOM_PER_WEIGHT = 5  # what the graphs must leave free, for the gradients and the optimizer, in sizes of the weights
+_OPTIMIZER_PER_WEIGHT = 5  # the memory that is left for its state and temporary tensors, in sizes of the weights
 _TOLERANCE = 0.05  # of a gradient's norm. The kernels are the same, but some add bf16 numbers in no fixed order
 
 log = logging.getLogger(__name__)
@@ -40,9 +42,6 @@ class Recorder(Protocol):
 
     def start_new_pool(self) -> None:
         """Is called when all graphs are gone. Their memory pool ends with them."""
-
-    def free_bytes(self) -> float:
-        """Returns how much more of the device's memory this process may take."""
 
 
 class _Graph(NamedTuple):
@@ -68,6 +67,7 @@ class StepGraphs:
         self._graphs: dict[Hashable, _Graph] = {}
         self._gradients: dict[Tensor, Tensor] = {}  # by weight. All graphs write to the same
         self._model_state: list[object] = []
+        self._optimizer: Callable[[], Optimizer | None] = lambda: None
         self._moves = 0
 
     def __len__(self) -> int:
@@ -78,8 +78,9 @@ class StepGraphs:
         self._drop()
         self.path = FastPath(REPLAY)
 
-    def begin_training(self) -> None:
+    def begin_training(self, optimizer: Optimizer) -> None:
         """Makes room for this training's shapes, if earlier ones have used it all."""
+        self._optimizer = weakref.ref(optimizer)
         self._moves = 0
         if len(self._graphs) >= MAX_GRAPHS:
             self._drop()
@@ -175,13 +176,20 @@ class StepGraphs:
 
         with _keeping_random_state(model):
             replay = self.recorder.capture(compute_in_place)
-        if self.recorder.free_bytes() < _ROOM_PER_WEIGHT * sum(weight.nbytes for weight in weights):
-            raise torch.OutOfMemoryError
+        self._require_room_for_optimizer(weights)
         with _keeping_random_state(model):
             replay()
         _require_same([static_loss, *gradients], expected)
         inputs = tree_leaves(static_batch)
         return _Graph(replay, inputs, static_denominator, static_smoothing, static_loss, weights, gradients)
+
+    def _require_room_for_optimizer(self, weights: Sequence[Tensor]) -> None:
+        """Runs out of memory now if the graphs would make the optimizer's step do so, which can't be tried again."""
+        optimizer = self._optimizer()
+        state = tree_leaves(list(optimizer.state.values())) if optimizer else []
+        held = sum(tensor.nbytes for tensor in state if isinstance(tensor, Tensor))
+        size = sum(weight.nbytes for weight in weights)
+        weights[0].new_empty(max(size, _OPTIMIZER_PER_WEIGHT * size - held), dtype=torch.uint8)
 
     def _drop(self) -> None:
         """Drops all graphs together, since they share their pool and the libraries' workspaces."""

@@ -41,7 +41,6 @@ class Trainer:
         self.accelerator = loaded.accelerator
         self.model = loaded.model
         self.model.reset(recipe.seed)
-        self.accelerator.begin_training()
         loaded.loss_on_padding = recipe.train.loss_on_padding
         self.parameters = self.model.trainable()
         info = optimizer_info(recipe.optimizer)

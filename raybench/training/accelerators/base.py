@@ -63,9 +63,6 @@ class Accelerator(ProcessGroup):
         """How far a fast path's results may be from the plain path's, in the precision of training."""
         return fast_paths.FP32
 
-    def begin_training(self) -> None:
-        """Is called before a trainer's first step."""
-
     def begin_batch(self, model: Seq2Seq) -> None:
         """Is called before the first micro-batch of a training step or of an evaluation's loss."""
 

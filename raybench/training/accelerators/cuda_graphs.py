@@ -60,8 +60,3 @@ class CudaRecorder:
 
     def start_new_pool(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
-
-    def free_bytes(self) -> float:
-        free, total = torch.cuda.mem_get_info(self._device)
-        allowed = total * torch.cuda.get_per_process_memory_fraction(self._device)
-        return min(free, allowed - torch.cuda.memory_reserved(self._device))

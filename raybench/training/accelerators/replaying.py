@@ -2,8 +2,11 @@
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from raybench.models.contract import MicroBatch, Seq2Seq
+from raybench.optimizers.registry import OptimizerInfo
+from raybench.params import Params
 from raybench.training.accelerators.base import Accelerator
 from raybench.training.graphs import Recorder, StepGraphs, why_not_replayed
 
@@ -28,8 +31,10 @@ class Replaying(Accelerator):
         self.fixed_shapes = not (why_not_replayed(model) and model.why_not_packed(sum(model.most_tokens)))
         return super().adopt(model)
 
-    def begin_training(self) -> None:
-        self.graphs.begin_training()
+    def build_optimizer(self, info: OptimizerInfo, hyperparameters: Params, model: Seq2Seq) -> Optimizer:
+        optimizer = super().build_optimizer(info, hyperparameters, model)
+        self.graphs.begin_training(optimizer)
+        return optimizer
 
     def forward_backward(self, model: Seq2Seq, micro_batch: MicroBatch, denominator: int, smoothing: float) -> Tensor:
         loss = self.graphs.forward_backward(model, micro_batch, denominator, smoothing)
