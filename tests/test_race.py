@@ -215,6 +215,14 @@ def test_a_higher_max_seeds_races_on_in_the_same_folder(tmp_path, updates):
     assert len(updates) == 2 * STEPS
 
 
+@pytest.mark.parametrize(("bad_seed", "decided"), [(21.0, True), (3.5, False)])
+def test_a_seed_that_ruins_a_rival_does_not_hide_how_far_behind_it_is(bad_seed, decided, tmp_path):
+    """The untrained model's loss is between the two, so only the first is left out of the interval."""
+    spec = UNTUNED | {"optimizers": ["adam", "sgd"], "search.max_seeds": 4}
+    hear = scripted(adam=[1.0] * 4, sgd=[1.5, bad_seed, 1.501, 1.502])
+    assert answer_of(run_in_process(tmp_path, spec, hear=hear)).decided == decided
+
+
 def test_min_seeds_keeps_a_beaten_rival_in_the_race_and_can_be_raised_in_the_same_folder(tmp_path, updates):
     clear_lead = scripted(adam=[1.0] * 5, sgdm=[2.0] * 5, sgd=[3.0] * 5)
     for least, trainings in ((3, 3 + 9), (5, 6)):  # the first run also trains the tuning seed

@@ -169,6 +169,7 @@ class _Bounds:
 
         That makes a rival's scores so uneven that its own divergence would hide how far behind it is. So if the arm
         has a model wherever the rival has, the bound on the rival's good seeds holds too, and the higher is taken.
+        Nor is a seed a good one if training made the rival worse than untrained, while it made the arm better.
         """
         ours = self._scores(arm)
         theirs = self._scores(rival)
@@ -176,13 +177,24 @@ class _Bounds:
             return -math.inf
         arm_failed = self._evidence.seeds_without_model(self._dataset, arm)
         rival_failed = self._evidence.seeds_without_model(self._dataset, rival)
-        bound = -math.inf if arm_failed & theirs.keys() else self._low(ours, theirs, family)
+        bound = -math.inf
+        if not arm_failed & theirs.keys():
+            ruined = self._ruined_seeds(arm, rival)
+            good = {seed: score for seed, score in theirs.items() if seed not in ruined}
+            bound = max(self._low(ours, theirs, family), self._low(ours, good, family))
         if ours and (arm_failed or rival_failed):
             ours = ours | self._untrained_scores(arm, arm_failed)
             theirs = theirs | self._untrained_scores(rival, rival_failed)
             if arm_failed <= ours.keys():
                 bound = max(bound, self._low(ours, theirs, family))
         return bound
+
+    def _ruined_seeds(self, arm: Arm, rival: Arm) -> set[int]:
+        """Returns the seeds on which the rival's untrained model scores above the rival, and below the arm."""
+        untrained = self._scores(rival.baseline)
+        rivals_gains = _gains(self._scores(rival), untrained)
+        arms_gains = _gains(self._scores(arm), untrained)
+        return {seed for seed, gain in rivals_gains.items() if gain < 0 < arms_gains.get(seed, 0)}
 
     def _untrained_scores(self, arm: Arm, seeds: set[int]) -> dict[int, float]:
         return {seed: score for seed, score in self._scores(arm.baseline).items() if seed in seeds}
