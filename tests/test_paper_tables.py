@@ -163,6 +163,14 @@ def test_the_best_is_bold_with_those_not_shown_to_be_worse(column):
     assert bold([2]) == ["adamw"]
 
 
+def test_one_very_bad_seed_does_not_put_a_row_in_bold():
+    losses = {"adam": [1.0] * 6, "sgd": [1.5, 1.6, 4.9, 1.5, 1.4, 1.5]}
+    assert stats.ttest_rel(*losses.values()).pvalue > 0.05
+    changes = {"optimizers": list(losses), "seeds": [1, 2, 3, 4, 5, 6]}
+    evidence = evidence_of(changes, lambda cell, *_: losses[cell.optimizer][cell.seed - 1])
+    assert [row[0].split()[0] for row in cells(score_tables.scores(evidence, "samsum")) if "**" in row[3]] == ["adam"]
+
+
 @pytest.mark.parametrize("datasets", [["a"], ["a", "b"]])
 def test_the_recommended_row_is_in_the_first_table_printed(datasets, monkeypatch):
     def law(cell, params, share):

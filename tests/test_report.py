@@ -282,6 +282,14 @@ def test_a_line_of_one_point_shows_its_spread():
     assert axes.collections[-1].get_segments()[0].tolist() == [[5, 1], [5, 3]]
 
 
+def test_one_very_bad_seed_gives_a_log_axis_and_no_negative_loss():
+    _, [axes] = canvas.panels([""], "", "", {})
+    canvas.band(axes, [1, 2], [[2, 2], [2, 2]], {"color": "black"})
+    canvas.band(axes, [1, 2], [[2, 2], [2, 2], [2, 2], [21, 21]], {"color": "black"})
+    canvas.use_log_y_if_wide([axes])
+    assert axes.get_yscale() == "log" and 1 < axes.get_ylim()[0] <= 2
+
+
 def test_expected_best_reads_random_search_alone(usual):
     objectives = [
         trial.objective or UNTRAINED_LOSS for trial in usual.records.trials_of(Cell(DATA, "adam", "basic", "random", 1))

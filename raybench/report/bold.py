@@ -1,6 +1,8 @@
 """Which scores of a column are in bold: the best, and those that are not shown to be worse."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import product
 from statistics import fmean
 
 from raybench.report.evidence import Arm, Evidence
@@ -8,8 +10,9 @@ from raybench.report.margins import in_metric
 from raybench.report.verdicts import Contrast, compare, scopes
 from raybench.results.rows import UNTRAINED
 
-NOT_SHOWN_WORSE = "the best, and those not shown to be worse by a t-test paired by seed (95%, uncorrected)."
+NOT_SHOWN_WORSE = "the best, and those not shown to be worse by a t-test or sign test over seeds (95%, uncorrected)."
 BEST_OF_ONE_SEED = "the best on the one seed, which can't show that another is worse."
+_SIGN_TEST_SEEDS = 6  # an equal rival loses or wins on all of these in 3% of studies
 
 
 def bold_rows(evidence: Evidence, scope: str, rows: Sequence[Sequence[Arm]], metric: str | None = None) -> list[str]:
@@ -42,7 +45,17 @@ def bold_rows(evidence: Evidence, scope: str, rows: Sequence[Sequence[Arm]], met
     marked = {best}
     for index, comparison in zip(others, comparisons, strict=True):
         is_marked = comparison.verdict != "worse" if comparison.verdict else means[index] >= means[best]
-        if is_marked:
+        if is_marked and not _is_behind_on_every_seed(evidence, scope, comparison.contrast):
             marked.add(index)
     meaning = NOT_SHOWN_WORSE if any(comparison.verdict for comparison in comparisons) else BEST_OF_ONE_SEED
     return [meaning if index in marked else "" for index in range(len(rows))]
+
+
+def _is_behind_on_every_seed(evidence: Evidence, scope: str, contrast: Contrast) -> bool:
+    """A sign test, beyond the margin. One very bad seed leaves the t-test unable to show any gap, however large."""
+    gaps: dict[int, list[float]] = defaultdict(list)
+    for dataset, (row, best) in product(scopes(evidence)[scope], contrast.pairs):
+        ours, theirs = evidence.scores(dataset, row), evidence.scores(dataset, best)
+        for seed in ours.keys() & theirs.keys():
+            gaps[seed].append(evidence.sign * (theirs[seed] - ours[seed]))
+    return len(gaps) >= _SIGN_TEST_SEEDS and all(fmean(each) > evidence.margin for each in gaps.values())

@@ -228,6 +228,8 @@ def band(axes: Axes, x: npt.ArrayLike, y: npt.ArrayLike, line_style: LineStyle, 
     if len(by_seed) > 1:
         deviation = by_seed.std(axis=0, ddof=1)
         low, high = mean - deviation, mean + deviation
+        if by_seed.min() >= 0:  # one very bad seed must not stretch the axis to scores that can't occur
+            low = np.where(low < 0, by_seed.min(axis=0), low)
         colour = line_style["color"]
         axes.fill_between(x, low, high, step="post" if stepped else None, color=colour, alpha=0.15, linewidth=0)
         if len(mean) == 1:  # the band of a single point has no width
@@ -262,12 +264,12 @@ def use_log_y_if_wide(all_axes: Sequence[Axes]) -> None:
     """
     values = [float(value) for axes in all_axes for line in axes.lines for value in np.ravel(line.get_ydata())]
     low = min(values, default=0)
-    if low <= 0 or max(values) <= 5 * low:
-        return
     bands = [each for axes in all_axes for each in axes.collections if isinstance(each, PolyCollection)]
     edges = [float(y) for each in bands for path in each.get_paths() for y in np.asarray(path.vertices)[:, 1]]
     bottom = min([low, *edges])
-    top = max(values + edges)
+    top = max(values + edges, default=0)
+    if low <= 0 or top <= 5 * low:
+        return
     axes = all_axes[0]
     if bottom > low / 4:
         axes.set(yscale="log", ylim=(bottom / 1.15, top * 1.15))

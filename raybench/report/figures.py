@@ -46,7 +46,7 @@ def _legend(evidence: Evidence) -> dict[str, LineStyle]:
 def _band_note(evidence: Evidence) -> str:
     if len(evidence.seeds) == 1:
         return f"This is from seed {evidence.seeds[0]}."
-    return "Lines are means over seeds, and bands ± one sample standard deviation."
+    return "Lines are means over seeds, and bands ± one sample standard deviation, cut at the lowest seed if below 0."
 
 
 def _objective(evidence: Evidence) -> MetricLabel:

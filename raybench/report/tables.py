@@ -246,7 +246,7 @@ def verdicts(evidence: Evidence, scope: str, comparisons: Iterable[Comparison], 
     header.append(Column("note", "Note", "remark"))
     if is_raced:
         header.remove("more seeds")
-        note += f"{RACE_LEAVES_OPEN} To settle every pair, list the seeds."
+        note += f"{RACE_LEAVES_OPEN} To settle more pairs, raise search.min_seeds."
     else:
         note += "More seeds is about how many more would decide. One seed gives no verdict."
     title = "Verdicts" if dataset else "Verdicts on the mean over all datasets"
