@@ -88,11 +88,11 @@ class FastPath:
 
         Running out of memory raises, and decides nothing. Nor does a plain result that isn't finite.
         """
-        expected = _on_host(plain())
+        expected = [None if tensor is None else _on_host(tensor) for tensor in plain()]
         if not all(tensor.isfinite().all() for tensor in expected if tensor is not None):
             return False
         try:
-            found = _on_host(fast())
+            found = fast()
             _require_near(found[:1], expected[:1], tolerance.loss)
             _require_near(found[1:], expected[1:], tolerance.gradients)
         except torch.OutOfMemoryError:
@@ -126,17 +126,18 @@ class FastPath:
         _statuses[self.name] = Status(self.name, works, reason)
 
 
-def _on_host(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
-    return [None if tensor is None else tensor.detach().to("cpu", copy=True).to_dense() for tensor in tensors]
+def _on_host(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True).to_dense()
 
 
 def _require_near(fast: Sequence[Tensor | None], plain: Sequence[Tensor | None], tolerance: float) -> None:
     """Raises ValueError unless the two lists, each as one vector, are within `tolerance` of the plain one's norm."""
     distances, norms = [], []
-    for found, expected in zip(fast, plain, strict=True):
-        if found is None or expected is None:
-            found, expected = (torch.zeros(()) if tensor is None else tensor for tensor in (found, expected))
-        elif found.shape != expected.shape or not (expected.is_floating_point() or torch.equal(found, expected)):
+    for one, other in zip(fast, plain, strict=True):
+        found = torch.zeros(()) if one is None else _on_host(one)  # one at a time, to spare the host's memory
+        expected = torch.zeros(()) if other is None else other
+        is_same_kind = one is None or other is None or found.shape == expected.shape
+        if not is_same_kind or not (expected.is_floating_point() or torch.equal(found, expected)):
             raise ValueError(_DIFFER)
         distances.append((found.float() - expected.float()).norm().item())
         norms.append(expected.float().norm().item())

@@ -9,7 +9,7 @@ from causal_helpers import PAIRS, decode, open_model, plain_model, plain_texts, 
 from helpers import CPU, model_and_recipe
 from small_causal import save_causal
 
-from raybench.fast_paths import with_gradients
+from raybench.fast_paths import record, with_gradients
 from raybench.models.contract import Example
 from raybench.models.cpu.dropout import dropout
 from raybench.models.families.causal import checks, packed
@@ -145,4 +145,6 @@ def test_a_fast_path_that_is_wrong_is_not_taken(folders, monkeypatch, caplog):
         model = open_model(folders["llama"])
     assert not model.fast_paths.packing and not model.fast_paths.cache
     assert caplog.text.count("failed its self-check") == 2
+    off = {status.name for status in record() if not status.on}
+    assert off >= {"llama's loss on a CPU", "decoding llama with a cache"}
     assert_equals_plain(model, *plain_model(folders["llama"]))

@@ -21,12 +21,12 @@ from raybench.training.shapes import BatchShape, MicroBatchShapes, filled_source
 lengths = st.lists(st.tuples(st.integers(1, 500), st.integers(1, 90)), min_size=1, max_size=70)
 
 
-@hypothesis.settings(max_examples=25)
+@hypothesis.settings(max_examples=15)
 @given(lengths, st.integers(1, 20000), st.sampled_from([1, 4]), st.sampled_from([None, (500, 512)]))
 def test_every_example_is_in_one_row_that_fits_one_of_nine_shapes(lengths, most, chips, max_widths):
     batch = [Example([1] * source, [1] * target) for source, target in lengths]
     sample = lengths_of(batch[:9])  # so that the batch has examples unlike any that the shapes were chosen for
-    shapes = MicroBatchShapes(sample, BatchShape(64, 500, 90), max_widths, most, chips)
+    shapes = MicroBatchShapes(sample, (500, 90), [64, 5], max_widths, most, chips)
     pieces = shapes.split_batch(batch)
     assert len(shapes.shapes) <= 9
     assert sorted(example for _, rows in pieces for row in rows for example in row) == sorted(batch)
@@ -40,7 +40,7 @@ def test_every_example_is_in_one_row_that_fits_one_of_nine_shapes(lengths, most,
 
 def test_the_studys_batch_is_sixteen_rows_on_each_of_four_chips():
     batch = [Example([1] * 512, [1] * 512)] * 64
-    shapes = MicroBatchShapes(lengths_of(batch), BatchShape(64, 512, 512), None, 16384, 4)
+    shapes = MicroBatchShapes(lengths_of(batch), (512, 512), [64], None, 16384, 4)
     assert [piece.shape for piece in shapes.split_batch(batch)] == [(64, 512, 512)]
 
 

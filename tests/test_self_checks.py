@@ -127,6 +127,7 @@ def test_a_broken_fixed_cache_falls_back(t5, monkeypatch, caplog):
     for _ in range(2):
         assert type(steppers.fixed_cache(t5[0].network.config, 8)) is EncoderDecoderCache
     assert caplog.text.count("failed its self-check (its results differ") == 1
+    assert not {status.name: status.on for status in fast_paths.record()}[steppers.fixed_cache_works.name]
 
 
 def test_a_broken_traced_step_leaves_torchs_own(damage):

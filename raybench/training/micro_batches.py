@@ -67,18 +67,21 @@ class MicroBatcher:
 
     def shapes_for(self, kind: BatchKind, max_tokens: int, *, packed: bool) -> MicroBatchShapes:
         """Returns the shapes for such batches, which are chosen once."""
-        splits = kind.splits
-        longest = lengths_of(self._with_loss_padding(self._examples[split].longest for split in splits)).max(0)
-        size = min(kind.size, max(len(self._examples[split]) for split in splits))
-        largest = BatchShape(math.ceil(size / self._accelerator.workers), *longest.tolist())
-        # With the loss on padding every target is longer, and the longest may not show that.
-        [shortest] = self._with_loss_padding([Example([0], [0])])
-        key = splits, largest, len(shortest.target), max_tokens, packed
+        [shortest] = self._with_loss_padding([Example([0], [0])])  # shows whether the loss counts padding
+        key = kind, len(shortest.target), max_tokens, packed
         if key not in self._shapes:
-            sample = self._with_loss_padding(e for split in splits for e in self._examples[split].sample(_SAMPLE))
-            max_widths = None if packed else self._model.most_tokens
-            chips = self._accelerator.chips
-            self._shapes[key] = MicroBatchShapes(lengths_of(sample), largest, max_widths, max_tokens, chips)
+            splits = [self._examples[split] for split in kind.splits]
+            sample = self._with_loss_padding(example for split in splits for example in split.sample(_SAMPLE))
+            longest = self._with_loss_padding(split.longest for split in splits)
+            sizes = [min(kind.size, left) for split in splits for left in range(len(split), 0, -kind.size)]
+            self._shapes[key] = MicroBatchShapes(
+                lengths_of(sample),
+                lengths_of(longest).max(0).tolist(),
+                [math.ceil(size / self._accelerator.workers) for size in sizes],
+                None if packed else self._model.most_tokens,
+                max_tokens,
+                self._accelerator.chips,
+            )
         return self._shapes[key]
 
     def _on_device(self, rows: Sequence[Row], shape: BatchShape, *, packed: bool) -> MicroBatch:
@@ -132,9 +135,9 @@ class MicroBatcher:
 
     def _compare(self, packed: FilledShape, max_tokens: int, smoothing: float | None) -> bool:
         examples = [example for row in packed.rows for example in row]
-        longest = lengths_of(examples).max(0, keepdims=True)
-        largest = BatchShape(len(examples), *longest[0].tolist())
-        one_shape = MicroBatchShapes(longest, largest, self._model.most_tokens, max_tokens, self._accelerator.chips)
+        longest = lengths_of(examples).max(0)
+        limits = self._model.most_tokens, max_tokens, self._accelerator.chips
+        one_shape = MicroBatchShapes(longest[None], longest.tolist(), [len(examples)], *limits)
         run = partial(self._loss_and_gradients, tokens=count_target_tokens(examples), smoothing=smoothing)
         fast = partial(run, [packed], packed=True)
         plain = partial(run, one_shape.split_batch(examples), packed=False)

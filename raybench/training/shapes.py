@@ -1,7 +1,8 @@
 """Chooses a few fixed shapes, for a device that compiles a program, or records a graph, for each shape."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import cycle, islice, product
 from typing import NamedTuple
 
 import numpy as np
@@ -12,9 +13,13 @@ from raybench.training.packing import Lengths, Row, lengths_of, share_rows
 
 _MIN_WIDTH = 16  # tokens
 _MAX_SHAPES = 9
-_ENOUGH_PADDING = 0.16  # as a share of the tokens computed. Less isn't worth another program
-_LEAST_SAVING = 0.01, 24  # that is worth another program: a share of the tokens computed, and tokens per micro-batch
-_TRIAL_BATCHES = 128
+# A further shape is a further program. It is added only above this share of padding, and if it saves this much.
+_ENOUGH_PADDING = 0.18
+_LEAST_SHARE_SAVED = 0.01
+_LEAST_TOKENS_SAVED = 24  # in a micro-batch, on average
+_TRIAL_BATCHES = 256
+_TRIAL_EXAMPLES = 2**14
+_WIDEST_QUANTILES = (0.9, 0.95, 0.97, 0.98, 0.99, 1)
 _ROW_TOKENS = 256  # on both sides together. Attention costs a narrower row little less
 _ROW_PER_LONG_EXAMPLE = 1.25  # a row's mean tokens on a side, over those of an example at the 99th percentile
 
@@ -42,9 +47,15 @@ class MicroBatchShapes:
     """
 
     def __init__(
-        self, sample: Lengths, largest: BatchShape, max_widths: tuple[int, int] | None, max_tokens: int, chips: int
+        self,
+        sample: Lengths,
+        longest: Sequence[int],
+        sizes: Sequence[int],
+        max_widths: tuple[int, int] | None,
+        max_tokens: int,
+        chips: int,
     ) -> None:
-        """`sample` holds typical lengths, and `largest` a full batch's examples and the longest of each side.
+        """`sample` holds typical lengths, `longest` each side's longest, and `sizes` the sizes of an epoch's batches.
 
         The rows are packed unless `max_widths` limits their two sides. `max_tokens` is the limit for each chip.
         """
@@ -52,32 +63,34 @@ class MicroBatchShapes:
         self._max_widths = max_widths or (math.inf, math.inf)
         self._max_tokens = max_tokens
         self._chips = chips
+        self._full_batch = max(sizes)
         per_row = _examples_per_row(sample, max_tokens) if self.is_packed else 1
-        self._rows_per_chip = math.ceil(largest.rows / chips / per_row)
+        self._rows_per_chip = math.ceil(self._full_batch / chips / per_row)
         self._shares_rows = per_row > 1
-        self._full_batch = largest.rows
+        typical_row = sample.mean(0) * self._full_batch / self._rows_per_chip / chips
+        self._typical_rows = self._shape(*self._rounded(*np.ceil(typical_row))).rows  # of a micro-batch
 
-        random = np.random.RandomState(0)
-        size = min(largest.rows, len(sample))
-        rows = math.ceil(self._rows_per_chip * chips * size / largest.rows)
-        batches = (sample[random.choice(len(sample), size, replace=False)] for _ in range(_trial_batches(size)))
-        needs = np.array([need for batch in batches for need in self._needs(batch, rows)])
-        self._widest = self._rounded(*np.maximum(needs[:, :2].max(0), largest[1:]))
-        self.shapes = [self._shape(*widths) for widths in _choose_widths(needs, self._widest)]
+        needs = np.array([need for batch in _trial_batches(sample, sizes) for need in self._needs(batch)])
+        # The widest shape needn't hold every packed batch: the few that overflow it take a second micro-batch.
+        quantiles = np.quantile(needs[:, :2], _WIDEST_QUANTILES if self._shares_rows else [1], axis=0, method="higher")
+        candidates = sorted({self._rounded(*np.maximum(widths, longest)) for widths in quantiles})
+        choice = min((_choose_widths(needs, widest) for widest in candidates), key=_Choice.rank)
+        self._widest = choice.widths[-1]
+        self.shapes = [self._shape(*widths) for widths in choice.widths]
 
-    def _needs(self, batch: Lengths, row_count: int) -> list[tuple[int, int, int, int]]:
+    def _needs(self, batch: Lengths) -> list[tuple[int, int, int, int]]:
         """Returns for each micro-batch of a batch the two widths that it needs, its rows, and its real tokens."""
         loads = batch
         if self._shares_rows:
-            loads = np.array([batch[row].sum(0) for row in share_rows(batch, row_count)])
+            loads = np.array([batch[row].sum(0) for row in share_rows(batch, self._rows_for(len(batch)))])
         loads = loads[np.argsort(-loads.sum(1), kind="stable")]
-        rows = min(row_count, self._shape(*self._rounded(*loads.max(0))).rows)
+        rows = self._shape(*self._rounded(*loads.max(0))).rows
         parts = np.split(loads, range(rows, len(loads), rows))
         return [(*self._rounded(*part.max(0)), rows, part.sum()) for part in parts]
 
     def _rounded(self, source: int, target: int) -> tuple[int, int]:
-        """Rounds widths up to multiples of 8, which a GPU's kernels need, and to five binary digits."""
-        steps = (2 ** max(3, int(width).bit_length() - 5) for width in (source, target))
+        """Rounds widths up to multiples of 8, which a GPU's kernels need, and to six binary digits."""
+        steps = (2 ** max(3, int(width).bit_length() - 6) for width in (source, target))
         widths = (math.ceil(width / step) * step for width, step in zip((source, target), steps, strict=True))
         source, target = (int(min(width, most)) for width, most in zip(widths, self._max_widths, strict=True))
         return source, target
@@ -93,8 +106,8 @@ class MicroBatchShapes:
     def _rows_for(self, examples: int) -> int:
         """Returns over how many rows to spread a batch. A short one fills fewer micro-batches, if there are several."""
         rows = self._rows_per_chip * self._chips
-        in_one = self.shapes[-1].rows
-        return min(rows, math.ceil(rows * examples / self._full_batch / in_one) * in_one)
+        micro_batches = math.ceil(rows * examples / self._full_batch / self._typical_rows)
+        return min(rows, micro_batches * self._typical_rows)
 
     def split_batch(self, examples: Sequence[Example]) -> list[FilledShape]:
         """Returns each micro-batch's shape and rows. The widest rows go first, and narrower ones fill up."""
@@ -130,8 +143,13 @@ def _examples_per_row(sample: Lengths, max_tokens: int) -> int:
     return max(1, min(math.ceil(wanted), int(max_tokens / means.sum() / 2)))
 
 
-def _trial_batches(size: int) -> int:
-    return max(1, min(_TRIAL_BATCHES, 64 * _TRIAL_BATCHES // size))
+def _trial_batches(sample: Lengths, sizes: Sequence[int]) -> Iterator[Lengths]:
+    """Draws batches of these sizes in turn, until there are enough batches or examples. They are always the same."""
+    random = np.random.RandomState(0)
+    count = max(2, min(_TRIAL_BATCHES, _TRIAL_EXAMPLES // max(sizes)))
+    for size in islice(cycle(sizes), count):
+        size = min(size, _TRIAL_EXAMPLES)
+        yield sample[random.choice(len(sample), size, replace=size > len(sample))]
 
 
 def _equal_part(rows: int, most: int) -> int:
@@ -139,32 +157,42 @@ def _equal_part(rows: int, most: int) -> int:
     return math.ceil(rows / math.ceil(rows / max(1, most)))
 
 
-def _choose_widths(needs: Lengths, widest: tuple[int, int]) -> list[tuple[int, int]]:
-    """Starts from the widest, and adds the widths that save the most, while that pays. The narrowest come first."""
-    sources, targets, rows, real = needs.T
-    options = np.array([(source, target) for source in np.unique(sources) for target in np.unique(targets)])
-    fits = (options[:, :1] >= sources) & (options[:, 1:] >= targets)
-    costs = np.where(fits, options.sum(1, keepdims=True), sum(widest)) * rows  # (options, micro-batches), in tokens
+class _Choice(NamedTuple):
+    """The source and target widths of a set of shapes, narrowest first, and their padding on the trial batches."""
 
-    def cost_with(chosen: list[int]) -> Lengths:
-        cost: Lengths = np.min([sum(widest) * rows, *costs[chosen]], axis=0)
-        return cost
+    widths: list[tuple[int, int]]
+    padding: float  # as a share of the tokens computed
+
+    def rank(self) -> tuple[float, int, float]:
+        """Puts the fewest shapes first, among those with little enough padding."""
+        return max(self.padding, _ENOUGH_PADDING), len(self.widths), self.padding
+
+
+def _choose_widths(needs: Lengths, widest: tuple[int, int]) -> _Choice:
+    """Starts from the widest, and adds the widths that save the most, while that pays."""
+    sources, targets, rows, real = needs.T
+    options = np.array([widest, *product(np.unique(sources), np.unique(targets))])
+    options = options[(options <= widest).all(1)]
+    fits = (options[:, :1] >= sources) & (options[:, 1:] >= targets)
+    costs = np.where(fits, options.sum(1, keepdims=True), 2 * sum(widest)) * rows  # tokens, (options, micro-batches)
+
+    def tokens_with(chosen: list[int]) -> int:
+        return int(costs[[0, *chosen]].min(0).sum())
 
     def best_beside(chosen: list[int]) -> int:
-        return int(np.minimum(costs, cost_with(chosen)).sum(1).argmin())
+        return int(np.minimum(costs, costs[[0, *chosen]].min(0)).sum(1).argmin())
 
     chosen: list[int] = []
-    while len(chosen) + 1 < _MAX_SHAPES and real.sum() < (1 - _ENOUGH_PADDING) * cost_with(chosen).sum():
+    while len(chosen) + 1 < _MAX_SHAPES and 1 - real.sum() / tokens_with(chosen) > _ENOUGH_PADDING:
         more = [*chosen, best_beside(chosen)]
         for _ in range(2 * len(more)):  # each earlier choice may now have a better place
             more = [*more[1:], best_beside(more[1:])]
-        before = cost_with(chosen).sum()
-        if before - cost_with(more).sum() < max(_LEAST_SAVING[0] * before, _LEAST_SAVING[1] * len(needs)):
+        least_saving = max(_LEAST_SHARE_SAVED * tokens_with(chosen), _LEAST_TOKENS_SAVED * len(needs))
+        if tokens_with(chosen) - tokens_with(more) < least_saving:
             break
         chosen = more
-    return sorted(
-        {widest, *((source, target) for source, target in options[chosen].tolist())}, key=lambda w: (sum(w), w)
-    )
+    widths = {(source, target) for source, target in options[[0, *chosen]].tolist()}
+    return _Choice(sorted(widths, key=lambda pair: (sum(pair), pair)), 1 - real.sum() / tokens_with(chosen))
 
 
 class FixedShapes:
