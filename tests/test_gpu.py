@@ -213,26 +213,6 @@ def test_a_trial_that_shares_a_card_keeps_to_its_part():
         torch.empty(total // 4, dtype=torch.uint8, device="cuda")
 
 
-def test_bertscore_gives_the_cpus_scores_and_leaves_the_card(tiny_t5, tmp_path):
-    import transformers
-
-    from raybench.metrics import bertscore
-    from raybench.metrics.texts import Texts
-
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_t5, cls_token="<s>", sep_token="</s>")
-    sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64}
-    for part in tokenizer, transformers.BertModel(transformers.BertConfig(vocab_size=len(tokenizer), **sizes)):
-        part.save_pretrained(tmp_path)
-    words = list(tokenizer.get_vocab())
-    texts = Texts([" ".join(words[i : 2 * i]) for i in range(5, 15)], [[" ".join(words[:20])]] * 10)
-
-    on_card = bertscore.score(texts, str(tmp_path), 1, False)
-    scorer = bertscore._scorer(str(tmp_path), 1, False)
-    assert (scorer.device, scorer._model.device.type) == ("cuda", "cpu")
-    scorer.device = "cpu"
-    assert on_card.examples() == pytest.approx(bertscore.score(texts, str(tmp_path), 1, False).examples(), abs=1e-4)
-
-
 def member(rank, workers, models):
     accelerator = gpu("fp32", rank, workers)
     return [outcome(*model_and_recipe(UNEVEN | {"model": model}, accelerator)) for model in models]

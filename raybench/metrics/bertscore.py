@@ -2,7 +2,6 @@
 
 import statistics
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -13,17 +12,25 @@ from unittest import mock
 import torch
 import transformers
 from bert_score import BERTScorer
-from bert_score.utils import lang2model, model2layers
+from bert_score.utils import greedy_cos_idf, lang2model, model2layers
+from torch import Tensor
 
 from raybench import pretrained
+from raybench.metrics.embeddings import Embedder, EmbeddingCache
 from raybench.metrics.texts import Score, Texts, reference_count
+from raybench.placement import Placement
 
 _CHUNK = 256  # pairs whose embeddings are held at once
 
+_Embedded = tuple[list[int], Tensor]  # a text's ids, and their embeddings
+
+# It lasts from one trial to the next. With roberta-large, it holds 131,072 tokens.
+_references = EmbeddingCache(most_bytes=2**29)
+
 
 @cache
-def _scorer(model: str, layer: int, prefix_space: bool) -> Any:
-    """Returns a BERTScorer whose model was loaded with the checks of `raybench.pretrained`."""
+def _scorer(model: str, layer: int, prefix_space: bool) -> Embedder:
+    """Returns the network of a BERTScorer, cut at `layer`. It is loaded with the checks of `raybench.pretrained`."""
     where = pretrained.location(model)
     pretrained.check(where)
     config = transformers.AutoConfig.from_pretrained(where, trust_remote_code=False)
@@ -39,7 +46,7 @@ def _scorer(model: str, layer: int, prefix_space: bool) -> Any:
     with mock.patch.multiple(
         "bert_score.utils", AutoModel=_fake_auto_class(network), AutoTokenizer=_fake_auto_class(tokenizer)
     ):
-        return BERTScorer(model_type="loaded", num_layers=layer)
+        return Embedder(BERTScorer(model_type="loaded", num_layers=layer, device="cpu"))
 
 
 def _network(where: str, config: Any) -> Any:
@@ -59,29 +66,42 @@ def _fake_auto_class(loaded: Any) -> SimpleNamespace:
     return SimpleNamespace(from_pretrained=lambda name, **options: loaded)
 
 
-@contextmanager
-def _on_its_device(scorer: Any) -> Iterator[None]:
-    """Keeps the scorer's model on its device only during the block, so that trials can use the GPU's memory."""
-    try:
-        scorer._model.to(scorer.device)
-        yield
-    finally:
-        scorer._model.cpu()
-        torch.cuda.empty_cache()
+def _f1(embedder: Embedder, output: _Embedded, reference: _Embedded) -> float:
+    """Matches one pair's tokens with the library's own function, which changes its arguments."""
+    left_out = embedder.tokenizer.cls_token_id, embedder.tokenizer.sep_token_id
+    arguments = []
+    for ids, embeddings in (reference, output):
+        weights = torch.tensor([[float(token not in left_out) for token in ids]])
+        arguments += [embeddings[None].clone(), torch.ones_like(weights, dtype=torch.bool), weights]
+    _, _, f1 = greedy_cos_idf(*arguments)
+    return float(f1.nan_to_num(0))
 
 
-def _f1(scorer: Any, outputs: list[str], references: list[list[str]]) -> list[float]:
-    def in_batches_of(size: int) -> list[float]:
-        _, _, f1 = scorer.score(outputs, references, batch_size=size)
-        return list(f1.nan_to_num(0).tolist())
-
-    # The library batches in the order of a set, which differs between processes, and so would the rounding.
-    # A CPU's results must be reproducible, so there each pair is scored alone.
-    if scorer.device != "cpu":
-        for size in (64, 8):
-            with suppress(torch.OutOfMemoryError):
-                return in_batches_of(size)
-    return in_batches_of(1)
+def _best_f1s(embedder: Embedder, texts: Texts) -> Iterator[float]:
+    """Yields each output's F1 against its best reference. An empty text, which would crash the library, scores 0."""
+    placement = texts.placement or Placement(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    model = embedder, placement.device.type  # a CPU's scores must not depend on what another device has left here
+    pairs = [
+        (output, [reference for reference in row if reference.strip() and output.strip()])
+        for output, row in zip(texts.outputs, texts.references, strict=True)
+    ]
+    wanted = {(model, reference) for row in texts.references for reference in row}
+    for key in wanted:
+        _references.get(key)  # so that other splits' references are the first to go
+    for start in range(0, len(pairs), _CHUNK):
+        chunk = pairs[start : start + _CHUNK]
+        ids = {text: embedder.encode(text) for output, row in chunk if row for text in (*row, output)}
+        kept = {text: _references.get((model, text)) for text in ids}
+        embeddings = {text: found for text, found in kept.items() if found is not None}
+        missing = [text for text in ids if text not in embeddings]
+        for text, computed in zip(missing, embedder.embed([ids[text] for text in missing], placement), strict=True):
+            embeddings[text] = computed
+            if (model, text) in wanted:
+                _references.add((model, text), computed, wanted)
+        embedded = {text: (ids[text], embeddings[text]) for text in ids}
+        for output, row in chunk:
+            yield max((_f1(embedder, embedded[output], embedded[reference]) for reference in row), default=0.0)
+        texts.on_progress()
 
 
 def score(texts: Texts, model: str | None, layer: int | None, prefix_space: bool) -> Score:
@@ -92,18 +112,11 @@ def score(texts: Texts, model: str | None, layer: int | None, prefix_space: bool
         layer = model2layers.get(model, model2layers.get(Path(model).name))
     if layer is None:
         raise ValueError(f"bert-score knows no best layer for {model}. Add `layer`")
-    scorer = _scorer(model, layer, prefix_space)
-
-    values = [0.0] * len(texts.outputs)  # an empty text crashes the library
-    references = [[reference for reference in row if reference.strip()] for row in texts.references]
-    filled = [index for index, output in enumerate(texts.outputs) if output.strip() and references[index]]
-    with _on_its_device(scorer):
-        for start in range(0, len(filled), _CHUNK):
-            chunk = filled[start : start + _CHUNK]
-            scores = _f1(scorer, [texts.outputs[i] for i in chunk], [references[i] for i in chunk])
-            for index, value in zip(chunk, scores, strict=True):
-                values[index] = value
-            texts.on_progress()
+    embedder = _scorer(model, layer, prefix_space)
+    try:
+        values = list(_best_f1s(embedder, texts))
+    finally:
+        embedder.leave_device()
     versions = f"bert-score:{version('bert-score')}|transformers:{transformers.__version__}"
     settings = f"model:{model}|layer:{layer}|space:{'yes' if prefix_space else 'no'}|idf:no|rescaled:no"
     signature = f"bertscore|f1|{reference_count(texts)}|{settings}|{versions}"

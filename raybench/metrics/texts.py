@@ -1,9 +1,12 @@
 """The input and the result of every metric, and the text helpers that several metrics share."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import regex
+
+if TYPE_CHECKING:
+    from raybench.placement import Placement
 
 NEW_SENTENCE_ENDS = "។៕။།༎"  # of Khmer, Burmese and Tibetan. A signature says where they have cut a text
 
@@ -23,6 +26,7 @@ class Texts(NamedTuple):
     language: str | None = None  # of the references, as a two-letter code. Unknown is treated as English
     sources: Sequence[str] | None = None
     on_progress: Callable[[], None] = lambda: None  # a slow metric calls it, to show that it doesn't hang
+    placement: "Placement | None" = None  # the device for a metric that runs a network. The default is any GPU
 
     @property
     def english(self) -> bool:

@@ -103,7 +103,10 @@ class Output(NamedTuple):
 
 
 class Stepper(Protocol):
-    """Decodes a batch one token at a time. It has a row for each unfinished hypothesis, at first one per source."""
+    """Decodes a batch one token at a time. It has a row for each unfinished hypothesis, at first one per source.
+
+    On a GPU or a TPU, a row that has ended may still be stepped, up to the largest of the batch's limits.
+    """
 
     start: int  # the token that the first step reads
     end: int  # the token that ends an output
@@ -323,7 +326,9 @@ class Seq2Seq(nn.Module, ABC):
 
     def stepper(self, source: Padded, settings: Generate) -> Stepper:
         """Starts decoding these sources. The default has no cache, and calls `forward` anew for every token."""
-        return _UncachedStepper(self, source)
+        # A GPU compiles nothing, so there padding would only cost time.
+        pads = self.fixed_shapes and not source.ids.is_cuda
+        return _UncachedStepper(self, source, (settings.max_new_tokens or self.most_tokens[1]) if pads else 0)
 
     def limits(self, source: Padded, settings: Generate) -> Tensor:
         """Returns the most tokens that each source's output may have, with its end token, as (sentences,)."""
@@ -345,17 +350,32 @@ class Seq2Seq(nn.Module, ABC):
         return int(1.25 * longest) + 4
 
 
+def room_for_tokens(count: int) -> int:
+    """Rounds up to 32, 64, 128 and so on, so that a device that compiles meets few lengths."""
+    return max(32, 1 << (count - 1).bit_length())
+
+
 class _UncachedStepper:
-    def __init__(self, model: Seq2Seq, source: Padded) -> None:
+    def __init__(self, model: Seq2Seq, source: Padded, most_padded: int) -> None:
+        """The output so far is padded to one of a few lengths, but not beyond `most_padded` tokens."""
         self.start = model.start
         self.end = model.end
         self._model = model
         self._source = source
+        self._most_padded = most_padded
         self._previous = source.ids.new_empty(len(source.ids), 0)
+        self._length = 0
+        self._position = source.ids.new_zeros(1)  # the same as a tensor, which isn't compiled into a program
 
     def step(self, tokens: Tensor) -> tuple[Tensor, None]:
-        self._previous = torch.cat([self._previous, tokens[:, None]], dim=1)
-        return self._model(self._source, self._previous)[:, -1], None
+        self._length += 1
+        width = max(self._length, min(room_for_tokens(self._length), self._most_padded))
+        previous = functional.pad(self._previous, (0, width - self._previous.shape[1]), value=self.start)
+        is_new = torch.arange(width, device=tokens.device) == self._position
+        self._previous = torch.where(is_new, tokens[:, None], previous)
+        logits = self._model(self._source, self._previous).index_select(1, self._position)[:, 0]
+        self._position = self._position + 1
+        return logits, None
 
     def keep(self, rows: Tensor) -> None:
         self._source = Padded(self._source.ids[rows], self._source.mask[rows])

@@ -1,6 +1,7 @@
 """Greedy decoding, sampling and beam search, for any model that can take one step.
 
-Only unfinished outputs are computed, and no output depends on the others in its batch.
+Only unfinished outputs are computed, and no output depends on the others in its batch. This is a CPU's path, and
+the one against which fixed_decoding.py is checked on other devices.
 """
 
 import random
@@ -33,7 +34,7 @@ def decode(model: Stepper, source: Padded, limits: Tensor, preceding: list[Ids],
     else:
         tokens = _token_by_token(model, limits, constraints, _argmax)
     rows = [row[:limit] for row, limit in zip(tokens.tolist(), limits.tolist(), strict=True)]
-    return [_output(row, model.end) for row in rows]
+    return [output_of(row, model.end) for row in rows]
 
 
 def nearest_in_transformers(settings: Generate, forced_tokens: int = 0) -> dict[str, Any]:
@@ -51,7 +52,7 @@ def nearest_in_transformers(settings: Generate, forced_tokens: int = 0) -> dict[
     return arguments
 
 
-def _output(tokens: list[int], end: int) -> Output:
+def output_of(tokens: list[int], end: int) -> Output:
     if end in tokens:
         return Output(tokens[: tokens.index(end)], capped=False)
     return Output(tokens, capped=True)
@@ -85,9 +86,13 @@ def _argmax(logits: Tensor, sentences: Tensor) -> Tensor:
     return torch.from_numpy(logits.detach().numpy().argmax(1)) if logits.is_cpu else logits.argmax(1)
 
 
+def random_streams(source: Padded, settings: Generate) -> list[random.Random]:
+    """Returns a generator for each sentence, seeded by its tokens, so no batch, worker or device changes its draws."""
+    return [random.Random(f"{settings.seed} {ids[mask].tolist()}") for ids, mask in zip(*source, strict=True)]
+
+
 def _sampler(source: Padded, settings: Generate) -> ChooseTokens:
-    """Samples each sentence from a generator seeded by its tokens, so no batch, worker or device changes it."""
-    streams = [random.Random(f"{settings.seed} {ids[mask].tolist()}") for ids, mask in zip(*source, strict=True)]
+    streams = random_streams(source, settings)
 
     def choose(logits: Tensor, sentences: Tensor) -> Tensor:
         logits = logits.double()

@@ -1,6 +1,6 @@
 """Holds a model with its tokenized data, and computes its losses, outputs and scores."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -83,7 +83,7 @@ class ModelAndData:
         """Returns the split's mean loss per target token. Every rank must call it."""
         self.model.eval()
         examples = self.with_loss_padding(self.examples[split])
-        total = self._evaluation_limit.run(lambda: self._summed_loss(examples, split))
+        total = self._evaluation_limit.run(lambda: self._summed_loss(examples, split).item())
         return sum(self.accelerator.all_gather(total)) / count_target_tokens(examples)
 
     @torch.no_grad()
@@ -91,7 +91,8 @@ class ModelAndData:
         """Returns the summed loss and the target tokens of each part of the split. Every rank must call it."""
         self.model.eval()
         examples = self.with_loss_padding(self.examples[split])
-        own = self._evaluation_limit.run(lambda: [self._summed_loss(examples[part], split) for part in parts])
+        sums = self._evaluation_limit.run(lambda: [self._summed_loss(examples[part], split) for part in parts])
+        own = torch.stack(sums).flatten().tolist() if sums else []  # the host waits once, and not for each part
         totals = map(sum, zip(*self.accelerator.all_gather(own), strict=True))
         return [(total, count_target_tokens(examples[part])) for total, part in zip(totals, parts, strict=True)]
 
@@ -99,7 +100,7 @@ class ModelAndData:
         """Counts the tokens over which the split's loss is a mean."""
         return count_target_tokens(self.with_loss_padding(self.examples[split]))
 
-    def _summed_loss(self, examples: Sequence[Example], split: Split) -> float:
+    def _summed_loss(self, examples: Sequence[Example], split: Split) -> torch.Tensor:
         # Validation and test share their shapes, so that a device that compiles needs one set of programs.
         splits = tuple(name for name in SPLITS if name in (split, "validation", "test"))
         kind = BatchKind(splits, max(len(self.examples[name]) for name in splits))
@@ -108,7 +109,7 @@ class ModelAndData:
         for micro_batch in self.batcher.micro_batches(examples, kind, self._evaluation_limit):
             total += micro_batch.loss(self.model)
             self.accelerator.end_micro_batch(total)
-        return total.item()
+        return total
 
     def score(
         self, split: Split, metrics: Sequence[Metric], settings: Generate
@@ -121,7 +122,7 @@ class ModelAndData:
         groups: dict[str, Texts] = {}
         if any(metric.name != LOSS for metric in metrics):
             outputs = self._generate(split, self.with_output_limit(settings))
-            groups = _texts_by_direction(self.dataset.splits[split], outputs, self.accelerator.on_progress)
+            groups = _texts_by_direction(self.dataset.splits[split], outputs, self.accelerator)
         padded = PADDED_LOSS_SIGNATURE.format(width=self.model.most_tokens[1])
         signature = padded if self.loss_on_padding else LOSS_SIGNATURE
         scores = {}
@@ -145,7 +146,7 @@ class ModelAndData:
         return outputs
 
 
-def _texts_by_direction(pairs: Pairs, outputs: list[DecodedText], on_progress: Callable[[], None]) -> dict[str, Texts]:
+def _texts_by_direction(pairs: Pairs, outputs: list[DecodedText], accelerator: Accelerator) -> dict[str, Texts]:
     """Groups the outputs, with their sources and references, by language direction."""
     groups = {}
     texts = (output.text for output in outputs)
@@ -154,7 +155,9 @@ def _texts_by_direction(pairs: Pairs, outputs: list[DecodedText], on_progress: C
         sources = [pair.source.removeprefix(direction.prefix) for pair in in_direction]
         references = [pair.references for pair in in_direction]
         hypotheses = list(islice(texts, len(in_direction)))
-        groups[str(direction)] = Texts(hypotheses, references, direction.target, sources, on_progress)
+        groups[str(direction)] = Texts(
+            hypotheses, references, direction.target, sources, accelerator.on_progress, accelerator.placement
+        )
     return groups
 
 

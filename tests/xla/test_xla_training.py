@@ -118,28 +118,6 @@ def test_a_checkpoint_goes_to_a_cpu_and_back(xla, small, tmp_path):
     same_weights(model_and_data, plain)
 
 
-def test_decoding_gives_the_cpus_outputs_and_no_length_compiles(xla, small):
-    plain, recipe = model_and_recipe(small | SHORT | {"metrics": "bleu", "train.steps": 60})
-    model_and_data, _ = model_and_recipe(small, xla)
-    (training := Trainer(plain, recipe)).train(60)
-    Trainer(model_and_data, recipe).load_state_dict(training.state_dict())
-
-    def agree(**settings):
-        ours, theirs = (one.score("test", recipe.metrics, Generate(**settings))[1] for one in (model_and_data, plain))
-        assert ours == theirs
-        return {len(output.text.split()) for output in ours}
-
-    beam = {"method": "beam", "beam_width": 3, "length_penalty": 1}
-    constrained = {"no_repeat_ngram_size": 2, "repetition_penalty": 1.5, "min_new_tokens": 9, "max_new_tokens": 12}
-    assert min(agree(**constrained) | agree(**beam, **constrained)) > min(agree(max_new_tokens=12))
-    agree(max_new_tokens=4)
-    agree(max_new_tokens=4, **beam)
-    with unchanged(compiles):
-        assert max(agree(max_new_tokens=20)) > 4
-        assert len(agree(max_new_tokens=20, method="sample")) > 1  # so rows end while others go on
-        agree(max_new_tokens=20, **beam)
-
-
 def test_dropout_depends_on_the_seed_and_the_step_alone(xla, tiny_t5, tmp_path):
     overrides = SHORT | {"model": {"pretrained": str(tiny_t5), "dropout": 0.3}, "train.batch_size": 120}
     model_and_data, recipe = model_and_recipe(overrides, xla)

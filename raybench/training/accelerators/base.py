@@ -15,6 +15,7 @@ from raybench.models.decoding import generate
 from raybench.optimizers.build import build, step_at
 from raybench.optimizers.registry import OptimizerInfo
 from raybench.params import Params
+from raybench.placement import Placement
 from raybench.spec.model import Generate
 from raybench.spec.resources import Resources
 from raybench.training.accelerators.process_group import ProcessGroup
@@ -34,6 +35,7 @@ class Accelerator(ProcessGroup):
     ) -> None:
         super().__init__(rank, workers)
         self.device = device
+        self.placement = Placement(device)
         self.micro_batch_tokens = micro_batch_tokens or self.default_micro_batch_tokens  # the most, with padding
         self.on_progress: Callable[[], None] = lambda: None  # called after each micro-batch, trained or decoded
         self.processes_on_host = 1  # the most workers that may share this machine's memory

@@ -12,10 +12,12 @@ from torch import Tensor
 
 from raybench import fast_paths
 from raybench.errors import BadSpec
-from raybench.models.contract import Example, Padded, Seq2Seq
+from raybench.models.contract import Example, Ids, Output, Padded, Seq2Seq
+from raybench.spec.model import Generate
 from raybench.spec.resources import Resources
 from raybench.training.accelerators.card import Card
 from raybench.training.accelerators.cuda_graphs import CudaRecorder
+from raybench.training.accelerators.device_decoder import DeviceDecoder
 from raybench.training.accelerators.replaying import Replaying
 from raybench.training.batches import micro_batches
 
@@ -36,6 +38,7 @@ class Cuda(Replaying):
         gibibytes = max(1, round(card.total_memory / parts / 2**30))
         self.default_micro_batch_tokens = min(_MAX_TOKENS, _TOKENS_PER_GIB * gibibytes)
         super().__init__(device, CudaRecorder(device), resources.micro_batch_tokens, rank, workers)
+        self._decoder = DeviceDecoder(self.placement)
 
         self._asked = resources.precision
         self._has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
@@ -92,6 +95,13 @@ class Cuda(Replaying):
     def to_device(self, rows: Tensor) -> Tensor:
         """Copies from pinned memory. Any other copy would wait for the GPU's queue to drain."""
         return rows.pin_memory().to(self.device, non_blocking=True)
+
+    def decoding_batch_size(self, longest: int, settings: Generate, max_tokens: int) -> int:
+        # The cache has room for the longest output from the start. A token in it takes far less than one in training.
+        return super().decoding_batch_size(max(longest, (settings.max_new_tokens or 0) // 4), settings, max_tokens)
+
+    def decode(self, model: Seq2Seq, sources: Sequence[Ids], settings: Generate) -> list[Output]:
+        return self._decoder.decode(model, sources, settings)
 
     def manual_seed(self, seed: int) -> None:
         super().manual_seed(seed)  # some models draw on the host which layers to drop

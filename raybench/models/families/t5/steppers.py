@@ -1,6 +1,9 @@
 """Two steppers: one through transformers, for any model and device, and a faster one for T5 on a CPU."""
 
+import inspect
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -23,19 +26,25 @@ class LibraryStepper:
         self._mask = inputs["attention_mask"]
         self._encoded = network.get_encoder()(**inputs)
         self._cache = cache
+        self._fixed_length = cache.get_max_length() if cache is not None else 0
         for token in prompt[:-1]:
             self.step(torch.full_like(inputs["input_ids"][:, 0], token))
 
     def step(self, tokens: Tensor) -> tuple[Tensor, None]:
-        result = self._network(
-            encoder_outputs=self._encoded,
-            attention_mask=self._mask,
-            decoder_input_ids=tokens[:, None],
-            cache=self._cache,
-            use_cache=True,
-        )
+        inputs = {"encoder_outputs": self._encoded, "attention_mask": self._mask, "decoder_input_ids": tokens[:, None]}
+        if self._fixed_length:  # BART and its kin would read the position back, to make a mask of that length
+            inputs["decoder_attention_mask"] = tokens.new_ones(len(tokens), self._fixed_length, dtype=torch.bool)
+        with self._without_reading_the_position():
+            result = self._network(**inputs, cache=self._cache, use_cache=True)
         self._cache = result.cache
         return result.logits[:, -1], None
+
+    def _without_reading_the_position(self) -> AbstractContextManager[object]:
+        """Unless compiled, M2M100 and NLLB ask if their table of positions must grow. No output is long enough."""
+        if not self._fixed_length or self._network.config.model_type != "m2m_100":
+            return nullcontext()
+        module = inspect.getmodule(type(self._network))
+        return mock.patch.object(module, "is_torchdynamo_compiling", lambda: True, create=True)
 
     def keep(self, rows: Tensor) -> None:
         self._encoded.last_hidden_state = self._encoded.last_hidden_state[rows]

@@ -22,8 +22,7 @@ from torch_xla.core import xla_model
 
 from raybench import fast_paths
 from raybench.errors import INSTALL_TPU, BadSpec
-from raybench.models import decoding
-from raybench.models.contract import Ids, Output, Padded, Seq2Seq
+from raybench.models.contract import Ids, Output, Seq2Seq
 from raybench.optimizers.registry import OptimizerInfo
 from raybench.optimizers.traced import trace
 from raybench.params import Params
@@ -31,13 +30,12 @@ from raybench.spec.model import Generate
 from raybench.spec.resources import Resources
 from raybench.training import tpu_chips
 from raybench.training.accelerators.base import Accelerator
-from raybench.training.accelerators.xla.decoding import FixedRows
+from raybench.training.accelerators.xla.decoding import XlaDecoder
 from raybench.training.accelerators.xla.mesh import DeviceMesh
 from raybench.training.accelerators.xla.monitor import SlowStepMonitor
 from raybench.training.accelerators.xla.workarounds import OpWorkarounds
-from raybench.training.shapes import BatchShape, FixedShapes, filled_sources
+from raybench.training.shapes import BatchShape, FixedShapes
 
-_HOST = torch.device("cpu")
 _ON_CPU = os.environ.get("PJRT_DEVICE") == "CPU"
 _PRECISIONS = {"auto": "fp32 with default products", "fp32": "fp32", "bf16": "bf16"}
 
@@ -56,6 +54,8 @@ class Xla(Accelerator):
         # `xla_device_kind` can't be asked: it fails in SPMD mode, whose one device is virtual.
         self._kind = "XLA on CPU" if _ON_CPU else f"TPU {tpu.get_tpu_type()}"
         self._shapes: FixedShapes
+        self.placement = self.mesh
+        self._decoder = XlaDecoder(self.mesh)
         self._monitor = SlowStepMonitor()
         self._traced = False  # the optimizer's step is raybench's own, with its hyperparameters as data
 
@@ -137,20 +137,15 @@ class Xla(Accelerator):
     def to_device(self, rows: Tensor) -> Tensor:
         return self.mesh.shard_rows(rows)
 
-    def _to_device(self, rows: Padded) -> Padded:
-        return Padded(*map(self.mesh.shard_rows, rows))
-
     def decoding_batch_size(self, longest: int, settings: Generate, max_tokens: int) -> int:
-        return max(1, self._shapes.for_lengths(longest).rows // settings.width)
+        """Every chip gets the same number of sources, with all their beams."""
+        sources = max(1, self._shapes.for_lengths(longest).rows // settings.width)
+        return math.ceil(sources / self.mesh.count) * self.mesh.count
 
     def decode(self, model: Seq2Seq, sources: Sequence[Ids], settings: Generate) -> list[Output]:
-        shape = self._shapes.for_lengths(max(map(len, sources)))
-        one_beam = math.ceil(settings.width / self.mesh.count) * self.mesh.count
-        shape = shape._replace(rows=max(shape.rows, one_beam))
-        stepper = model.stepper(self._to_device(filled_sources(sources, shape)), settings)
-        rows = FixedRows(stepper, shape.rows, len(sources), self.mesh)
-        source = Padded.of(sources, _HOST, shape.source)
-        return decoding.decode(rows, source, model.limits(source, settings), model.preceding_tokens(source), settings)
+        longest = max(map(len, sources))
+        shape = self._shapes.for_lengths(longest)._replace(rows=self.decoding_batch_size(longest, settings, 0))
+        return self._decoder.decode(model, sources, settings, shape)
 
     def manual_seed(self, seed: int) -> None:
         super().manual_seed(seed)  # some models draw on the host which layers to drop
