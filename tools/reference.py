@@ -113,7 +113,9 @@ def keys_of(section: type[BaseModel], prefix: str = "") -> Iterator[Key]:
 def model_keys() -> dict[str, list[Key]]:
     """Returns the keys of `model`, grouped under the names of the families that have them."""
     configs = {name: families.config_class(name) for name in families.names()}
-    named = {f"`{name}`": config for name, config in configs.items() if not config.same_family_as}
+    named: dict[str, type[BaseModel]] = {
+        f"`{name}`": config for name, config in configs.items() if not config.same_family_as
+    }
     named["a model of your own"] = own.OwnConfig
     holders: dict[Key, list[str]] = {}
     for name, config in named.items():
