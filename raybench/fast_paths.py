@@ -46,6 +46,7 @@ class Status(NamedTuple):
 
 _statuses: dict[str, Status] = {}  # by name, the latest
 _turned_off: list[tuple[str, ...]] = []  # the arguments of each `turned_off` that is open
+_watchers: list[set[str]] = []  # what each open `watching` has yielded
 
 
 def record() -> list[Status]:
@@ -63,7 +64,19 @@ def turned_off(*names: str) -> Iterator[None]:
         _turned_off.pop()
 
 
+@contextmanager
+def watching() -> Iterator[set[str]]:
+    """Yields a set that gathers the names of the fast paths that the block's work asks for."""
+    _watchers.append(set())
+    try:
+        yield _watchers[-1]
+    finally:
+        _watchers.pop()
+
+
 def is_turned_off(name: str) -> bool:
+    for names in _watchers:
+        names.add(name)
     return any(not names or name in names for names in _turned_off)
 
 
@@ -81,7 +94,7 @@ class FastPath:
 
     @property
     def is_on(self) -> bool:
-        return bool(self.works) and not is_turned_off(self.name)
+        return not is_turned_off(self.name) and bool(self.works)
 
     def check(self, fast: Computation, plain: Computation, tolerance: Tolerance) -> bool:
         """Runs both, and returns whether they agree. It makes no collective call, so each rank decides for itself.

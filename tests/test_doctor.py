@@ -4,22 +4,29 @@ import re
 from collections import Counter
 
 import pytest
-from helpers import TINY, command, run_in_process
+import torch
+from graph_recorder import HostOperations, Recorder
+from helpers import TINY, command, model_and_recipe, run_in_process
 from own_optimizer import write_signum
 
-from raybench.engine.doctor import diagnosis, node_checks, timing
+from raybench.engine.doctor import diagnosis, gains, node_checks, timing
 from raybench.engine.doctor.workload import workload
 from raybench.engine.plan import make_plan, prepare
 from raybench.spec import loading
 from raybench.spec.resources import Resources
 from raybench.storage.stores import Directory
 from raybench.training.accelerators import Accelerator
+from raybench.training.accelerators.replaying import Replaying
+from raybench.training.graphs import REPLAY
+from raybench.training.packing import PACKING
 
 
 @pytest.fixture(autouse=True)
 def alone_and_brief(monkeypatch, tmp_path):
     monkeypatch.setenv("RAY_ADDRESS", "local")
     monkeypatch.setattr(timing, "ENOUGH_SECONDS", 0.001)
+    monkeypatch.setattr(gains, "ENOUGH_SECONDS", 0)
+    monkeypatch.setattr(gains, "STAND_IN", TINY)
     monkeypatch.chdir(tmp_path)
 
 
@@ -32,6 +39,8 @@ def test_a_healthy_machine_passes_and_nothing_is_left_behind(tmp_path):
     status, out, _ = command("doctor", "--set=resources.device=cpu", f"--set=resources.storage={tmp_path / 'store'}")
     assert status == 0 and "All checks passed." in out and "Estimate" not in out
     assert all(word in out for word in ("Python 3.", "torch 2.", "read and written", "the loss went from"))
+    assert re.search(r"on +the fused LSTM: training \d+\.\d times as fast, decoding", out)
+    assert re.search("off +replaying the step as a CUDA graph: it is for a GPU", out)
     assert [path.name for path in tmp_path.rglob("*")] == ["store"]
 
 
@@ -50,6 +59,27 @@ def test_a_device_that_does_not_learn_fails(monkeypatch):
     monkeypatch.setattr(Accelerator, "optimizer_step", lambda *_: None)
     status, out, _ = command("doctor", "--set=resources.device=cpu")
     assert status == 1 and "computes wrongly" in failed(out)["CPU"]
+
+
+def test_a_gain_is_the_work_without_a_path_over_that_with_it_and_a_broken_path_says_why(monkeypatch):
+    def operations(work):
+        with HostOperations() as host:
+            work()
+        return host.counts["operations"]
+
+    monkeypatch.setattr(gains, "_seconds", operations)
+    recorder = Recorder()
+    overrides = {"model.dropout": 0}
+
+    def paths():
+        found = gains.measure(*model_and_recipe(overrides, Replaying(torch.device("cpu"), recorder)))
+        return {path.name: path for path in found.paths}
+
+    working = paths()
+    assert working[REPLAY].why_off is None and working[REPLAY].gains["training"] > 3
+    assert working[PACKING].why_off == "this model takes one example in each row"
+    recorder.capture = lambda work: lambda: None
+    assert "failed its self-check" in paths()[REPLAY].why_off
 
 
 def test_a_node_is_told_what_it_lacks(tmp_path):
@@ -87,4 +117,5 @@ def test_the_estimate_is_the_work_times_its_seconds_over_the_slots(tmp_path, mon
     status, out, _ = command("doctor", "spec.yaml")  # its learning rate has no default
     hours = 100 * (9 + 12 * (9 + 9 + 1 + 2)) / 3600
     assert status == 0 and f"About {hours:.1f} h on 1 slot" in out and "It assumes that" in out
+    assert "Fast paths of the LSTM, in batches of 8" in out and "stand-in" not in out
     assert not (tmp_path / "results").exists()

@@ -1,10 +1,11 @@
-"""`raybench doctor`: prints each node's checks, and an estimate of how long an experiment will take."""
+"""`raybench doctor`: prints each node's checks, the fast paths' gains, and how long an experiment will take."""
 
 from argparse import Namespace
 from collections.abc import Iterator
 
 from raybench.engine.doctor.diagnosis import CheckGroup, examine
 from raybench.engine.doctor.estimate import Estimate
+from raybench.engine.doctor.gains import Gains
 from raybench.errors import RaybenchError
 from raybench.report.text import counted, duration, table
 from raybench.spec import overrides
@@ -19,6 +20,8 @@ def command(arguments: Namespace) -> None:
         if isinstance(part, CheckGroup):
             failures += sum(finding.remedy is not None for finding in part.results)
             print(_describe_checks(part), end="\n\n", flush=True)
+        elif isinstance(part, Gains):
+            print(_describe_gains(part, is_stand_in=arguments.spec is None), end="\n\n", flush=True)
         else:
             print(_describe_estimate(part), end="\n\n", flush=True)
     if failures:
@@ -33,6 +36,16 @@ def _describe_checks(group: CheckGroup) -> str:
         lines.append(f"  {status:<8}{subject:<11}{text}")
         if remedy:
             lines.append(" " * 21 + remedy)  # under the text
+    return "\n".join(lines)
+
+
+def _describe_gains(gains: Gains, *, is_stand_in: bool) -> str:
+    lines = [f"Fast paths of {gains.model}, in batches of {gains.batch_size} ({gains.device})"]
+    for name, why_off, by_activity in sorted(gains.paths, key=lambda path: path.why_off is not None):
+        timed = ", ".join(f"{activity} {gain:.1f} times as fast" for activity, gain in by_activity.items())
+        lines.append(f"  {'off' if why_off else 'on':<8}{name}: {why_off or timed}")
+    if is_stand_in:
+        lines.append("  That is a small stand-in. `raybench doctor SPEC` shows the paths of the spec's own model.")
     return "\n".join(lines)
 
 

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from raybench.engine import machine as machines
 from raybench.engine import sharing
-from raybench.engine.doctor import node_checks
+from raybench.engine.doctor import gains, node_checks
 from raybench.engine.doctor.estimate import Estimate, estimate
+from raybench.engine.doctor.gains import Gains
 from raybench.engine.doctor.node_checks import CheckResult, failure
 from raybench.engine.executor import cluster_for
 from raybench.engine.opening import folder_for
@@ -36,8 +37,8 @@ class CheckGroup(NamedTuple):
 
 def examine(
     source: loading.SpecSource | None, overrides: Mapping[str, Any], out: Path | None = None
-) -> Iterator[CheckGroup | Estimate]:
-    """Yields the overall checks, then each node's, and then, given a spec, its estimate. It changes no results."""
+) -> Iterator[CheckGroup | Gains | Estimate]:
+    """Yields the overall checks, each node's, the fast paths, and, given a spec, its estimate. It changes nothing."""
     with ExitStack() as stack:
         with loading.opened(source or "quickstart", overrides) as spec:
             plan = make_plan(prepare(spec)) if source else None
@@ -73,9 +74,16 @@ def examine(
 
         results = _check_nodes(runner, layout.device if layout else "cpu", resources, test_file)
         yield from (CheckGroup(host.name, checks) for host, checks in results.items())
-        if plan and layout:
-            healthy = [host for host, checks in results.items() if not any(result.remedy for result in checks)]
-            yield _estimate(plan, layout, runner, healthy)
+        if not layout:
+            return
+        healthy = [host for host, checks in results.items() if not any(result.remedy for result in checks)]
+        fitting = [host for host in healthy if layout.by_devices(host.node) and host.node.cpus >= layout.threads]
+        if plan:
+            estimated = _estimate(plan, layout, runner, fitting)
+            yield from estimated.timings.gains if isinstance(estimated, Estimate) else []
+            yield estimated
+        elif fitting:
+            yield _gains_of_stand_in(layout, resources, runner, fitting[0])
 
 
 def _describe_machines(machine: Machine, runner: NodeRunner) -> str:
@@ -146,14 +154,22 @@ def _compare_versions(on_node: dict[str, str] | Exception, on_driver: dict[str, 
     return CheckResult("versions", ", ".join(f"{name} {version}" for name, version in on_node.items()))
 
 
-def _estimate(plan: Plan, layout: SlotLayout, runner: NodeRunner, healthy: Sequence[Host]) -> CheckGroup | Estimate:
-    """Returns an estimate timed on the first healthy node that is large enough, or the reason why there is none."""
-    host = next((host for host in healthy if layout.by_devices(host.node) and host.node.cpus >= layout.threads), None)
-    if host is None:
+def _gains_of_stand_in(layout: SlotLayout, resources: Resources, runner: NodeRunner, host: Host) -> CheckGroup | Gains:
+    function = partial(gains.of_stand_in, layout.device, resources, layout.threads)
+    count = {"cpu": 0, "cuda": 1, "tpu": layout.workers}[layout.device]
+    result = runner.run({host: NodeTask(function, layout.device, count)})[host]
+    if isinstance(result, Exception):
+        return CheckGroup("Fast paths", [failure("timing", result, "`raybench train quickstart` shows more.")])
+    return result
+
+
+def _estimate(plan: Plan, layout: SlotLayout, runner: NodeRunner, hosts: Sequence[Host]) -> CheckGroup | Estimate:
+    """Returns an estimate timed on the first of the healthy nodes that are large enough, or why there is none."""
+    if not hosts:
         text = "no healthy node that is up has the devices and CPUs that a trial needs"
         remedy = "Fix what failed above, or start a node that has them."
         return CheckGroup("Estimate", [CheckResult("timing", text, remedy)])
-    result = estimate(plan, layout, runner, host)
+    result = estimate(plan, layout, runner, hosts[0])
     if isinstance(result, Exception):
         return CheckGroup("Estimate", [failure("timing", result, "`raybench train` with this spec shows more.")])
     return result

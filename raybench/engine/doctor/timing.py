@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
+from raybench.engine.doctor import gains
 from raybench.engine.doctor.workload import WorkUnit
 from raybench.executors.layout import SlotLayout
 from raybench.metrics.registry import curve_metrics
@@ -29,6 +30,7 @@ class Timings(NamedTuple):
 
     device: str
     seconds: dict[WorkUnit, float]  # how long one slot takes for each unit
+    gains: list[gains.Gains]  # of each model
 
 
 def time_units(
@@ -47,12 +49,16 @@ def time_units(
     inputs = get_inputs()
     accelerator = open_accelerator(layout.device, resources)
     seconds = {}
+    gains_by_model = {}
     for name, of_dataset in recipes.items():
         first = inputs.localized(of_dataset[0])
         loaded = ModelAndData(first.model, inputs.dataset(first.data), accelerator)
         for recipe in of_dataset:
             step_seconds = _time_step(loaded, inputs.localized(recipe), layout.processes)
             seconds[WorkUnit("step", name, recipe.optimizer)] = step_seconds
+        model = first.model.model_dump_json()
+        if model not in gains_by_model:
+            gains_by_model[model] = gains.measure(loaded, first)
 
         pairs = {split: len(pairs) / layout.processes for split, pairs in loaded.dataset.splits.items()}
         objective = [metric for metric in first.metrics if metric.name == first.objective]
@@ -66,7 +72,7 @@ def time_units(
             tested_pairs += pairs["validation"]
         seconds[WorkUnit("test", name)] = per_pair * tested_pairs
         del loaded  # frees its model before the next is loaded
-    return Timings(accelerator.describe(), seconds)
+    return Timings(accelerator.describe(), seconds, list(gains_by_model.values()))
 
 
 def _time_step(loaded: "ModelAndData", recipe: Recipe, processes: int) -> float:
