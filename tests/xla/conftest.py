@@ -28,6 +28,18 @@ def xla(chips):
     return open_accelerator("tpu", Resources(workers=chips))
 
 
+@pytest.fixture(autouse=True)
+def packing_unchecked(monkeypatch):
+    """Has packing pass without its self-check, which compiles programs, and whose fall-back would hide a mistake."""
+    from raybench.training.micro_batches import MicroBatcher
+
+    def succeed(batcher, *_):
+        batcher.packing.succeed()
+        return True
+
+    monkeypatch.setattr(MicroBatcher, "_compare", succeed)
+
+
 @pytest.fixture
 def one_chip(chips):
     if chips > 1:

@@ -48,9 +48,13 @@ def same_weights(one, other):
     torch.testing.assert_close(*on_host, rtol=0, atol=2e-4)
 
 
-def test_a_final_has_the_cpus_losses_and_saves_a_model_for_a_cpu(xla, small, tmp_path):
+def test_a_final_has_the_cpus_losses_and_saves_a_model_for_a_cpu(xla, small, tmp_path, monkeypatch):
+    family = small["model"]["family"]
+    if family == "t5":
+        monkeypatch.undo()  # so packing has to pass its self-check
     (model_and_data, recipe), (plain, _) = model_and_recipe(small | SHORT, xla), model_and_recipe(small | SHORT)
     (ours, _), (theirs, _) = run_final(model_and_data, recipe), run_final(plain, recipe)
+    assert model_and_data.batcher.packing.is_on == (family != "lstm")
     assert theirs.curve[1].train_loss < theirs.curve[0].train_loss
     for one, other in zip(ours.curve, theirs.curve, strict=True):
         assert one.train_loss == pytest.approx(other.train_loss, rel=1e-5)
@@ -175,7 +179,6 @@ def check_trains_and_decodes_as_on_a_cpu(xla, model, settings):
     overrides = SGD | {"model": model, "metrics": "bleu"}
     (model_and_data, recipe), (plain, _) = model_and_recipe(overrides, xla), model_and_recipe(overrides)
     for training in (Trainer(model_and_data, recipe), Trainer(plain, recipe)):
-        training.train(1)  # the self-check reads its results
         with unchanged(read_backs):
             training.train(2)
     same_weights(model_and_data, plain)
