@@ -21,6 +21,7 @@ from raybench.training.model_and_data import ModelAndData
 from raybench.training.trainer import Trainer
 
 WARM_UP_STEPS = 10
+WARM_UP_STEPS_AT_FIXED_SHAPES = 100  # in which most shapes are captured or compiled
 
 
 def trial(source: str, settings: list[str], seconds: float, together: Barrier) -> tuple[str, float, float, float]:
@@ -33,7 +34,7 @@ def trial(source: str, settings: list[str], seconds: float, together: Barrier) -
     dataset = next(iter(datasets.values()))
     recipe = recipe_for(spec, dataset, optimizers[0], spec.search_seeds[0])
     training = Trainer(ModelAndData(recipe.model, dataset, accelerator), recipe)
-    training.train(WARM_UP_STEPS)
+    training.train(WARM_UP_STEPS_AT_FIXED_SHAPES if accelerator.fixed_shapes else WARM_UP_STEPS)
     accelerator.synchronize()
     together.wait()
 

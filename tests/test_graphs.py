@@ -6,9 +6,10 @@ from graph_recorder import Recorder, operations_of_a_step
 from helpers import model_and_recipe, save_tiny_model, weights
 
 from raybench import fast_paths
+from raybench.models.contract import Padded, PaddedBatch
 from raybench.models.cpu import dropout
 from raybench.models.families.lstm.model import LstmSeq2Seq
-from raybench.training import graphs, shapes
+from raybench.training import graphs
 from raybench.training.accelerators.replaying import Replaying
 from raybench.training.graphs import REPLAY
 from raybench.training.trainer import Trainer
@@ -35,9 +36,9 @@ def families(tiny_t5, tiny_llama):
     }
 
 
-def loaded_with(model=LSTM, micro_batch_tokens=None, kind=Replaying, **overrides):
-    accelerator = kind(torch.device("cpu"), Recorder(), micro_batch_tokens)
-    return *model_and_recipe({"model": model} | overrides, accelerator), accelerator.graphs
+def loaded_with(model=LSTM, kind=Replaying):
+    accelerator = kind(torch.device("cpu"), Recorder())
+    return *model_and_recipe({"model": model}, accelerator), accelerator.graphs
 
 
 def trained(loaded, recipe, steps=3, prepare=lambda trainer: None):
@@ -71,17 +72,25 @@ def test_trial_after_trial_gets_the_plain_weights_from_the_same_graphs(family, f
     assert recorder.captures == len(step_graphs) < 6 and step_graphs.path.is_on and not caplog.text
 
 
-def test_micro_batches_add_up_whether_they_are_replayed_or_past_the_cap(monkeypatch):
-    monkeypatch.setattr(shapes, "_LEAST_SAVING", (0.001, 0))
-    loaded, recipe, step_graphs = loaded_with(LSTM | {"max_train_tokens": 50}, micro_batch_tokens=60)
-    recorder = step_graphs.recorder
-    assert_as_plain(loaded, changed(recipe), steps=2)
-    micro_batches = recorder.replays - recorder.captures
-    assert micro_batches > 2 and len(step_graphs) > 1
-    monkeypatch.setattr(graphs, "MAX_GRAPHS", 1)
-    recorder.replays = recorder.captures = 0
-    assert_as_plain(loaded, changed(recipe), steps=2)
-    assert recorder.captures == 1 and 0 < recorder.replays - 1 < micro_batches
+@pytest.mark.parametrize(("cap", "replayed"), [(1, 2), (2, 4)])
+def test_micro_batches_add_up_whether_they_are_replayed_or_past_the_cap(cap, replayed, monkeypatch):
+    monkeypatch.setattr(graphs, "MAX_GRAPHS", cap)
+    loaded, _, step_graphs = loaded_with()
+    model, accelerator = loaded.model.train(), loaded.accelerator
+
+    def loss_and_gradients():
+        model.zero_grad()
+        torch.manual_seed(0)
+        total = 0
+        for first, width in enumerate([2, 3, 3, 2], 4):
+            side = Padded.of([list(range(first, first + width)), [first]], accelerator.device)
+            total = total + accelerator.forward_backward(model, PaddedBatch(side, side), first, 0.0)
+        return total, [weight.grad for weight in model.trainable()]
+
+    found = loss_and_gradients()
+    assert len(step_graphs) == cap and step_graphs.recorder.replays == cap + replayed
+    with fast_paths.turned_off(REPLAY):
+        torch.testing.assert_close(found, loss_and_gradients())
 
 
 def test_a_step_that_captures_has_the_masks_of_one_that_replays():

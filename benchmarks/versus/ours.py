@@ -20,6 +20,7 @@ from versus.work import Batches, Setting
 def train(turns: Turns, setting: Setting, wanted: Batches) -> None:
     """It is given a round's examples, and draws its own random batches from them."""
     training = Trainer(*work.open_bench(setting.spec_for(wanted), setting))
+    training.loaded.examples = dict(training.loaded.examples)  # fixed shapes are still chosen from the whole corpus
     for index, batches in enumerate(work.rounds_of_batches(setting, wanted)):
         training.loaded.examples["train"] = [example for batch in batches for example in batch]  # type: ignore[assignment]
         training.step = 1000 * index * len(batches)  # the start of another epoch, so it takes each example once

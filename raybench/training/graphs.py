@@ -7,7 +7,7 @@ that stay in place, and the graphs are dropped when the model's own tensors move
 import logging
 import math
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -44,6 +44,13 @@ class Recorder(Protocol):
         """Is called when all graphs are gone. Their memory pool ends with them."""
 
 
+class _Key(NamedTuple):
+    """What decides a graph's operations. Packed and padded micro-batches differ in their number of tensors."""
+
+    is_smoothed: bool
+    shapes: tuple[torch.Size, ...]
+
+
 class _Graph(NamedTuple):
     """One shape's pass, with the tensors that it reads and writes. None of these is in the graphs' shared pool."""
 
@@ -64,7 +71,7 @@ class StepGraphs:
         self.recorder = recorder
         self.path = FastPath(REPLAY)
         self._precision = precision
-        self._graphs: dict[Hashable, _Graph] = {}
+        self._graphs: dict[_Key, _Graph] = {}
         self._gradients: dict[Tensor, Tensor] = {}  # by weight. All graphs write to the same
         self._model_state: list[object] = []
         self._optimizer: Callable[[], Optimizer | None] = lambda: None
@@ -101,7 +108,7 @@ class StepGraphs:
             return None
         self._drop_if_changed(model)
         inputs = tree_leaves(micro_batch)
-        key = type(micro_batch), bool(smoothing), *(tensor.shape for tensor in inputs)
+        key = _Key(bool(smoothing), tuple(tensor.shape for tensor in inputs))
         if key not in self._graphs and len(self._graphs) < MAX_GRAPHS:
             self._try_to_add(key, model, micro_batch, denominator, smoothing)
         graph = self._graphs.get(key)
@@ -122,7 +129,7 @@ class StepGraphs:
         self._model_state = state
 
     def _try_to_add(
-        self, key: Hashable, model: Seq2Seq, micro_batch: MicroBatch, denominator: int, smoothing: float
+        self, key: _Key, model: Seq2Seq, micro_batch: MicroBatch, denominator: int, smoothing: float
     ) -> None:
         reason = why_not_replayed(model)
         if reason:
