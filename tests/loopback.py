@@ -54,7 +54,7 @@ class Cluster:
     def environment(self, name="head"):
         return self._environment | {"HOME": str(self._home(name))}
 
-    def _start(self, name, prefix, *options):
+    def _start(self, name, prefix, *options, attempts=3):
         log = self.root / f"{name}.log"
         ports = [f"--{port}=0" for port in ("min-worker-port", "max-worker-port", "dashboard-agent-listen-port")]
         self.nodes[name] = process = self._stack.enter_context(
@@ -67,6 +67,10 @@ class Cluster:
             )
         )
         wait_for(lambda: "Ray runtime started" in log.read_text() or process.poll() is not None)
+        if "timed out during startup" in log.read_text() and attempts > 1:  # Ray gives a busy machine only 30 s
+            kill_tree(process)
+            self._start(name, prefix, *options, attempts=attempts - 1)
+            return
         assert process.poll() is None, log.read_text()
 
     def add(self, name):
