@@ -176,7 +176,7 @@ def test_trials_that_run_out_of_memory_go_on_with_fewer_and_give_the_same_result
         shared = raybench.run(TINY, tmp_path / "shared", overrides=spec)
     assert simulated == [4, 2, 1] and not shared.failures
     assert "Taking 4 trials to a card" in caplog.text and "busy 25% of the time" in caplog.text
-    assert caplog.text.count("A trial lacks memory on a shared card") == 2
+    assert caplog.text.count("A trial seems to lack memory on a shared card") == 2
 
     alone = run_in_process(tmp_path / "alone", spec).folder
     assert read_csv(shared.path / "trials.csv", ["seconds"]) == read_csv(alone.trials, ["seconds"])
@@ -199,6 +199,9 @@ def test_the_dry_run_says_what_may_be_chosen(simulated, tmp_path):
     assert "up to 8 slots × 1 GPU × 2 threads, 8 slots to a card" in printed and "measures a trial first" in printed
 
 
+DIED = JobUpdate(last=True, lost="A worker died")
+
+
 def failed(text):
     return JobUpdate(last=True, failure=Failure(training="", traceback=text))
 
@@ -208,8 +211,8 @@ def failed(text):
     [
         ([failed("RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED")], True),
         ([JobUpdate(last=True, lost="torch.AcceleratorError: CUDA error: out of memory")], True),
-        ([JobUpdate(last=True, lost="A worker died")] * 2, True),
-        ([JobUpdate(last=True, lost="A worker died")], False),
+        ([DIED, DIED], True),
+        ([DIED, JobUpdate(saved=5), DIED], False),
         ([failed("ZeroDivisionError")], False),
     ],
 )
@@ -220,6 +223,7 @@ def test_memory_that_runs_out_outside_torch_fails_no_trial(updates, is_crowded):
 
     watch = CrowdingWatch(heard := Source())
     for update in updates:
+        watch.start_again()
         watch.receive(SimpleNamespace(key="a training"), update)
     assert watch.is_crowded() == is_crowded
     assert heard[-1] == (JobUpdate(last=True) if is_crowded else updates[-1])

@@ -18,10 +18,14 @@ class CrowdingWatch:
     def __init__(self, source: JobSource) -> None:
         self._is_crowded = False
         self._source = source
-        self._losses: Counter[str] = Counter()  # by the job's key
+        self._losses: Counter[str] = Counter()  # by the job's key, since its progress was last saved
 
     def is_crowded(self) -> bool:
         return self._is_crowded
+
+    def start_again(self) -> None:
+        """Is called when fewer trials share a card. The losses stay counted, or each start would cost an attempt."""
+        self._is_crowded = False
 
     def next_job(self) -> Job | None:
         return None if self._is_crowded else self._source.next_job()
@@ -30,6 +34,8 @@ class CrowdingWatch:
         return self._source.has_open_trial(training)
 
     def receive(self, job: Job, update: JobUpdate) -> bool:
+        if update.saved or update.work:
+            self._losses.pop(job.key, None)
         if update.lost:
             self._losses[job.key] += 1
         cause = update.failure.traceback if update.failure else update.lost or ""

@@ -61,15 +61,16 @@ class Executor(ExitStack):
         self, source: JobSource, context: RunContext, plan: Plan, machine: Machine, folder: ResultsFolder
     ) -> None:
         """Runs the source's jobs. Where trials turn out to lack memory on a card that they share, it halves them."""
+        watch = CrowdingWatch(source)
         while context.layout.shares_cards_by_choice(context.resources):
-            watch = CrowdingWatch(source)
+            watch.start_again()
             self._run_on_layout(watch, replace(context, must_pause=watch.is_crowded), plan, machine, folder)
             if not watch.is_crowded():
                 return
             layout = context.layout
             fewer = layout.slots_per_gpu // 2
             context = replace(context, layout=replace(layout, slots=layout.totals.gpus * fewer, slots_per_gpu=fewer))
-            log.warning("A trial lacks memory on a shared card, so the run goes on with %s.", context.layout)
+            log.warning("A trial seems to lack memory on a shared card, so the run goes on with %s.", context.layout)
         self._run_on_layout(source, context, plan, machine, folder)
 
     def _run_on_layout(

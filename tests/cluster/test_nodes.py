@@ -74,7 +74,7 @@ def test_the_smoke_study_waits_for_nodes_uses_them_as_they_join_and_survives_los
             assert run.wait(900) == 0, log.read_text()
 
         # Tune has an actor for each of the two slots' jobs, and one for the job that waits. No other comes with a slot.
-        assert on_head.pop("raybench", 0) <= 2 + 1
+        assert 0 < on_head.pop("raybench", 0) + on_head.pop("ResourceTrainable", 0) <= 2 + 1  # idle, and in a call
         assert on_head == {"Broker": 1, "FileServer": 1, "_AutoscalingCoordinatorActor": 1}
         assert on_b == {"RayTrainWorker": 1}
 
