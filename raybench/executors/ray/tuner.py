@@ -16,6 +16,7 @@ from typing import Any, Literal
 import ray
 from ray import tune
 from ray.tune.experiment import Trial
+from ray.tune.progress_reporter import TrialProgressCallback
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
@@ -58,7 +59,7 @@ def run_tuner(pool: WorkerPool, callbacks: Sequence[tune.Callback], folder: Path
         "run_config": tune.RunConfig(
             name=folder.name,
             storage_path=str(folder.parent),
-            callbacks=list(callbacks) or None,
+            callbacks=[*callbacks, _QuietProgress()],
             checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             verbose=0,
         ),
@@ -73,6 +74,13 @@ def run_tuner(pool: WorkerPool, callbacks: Sequence[tune.Callback], folder: Path
         raise scheduler.error
     if scheduler.staging_folder:
         shutil.rmtree(scheduler.staging_folder, ignore_errors=True)
+
+
+class _QuietProgress(TrialProgressCallback):
+    """Replaces Tune's own, which at any verbosity prints a line for a trial that ends before it has a result."""
+
+    def on_trial_complete(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
+        pass
 
 
 @dataclass(eq=False)
