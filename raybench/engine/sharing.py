@@ -21,7 +21,6 @@ from raybench.errors import BadSpec, first_line
 from raybench.executors.layout import Machine, SlotLayout
 from raybench.results.folder import ResultsFolder
 from raybench.search.search import Search
-from raybench.spec.experiment import MIN_RACE_SEEDS
 from raybench.spec.resources import as_time
 
 if TYPE_CHECKING:
@@ -57,7 +56,7 @@ def limit_before_measuring(
 
     # The driver and MLflow need a core too.
     by_cores = min((node.cpus - 1) // node.gpus // (resources.threads or 1) for node in machine.nodes if node.gpus)
-    at_once = _trials_at_once(searches, MOST_PER_CARD * machine.gpus) * (MIN_RACE_SEEDS if race else 1)
+    at_once = _trials_at_once(searches, MOST_PER_CARD * machine.gpus) * (plan.spec.search.min_seeds if race else 1)
     limit = _tightest(
         Limit(at_once // machine.gpus, "the searches have no more to train at once"),
         Limit(by_cores, "the host has cores for no more"),

@@ -96,8 +96,9 @@ def _run_on_longest_texts(recipe: Recipe, dataset: Dataset, accelerator: Acceler
     train = dataset.splits["train"]
     filling = 2 * math.ceil(accelerator.micro_batch_tokens / len(whole.examples["train"].longest.source))
     scored = _longest(train, min(filling, max(len(dataset.splits["validation"]), len(dataset.splits["test"]))))
-    splits = dataset.splits | {"train": _longest(train, recipe.train.batch_size), "validation": scored}
-    loaded = ModelAndData(recipe.model, replace(dataset, splits=splits), accelerator, whole.model)
+    batch = _longest(train, recipe.train.batch_size)
+    longest = replace(dataset, splits={**dataset.splits, "train": batch, "validation": scored})
+    loaded = ModelAndData(recipe.model, longest, accelerator, whole.model)
 
     trainer = Trainer(loaded, recipe)
     trainer.train(min(2, recipe.length))  # the second has the optimizer's state beside its activations
