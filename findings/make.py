@@ -1,128 +1,101 @@
-"""Runs one of the studies of docs/findings.md, or resumes it, and rewrites its tables and figures here.
+"""Runs one of the studies of docs/findings.md, or resumes it, and rewrites its tables here and its figure in docs/.
 
-python findings/make.py strategies
+python findings/make.py lstm
 python findings/make.py t5-samsum --set data.path=samsum/
 """
 
 import argparse
-import csv
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
+import pandas as pd
 from matplotlib.figure import Figure
 
+import raybench
+
 HERE = Path(__file__).parent
+DOCS = HERE.parent / "docs"
 
-RunSpec = Callable[[str], Path]  # runs the study's spec of that name, and returns its results folder
-
-
-def raybench(*arguments: str | Path) -> None:
-    """Runs the `raybench` command, and exits if it fails."""
-    status = subprocess.run([sys.executable, "-m", "raybench", *arguments]).returncode
-    if status:
-        sys.exit(status)
-
-
-def copy_files(source: Path, destination: Path, patterns: dict[str, str]) -> None:
-    """Copies files. `patterns` maps each new name to a glob that matches exactly one file in `source`."""
-    for name, pattern in patterns.items():
-        [file] = source.glob(pattern)
-        shutil.copy(file, destination / name)
-
-
-def optimizers(run: RunSpec, folder: Path) -> None:
-    tables = {f"{name}.md": f"report/tables/{name}*.md" for name in ("scores", "claims", "hyperparameters")}
-    others = {"validation_loss.svg": "report/figures/validation_loss*.svg", "verdicts.csv": "report/verdicts.csv"}
-    copy_files(run("spec"), folder, tables | others)
-
-
-def strategies(run: RunSpec, folder: Path) -> None:
-    curves = run("curves")
-    raybench("replay", curves, "--set", "search.budget=10")
-    copy_files(curves / "report/replay", folder, {"replay.md": "replay.md", "replay.png": "best_so_far.png"})
-    copy_files(run("live"), folder, {"live.md": "report/tables/strategies*.md"})
-
-
-# The specs of the T5 study, each with its line style in the figure.
-T5_SPECS: dict[str, dict[str, Any]] = {
-    "masked": {"marker": "o"},
-    "padded": {"marker": "x", "linestyle": "--"},
-    "padded-longer": {"marker": "s", "linestyle": "", "fillstyle": "none", "markersize": 11},
+TABLES = ("scores", "race", "verdicts", "claims", "hyperparameters", "time_to_target")
+COLOURS = ("#000000", "#0072B2", "#009E73", "#CC79A7", "#56B4E9", "#D55E00")
+MODES = {
+    "default": {"label": "untuned", "color": "#999999", "marker": "x"},
+    "basic": {"label": "learning rate tuned", "color": "#0072B2", "marker": "o"},
+    "full": {"label": "everything tuned", "color": "#D55E00", "marker": "+"},
 }
-T5_COLOURS = {"sgd": "#E69F00", "sgdm": "#D55E00", "adam": "#0072B2"}
 
 
-def t5_samsum(run: RunSpec, folder: Path) -> None:
-    rows_by_spec = {}
-    for name in T5_SPECS:
-        with (run(name) / "results.csv").open(encoding="utf-8") as file:
-            rows_by_spec[name] = list(csv.DictReader(file))
-    # Each results.csv begins with the untrained model, which is shown once.
-    untrained = rows_by_spec["masked"][0]
-    trained = [(name, row) for name, rows in rows_by_spec.items() for row in rows[1:]]
-
-    lines = [
-        "| run | optimizer | rate | steps | ROUGE-1 | ROUGE-2 | empty outputs |",
-        "| --- | --- | ---: | ---: | ---: | ---: | ---: |",
-        t5_table_line("", untrained),
-        *(t5_table_line(name, row) for name, row in trained),
-    ]
-    (folder / "scores.md").write_text("\n".join(lines) + "\n", encoding="utf-8")
-    t5_figure(untrained, trained).savefig(folder / "rouge.png", dpi=110)
+def run(spec: Path, out: Path, changes: list[str]) -> raybench.Results:
+    command = [sys.executable, "-m", "raybench", "run", str(spec), "--out", str(out)]
+    subprocess.run([*command, *(f"--set={change}" for change in changes)], check=True)
+    return raybench.load_results(out)
 
 
-def t5_table_line(spec_name: str, row: dict[str, str]) -> str:
-    """Formats a row of results.csv. The study names each optimizer with its learning rate, as in `adam 0.001`."""
-    optimizer, _, learning_rate = row["optimizer"].partition(" ")
-    scores = ["diverged", "", ""]
-    if row["status"] == "completed":
-        rouge1, rouge2, empty = (float(row[key]) for key in ("test_rouge1", "test_rouge2", "empty_share"))
-        scores = [f"{rouge1:.3f}", f"{rouge2:.3f}", f"{empty:.0%}"]
-    cells = [spec_name, optimizer, learning_rate, row["steps_charged"], *scores]
-    return f"| {' | '.join(cells)} |"
+def keep_tables(results: raybench.Results, folder: Path) -> None:
+    """Copies the answer, and those of `TABLES` that the report has."""
+    (folder / "answer.txt").write_text(f"{results.answer}\n", encoding="utf-8")
+    for name in TABLES:
+        for table in (results.path / "report/tables").glob(f"{name}*.md"):
+            shutil.copy(table, folder / f"{name}.md")
 
 
-def t5_figure(untrained: dict[str, str], trained: list[tuple[str, dict[str, str]]]) -> Figure:
-    """Draws test ROUGE-1 against the learning rate, with a line for each optimizer and spec."""
-    lines: dict[tuple[str, str], dict[float, float]] = {}
-    for spec_name, row in trained:
-        if row["status"] == "completed":
-            optimizer, _, learning_rate = row["optimizer"].partition(" ")
-            points = lines.setdefault((optimizer, spec_name), {})
-            points[float(learning_rate)] = float(row["test_rouge1"])
+def raced(results: raybench.Results, table: str) -> pd.DataFrame:
+    """Returns a table's rows for the trainings on fresh seeds."""
+    rows = results.table(table)
+    return rows[(rows.stage == "race") & (rows.optimizer != "untrained")]
 
-    figure = Figure(figsize=(6.4, 3.2), layout="constrained")
-    axes = figure.add_subplot(xscale="log", xlabel="learning rate", ylabel="test ROUGE-1")
-    axes.axhline(float(untrained["test_rouge1"]), color="grey", linestyle=":", label="untrained")
-    for (optimizer, spec_name), points in lines.items():
-        label = f"{optimizer}, {spec_name}"
-        axes.plot(list(points), list(points.values()), color=T5_COLOURS[optimizer], label=label, **T5_SPECS[spec_name])
-    axes.spines[["top", "right"]].set_visible(False)
+
+def steps_and_seconds(results: raybench.Results) -> Figure:
+    """Draws each optimizer's median validation loss, against steps and against the seconds of training."""
+    figure = Figure(figsize=(7.5, 3), layout="constrained")
+    by_steps, by_seconds = figure.subplots(1, 2, sharey=True)
+    optimizers = raced(results, "curves").groupby("optimizer", sort=False)
+    for (optimizer, rows), colour in zip(optimizers, COLOURS, strict=False):
+        medians = rows.groupby("step")[["validation_loss", "train_seconds"]].median()
+        by_steps.plot(medians.index, medians.validation_loss, color=colour, label=optimizer)
+        by_seconds.plot(medians.train_seconds.cumsum(), medians.validation_loss, color=colour)
+    by_steps.set(xlabel="steps", ylabel="validation loss")
+    by_seconds.set(xlabel="seconds of training on one core", xscale="log")
+    by_seconds.set_xticks([1, 3, 10, 30, 100], ["1", "3", "10", "30", "100"])
     figure.legend(loc="outside right center", frameon=False)
     return figure
 
 
-STUDIES = {"optimizers": optimizers, "strategies": strategies, "t5-samsum": t5_samsum}
+def modes(results: raybench.Results) -> Figure:
+    """Draws the test loss of every optimizer and mode, with a mark for each seed."""
+    figure = Figure(figsize=(7.5, 2.9), layout="constrained")
+    axes = figure.add_subplot(xlabel="test loss on each fresh seed (lower is better)")
+    rows = raced(results, "results")
+    optimizers = list(rows.optimizer.unique())
+    for offset, (mode, style) in zip((-0.22, 0, 0.22), MODES.items(), strict=True):
+        own = rows[rows["mode"] == mode]
+        heights = own.optimizer.map(optimizers.index) + offset
+        axes.plot(own.test_loss, heights, linestyle="", fillstyle="none", **style)
+    axes.set_yticks(range(len(optimizers)), optimizers)
+    axes.invert_yaxis()
+    figure.legend(loc="outside upper center", ncols=len(MODES), frameon=False)
+    return figure
+
+
+FIGURES = {"lstm": steps_and_seconds, "t5-samsum": modes, "t5-multi30k": modes}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("study", choices=STUDIES)
+    parser.add_argument("study", choices=FIGURES)
     parser.add_argument("--out", type=Path, default=Path("results"), help="holds the results folders")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="as for `raybench run`")
     options = parser.parse_args()
 
-    def run(name: str) -> Path:
-        out: Path = options.out / f"{options.study}-{name}"
-        overrides = [f"--set={change}" for change in options.set]
-        raybench("run", HERE / options.study / f"{name}.yaml", "--out", out, *overrides)
-        return out
-
-    STUDIES[options.study](run, HERE / options.study)
+    folder = HERE / options.study
+    results = run(folder / "spec.yaml", options.out / options.study, options.set)
+    keep_tables(results, folder)
+    figure = FIGURES[options.study](results)
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(DOCS / f"{options.study}.png", dpi=130)
 
 
 if __name__ == "__main__":
