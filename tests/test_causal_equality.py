@@ -9,10 +9,11 @@ from causal_helpers import PAIRS, decode, open_model, plain_model, plain_texts, 
 from helpers import CPU, model_and_recipe
 from small_causal import save_causal
 
-from raybench.fast_paths import record, with_gradients
+from raybench.fast_paths import record, turned_off, with_gradients
 from raybench.models.contract import Example
 from raybench.models.cpu.dropout import dropout
 from raybench.models.families.causal import checks, packed
+from raybench.models.families.causal.steppers import CachedStepper
 from raybench.spec.model import Generate
 
 # For a model of real size. In fp32, transformers' own gradients for distilgpt2 are over 1e-3 from those in fp64.
@@ -135,6 +136,17 @@ def test_gradient_checkpointing_gives_the_same_gradients(folders):
     assert model.set_gradient_checkpointing(True)
     found = with_gradients(model.loss(source, target), model.trainable())
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
+
+
+def test_the_cache_can_be_turned_off(folders):
+    model = open_model(folders["llama"])
+    source, _ = CPU.pad([Example([5, 6, 7], [4]), Example([5], [4])])
+    settings = Generate(max_new_tokens=4)
+    expected = decode(model, source, settings)
+    assert isinstance(model.stepper(source, settings), CachedStepper)
+    with turned_off("decoding llama with a cache"):
+        assert not isinstance(model.stepper(source, settings), CachedStepper)
+        assert decode(model, source, settings) == expected
 
 
 def test_a_fast_path_that_is_wrong_is_not_taken(folders, monkeypatch, caplog):

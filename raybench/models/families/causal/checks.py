@@ -33,11 +33,10 @@ def fast_paths_of(network: Any) -> FastPaths:
     key = network.config.to_json_string()
     if key not in _known:
         plain = _plain_logits(network)
-        name = network.config.model_type
         fused = _has_plain_output(network)
         may_pack = losses.attends_to_all_before(network, tokens=8)
         packing = may_pack and SelfCheck(packing_name(network), lambda: _check_packing(network, plain, fused)).passes()
-        cache = SelfCheck(f"decoding {name} with a cache", lambda: _check_cache(network, plain)).passes()
+        cache = SelfCheck(cache_name(network), lambda: _check_cache(network, plain)).passes()
         _known[key] = FastPaths(packing, fused, cache)
     return _known[key]
 
@@ -45,6 +44,11 @@ def fast_paths_of(network: Any) -> FastPaths:
 def packing_name(network: Any) -> str:
     """Returns the name under which packing on a CPU is recorded, and can be turned off."""
     return f"{network.config.model_type}'s loss on a CPU"
+
+
+def cache_name(network: Any) -> str:
+    """Returns the same for decoding with a key-value cache."""
+    return f"decoding {network.config.model_type} with a cache"
 
 
 def _plain_logits(network: Any) -> Tensor:

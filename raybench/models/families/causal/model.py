@@ -19,7 +19,7 @@ from raybench.fast_paths import is_turned_off
 from raybench.models.contract import Ids, PackedBatch, Padded, Stepper
 from raybench.models.decoding import nearest_in_transformers
 from raybench.models.families.causal import losses, templates
-from raybench.models.families.causal.checks import FastPaths, fast_paths_of, packing_name
+from raybench.models.families.causal.checks import FastPaths, cache_name, fast_paths_of, packing_name
 from raybench.models.families.causal.config import CausalConfig
 from raybench.models.families.causal.loading import open_pretrained
 from raybench.models.families.causal.prompts import PromptEncoder, Prompts, prompts_for, uses_chat_template
@@ -138,16 +138,20 @@ class CausalModel(FromPretrained):
     def _max_new_tokens(self, settings: Generate) -> int:
         return settings.max_new_tokens or self.most_tokens[1]
 
+    @property
+    def _uses_cache(self) -> bool:
+        return not is_turned_off(cache_name(self.network)) and self.fast_paths.cache
+
     def limits(self, source: Padded, settings: Generate) -> Tensor:
         # Without a cache, each row is as long as the longest prompt and the output together.
-        lengths = source.mask.sum(1).clamp(min=0 if self.fast_paths.cache else self.most_tokens[0])
+        lengths = source.mask.sum(1).clamp(min=0 if self._uses_cache else self.most_tokens[0])
         return (self._max_positions - lengths).clamp(max=self._max_new_tokens(settings))
 
     def preceding_tokens(self, source: Padded) -> list[Ids]:
         return [ids[:length] for ids, length in zip(source.ids.tolist(), source.mask.sum(1).tolist(), strict=True)]
 
     def stepper(self, source: Padded, settings: Generate) -> Stepper:
-        if not self.fast_paths.cache:
+        if not self._uses_cache:
             return super().stepper(source, settings)
         fixed_length = None
         if self.fixed_shapes:
