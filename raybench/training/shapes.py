@@ -195,24 +195,21 @@ def _choose_widths(needs: Lengths, widest: tuple[int, int]) -> _Choice:
     return _Choice(sorted(widths, key=lambda pair: (sum(pair), pair)), 1 - real.sum() / tokens_with(chosen))
 
 
-class FixedShapes:
-    """The shapes for decoding: three source widths, with one number of rows for each."""
+class DecodingShapes:
+    """The shapes of the sources that are decoded: three widths, with one number of rows for each."""
 
-    def __init__(self, largest: BatchShape, max_widths: tuple[int, int], max_tokens: int, chips: int) -> None:
-        """No batch may have more rows or longer ones than `largest`. `max_tokens` is the limit for each chip."""
-        self._source_widths = _widths(largest.source, max_widths[0])
-        self._target_widths = _widths(largest.target, max_widths[1])
+    def __init__(self, largest: BatchShape, max_width: int, max_tokens: int, chips: int) -> None:
+        """No batch may have more rows or longer sources than `largest`. `max_tokens` is the limit for each chip."""
+        self._widths = _widths(largest.source, max_width)
         self._rows = largest.rows
         self._max_tokens = max_tokens
         self._chips = chips
 
-    def for_lengths(self, source: int, target: int = 0) -> BatchShape:
-        """Returns the smallest shape for rows of these lengths. Without a target, the shape is for decoding."""
-        source = next(width for width in self._source_widths if width >= source)
-        if target:
-            target = next(width for width in self._target_widths if width >= target)
-        rows_per_chip = _equal_part(math.ceil(self._rows / self._chips), self._max_tokens // (source + target))
-        return BatchShape(rows_per_chip * self._chips, source, target)
+    def for_length(self, longest: int) -> BatchShape:
+        """Returns the smallest shape for sources of up to this length."""
+        width = next(width for width in self._widths if width >= longest)
+        rows_per_chip = _equal_part(math.ceil(self._rows / self._chips), self._max_tokens // width)
+        return BatchShape(rows_per_chip * self._chips, width, 0)
 
 
 def _widths(longest: int, max_width: int) -> list[int]:

@@ -34,7 +34,7 @@ from raybench.training.accelerators.xla.decoding import XlaDecoder
 from raybench.training.accelerators.xla.mesh import DeviceMesh
 from raybench.training.accelerators.xla.monitor import SlowStepMonitor
 from raybench.training.accelerators.xla.workarounds import OpWorkarounds
-from raybench.training.shapes import BatchShape, FixedShapes
+from raybench.training.shapes import BatchShape, DecodingShapes
 
 _ON_CPU = os.environ.get("PJRT_DEVICE") == "CPU"
 _PRECISIONS = {"auto": "fp32 with default products", "fp32": "fp32", "bf16": "bf16"}
@@ -53,7 +53,7 @@ class Xla(Accelerator):
         self._precision = resources.precision
         # `xla_device_kind` can't be asked: it fails in SPMD mode, whose one device is virtual.
         self._kind = "XLA on CPU" if _ON_CPU else f"TPU {tpu.get_tpu_type()}"
-        self._shapes: FixedShapes
+        self._shapes: DecodingShapes
         self.placement = self.mesh
         self._decoder = XlaDecoder(self.mesh)
         self._monitor = SlowStepMonitor()
@@ -119,7 +119,7 @@ class Xla(Accelerator):
         return model
 
     def prepare_shapes(self, model: Seq2Seq, largest: BatchShape, max_tokens: int) -> None:
-        self._shapes = FixedShapes(largest, model.most_tokens, max_tokens, self.mesh.count)
+        self._shapes = DecodingShapes(largest, model.most_tokens[0], max_tokens, self.mesh.count)
         self._flush_pending(model)
 
     def _flush_pending(self, model: Seq2Seq) -> None:
@@ -139,12 +139,12 @@ class Xla(Accelerator):
 
     def decoding_batch_size(self, longest: int, settings: Generate, max_tokens: int) -> int:
         """Every chip gets the same number of sources, with all their beams."""
-        sources = max(1, self._shapes.for_lengths(longest).rows // settings.width)
+        sources = max(1, self._shapes.for_length(longest).rows // settings.width)
         return math.ceil(sources / self.mesh.count) * self.mesh.count
 
     def decode(self, model: Seq2Seq, sources: Sequence[Ids], settings: Generate) -> list[Output]:
         longest = max(map(len, sources))
-        shape = self._shapes.for_lengths(longest)._replace(rows=self.decoding_batch_size(longest, settings, 0))
+        shape = self._shapes.for_length(longest)._replace(rows=self.decoding_batch_size(longest, settings, 0))
         return self._decoder.decode(model, sources, settings, shape)
 
     def manual_seed(self, seed: int) -> None:
