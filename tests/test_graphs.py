@@ -122,6 +122,16 @@ def test_another_adapter_gets_graphs_of_its_own(families):
     assert step_graphs.path.is_on
 
 
+def test_a_small_part_of_a_split_is_evaluated_without_filler_rows(families):
+    loaded, recipe, _ = loaded_with(families["t5"])
+    trained(loaded, recipe, steps=1)
+    assert loaded.batcher.packing.is_on
+    shapes = []
+    loaded.model.network.lm_head.register_forward_hook(lambda _, inputs, logits: shapes.append(logits.shape[:2]))
+    [(_, tokens)] = loaded.summed_losses("test", [slice(1)])
+    assert shapes == [(1, tokens)]
+
+
 def test_an_unused_weight_gets_no_gradient():
     loaded, recipe, step_graphs = loaded_with()
     loaded.model.unused = torch.nn.Parameter(torch.ones(3))

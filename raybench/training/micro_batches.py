@@ -28,6 +28,7 @@ class BatchKind(NamedTuple):
 
     splits: tuple[Split, ...]  # that a batch may be from
     size: int  # the examples of a full batch
+    is_training: bool = False
 
 
 class MicroBatcher:
@@ -53,7 +54,7 @@ class MicroBatcher:
         accelerator = self._accelerator
         accelerator.begin_batch(self._model)
         shard = accelerator.shard(batch)
-        if not accelerator.fixed_shapes:
+        if not self._has_fixed_shapes(kind):
             for examples in accelerator.split_batch(self._model, shard, limit.tokens):
                 limit.record_shape(*zip(*examples, strict=True))
                 yield PaddedBatch(*accelerator.pad(examples))
@@ -64,6 +65,10 @@ class MicroBatcher:
             limit.record_fixed_shape(shape, sum(map(len, rows)))
             yield self._on_device(rows, shape, packed=shapes.is_packed)
             accelerator.on_progress()
+
+    def _has_fixed_shapes(self, kind: BatchKind) -> bool:
+        accelerator = self._accelerator
+        return accelerator.fixed_shapes and (kind.is_training or not accelerator.pads_evaluation_to_longest)
 
     def shapes_for(self, kind: BatchKind, max_tokens: int, *, packed: bool) -> MicroBatchShapes:
         """Returns the shapes for such batches, which are chosen once."""
@@ -101,7 +106,7 @@ class MicroBatcher:
         training = smoothing is not None
         if training and self.packing.is_on and not self._has_checked_gradients:
             self.packing.works = None  # an evaluation came first, and compared only the loss
-        if not (self._accelerator.fixed_shapes and self.packing.needs_check and batch):
+        if not (self._has_fixed_shapes(kind) and self.packing.needs_check and batch):
             return
         reason = self._model.why_not_packed(sum(self._model.most_tokens))
         if reason:

@@ -48,7 +48,7 @@ class Trainer:
 
         train_size = len(loaded.examples["train"])
         self._batch_size = train_size if info.full_batch else recipe.train.batch_size
-        self._batch_kind = BatchKind(("train",), self._batch_size)
+        self._batch_kind = BatchKind(("train",), self._batch_size, is_training=True)
         self._micro_batch_limit = TrainingLimit(self.accelerator, self.model, self.optimizer)
         self._evaluation_steps = set(recipe.grid)
         self._plateau = Plateau()

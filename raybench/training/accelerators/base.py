@@ -28,6 +28,7 @@ class Accelerator(ProcessGroup):
 
     default_micro_batch_tokens = 4096  # the default of `resources.micro_batch_tokens`
     fixed_shapes = False  # if so, micro-batches come in a few shapes, and are packed where the model allows
+    pads_evaluation_to_longest = False  # if so, only training takes the fixed shapes
     chips = 1  # that share a micro-batch's rows
 
     def __init__(

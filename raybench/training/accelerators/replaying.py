@@ -14,6 +14,9 @@ from raybench.training.graphs import Recorder, StepGraphs, why_not_replayed
 class Replaying(Accelerator):
     """Runs each micro-batch from its shape's graph where it can, and otherwise plainly."""
 
+    # No evaluation is replayed, and a small part of a split would be filled up to the whole split's shape.
+    pads_evaluation_to_longest = True
+
     def __init__(
         self,
         device: torch.device,
