@@ -211,19 +211,31 @@ def test_a_broken_graph_is_reported_once_and_training_goes_on_plainly(fault, mes
     assert not step_graphs and not {status.name: status.on for status in fast_paths.record()}[REPLAY]
 
 
-def test_the_graphs_give_way_before_micro_batches_shrink(monkeypatch, caplog):
+def test_the_graphs_give_way_before_a_trainings_micro_batches_shrink(monkeypatch, caplog):
+    def full_card(*_):
+        raise torch.OutOfMemoryError
+
+    loaded, recipe, step_graphs = loaded_with()
+    monkeypatch.setattr(graphs, "_accumulate", full_card)
+    assert_as_plain(loaded, recipe, steps=1)
+    assert not step_graphs and "without replaying" in caplog.text and "Micro-batches" not in caplog.text
+
+
+@pytest.mark.parametrize("rows_beside_graphs", [8, 0])
+def test_an_evaluation_shrinks_before_the_graphs_give_way(rows_beside_graphs, monkeypatch):
     loaded, recipe, step_graphs = loaded_with()
     trained(loaded, recipe, steps=1)
     expected, loss = loaded.loss("validation"), LstmSeq2Seq.loss
 
-    def cramped(*arguments):
-        if step_graphs:
+    def cramped(model, source, *arguments):
+        if step_graphs and len(source.ids) > rows_beside_graphs:
             raise torch.OutOfMemoryError
-        return loss(*arguments)
+        return loss(model, source, *arguments)
 
     monkeypatch.setattr(LstmSeq2Seq, "loss", cramped)
-    assert loaded.loss("validation") == expected
-    assert "without replaying" in caplog.text and "Micro-batches" not in caplog.text
+    assert loaded.loss("validation") == pytest.approx(expected)
+    assert loaded._evaluation_limit.tokens < loaded.accelerator.micro_batch_tokens
+    assert step_graphs.path.is_on == bool(rows_beside_graphs)
 
 
 def test_a_diverged_trial_leaves_replay_on_for_the_next(caplog):

@@ -22,6 +22,8 @@ T = TypeVar("T")
 # A step's peak is above the activations that it saves, by its temporary tensors and what the allocator holds on to.
 PEAK_PER_SAVED_BYTE = 1.5
 
+_LEAST_SHARE_BESIDE_GRAPHS = 1 / 8  # of its tokens, to which evaluation or decoding shrinks before the graphs go
+
 log = logging.getLogger(__name__)
 
 
@@ -55,11 +57,15 @@ class MicroBatchLimit:
                 return attempt()
             except torch.OutOfMemoryError:
                 pass  # the traceback holds the attempt's tensors until this block ends
-            had_graphs = self._accelerator.release_graphs()
+            had_graphs = self._graphs_go_first() and self._accelerator.release_graphs()
             gc.collect()
             self._accelerator.empty_cache()
             if not had_graphs:
                 self._need_less()
+
+    def _graphs_go_first(self) -> bool:
+        """A large vocabulary's logits overflow a card with or without graphs, and smaller batches cost little."""
+        return self._rows <= 1 or self.tokens <= _LEAST_SHARE_BESIDE_GRAPHS * self._accelerator.micro_batch_tokens
 
     def _need_less(self) -> None:
         if self._rows <= 1:
@@ -87,6 +93,9 @@ class TrainingLimit(MicroBatchLimit):
         self._state_bytes = 0
         self._last_count: tuple[BatchShape, float] | None = None  # with the bytes saved if all its tokens were real
         model.set_gradient_checkpointing(False)
+
+    def _graphs_go_first(self) -> bool:
+        return True  # smaller micro-batches would have other dropout masks
 
     def _need_less(self) -> None:
         if self._has_tried_checkpointing or not (self._is_on_cpu or self._rows <= 1):
