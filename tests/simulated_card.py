@@ -8,6 +8,9 @@ import psutil
 class CpuAsCard:
     """It works a quarter of the time, and its memory is this process's."""
 
+    def is_exclusive(self):
+        return False
+
     def has_run_out_of_memory(self):
         return False
 

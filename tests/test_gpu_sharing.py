@@ -1,5 +1,8 @@
 """`resources.slots_per_gpu: auto` on a real card, which is all that these need. Every test skips without one."""
 
+import subprocess
+import sys
+
 import joblib
 import pytest
 import torch
@@ -48,6 +51,12 @@ def test_an_allocation_beyond_a_trials_part_fails_and_is_remembered():
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert Card().has_run_out_of_memory()
+
+
+def test_a_card_is_exclusive_if_a_second_process_cannot_open_it():
+    torch.zeros(1, device="cuda")
+    second = subprocess.run([sys.executable, "-c", "import torch; torch.zeros(1, device='cuda')"], check=False)
+    assert Card().is_exclusive() == bool(second.returncode)
 
 
 def test_a_tiny_trial_is_measured():

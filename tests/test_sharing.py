@@ -1,6 +1,7 @@
 """`resources.slots_per_gpu: auto`, on simulated cards. test_gpu.py has what needs a real one."""
 
 import os
+import time
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -21,6 +22,7 @@ from raybench.engine.executor import Executor
 from raybench.engine.largest_trials import extremes
 from raybench.engine.plan import make_plan, prepare
 from raybench.errors import BadInput, BadSpec
+from raybench.executors.base import WORKER_DIED
 from raybench.executors.layout import Machine, Node
 from raybench.executors.ray import broker, card_task
 from raybench.results.folder import ResultsFolder
@@ -28,6 +30,7 @@ from raybench.results.rows import Failure
 from raybench.spec import loading
 from raybench.spec.resources import Resources
 from raybench.storage.inputs import Inputs
+from raybench.training.accelerators.card import Card
 from raybench.training.jobs import JobUpdate, Reply
 from raybench.training.trainer import Trainer
 from raybench.training.trial_load import TrialLoad, measure
@@ -193,13 +196,28 @@ def test_a_trial_that_cannot_be_measured_gets_a_whole_card(simulated, tmp_path, 
     assert simulated == [1] and caplog.text.count("A trial could not be measured: division by zero") == 1
 
 
+def test_a_card_that_admits_one_process_is_not_shared(monkeypatch):
+    monkeypatch.setattr(card_task, "run_here", lambda task, *_: task(None))
+    monkeypatch.setattr(Card, "is_exclusive", lambda card: True)
+    chosen = sharing.choose(plan_of(WIDE), Machine("it", [ONE_CARD]), sharing.Limit(8, ""), on_cluster=False)
+    assert chosen == (1, "its compute mode admits only one process")
+
+
+def test_measuring_leaves_most_of_a_time_limit_to_training(monkeypatch):
+    allowed = []
+    monkeypatch.setattr(sharing, "_measure", lambda plan, on_cluster, seconds: allowed.append(seconds) or IDLE_CARD)
+    choose = partial(sharing.choose, plan_of(WIDE), Machine("it", [ONE_CARD]), sharing.Limit(8, ""), on_cluster=False)
+    assert [choose(deadline=time.monotonic() + left).trials for left in (1000, -1)] == [8, 1]
+    assert len(allowed) == 1 and allowed[0] <= 250
+
+
 def test_the_dry_run_says_what_may_be_chosen(simulated, tmp_path):
     (tmp_path / "spec.yaml").write_text(loading.to_yaml(loading.load(TINY, WIDE)))
     printed = command("run", tmp_path / "spec.yaml", "--dry-run", "--out", tmp_path / "out").out
     assert "up to 8 slots × 1 GPU × 2 threads, 8 slots to a card" in printed and "measures a trial first" in printed
 
 
-DIED = JobUpdate(last=True, lost="A worker died")
+DIED = JobUpdate(last=True, lost=WORKER_DIED)
 
 
 def failed(text):
@@ -213,6 +231,7 @@ def failed(text):
         ([JobUpdate(last=True, lost="torch.AcceleratorError: CUDA error: out of memory")], True),
         ([DIED, DIED], True),
         ([DIED, JobUpdate(saved=5), DIED], False),
+        ([JobUpdate(last=True, lost="torch.AcceleratorError: CUDA error: device-side assert triggered")] * 2, False),
         ([failed("ZeroDivisionError")], False),
     ],
 )

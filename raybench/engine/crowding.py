@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 
-from raybench.executors.base import JobSource
+from raybench.executors.base import WORKER_DIED, JobSource
 from raybench.training.jobs import Job, JobUpdate
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemory|MemoryError|ALLOC_FAILED", re.IGNORECASE)
@@ -36,11 +36,12 @@ class CrowdingWatch:
     def receive(self, job: Job, update: JobUpdate) -> bool:
         if update.saved or update.work:
             self._losses.pop(job.key, None)
-        if update.lost:
+        has_died = update.lost == WORKER_DIED  # a hang or a faulted device is the trial's own
+        if has_died:
             self._losses[job.key] += 1
         cause = update.failure.traceback if update.failure else update.lost or ""
         # A host that is out of memory kills a worker and gives no reason. Once, that may be a node that was lost.
-        if update.crowded or _OUT_OF_MEMORY.search(cause) or (update.lost and self._losses[job.key] > 1):
+        if update.crowded or _OUT_OF_MEMORY.search(cause) or (has_died and self._losses[job.key] > 1):
             self._is_crowded = True
             update = JobUpdate(last=True)
         return self._source.receive(job, update)

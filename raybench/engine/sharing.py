@@ -30,6 +30,7 @@ MOST_PER_CARD = 8
 LEAST_GAIN = 1.125  # in a card's steps a second, for one more trial to pay for the switching between them
 FEWEST_STEPS = 3000  # of a run that gains more than measuring and starting Ray cost
 HEADROOM = 1.25  # over the measured memory, on the card and on the host
+MOST_OF_TIME_LEFT = 0.25  # for measuring. It is done at each start, so it must leave a short time limit some training
 
 log = logging.getLogger(__name__)
 
@@ -107,14 +108,18 @@ def choose(plan: Plan, machine: Machine, most: Limit, *, on_cluster: bool, deadl
     """Measures a trial if `most` leaves a choice. Where that fails, it warns, and chooses one trial to a card."""
     if most.trials == 1:
         return most
+    seconds = min(plan.spec.resources.hang_after, MOST_OF_TIME_LEFT * (deadline - time.monotonic()))
+    if seconds <= 0:
+        return Limit(1, "the time limit is reached")
     log.info("Measuring a trial, to see how many can share a card.")
-    seconds = max(0, min(plan.spec.resources.hang_after, deadline - time.monotonic()))
     try:
         load = _measure(plan, on_cluster, seconds)
     except Exception as error:
         cause = f"no answer in {as_time(math.ceil(seconds))}" if isinstance(error, TimeoutError) else first_line(error)
         log.warning("A trial could not be measured: %s. To share cards anyway, set resources.slots_per_gpu.", cause)
         return Limit(1, "none could be measured")
+    if load is None:
+        return Limit(1, "its compute mode admits only one process")
     host_bytes_per_card = min(node.memory / node.gpus for node in machine.nodes if node.gpus)
     limit = _tightest(most, limit_of(load, host_bytes_per_card))
     memory = f"{load.card_bytes / 1e9:.1f} of {load.available_bytes / 1e9:.1f} GB"
@@ -123,7 +128,7 @@ def choose(plan: Plan, machine: Machine, most: Limit, *, on_cluster: bool, deadl
     )
 
 
-def _measure(plan: Plan, on_cluster: bool, seconds: float) -> "TrialLoad":
+def _measure(plan: Plan, on_cluster: bool, seconds: float) -> "TrialLoad | None":
     from raybench.executors.ray import card_task  # Ray and torch take seconds to import
     from raybench.training.accelerators.card import Card
     from raybench.training.trial_load import measure

@@ -16,6 +16,7 @@ from raybench.storage.stores import FileStore
 from raybench.training.jobs import Job, JobUpdate
 
 LOADING_PATIENCE = 10  # times `resources.hang_after`, for a worker that is loading a model or tokenizing
+WORKER_DIED = "A worker died, with its machine or perhaps for want of memory"  # why a job is lost, if none is known
 
 
 class JobSource(Protocol):

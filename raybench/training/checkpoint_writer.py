@@ -64,6 +64,7 @@ class CheckpointWriter:
         self._updates = updates
         self._every_seconds = every_seconds
         self._seconds_to_keep = seconds_to_keep
+        self._seconds_to_copy = 0.0  # the latest kept weights to the host
         self._saved_at = time.monotonic()
         self._underway: _Underway | None = None
 
@@ -96,7 +97,10 @@ class CheckpointWriter:
     def keep_weights(self, evaluated_state: Callable[[], dict[str, Any]], step: int) -> None:
         """Stores an evaluated state. It only saves time, so no error stops the job, not even a full disk."""
         self._finish_and_report()
-        self._start(evaluated_state(), "kept weights", step)
+        started = time.perf_counter()
+        state = evaluated_state()
+        self._seconds_to_copy = time.perf_counter() - started
+        self._start(state, "kept weights", step)
 
     def after_step(self, trainer: Stateful, step: int) -> None:
         """Sends a heartbeat, and saves if a timed checkpoint is due and the driver has room. May raise `Paused`."""
@@ -149,7 +153,7 @@ class CheckpointWriter:
         if error and not isinstance(error, OSError | SafetensorError):
             raise error
         if purpose == "kept weights":
-            self._seconds_to_keep.append(write.delay)
+            self._seconds_to_keep.append(self._seconds_to_copy + write.delay)
             return
         if error and is_disk_full(error):
             raise error
@@ -169,6 +173,7 @@ class CheckpointWriter:
         self._finish_and_report()
         if self._accelerator.rank > 0:
             return
+        self._updates.check_not_crowded()
         try:
             with tempfile.TemporaryDirectory(prefix="raybench-") as folder:
                 write(Path(folder))

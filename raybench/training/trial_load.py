@@ -42,8 +42,13 @@ def measure(
     resources: Resources,
     card: Card,
     get_inputs: Callable[[], Inputs],
-) -> TrialLoad:
-    """`trials` are pairs of a usual trial, which is timed, and the largest, which is run on the longest texts."""
+) -> TrialLoad | None:
+    """`trials` are pairs of a usual trial, which is timed, and the largest, which is run on the longest texts.
+
+    It returns None for a card that admits only one process.
+    """
+    if card.is_exclusive():
+        return None
     torch.set_num_threads(1)
     inputs = get_inputs()
     accelerator = open_accelerator(device, resources)

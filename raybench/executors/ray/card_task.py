@@ -19,12 +19,14 @@ from raybench.storage.inputs import Inputs
 
 T = TypeVar("T")
 
+_IDLE_SECONDS = 10  # after which the process ends by itself. It would otherwise hold the card if the driver were killed
+
 CardTask = Callable[[Callable[[], Inputs]], T]  # it is given a function that returns its corpora and model files
 
 
 def run_here(task: CardTask[T], datasets: Mapping[str, Dataset], recipes: Sequence[Recipe], seconds: float) -> T:
     """Raises `TimeoutError` after `seconds`. Unlike `multiprocessing`, loky doesn't run the user's script again."""
-    process = loky.ProcessPoolExecutor(1)
+    process = loky.ProcessPoolExecutor(1, timeout=_IDLE_SECONDS)
     try:
         get_inputs = partial(_local_inputs, datasets, pickled_own_code(OWN, recipes))
         result: T = process.submit(_run_quietly, task, get_inputs).result(seconds)

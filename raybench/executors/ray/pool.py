@@ -94,10 +94,18 @@ class WorkerPool:
             if owner == "caller":
                 self.broker.exit_after_slots.remote()
             elif owner == "cluster":
+                self._collect_placement_groups()
                 ray.kill(self.broker)  # which ends the workers that it owns
                 self._free_resources()
             if config.file_server:
                 ray.kill(config.file_server)
+
+    def _collect_placement_groups(self) -> None:
+        """A slot may have started again since the last status. Its part of a card would block the run's next pool."""
+        unread = [status for status in (self._next_status, self.broker.poll.remote()) if status is not None]
+        with suppress(RayError):
+            for status in ray.get(unread, timeout=CLOSING_SECONDS):
+                self._placement_groups += status.placement_groups
 
     def _free_resources(self) -> None:
         """Does for a broker that has died what it can't. Ray would hold the resources until the driver disconnects."""

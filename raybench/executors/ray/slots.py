@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
+from raybench.executors.base import WORKER_DIED
 from raybench.executors.layout import SlotLayout
 
 # Whose Ray this is: one that raybench started, a cluster that it joined, or a connection of the caller's that lives on.
@@ -75,7 +76,7 @@ def run_slot(slot: int, config: SlotConfig, on_placement_group: Callable[[Any], 
     try:
         trainer.fit()
     except WorkerGroupError:  # a worker that raises has told the broker why
-        return "A worker died, with its machine or perhaps for want of memory"
+        return WORKER_DIED
     except ControllerError as error:
         if private.is_start_timeout(error.controller_failure):
             raise NoMachineYet from None

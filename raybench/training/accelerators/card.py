@@ -1,5 +1,6 @@
 """The few questions that sharing a GPU puts to CUDA. The measuring and the choice are elsewhere, and need no card."""
 
+import ctypes
 from collections.abc import Callable
 
 import torch
@@ -7,9 +8,18 @@ from torch import profiler
 
 CONTEXT_BYTES = 2**30  # what a process holds on the card outside torch's allocator: CUDA's context and libraries
 
+_COMPUTE_MODE = 20  # CU_DEVICE_ATTRIBUTE_COMPUTE_MODE, whose default is 0
+
 
 class Card:
     """This process's current CUDA device."""
+
+    def is_exclusive(self) -> bool:
+        """Returns whether only one process may open the card, as on many shared clusters. torch doesn't tell."""
+        device = torch.cuda.current_device()  # which also starts the driver
+        mode = ctypes.c_int(0)
+        ctypes.CDLL("libcuda.so.1").cuDeviceGetAttribute(ctypes.byref(mode), _COMPUTE_MODE, device)
+        return mode.value != 0
 
     def keep_to_part(self, parts: int) -> None:
         """Limits this process to an equal part. torch keeps what it frees, so one trial's cache would starve others."""
