@@ -59,6 +59,7 @@ class JobScheduler:
         self._retries = RetryPolicy(journal)
         self._prefetched: Job | None = None
         self._warned_of_disk = False
+        self._warnings: set[str] = set()  # that workers have sent. Each slot's is likely to send the same
 
         self._resume_searches()
         self._advance(self.active, *self.checkpoints.keys.difference(self.checkpoints.weights_keys))
@@ -245,7 +246,9 @@ class JobScheduler:
 
     def _record(self, job: Job, update: JobUpdate, running: RunningJob) -> None:
         for warning in update.warnings:
-            log.warning(warning)
+            if warning not in self._warnings:
+                self._warnings.add(warning)
+                log.warning(warning)
         if update.final and update.outputs:
             lines = "".join(f"{output.model_dump_json()}\n" for output in update.outputs)
             write_atomically(self.journal.folder.outputs / f"{update.final.key}.jsonl", lines)

@@ -5,6 +5,7 @@ import socket
 import threading
 import traceback
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ from raybench.errors import BadSpec, place_in_own_code
 from raybench.executors.layout import SlotLayout
 from raybench.executors.ray.broker import WorkerDismissed
 from raybench.executors.ray.file_transfer import FileClient, register_own_code
+from raybench.executors.ray.worker_warnings import WorkerWarnings
 from raybench.patching import fewer_collections
 from raybench.results.folder import JOURNAL
 from raybench.spec.resources import Resources
@@ -105,17 +107,21 @@ def _run_jobs(broker: Any, slot: int, config: WorkerConfig) -> None:
     worker = Worker(accelerator, inputs, checkpoints, config.resources.checkpoint_every, slot, node[:8], is_crowded)
     _WORKERS[threading.get_ident()] = worker
 
+    warnings = WorkerWarnings()
+
     def send(update: JobUpdate) -> Reply:
         if rank > 0:
             return Reply()
+        warnings.move_to(update)
         reply: Reply = ray.get(broker.post.remote(group, update))
         return reply
 
-    while True:
-        taken = ray.get(broker.take.remote(group)) if rank == 0 else None
-        job = accelerator.all_gather(taken)[0]
-        if job is not None:
-            worker.run(job, send)
+    with warnings.collecting() if rank == 0 else nullcontext():
+        while True:
+            taken = ray.get(broker.take.remote(group)) if rank == 0 else None
+            job = accelerator.all_gather(taken)[0]
+            if job is not None:
+                worker.run(job, send)
 
 
 def _files_on(node: str, config: WorkerConfig) -> tuple[Inputs, FileAccess]:

@@ -39,7 +39,7 @@ class CudaRecorder:
         return graph.replay
 
     def _capture_into(self, graph: torch.cuda.CUDAGraph, work: Callable[[], object]) -> None:
-        # By default, another thread's copy of a checkpoint would end the capture.
+        # By default, another thread's call to CUDA, as by NCCL's watchdog, would end the capture.
         capturing = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
         was_collecting = gc.isenabled()
         gc.disable()  # so would the destruction of an old graph
