@@ -141,4 +141,4 @@ def test_list_reads_the_tables():
 def test_an_experiment_script_stands_alone(tmp_path):
     (tmp_path / "study.py").write_text((ROOT / "experiments/modes_synthetic.py").read_text())
     run = [sys.executable, "study.py", "--dry-run", "--set", "seeds=7,8"]
-    assert "over the seeds 7, 8" in subprocess.check_output(run, cwd=tmp_path, text=True)
+    assert "on seeds 7, 8" in subprocess.check_output(run, cwd=tmp_path, text=True)

@@ -79,3 +79,20 @@ def test_generate_goes_in_the_direction_that_is_asked_for(two_ways, monkeypatch)
     monkeypatch.setattr("sys.stdin", io.StringIO("".join(one["source"].partition(": ")[2] + "\n" for one in last)))
     assert "Choose with --source and --target" in command("generate", model).err
     assert command("generate", model, "--target", "en").out.splitlines() == [one["output"] for one in last]
+
+
+@pytest.mark.parametrize(
+    ("source", "named", "remedy"),
+    [
+        ("English text", "data.language: de", "data.language=de"),
+        ("Vorlage", "data.prefix: ", "data.prefix=translate English to German"),
+    ],
+)
+def test_the_warning_about_t5s_prefix_names_a_remedy_that_works(source, named, remedy, tiny_t5, tmp_path):
+    rows = "".join(f"{pair.source};{pair.target}\n" for pair in PAIRS)
+    write_files(tmp_path, {"a.csv": f"{source};Übersetzung (DE)\n{rows}"})
+    sides = ["--source", source, "--target", "Übersetzung (DE)"]
+    arguments = ["data", tmp_path / "a.csv", *sides, f"--set=model.pretrained={tiny_t5}"]
+    assert named in command(*arguments).err
+    mended = command(*arguments, "--set", remedy)
+    assert mended.status == 0 and "task prefix" not in mended.err

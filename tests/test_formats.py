@@ -304,6 +304,9 @@ REFUSED = {
     r"two of: The sentence in English, ": {"a.csv": "The sentence in English,Its translation into German\na.,b.\n"},
     r"is named for de-fr, and the spec says en and de": {"a.de-fr.tsv": "Ja.\tOui.\n"},
     r"line 3: tgt_lang is 'fr'": {"a.csv": "source,target,tgt_lang\na,b,de\nc,d,fr\n"},
+    r"first row is: Nr. \| Text \| Wie es heißt. If that is the header, set data.source": {
+        "a.csv": "Nr.;Text;Wie es heißt\n1;Go now, please, and hurry.;Geh jetzt.\n"
+    },
     r"has 3 columns, and no header": {"a.tsv": "Go now.\tGeh jetzt.\tCC-BY\n"},
     r"which field is the source\? .* text_en, en_source": {"a.csv": "text_en,en_source,de\na,b,c\n"},
     r"a.jsonl, line 2: this is not valid JSON": {"a.jsonl": '{"en": "a", "de": "b"}\n{"en": '},

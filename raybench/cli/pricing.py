@@ -137,9 +137,10 @@ def cost_of(plan: Plan) -> str:
     swept = sum(cost.planned.sweep_steps for cost in searches)
     sweeps = f", {swept:,} for sweeps" if swept else ""
     trials = sum(cost.trials for cost in searches)
+    which_seeds = f"{'seed' if len(seeds) == 1 else 'seeds'} {', '.join(map(str, seeds))}"
     again = f", and {finals:,} to train winners again" if finals else ""
     lines = [
-        f"Searches:  {len(searches)} over the seeds {', '.join(map(str, seeds))}, with about {trials:,} trials in all",
+        f"Searches:  {len(searches)} on {which_seeds}, with about {trials:,} trials in all",
         f"Steps:     at most {charged:,} for searches{sweeps}{again}. What is shared runs once",
         *_scoring_lines(plan),
     ]

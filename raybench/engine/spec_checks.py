@@ -138,9 +138,15 @@ def read_corpora(
         corpora[corpus.name.lower()] = replace(corpus, findings=(*warnings, *findings))
         unknown_task = data.prefix is None and not corpus.t5_prefix and len(corpus.directions) <= 1
         if prefixed and any(model.takes_task_prefix for model in spec.models.values()) and unknown_task:
-            log.warning(
-                "%s: the languages are unknown, so the model gets no task prefix. "
-                "For T5, give data.source and data.target as languages, or set data.prefix.",
-                corpus.name,
-            )
+            log.warning("%s: %s", corpus.name, _why_no_prefix(corpus))
     return list(corpora.values())
+
+
+def _why_no_prefix(corpus: Corpus) -> str:
+    if corpus.directions[0].source:
+        return "the targets' language is unknown, so T5 gets no task prefix. Give it, as in data.language: de."
+    return (
+        "the languages are unknown, so T5 gets no task prefix. Give one, as in "
+        'data.prefix: "translate English to German: ". If the columns have usual names, such as source and target, '
+        "you can instead give data.source and data.target as languages."
+    )

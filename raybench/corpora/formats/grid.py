@@ -230,7 +230,11 @@ def _unnamed(head: Sequence[GridRow], origin: str, options: ReadOptions, warning
     elif inherited:
         order = inherited
     else:
-        raise BadInput(f"{origin} has {len(used)} columns, and no header that names both sides. {_REMEDY}")
+        first_row = " | ".join(filter(None, wide[0]))[:200]
+        raise BadInput(
+            f"{origin} has {len(used)} columns, and no header that names both sides. Its first row is: {first_row}. "
+            f"If that is the header, set data.source and data.target to two of those names. {_REMEDY}"
+        )
     names = dict(zip(used, order, strict=True))
     return [names.get(number, "") for number in range(used[-1] + 1)]
 
