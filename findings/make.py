@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -20,7 +21,7 @@ DOCS = HERE.parent / "docs"
 
 TABLES = ("scores", "race", "verdicts", "claims", "hyperparameters", "time_to_target")
 COLOURS = ("#000000", "#0072B2", "#009E73", "#CC79A7", "#56B4E9", "#D55E00")
-MODES = {
+MODES: dict[str, dict[str, Any]] = {
     "default": {"label": "untuned", "color": "#999999", "marker": "x"},
     "basic": {"label": "learning rate tuned", "color": "#0072B2", "marker": "o"},
     "full": {"label": "everything tuned", "color": "#D55E00", "marker": "+"},
