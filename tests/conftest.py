@@ -15,7 +15,7 @@ settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(items):
     """The tests that start processes take longest, so they go first, and the rest run beside them."""
-    items.sort(key=lambda item: item.path.name not in ("test_ray.py", "test_ray_private.py", "test_workers.py"))
+    items.sort(key=lambda item: item.path.name not in ("test_ray_private.py", "test_workers.py"))
     if "PYTEST_XDIST_WORKER" in os.environ:
         os.nice(19)  # Ray lowers its workers' priority, and the other tests would starve them
 
