@@ -183,6 +183,19 @@ def test_copied_targets_are_warned_of(tmp_path):
     assert "100% of the targets are copies" in copies
 
 
+def test_a_stray_cell_among_short_sentences_is_no_slip(tmp_path):
+    draw = random.Random(0)
+    lengths = [draw.randint(25, 55) for _ in range(400)]
+    sources = [f"{row:03}".ljust(length, "a") for row, length in enumerate(lengths)]
+    targets = ["b" * (length + draw.randint(-9, 9)) for length in lengths]
+    targets[350], sources[370] = "#N/A", "?"
+    write_aligned(tmp_path, "a", list(map(Pair, sources, targets)))
+    assert not list(faults.misalignments(read(tmp_path)))
+    write_aligned(tmp_path, "a", list(map(Pair, sources, targets[:200] + targets[201:])))
+    [slip] = faults.misalignments(read(tmp_path))
+    assert "misaligned from about pair 151" in slip
+
+
 def test_the_grammar_is_fixed_disjoint_and_german():
     splits = grammar.generate()
     pairs = [pair for split in splits.values() for pair in split]

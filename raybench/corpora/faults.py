@@ -79,7 +79,10 @@ def _slip_by_lengths(view: View) -> tuple[int, str] | None:
 
     def windows(column: str) -> npt.NDArray[np.float32]:
         lengths = view.column(column)[: len(view) // size * size]
-        return np.asarray(np.log(lengths, dtype=np.float32).reshape(-1, size))
+        logs = np.log(lengths, dtype=np.float32).reshape(-1, size)
+        # One stray cell, such as `#N/A`, would outweigh the rest of a window of short sentences.
+        ordered = np.sort(logs)
+        return np.asarray(np.clip(logs, ordered[:, 2:3], ordered[:, -3:-2]))
 
     sources, targets = windows("source_length"), windows("target_length")
     source_spread, target_spread = sources.std(1), targets.std(1)
