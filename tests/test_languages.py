@@ -77,6 +77,17 @@ def test_an_ordinary_name_is_no_language(name):
     assert languages.of_field(name) is None
 
 
+def test_languages_in_brackets_find_both_sides_together(tmp_path):
+    write_files(tmp_path, {"a.tsv": tsv([("Nr.", "Übersetzung [de] ", "Originaltext (EN)"), ("1", "b", "a")])})
+    assert pairs_in(tmp_path, source="en", target="de") == [Pair("a", "b")]
+    assert read(tmp_path, source="en", target="de").t5_prefix == "translate English to German: "
+    write_files(tmp_path, {"a.tsv": tsv([("Note (en)", "Note (de)", "source", "target"), ("x", "y", "a", "b")])})
+    assert pairs_in(tmp_path, source="en", target="de") == [Pair("a", "b")]
+    write_files(tmp_path, {"a.tsv": tsv([("en", "Kommentar (de)", "Übersetzung"), ("a", "x", "b")])})
+    with pytest.raises(BadInput):
+        pairs_in(tmp_path, source="en", target="de")
+
+
 def test_a_language_takes_in_its_regions_but_not_two_scripts(tmp_path):
     regions = [("en-US", "en-GB", "de"), ("color", "", "Farbe"), ("", "lorry", "Laster"), ("tea", "tea", "Tee")]
     late = [{"en": "a", "de": "b"}] * 1000 + [{"en_GB": "lorry", "de-DE": "Laster"}]

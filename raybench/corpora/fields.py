@@ -60,8 +60,12 @@ def both_candidates(fields: Sequence[str], options: ReadOptions) -> tuple[list[s
     if not (found_by_name or options.one_of_several) and only_languages(options):
         # The spec gave nothing, or languages for columns such as `source` and `target`.
         usual = _usual_sides(fields)
-        if all(usual) or not (sources or targets):
+        if all(usual):
             return usual
+        if not (sources or targets):
+            # A single `Comment (de)` may be anything, so brackets name the sides only together.
+            bracketed = _bracketed(fields, options.source), _bracketed(fields, options.target)
+            return bracketed if all(bracketed) else usual
     in_languages = [field for field in fields if languages.of_field(field) and plain(field) not in ALSO_WORDS]
     if options.target is None and set(sources) & set(in_languages):
         targets = targets + [field for field in in_languages if field not in sources + targets]
@@ -80,6 +84,12 @@ def _usual_sides(fields: Sequence[str]) -> tuple[list[str], list[str]]:
             if questions and answers:
                 return questions, answers
     return _prefer_siblings(sources, targets), _prefer_siblings(targets, sources)
+
+
+def _bracketed(fields: Sequence[str], wanted: str | None) -> list[str]:
+    """Returns the fields that end in the `wanted` language in brackets, as `Übersetzung (DE)` does."""
+    endings = {field: re.search(r"[(\[]([^()\[\]]+)[)\]]\s*$", field) for field in fields}
+    return [field for field, ending in endings.items() if wanted and ending and languages.matches(ending[1], wanted)]
 
 
 def _prefer_siblings(found: list[str], others: list[str]) -> list[str]:
