@@ -118,4 +118,11 @@ def test_the_estimate_is_the_work_times_its_seconds_over_the_slots(tmp_path, mon
     hours = 100 * (9 + 12 * (9 + 9 + 1 + 2)) / 3600
     assert status == 0 and f"About {hours:.1f} h on 1 slot" in out and "It assumes that" in out
     assert "Fast paths of the LSTM, in batches of 8" in out and "stand-in" not in out
-    assert not (tmp_path / "results").exists()
+    assert not (tmp_path / "results").exists() and "the race" not in out
+
+
+def test_the_estimate_says_that_it_counts_only_the_first_round_of_a_race(tmp_path):
+    overrides = {"optimizers": ["adam", "sgd"], "modes": ["default"], "seeds": "auto", "resources.slots": 1}
+    (tmp_path / "spec.yaml").write_text(loading.to_yaml(loading.load(TINY, overrides | {"search.min_seeds": 4})))
+    status, out, _ = command("doctor", "spec.yaml")
+    assert status == 0 and "the race ends after its first 4 seeds" in out

@@ -71,6 +71,8 @@ def _describe_estimate(estimate: Estimate) -> str:
 
 def _assumptions(estimate: Estimate) -> Iterator[str]:
     layout = estimate.layout
+    if estimate.race_seeds:
+        yield f"the race ends after its first {estimate.race_seeds} seeds, which is the least that it takes"
     yield f"every slot is as fast as this one was alone, and always busy: {estimate.timings.device}"
     if layout.processes > 1:
         yield "a slot's workers exchange gradients in no time"

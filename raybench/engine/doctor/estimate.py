@@ -22,6 +22,7 @@ class Estimate(NamedTuple):
     timings: Timings
     work: Counter[WorkUnit]
     unshared: Counter[WorkUnit]  # the work if searches share no training
+    race_seeds: int  # the fresh seeds that the work counts, which are the race's first round; 0 without a race
 
     def seconds(self, work: Mapping[WorkUnit, int]) -> float:
         """Returns the work's wall-clock seconds. Trials that share a GPU count as no faster together than one alone."""
@@ -40,7 +41,8 @@ def estimate(plan: Plan, layout: SlotLayout, runner: NodeRunner, host: Host) -> 
         timings = runner.run({host: NodeTask(function, layout.device, count)}, timeout=None)[host]
     if isinstance(timings, Exception):
         return timings
-    return Estimate(layout, host.name, timings, workload(plan, shared=True), workload(plan, shared=False))
+    race_seeds = plan.spec.search.min_seeds if plan.spec.races else 0
+    return Estimate(layout, host.name, timings, workload(plan, shared=True), workload(plan, shared=False), race_seeds)
 
 
 def _recipes(plan: Plan) -> dict[str, list[Recipe]]:
