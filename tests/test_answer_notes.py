@@ -15,6 +15,7 @@ from raybench.report.answer import answer_for, opening
 from raybench.report.bounds import winners_at_bounds
 from raybench.report.evidence import Arm, Evidence
 from raybench.report.page import page
+from raybench.report.questions import after_race
 from raybench.report.summary import summary
 from raybench.report.verdicts import verdicts
 from raybench.report.warnings import warnings
@@ -331,6 +332,20 @@ def test_a_race_tells_divergence_from_failure(raced, status, expected):
     ]
     [warning] = [each for each in warnings(Evidence(JournalIndex(spoilt))) if "sgd" in each and "No gain" not in each]
     assert expected in warning
+
+
+@pytest.mark.parametrize(("swing", "is_open"), [(0, False), (1, True)])
+def test_the_line_on_tuning_says_that_it_leaves_out_undecided_optimizers(swing, is_open):
+    def law(cell, params, share):
+        gain = 1 + 0.01 * cell.seed + swing * (cell.optimizer == "adam") * (-1) ** cell.seed
+        return 5 - share - gain * (cell.mode == "basic")
+
+    spec = UNTUNED | {"optimizers": ["sgd", "adam"], "modes": ["default", "basic"], "strategies": ["random"]}
+    evidence = Evidence(JournalIndex(list(simulated_rows(spec | {"search": {"budget": 1}}, law))))
+    [dataset] = evidence.datasets
+    text = " ".join(after_race(evidence, dataset, evidence.arm("sgd"), verdicts(evidence)))
+    assert f"basic is better than default for {'sgd.' if is_open else 'sgd and adam.'}" in text
+    assert ("The other comparisons of modes are undecided" in text) == is_open
 
 
 def test_a_races_page_speaks_of_the_race(raced):

@@ -298,7 +298,7 @@ def test_results_csv_keeps_the_test_scores_of_earlier_searches_and_races(raced, 
     grown = run_in_process(copy(raced, tmp_path), RACED | USELESS | {"seeds": [1]})
     assert scores(raced) < scores(grown)
     assert [row["stage"] for row in read_csv(grown.folder.results)] == ["search"] * 3 + ["earlier"] * 11
-    assert "The present plan cost" in summary(grown) and "with that of earlier plans" in summary(grown)
+    assert "The present spec cost" in summary(grown) and "with that of earlier specs" in summary(grown)
 
 
 def test_a_new_metric_that_is_not_scored_yet_is_not_asked_for_again(finished, tmp_path):
@@ -308,7 +308,7 @@ def test_a_new_metric_that_is_not_scored_yet_is_not_asked_for_again(finished, tm
 
 def test_a_model_of_an_earlier_plan_is_warned_of_when_nothing_can_be_recommended(finished, tmp_path):
     printed = summary(run_in_process(copy(finished, tmp_path), SMALL | WIDER, stop_after=0))
-    assert "Nothing can be recommended" in printed and "are from an earlier plan" in printed
+    assert "Nothing can be recommended" in printed and "are from before the spec was changed" in printed
 
 
 def test_a_folder_of_format_1_grows(tmp_path):

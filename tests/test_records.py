@@ -184,7 +184,11 @@ def test_rows_that_give_no_pair_are_counted_by_their_reason(tmp_path):
         "c.xlsx": workbook({"one": [("en", "de"), *ROWS], "two": ROWS * 2}),
     }
     table, records, book = (facts_of(write_files(tmp_path, files) / name) for name in files)
-    assert table["left_out"] == {"it stands above the header": 1, "it repeats the header": 1, "one side is empty": 1}
+    assert table["left_out"] == {
+        "it stands above the header": 1,
+        "the row repeats the header": 1,
+        "one side is empty": 1,
+    }
     assert records["left_out"] == {"it has no field for de": 1}
     assert records["changed"] == {"a broken character became \ufffd": 1}
     assert book["left_out"] == {"the sheet two has no header that names both sides": 4}

@@ -289,14 +289,14 @@ def _cost(evidence: Evidence, datasets: list[str]) -> str:
         spent = full_trainings(trainings(in_race=False))
     seconds = sum(job.ended - job.started for job in evidence.records.work)
     has_grown = bool(evidence.records.finals_before_growth)
-    cost = f"{'The present plan' if has_grown else 'It'} cost {spent}, or {steps}."
+    cost = f"{'The present spec' if has_grown else 'It'} cost {spent}, or {steps}."
     flat = [search for search in evidence.records.searches if search.flat and search.cell.dataset in datasets]
     unspent = sum((search.budget - search.charged) / evidence.start.grids[search.cell.dataset][-1] for search in flat)
     if flat:
         cost += f" Another {unspent:,.0f} stayed unspent, since more trials could not gain the margin."
     if not seconds or len(datasets) < len(evidence.datasets):
         return cost
-    work = "All the folder's work, with that of earlier plans," if has_grown else "All the work"
+    work = "All the folder's work, with that of earlier specs," if has_grown else "All the work"
     return f"{cost} {work} took {duration(seconds)} of one slot."
 
 

@@ -55,6 +55,8 @@ def after_race(evidence: Evidence, dataset: str, choice: Arm, comparisons: list[
         yield f"On test, it is {_leader_against_the_rest(evidence.name(choice), settled)}."
     of_modes = [each for each in comparisons if each.scope == dataset and each.question == "mode"]
     yield from _how_much_tuning(_settled(of_modes))
+    if 0 < len(_settled(of_modes)) < len(of_modes):
+        yield "The other comparisons of modes are undecided."
     if len(evidence.strategies) > 1:
         yield "A race can't say which strategy is best. For that, list the seeds, or use `raybench replay`."
 

@@ -210,7 +210,7 @@ def _another_model_is_saved(evidence: Evidence, dataset: str) -> Iterator[str]:
             "to its end with these report keys, or for a folder of release 0.1.0, when it trains anything more."
         )
     elif not chosen and saved in evidence.records.finals_before_growth:
-        yield "The model in models/, and its spec, are from an earlier plan. The present plan has given no model."
+        yield "The model in models/, and its spec, are from before the spec was changed. It has given no model since."
 
 
 def _contenders(evidence: Evidence, dataset: str) -> list[Arm]:

@@ -162,7 +162,7 @@ def _follow_repeated_headers(records: Records, names: list[str]) -> Records:
             header = {name: str(record.get(name)).strip() for name in names}
             if set(header.values()) == labels:
                 renamed = {name: label for name, label in header.items() if name != label}
-                yield place, LeftOut("it repeats the header")
+                yield place, LeftOut("the row repeats the header")
                 continue
         if renamed:
             record = {renamed.get(name, name): cell for name, cell in record.items()}
