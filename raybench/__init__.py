@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from raybench.report.answer import Answer
     from raybench.spec.variants import POULOS_2024, SMOKE, Variant
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "POULOS_2024",
     "SMOKE",
