@@ -5,7 +5,7 @@ model: {family: t5, pretrained: google-t5/t5-small}
 optimizers: [sgd, sgdm, adam, adamw, nadam]
 modes: [default, basic, full]
 seeds: auto
-train: {steps: 18, batch_size: 8, evals: 3}
+train: {steps: 12, batch_size: 8, evals: 2}
 search: {budget: 9, tune_weight_decay: false, min_seeds: 6, max_seeds: 10}
 metrics: [loss]
 report: {study: poulos_2024, margin: 0.03}
