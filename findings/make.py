@@ -19,7 +19,7 @@ import raybench
 HERE = Path(__file__).parent
 DOCS = HERE.parent / "docs"
 
-TABLES = ("scores", "race", "verdicts", "claims", "hyperparameters", "time_to_target")
+TABLES = ("scores", "race", "verdicts", "claims", "hyperparameters")
 COLOURS = ("#000000", "#0072B2", "#009E73", "#CC79A7", "#56B4E9", "#D55E00")
 MODES: dict[str, dict[str, Any]] = {
     "default": {"label": "untuned", "color": "#999999", "marker": "x"},
@@ -35,9 +35,10 @@ def run(spec: Path, out: Path, changes: list[str]) -> raybench.Results:
 
 
 def keep_tables(results: raybench.Results, folder: Path) -> None:
-    """Copies the answer, and those of `TABLES` that the report has."""
+    """Copies the answer, and those of `TABLES` that the report has. Only the LSTM's study compares seconds."""
     (folder / "answer.txt").write_text(f"{results.answer}\n", encoding="utf-8")
-    for name in TABLES:
+    names = (*TABLES, "time_to_target") if folder.name == "lstm" else TABLES
+    for name in names:
         for table in (results.path / "report/tables").glob(f"{name}*.md"):
             shutil.copy(table, folder / f"{name}.md")
 

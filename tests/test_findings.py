@@ -1,43 +1,54 @@
-"""findings/make.py, on trainings of a few steps."""
+"""findings/make.py, on the studies' optimizers and modes with a tiny model."""
 
 import runpy
 from pathlib import Path
 
+import pytest
 from helpers import command, read_csv, run_in_process
 
+import raybench
 from raybench.spec import yaml
 
 FINDINGS = Path(__file__).parent.parent / "findings"
+MAKE = runpy.run_path(FINDINGS / "make.py")
 
 
-def test_the_t5_table_has_each_runs_scores_and_the_baseline_once(tmp_path):
-    steps = {"masked": 9, "padded": 18, "padded-longer": 30}
-
-    def run(name):
-        study = yaml.read(FINDINGS / f"t5-samsum/{name}.yaml")[0]
-        changes = {"optimizers": study["optimizers"][-2:], "modes": "default", "metrics": study["metrics"]}
-        run_in_process(tmp_path / name, changes | {"train.evals": 1, "train.steps": steps[name]})
-        return tmp_path / name
-
-    runpy.run_path(FINDINGS / "make.py")["t5_samsum"](run, tmp_path)
-    rows = [line[2:].split(" | ") for line in (tmp_path / "scores.md").read_text().splitlines()[2:]]
-    recorded = [row for name in steps for row in read_csv(tmp_path / name / "results.csv")[name != "masked" :]]
-    assert [(row[0], int(row[3])) for row in rows] == [("", 0), *(run for run in steps.items() for _ in range(2))]
-    assert [f"{row[1]} {row[2]}".strip() for row in rows] == [row["optimizer"] for row in recorded]
-    assert [float(row[4]) for row in rows] == [round(float(row["test_rouge1"]), 3) for row in recorded]
-    assert any(float(row[4]) for row in rows) and (tmp_path / "rouge.png").stat().st_size
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    out = tmp_path_factory.mktemp("findings")
+    study = yaml.read(FINDINGS / "t5-samsum/spec.yaml")[0]
+    changes = {key: study[key] for key in ("modes", "seeds", "report")}
+    changes |= {"optimizers": ["sgd", "adam"], "strategies": "random", "train.steps": 4, "train.evals": 2}
+    run_in_process(out, changes | {"search.budget": 2, "search.max_seeds": 3})
+    assert command("report", out).status == 0
+    return raybench.load_results(out)
 
 
-def test_the_optimizer_study_keeps_the_files_that_are_published(tmp_path):
-    def run(name):
-        study = yaml.read(FINDINGS / f"optimizers/{name}.yaml")[0]
-        changes = {"optimizers": ["sgd", "adam"], "modes": "basic", "seeds": [1, 2], "report": study["report"]}
-        run_in_process(tmp_path / name, changes | {"strategies": "random", "search.budget": 2})
-        command("report", tmp_path / name)
-        return tmp_path / name
+def raced_losses(results, optimizer, mode):
+    rows = [row for row in read_csv(results.path / "results.csv") if row["stage"] == "race"]
+    return [float(row["test_loss"]) for row in rows if (row["optimizer"], row["mode"]) == (optimizer, mode)]
 
-    kept = tmp_path / "kept"
-    kept.mkdir()
-    runpy.run_path(FINDINGS / "make.py")["optimizers"](run, kept)
-    published = {file.name for file in (FINDINGS / "optimizers").iterdir()} - {"spec.yaml"}
-    assert {file.name for file in kept.iterdir()} == published
+
+def test_the_figure_of_modes_marks_each_fresh_seed_beside_its_optimizer(results):
+    [axes] = MAKE["modes"](results).axes
+    optimizers = [label.get_text() for label in axes.get_yticklabels()]
+    assert optimizers == ["sgd", "adam"]
+    for mode, line in zip(("default", "basic", "full"), axes.lines, strict=True):
+        for height, optimizer in enumerate(optimizers):
+            marked = [loss for loss, y in line.get_xydata() if round(y) == height]
+            assert len(marked) == 3 and marked == pytest.approx(raced_losses(results, optimizer, mode))
+
+
+def test_the_figure_of_steps_and_seconds_has_the_same_losses_on_both_clocks(results):
+    by_steps, by_seconds = MAKE["steps_and_seconds"](results).axes
+    assert [line.get_label() for line in by_steps.lines] == ["sgd", "adam"]
+    for steps, seconds in zip(by_steps.lines, by_seconds.lines, strict=True):
+        assert steps.get_xdata()[-1] == 4 and list(steps.get_ydata()) == list(seconds.get_ydata())
+        assert seconds.get_xdata()[-1] > seconds.get_xdata()[-2]
+
+
+def test_the_kept_files_are_those_that_are_published(results, tmp_path):
+    MAKE["keep_tables"](results, tmp_path)
+    published = {file.name for file in (FINDINGS / "t5-samsum").iterdir()} - {"spec.yaml"}
+    assert {file.name for file in tmp_path.iterdir()} == published
+    assert (tmp_path / "answer.txt").read_text() == f"{results.answer}\n"

@@ -6,6 +6,6 @@ optimizers: [sgd, sgdm, adam, adamw, nadam]
 modes: [default, basic, full]
 seeds: auto
 train: {steps: 12, batch_size: 8, evals: 2}
-search: {budget: 9, tune_weight_decay: false, min_seeds: 6, max_seeds: 10}
+search: {budget: 9, tune_weight_decay: false, min_seeds: 8, max_seeds: 10}
 metrics: [loss]
 report: {study: poulos_2024, margin: 0.03}
