@@ -4,6 +4,8 @@ import hashlib
 import json
 from typing import Any
 
+ABSENT = "absent"  # is stored in place of the digest of a file that does not exist
+
 
 def digest(*parts: Any) -> str:
     """Returns a hash of JSON values, as 16 hex digits. It is the same in every process and release."""

@@ -14,8 +14,10 @@ import raybench
 from raybench.engine.plan import make_plan, prepare
 from raybench.errors import BadInput
 from raybench.report.evidence import Evidence
+from raybench.report.merging import merge
 from raybench.report.statistics import paired_interval
 from raybench.report.verdicts import verdicts
+from raybench.results.index import FolderIndex
 from raybench.spec import loading, yaml
 from raybench.training.trainer import Trainer
 
@@ -234,6 +236,38 @@ def test_the_same_weights_with_another_chat_template_are_not_given_the_first_one
     models = [{"name": path.name, "family": "causal", "pretrained": str(path)} for path in (tiny_llama, other)]
     with pytest.raises(BadInput, match=r"model.1: other has the same weights .* only another chat_template.jinja"):
         make_plan(prepare(loading.load(TINY, SMALL | {"model": models})))
+
+
+def test_folders_whose_models_differ_only_in_a_chat_template_are_not_merged(tiny_llama, tmp_path):
+    once = SMALL | {"optimizers": "sgd", "modes": "default", "seeds": 1, "train.steps": 1}
+    for name in ("one", "same", "other"):
+        model = shutil.copytree(tiny_llama, tmp_path / "models" / name)
+        if name == "other":
+            (model / "chat_template.jinja").write_text("Hello. " + (model / "chat_template.jinja").read_text())
+        entry = {"name": name, "family": "causal", "pretrained": str(model)}
+        run_in_process(tmp_path / name, once | {"model": [entry, BOTH[1]]})
+
+    def merged(*names):
+        return merge({name: FolderIndex.read(tmp_path / name) for name in names})
+
+    assert list(merged("one", "same").start.models) == ["one", "narrow", "same"]
+    with pytest.raises(BadInput, match=r"other has the same weights .* only another chat_template.jinja"):
+        merged("one", "other")
+
+
+@pytest.mark.parametrize("had_one", [True, False])
+def test_a_study_does_not_go_on_after_a_chat_template_is_added_or_deleted(tiny_llama, tmp_path, had_one):
+    model = shutil.copytree(tiny_llama, tmp_path / "model")
+    places = [model / "chat_template.jinja", tmp_path / "elsewhere"]
+    if not had_one:
+        places[0].rename(places[1])
+        places.reverse()
+    once = SMALL | {"optimizers": "sgd", "modes": "default", "train.steps": 1}
+    once |= {"model": {"family": "causal", "pretrained": str(model)}}
+    run_in_process(tmp_path / "out", once | {"seeds": [1]})
+    places[0].rename(places[1])
+    with pytest.raises(BadInput, match=r"its pretrained model's chat_template.jinja changed"):
+        run_in_process(tmp_path / "out", once | {"seeds": [1, 2]})
 
 
 def test_a_ban_on_repeats_that_holds_back_only_the_causal_model_is_warned_of(tiny_llama, caplog):

@@ -118,6 +118,19 @@ def test_a_finished_model_is_neither_trained_again_nor_replaced(undisturbed, ste
     assert files_in(folder) == before and not steps
 
 
+def test_a_model_is_not_handed_back_after_its_chat_template_is_edited(tiny_llama, tmp_path):
+    llama = shutil.copytree(tiny_llama, tmp_path / "llama")
+    spec = TINY | {"model": {"family": "causal", "pretrained": str(llama)}}
+
+    def train_llama():
+        return raybench.train(spec, tmp_path / "out", overrides={"train.steps": 1, "train.evals": 1}, progress=False)
+
+    assert train_llama().test == train_llama().test
+    (llama / "chat_template.jinja").write_text("Hello. " + (llama / "chat_template.jinja").read_text())
+    with pytest.raises(raybench.BadInput, match="another model: its data, pretrained model or code differ"):
+        train_llama()
+
+
 def test_a_folder_in_use_is_refused_and_a_diverged_training_leaves_nothing(tmp_path):
     with pytest.raises(raybench.RaybenchError, match="diverged"):
         train(tmp_path, {"optimizers": [{"name": "sgd", "fixed": {"lr": 1e9}}]})

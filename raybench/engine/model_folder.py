@@ -81,7 +81,7 @@ class ModelFolder:
         differences: list[str] = []
         with suppress(BadInput):
             differences = list(conflicts(loading.load(its_spec).model_copy(update={"name": spec.name}), spec))
-        cause = "; ".join(differences[:4]) or "its data, pretrained weights or code differ"
+        cause = "; ".join(differences[:4]) or "its data, pretrained model or code differ"
         raise BadInput(f"{self.root} holds {what}: {cause}. Give --out a new folder, or delete that one.")
 
     @contextmanager

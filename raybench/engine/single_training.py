@@ -25,6 +25,7 @@ from raybench.spec import loading, stored
 from raybench.spec.experiment import ExperimentSpec
 from raybench.spec.recipe import Recipe
 from raybench.spec.resources import as_time
+from raybench.storage.inputs import settings_fingerprints
 from raybench.training.footprint import Footprint
 from raybench.training.schedules import PLATEAU
 
@@ -167,7 +168,10 @@ def _key_of(training: _Training) -> str:
     recipe = training.recipe
     languages = {direction.target for direction in training.loaded.dataset.directions}
     metric_code = [metric_checks.fingerprints(metric, languages) for metric in recipe.metrics]
-    return digest(recipe.final, recipe.objective, recipe.evaluations(training.until), metric_code)
+    parts = [recipe.final, recipe.objective, recipe.evaluations(training.until), metric_code]
+    if recipe.model.weights_name:
+        parts.append(settings_fingerprints(recipe.model.weights_name))
+    return digest(*parts)
 
 
 def _spec_to_repeat(training: _Training) -> ExperimentSpec:

@@ -2,9 +2,10 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from itertools import combinations
+from itertools import combinations, product
 from typing import Any
 
+from raybench.digests import ABSENT
 from raybench.errors import BadInput
 from raybench.report.evidence import distinct
 from raybench.report.text import listed
@@ -68,12 +69,43 @@ def _differences(first: JournalIndex, second: JournalIndex) -> Iterator[str]:
     changed = [name for name, value in first_fingerprints.items() if second_fingerprints.get(name, value) != value]
     if changed and not in_spec:
         yield f"they don't have the same {changed[0]}"
+    yield from _models_with_one_key(first, second)
 
     for old, new in ((first.start, second.start), (second.start, first.start)):
         if old.format == 1:
             shared = [summary for dataset, summary in new.data.items() if dataset in old.grids]
             for correction in distinct(correction for summary in shared for correction in summary.corrections):
                 yield f"one is from an earlier release ({correction.removesuffix('.')})"
+
+
+def _models_with_one_key(first: JournalIndex, second: JournalIndex) -> Iterator[str]:
+    """Yields a phrase for each listed model that would be given the results of another.
+
+    A stored key covers the pretrained weights, but not the config and the tokenizer beside them.
+    """
+    for name, other_name in product(first.start.models, second.start.models):
+        if name == other_name or _stored_keys(first, name).isdisjoint(_stored_keys(second, other_name)):
+            continue
+        ours, theirs = _settings_files(first, name), _settings_files(second, other_name)
+        files = [file for file in ours | theirs if ours.get(file, ABSENT) != theirs.get(file, ABSENT)]
+        if files:
+            yield f"{other_name} has the same weights and keys as {name}, and only another {listed(files)}"
+
+
+def _stored_keys(records: JournalIndex, model: str) -> set[str]:
+    """Returns the keys of a listed model's trainings and finals."""
+    trainings = {trial.training for trial in records.trials if trial.cell.model == model}
+    return trainings | {search.final for search in records.searches if search.final and search.cell.model == model}
+
+
+def _settings_files(records: JournalIndex, model: str) -> dict[str, str]:
+    """Returns the digests of a listed model's config and tokenizer files, by file name."""
+    prefix, suffix = "pretrained model's ", f" of model {model}"  # as engine/fingerprints.py stores them
+    return {
+        key.removeprefix(prefix).removesuffix(suffix): value
+        for key, value in _fingerprints(records).items()
+        if key.startswith(prefix) and key.endswith(suffix)
+    }
 
 
 def _fingerprints(records: JournalIndex) -> dict[str, str]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from raybench import cache, pretrained
 from raybench.corpora import store
 from raybench.corpora.dataset import Dataset
-from raybench.digests import digest
+from raybench.digests import ABSENT, digest
 from raybench.spec.metric import METRIC_PATH_OPTIONS
 from raybench.spec.recipe import Recipe
 from raybench.storage.stores import FileAccess
@@ -99,7 +99,10 @@ def settings_fingerprints(name: str) -> dict[str, str]:
     """Returns a digest, by file name, of each config and tokenizer file of a pretrained model."""
     folder = pretrained.cached_folder(name)
     files = [folder / file for file in _SETTINGS_FILES] if folder else []
-    return {file.name: digest(file.read_bytes().hex()) for file in files if file.is_file()}
+    found = {file.name: digest(file.read_bytes().hex()) for file in files if file.is_file()}
+    if Path(name).is_dir():  # to add or delete a template changes every prompt. The hub's cache may just lack it yet
+        found.setdefault("chat_template.jinja", ABSENT)
+    return found
 
 
 def _list_files(path: Path) -> InputFiles:
