@@ -15,7 +15,7 @@ import pytest
 from helpers import TINY, chosen, read_csv, run_in_process
 from loopback import cluster_on_loopback, free_port
 from own_optimizer import write_signum
-from processes import can_mount, descendants, mlflow_runs, rows, running, wait_for
+from processes import can_mount, descendants, mlflow_runs, named, rows, running, wait_for
 
 from raybench.results.index import FolderIndex
 from raybench.spec import loading
@@ -78,6 +78,8 @@ def test_the_smoke_study_waits_for_nodes_uses_them_as_they_join_and_survives_los
             assert "Steps:     at most" in log.read_text()
             cluster.add("a")
             wait_for(lambda: nodes_that_worked(out) or run.poll() is not None)
+            [first_worker] = named(cluster.nodes["a"], "RayTrainWorker")
+            first_worker.suspend()  # on a fast CPU, it would end the study before the next node has started
             cluster.add("b")
             wait_for(lambda: len(nodes_that_worked(out)) == 2 or run.poll() is not None)
             on_head, on_b = lasting_actors_on(cluster.nodes["head"]), lasting_actors_on(cluster.nodes["b"])
@@ -91,7 +93,8 @@ def test_the_smoke_study_waits_for_nodes_uses_them_as_they_join_and_survives_los
         assert on_b == {"RayTrainWorker": 1}
 
         results = FolderIndex.read(out)
-        assert "A worker died" in log.read_text() and 0 < trials_then < len(results.trials)
+        assert "A worker died" in log.read_text()
+        assert 0 < trials_then < len(results.trials)
         assert "is missing or torn" not in log.read_text()
         assert sum(run.data.tags["kind"] == "trial" for run in mlflow_runs(out)) == len(results.trials)
         assert all(list((cluster.root / "homes" / node).glob(".cache/raybench/pairs/*/text")) for node in "ab")
