@@ -168,7 +168,7 @@ def _key_of(training: _Training) -> str:
     recipe = training.recipe
     languages = {direction.target for direction in training.loaded.dataset.directions}
     metric_code = [metric_checks.fingerprints(metric, languages) for metric in recipe.metrics]
-    parts = [recipe.final, recipe.objective, recipe.evaluations(training.until), metric_code]
+    parts: list[Any] = [recipe.final, recipe.objective, recipe.evaluations(training.until), metric_code]
     if recipe.model.weights_name:
         parts.append(settings_fingerprints(recipe.model.weights_name))
     return digest(*parts)
