@@ -100,7 +100,8 @@ def settings_fingerprints(name: str) -> dict[str, str]:
     folder = pretrained.cached_folder(name)
     files = [folder / file for file in _SETTINGS_FILES] if folder else []
     found = {file.name: digest(file.read_bytes().hex()) for file in files if file.is_file()}
-    if Path(name).is_dir():  # to add or delete a template changes every prompt. The hub's cache may just lack it yet
+    # Adding or deleting a template changes every prompt. The hub's cache gets one only with the vocabulary.
+    if Path(name).is_dir() or found.keys() - {"config.json", "tokenizer_config.json"}:
         found.setdefault("chat_template.jinja", ABSENT)
     return found
 
