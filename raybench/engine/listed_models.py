@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import combinations
 from typing import TYPE_CHECKING
 
-from raybench.digests import ABSENT
+from raybench.digests import differing_files
 from raybench.engine import fingerprints
 from raybench.errors import BadSpec
 from raybench.report.text import listed
@@ -61,7 +61,7 @@ def _check_keys_differ(plans: dict[str, "Plan"]) -> None:
         if not (recipe.weights and recipe.training == later.training):
             continue
         ours, theirs = (settings_fingerprints(each.model.weights_name) for each in (recipe, later))
-        files = [file for file in ours | theirs if ours.get(file, ABSENT) != theirs.get(file, ABSENT)]
+        files = differing_files(ours, theirs)
         if files:
             raise BadSpec(
                 f"model.{list(plans).index(later_name)}",

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from itertools import combinations, product
 from typing import Any
 
-from raybench.digests import ABSENT
+from raybench.digests import differing_files
 from raybench.errors import BadInput
 from raybench.report.evidence import distinct
 from raybench.report.text import listed
@@ -87,7 +87,7 @@ def _models_with_one_key(first: JournalIndex, second: JournalIndex) -> Iterator[
         if name == other_name or _stored_keys(first, name).isdisjoint(_stored_keys(second, other_name)):
             continue
         ours, theirs = _settings_files(first, name), _settings_files(second, other_name)
-        files = [file for file in ours | theirs if ours.get(file, ABSENT) != theirs.get(file, ABSENT)]
+        files = differing_files(ours, theirs)
         if files:
             yield f"{other_name} has the same weights and keys as {name}, and only another {listed(files)}"
 
